@@ -1,0 +1,74 @@
+"""Run many reinforcement-learning environments as one batch."""
+
+from gym3lite import testing, types, types_np, types_th, wrappers
+from gym3lite._snapshots import register_snapshot
+from gym3lite.cached import CachedEnvWrapper
+from gym3lite.concat import ConcatEnv
+from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError, SubprocError, SubprocTimeoutError
+from gym3lite.interop.baselines import FromBaselinesVecEnv, ToBaselinesVecEnv
+from gym3lite.interop.from_gym3 import FromGym3Env
+from gym3lite.interop.from_gym_vector import FromGymVectorEnv
+from gym3lite.interop.to_gym import ToGymEnv
+from gym3lite.interop.to_gym_vector import ToGymVectorEnv
+from gym3lite.manager import EnvManager, Timestep
+from gym3lite.pool import EnvPool
+from gym3lite.simulator import BatchSimulator, BatchStep, Rollout
+from gym3lite.subproc import SubprocEnv
+from gym3lite.util import call_func
+from gym3lite.vectorize import FromDmEnv, FromGymEnv, vectorize_gym
+from gym3lite.wrapper import Wrapper, unwrap
+from gym3lite.wrappers.asynchronous import AsynchronousWrapper
+from gym3lite.wrappers.episode_stats import EpisodeStatsWrapper
+from gym3lite.wrappers.observation import (
+    ChannelsFirstWrapper,
+    ExtractDictObWrapper,
+    ObservationWrapper,
+)
+from gym3lite.wrappers.trajectory_recorder import TrajectoryRecorderWrapper
+from gym3lite.wrappers.video_recorder import VideoRecorderWrapper
+from gym3lite.wrappers.viewer import ViewerWrapper
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsynchronousWrapper",
+    "BatchSimulator",
+    "BatchStep",
+    "CachedEnvWrapper",
+    "ChannelsFirstWrapper",
+    "ConcatEnv",
+    "Env",
+    "EnvManager",
+    "EnvPool",
+    "EpisodeStatsWrapper",
+    "ExtractDictObWrapper",
+    "FromBaselinesVecEnv",
+    "FromDmEnv",
+    "FromGym3Env",
+    "FromGymEnv",
+    "FromGymVectorEnv",
+    "NotSupportedError",
+    "ObservationWrapper",
+    "Rollout",
+    "SubprocEnv",
+    "SubprocError",
+    "SubprocTimeoutError",
+    "Timestep",
+    "ToBaselinesVecEnv",
+    "ToGymEnv",
+    "ToGymVectorEnv",
+    "TrajectoryRecorderWrapper",
+    "VideoRecorderWrapper",
+    "ViewerWrapper",
+    "Wrapper",
+    "call_func",
+    "register_snapshot",
+    "testing",
+    "types",
+    "types_np",
+    "types_th",
+    "unwrap",
+    "vectorize_gym",
+    "wrappers",
+]

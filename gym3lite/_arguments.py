@@ -1,0 +1,97 @@
+"""Check a caller's arguments, and spread them over rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+
+def whole_number(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if not least <= value <= most:
+        limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {limits}, got {value}")
+    return int(value)
+
+
+def positive_number(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be above 0, got {value}")
+    return float(value)
+
+
+def is_list(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def one_per_row(values: Any, num: int, name: str) -> list[Any]:
+    if not is_list(values):
+        raise TypeError(f"{name} must be a list of {num}, got {type(values).__name__}")
+    if len(values) != num:
+        raise ValueError(f"{name} must be a list of {num}, got {len(values)}")
+    return list(values)
+
+
+def spread(value: Any, num: int, name: str) -> list[Any]:
+    """A list of `num` as it is, and anything else `num` times."""
+    return one_per_row(value, num, name) if is_list(value) else [value] * num
+
+
+def row_seeds(seed: Any, num: int) -> list[int | None]:
+    if seed is None or is_list(seed):
+        seeds = spread(seed, num, "seed")
+        return [None if one is None else whole_number(one, "seed", least=0) for one in seeds]
+    base = whole_number(seed, "seed", least=0)
+    return [base + row for row in range(num)]
+
+
+def row_mask(mask: Any, num: int) -> list[bool]:
+    if mask is None:
+        return [True] * num
+    array = np.asarray(mask)
+    if array.dtype != bool:  # ints could as well be row numbers
+        raise TypeError(f"mask must hold bools, got {array.dtype}")
+    if array.shape != (num,):
+        raise ValueError(f"mask must have shape ({num},), got {array.shape}")
+    return list(array.tolist())
+
+
+def reset_arguments(seed: Any, options: Any, mask: Any, num: int) -> list[list[Any]]:
+    """The seeds, options and mask of `Env.reset`, each as a list of `num`."""
+    row_options = spread(options, num, "options")
+    for one in row_options:
+        if one is not None and not isinstance(one, Mapping):
+            raise TypeError(f"options must be a dict, got {one!r}")
+    return [row_seeds(seed, num), row_options, row_mask(mask, num)]
+
+
+def row_states(states: Any, num: int) -> list[bytes]:
+    checked = one_per_row(states, num, "states")
+    for index, state in enumerate(checked):
+        if not isinstance(state, bytes):
+            raise TypeError(f"state {index} must be bytes, got {type(state).__name__}")
+    return checked
+
+
+def split_call(
+    args: Sequence[Any], kwargs: Mapping[str, Any], spans: Sequence[slice]
+) -> list[tuple[list[Any], dict[str, Any]]]:
+    """Cut the arguments of `callmethod` into the `(args, kwargs)` of each span of rows."""
+    for name, values in [*enumerate(args), *kwargs.items()]:
+        one_per_row(values, spans[-1].stop, f"callmethod argument {name}")
+    return [
+        ([values[span] for values in args], {key: values[span] for key, values in kwargs.items()})
+        for span in spans
+    ]
+
+
+def method_results(results: Any, num: int, method: str) -> list[Any]:
+    """What one member adds to a joined `callmethod` result. A method may return nothing."""
+    return [None] * num if results is None else one_per_row(results, num, f"{method}()'s result")

@@ -1,0 +1,83 @@
+"""The `gym3lite` command."""
+
+import argparse
+import ast
+import sys
+from typing import Any
+
+from gym3lite._cli.bench import bench
+from gym3lite._cli.check import check
+from gym3lite._cli.run import INTERRUPTED, run
+from gym3lite._cli.targets import find_target
+from gym3lite.errors import SubprocError
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    options = vars(parser.parse_args(argv))
+    command, name, kwargs = options.pop("command"), options.pop("env"), dict(options.pop("kwarg"))
+    debug = options.pop("traceback")
+    try:
+        return int(command(find_target(name, kwargs), **options))
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:
+        if debug:
+            raise
+        hint = " (--traceback shows more)" if isinstance(error, SubprocError) else ""
+        first_line = str(error).strip().partition("\n")[0] or type(error).__name__
+        print(f"gym3lite: {first_line}{hint}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gym3lite", description="Run many envs as one batch.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Any, steps: int | None) -> argparse.ArgumentParser:
+        own = commands.add_parser(
+            command.__name__, help=command.__doc__, description=command.__doc__
+        )
+        own.set_defaults(command=command)
+        own.add_argument("env", help="a gymnasium id, module:function or retro:GAME")
+        own.add_argument(
+            "-k",
+            "--kwarg",
+            type=_keyword,
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="an argument for the env; may be repeated",
+        )
+        own.add_argument("--traceback", action="store_true", help="show errors in full")
+        if steps:
+            own.add_argument("--steps", type=_count, default=steps, help="per env (%(default)s)")
+        return own
+
+    own = add(run, steps=1000)
+    own.add_argument("--num", type=_count, default=8, help="envs (%(default)s)")
+    own.add_argument("--seed", type=int, help="for the envs and the agent")
+    own.add_argument("--workers", type=int, help="processes (one per core); 0 runs in this one")
+    own.add_argument("--video", metavar="PATH", help="record all envs as a grid in one MP4")
+    own.add_argument("--view", action="store_true", help="show all envs in a window")
+    own = add(bench, steps=None)
+    own.add_argument("--num", type=_count, default=8, help="envs (%(default)s)")
+    own.add_argument("--rounds", type=_count, default=10, help="slices per setting (%(default)s)")
+    add(check, steps=300)
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    try:  # the string "false" would be true
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return key, value

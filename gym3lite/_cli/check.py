@@ -1,0 +1,145 @@
+"""`gym3lite check`"""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+from gym3lite._cli.measure import sample_actions
+from gym3lite._cli.targets import Target
+from gym3lite._values import Tree
+from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError, SubprocError
+from gym3lite.vectorize import vectorize_gym
+
+_SNAPSHOTS, _REPLAY_STEPS = 10, 30
+
+
+class _FindingError(Exception):
+    """What is wrong, and the remedy."""
+
+
+def check(target: Target, steps: int) -> int:
+    """Check an env's values, its seeding, its isolation and its snapshots."""
+    failed: list[str] = []
+
+    def report(name: str, test: Callable[[Target, int], None], needs: list[str]) -> None:
+        verdict, detail = "ok", ""
+        try:
+            if blocker := next((one for one in needs if one in failed), None):
+                raise NotSupportedError(f"mend {blocker} first")
+            test(target, steps)
+        except NotSupportedError as error:
+            verdict, detail = "n/a", str(error)
+        except _FindingError as error:
+            verdict, detail = "FAIL", "{}\n      remedy: {}".format(*error.args)
+        except SubprocError as error:
+            remedy = (
+                "fix this error; for a value, return what the space declares, or change the space"
+            )
+            verdict, detail = "FAIL", f"{_first_line(error)}\n      remedy: {remedy}"
+        failed.extend([name] if verdict == "FAIL" else [])
+        print(f"{verdict:<6}{name}{': ' if detail else ''}{detail}", flush=True)
+
+    report("values", _check_values, [])
+    report("seeding", _check_seeding, ["values"])
+    report("isolation", _check_isolation, ["values", "seeding"])
+    report("snapshots", _check_snapshots, ["values"])
+    return 1 if failed else 0
+
+
+def _check_values(target: Target, steps: int) -> None:
+    with vectorize_gym(1, *target) as env:
+        tree = Tree(env.ob_space, "ob")
+        for step, (rew, ob, _, finals) in enumerate(_play(env, steps)):
+            if not np.isfinite(rew).all():
+                raise _FindingError(f"the reward is {rew[0]} at step {step}", "return a finite one")
+            for parts in tree.flatten(ob), tree.stack(finals):
+                for leaf, part in zip(tree.leaves, parts, strict=True):
+                    if (stray := _first_stray(leaf.type, part)) is not None:
+                        raise _FindingError(
+                            f"{leaf.name} has {stray} at step {step}, which is outside its space",
+                            "widen observation_space, or clip the observation",
+                        )
+
+
+def _first_stray(leaf: Any, batch: Any) -> str | None:
+    if batch.dtype == object:
+        return next((repr(value) for value in batch if not leaf.space.contains(value)), None)
+    outside = batch[~((leaf.eltype.low <= batch) & (batch <= leaf.eltype.high))]
+    return str(outside[0]) if outside.size else None
+
+
+def _check_seeding(target: Target, steps: int) -> None:
+    with vectorize_gym(1, *target, seed=0) as one, vectorize_gym(1, *target, seed=0) as other:
+        expected = _play(one, steps)
+        _compare(
+            expected,
+            _play(other, steps),
+            "two runs with one seed differ",
+            "call super().reset(seed=seed), and draw every random number from self.np_random",
+        )
+        one.reset(seed=0)
+        _compare(
+            expected,
+            _play(one, steps),
+            "a used env differs from a new one after reset(seed=0)",
+            "make reset() set everything that step() changes",
+        )
+
+
+def _check_isolation(target: Target, steps: int) -> None:
+    with vectorize_gym(2, *target, seed=0, num_workers=2) as apart:
+        expected = _play(apart, steps)
+    try:
+        together = vectorize_gym(2, *target, seed=0, num_workers=1)
+    except SubprocError:
+        raise NotSupportedError("two cannot share a process, so each gets its own") from None
+    with together:
+        _compare(
+            expected,
+            _play(together, steps),
+            "envs that share a process disturb each other",
+            "keep state on the instance, not in globals, on the class or in numpy's global "
+            "generator; until then, pass num_workers=num",
+        )
+
+
+def _check_snapshots(target: Target, steps: int) -> None:
+    with vectorize_gym(1, *target) as env, vectorize_gym(1, *target) as other:
+        saves = []
+        for _ in range(_SNAPSHOTS):
+            saves.append((env.get_state(), _play(env, max(_REPLAY_STEPS, steps // _SNAPSHOTS))))
+        for state, expected in random.Random(0).sample(saves, len(saves)):
+            other.set_state(state)
+            _compare(
+                expected,
+                _play(other, len(expected) - 1),
+                "a restored env differs from the original",
+                "keep all state, generators included, in the env's attributes, or give it "
+                "get_state() and set_state(state) that cover it all",
+            )
+
+
+def _play(env: Env, steps: int) -> list[Any]:
+    """What the env shows now, and after each of a fixed series of actions."""
+    shown = []
+    for ac in [None, *sample_actions(env.ac_space, (env.num,), steps)]:
+        if ac is not None:
+            env.act(ac)
+        rew, ob, first = env.observe()
+        infos = env.get_info() if first.any() else []
+        shown.append((rew, ob, first, [info["final_ob"] for info in infos if "final_ob" in info]))
+    return shown
+
+
+def _compare(expected: list[Any], found: list[Any], problem: str, remedy: str) -> None:
+    for step, (one, other) in enumerate(zip(expected, found, strict=True)):
+        if not data_equivalence(one[:3], other[:3], exact=True):
+            raise _FindingError(f"{problem} at step {step}", remedy)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

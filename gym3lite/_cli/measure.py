@@ -1,0 +1,129 @@
+"""Compare speeds on a machine whose speed drifts."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gym3lite import _sims, types_np
+from gym3lite._cli.targets import Target
+from gym3lite._closing import Closing
+from gym3lite._values import Tree
+from gym3lite.env import Env
+from gym3lite.testing import TimingEnv
+from gym3lite.types import ValType, discrete_scalar
+from gym3lite.vectorize import vectorize_gym
+
+SLICE_SECONDS = 0.1
+
+# Runs for about this many seconds, and returns its rate in env steps per second.
+Contestant = Callable[[float], float]
+
+
+def compete(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, list[float]]:
+    """Each contestant's rate in each round. They take turns, after one round to warm up."""
+    rates: dict[str, list[float]] = {name: [] for name in contestants}
+    for round_number in range(rounds + 1):
+        for name in list(contestants)[:: -1 if round_number % 2 else 1]:
+            rates[name].append(contestants[name](SLICE_SECONDS))
+            time.sleep(0.003)  # lets its workers stop polling
+    return {name: own[1:] for name, own in rates.items()}
+
+
+def ratio(rates: list[float], others: list[float]) -> float:
+    return statistics.median(rate / other for rate, other in zip(rates, others, strict=True))
+
+
+def sample_actions(ac_space: ValType, bshape: tuple[int, ...], count: int = 1021) -> list[Any]:
+    tree = Tree(ac_space, "ac")
+    leaves = tree.flatten(types_np.sample(ac_space, (count, *bshape), np.random.default_rng(0)))
+    return [tree.take(leaves, index) for index in range(count)]
+
+
+def timed(step: Callable[[Any], Any], actions: list[Any], num: int) -> Contestant:
+    """A contestant that calls `step` with each of `actions` in turn."""
+    upcoming = itertools.cycle(actions)
+
+    def contestant(seconds: float) -> float:
+        clock, steps = time.perf_counter, 0
+        started = clock()
+        while clock() - started < seconds:
+            step(next(upcoming))
+            steps += 1
+        return steps * num / (clock() - started)
+
+    return contestant
+
+
+def lockstep(env: Env) -> Contestant:
+    def step(ac: Any) -> None:
+        env.act(ac)
+        env.observe()
+
+    return timed(step, sample_actions(env.ac_space, (env.num,)), env.num)
+
+
+class FreeRunner(TimingEnv):
+    """Something that a worker repeats on its own. The Env is only a way to get it there."""
+
+    def __init__(self) -> None:
+        super().__init__(ob_space=discrete_scalar(1))
+
+    def work_until(self, deadline: float) -> int:
+        raise NotImplementedError
+
+    def run(self, deadlines: list[float]) -> list[tuple[int, float]]:
+        return [(self.work_until(deadlines[0]), time.monotonic())]
+
+
+class BareLoop(FreeRunner):
+    """Nothing but `step` and `reset`, on `count` envs in turn."""
+
+    def __init__(self, target: Target, count: int = 1) -> None:
+        super().__init__()
+        built = [target.env_fn(**target.env_kwargs) for _ in range(count)]
+        if isinstance(built[0], Env):
+            raise TypeError(
+                "the limit is measured on a gymnasium, gym or dm_env env, not on an Env"
+            )
+        self._sims = [_sims.adapt(env, None) for env in built]
+        for sim in self._sims:
+            sim.reset(None, None)
+        self._turns = zip(
+            itertools.cycle([(sim.step, sim.env.reset) for sim in self._sims]),
+            itertools.cycle(sample_actions(self._sims[0].ac_space, ())),
+        )
+
+    def work_until(self, deadline: float) -> int:
+        steps, stride = 0, 1
+        while (started := time.monotonic()) < deadline:
+            for (step, reset), action in itertools.islice(self._turns, stride):
+                _, _, terminated, truncated, _ = step(action)
+                if terminated or truncated:
+                    reset()
+            steps += stride
+            if time.monotonic() - started < 2e-4:  # keep the clock out of the measurement
+                stride *= 2
+        return steps
+
+    def close(self) -> None:
+        for sim in self._sims:
+            sim.close()
+
+
+class Limit(Closing):
+    """A contestant made of free-running processes that do not communicate during a slice."""
+
+    def __init__(self, processes: int, runner: Callable[..., FreeRunner], **kwargs: Any) -> None:
+        self._env = vectorize_gym(processes, runner, kwargs, num_workers=processes)
+
+    def __call__(self, seconds: float) -> float:
+        started = time.monotonic()
+        results = self._env.callmethod("run", [started + seconds] * self._env.num)
+        return float(sum(steps / (stopped - started) for steps, stopped in results))
+
+    def close(self) -> None:
+        self._env.close()

@@ -1,0 +1,74 @@
+"""`gym3lite run`"""
+
+import os
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from tqdm import trange
+
+from gym3lite import types_np
+from gym3lite._cli.targets import Target
+from gym3lite.interop._attributes import describe_rendering
+from gym3lite.vectorize import vectorize_gym
+from gym3lite.wrappers._frames import FrameSource
+from gym3lite.wrappers._video import VideoFile, require_encoder
+from gym3lite.wrappers.viewer import ViewerWrapper
+
+INTERRUPTED = 130
+
+
+def run(
+    target: Target,
+    num: int,
+    steps: int,
+    seed: int | None,
+    workers: int | None,
+    video: str | None,
+    view: bool,
+) -> int:
+    """Run a random agent, and report its episodes and speed."""
+    if video:
+        _prepare_video(Path(video))
+    with ExitStack() as closing:
+        render_mode = "rgb_array" if video or view else None
+        env = vectorize_gym(
+            num, *target, workers != 0, render_mode, seed, num_workers=workers or None
+        )
+        closing.callback(env.close)
+        fps = describe_rendering(env)[1].get("render_fps") or 60
+        if view:
+            env = closing.enter_context(ViewerWrapper(env, None, info_key="rgb", tps=fps))
+        if video:
+            source, file = FrameSource(env, None, None, "rgb"), VideoFile(video, fps)
+            closing.callback(file.close)
+        rng, running, returns = np.random.default_rng(seed), np.zeros(num), []
+        taken, status, started = 0, 0, time.perf_counter()
+        try:
+            for step in closing.enter_context(trange(steps, unit="step", leave=False)):
+                if video:
+                    file.append(source.frame())
+                env.act(types_np.sample(env.ac_space, (num,), rng))
+                rew, _, first = env.observe()
+                running += rew
+                returns += running[first].tolist()
+                running[first], taken = 0, step + 1
+        except KeyboardInterrupt:
+            status = INTERRUPTED
+        seconds = time.perf_counter() - started
+    print(f"episodes:         {len(returns)}")
+    print(f"mean return:      {f'{np.mean(returns):.2f}' if returns else 'none yet'}")
+    print(f"steps per second: {taken * num / seconds:,.0f}")
+    return status
+
+
+def _prepare_video(path: Path) -> None:
+    require_encoder()
+    if path.suffix.lower() != ".mp4":
+        raise ValueError(f"--video needs a path that ends in .mp4, got {path}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()  # an unwritable path fails now, not inside ffmpeg
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")

@@ -1,0 +1,59 @@
+"""Find the env that a name on the command line means."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from gym3lite._extras import require
+from gym3lite._recipes import find_spec
+
+# A hint in an id: the module that registers such ids, and the extra that installs it.
+_FAMILIES = {
+    "ALE/": ("ale_py", "atari"),
+    "NoFrameskip": ("ale_py", "atari"),
+    "Vizdoom": ("vizdoom.gymnasium_wrapper", "vizdoom"),
+}
+_REGISTRARS = ("ale_py", "minigrid", "shimmy")
+
+
+class Target(NamedTuple):
+    env_fn: Callable[..., Any]
+    env_kwargs: dict[str, Any]
+
+
+def find_target(name: str, kwargs: dict[str, Any]) -> Target:
+    module, _, rest = name.rpartition(":")
+    if module == "retro":
+        games = require("stable_retro", extra="retro").data.list_games()
+        game = next((one for one in (rest, f"{rest}-v0") if one in games), None)
+        if game is None:
+            raise ValueError(f"Retro has no game {rest!r}; it comes with Airstriker-Genesis-v0")
+        return Target(_make_retro, {"game": game, **kwargs})
+    if module:
+        sys.path.append(os.getcwd())  # as `python -m` has it
+        imported = importlib.import_module(module)
+        with suppress(AttributeError):  # then it is an id that the module registers
+            return Target(attrgetter(rest)(imported), kwargs)
+    for hint, (registrar, extra) in _FAMILIES.items():
+        if hint in name:
+            require(registrar, extra)
+    return Target(gymnasium.make, {"id": _find_anywhere(name), **kwargs})
+
+
+def _find_anywhere(name: str) -> Any:
+    for registrar in _REGISTRARS:
+        with suppress(ValueError):
+            return find_spec(name)
+        with suppress(Exception):
+            importlib.import_module(registrar)
+    return find_spec(name)
+
+
+def _make_retro(game: str, render_mode: str | None = None, **kwargs: Any) -> Any:
+    return require("stable_retro", extra="retro").make(game, render_mode=render_mode, **kwargs)

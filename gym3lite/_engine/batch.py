@@ -1,0 +1,283 @@
+"""The caller's side of a batch, on any transport: its arrays, its infos and its restarts."""
+
+import logging
+import pickle
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from gym3lite._engine import wire
+from gym3lite._engine.buffers import Buffers, Layout
+from gym3lite._engine.members import Info
+from gym3lite._engine.remote import SETUP
+from gym3lite._engine.shard import WHOLE, Factory, Shard
+from gym3lite._engine.transport import Request, Transport
+from gym3lite._joining import join_types
+from gym3lite._values import detach, read_rows, write_rows
+from gym3lite.errors import SubprocError
+
+_logger = logging.getLogger("gym3lite")
+
+# After a get_info(), this many steps bring their infos along, which saves a round trip.
+_INFO_CREDIT = 3
+
+
+class Unit:
+    """Rows that step together: a whole shard in lockstep, or one env in a pool."""
+
+    def __init__(self, batch: "Batch", shard: int, row: int, span: range) -> None:
+        self.shard, self.row, self.rows = shard, row, slice(span.start, span.stop)
+        self.infos: bytes | list[Info] = b""  # empty until fetched, and pickled until asked for
+        self.last_good: list[Any] = []
+        self._batch = batch
+
+    def accept(self, update: bytes) -> None:
+        batch = self._batch
+        if batch.buffers.travelling_results:
+            results, update = batch.unpickle(update, self.rows, "an observation")
+            write_rows(batch.buffers.travelling_results, self.rows, results)
+        self.infos = update
+        if batch.restarts_left:  # a worker that dies leaves its rows half written
+            self.last_good = read_rows(batch.buffers.results, self.rows)
+        if self.row != WHOLE:
+            batch.arrived[self.row] = None
+
+
+class Batch:
+    """Builds and starts the envs, or closes the transport. Hold `transport.lock` around any use."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        factory: Factory,
+        recipes: list[Any],
+        seeds: list[int | None],
+        max_restarts: int = 0,
+        *,
+        per_env: bool = False,
+        any_size: bool = False,
+    ) -> None:
+        self.transport = transport
+        self.seeds = seeds
+        self.restarts_left = self._max_restarts = max_restarts
+        self.autoreset = True
+        self.arrived: dict[int, None] = {}  # a pool's ready rows, oldest first
+        self._factory, self._recipes = factory, recipes
+        self._recipe_spans = list(transport.spans)
+        self._total = None if any_size else len(recipes)
+        self._info_credit = 0
+        # In a pool a fetch would queue behind other envs' steps, so the credit never runs out.
+        self._full_info_credit = sys.maxsize if per_env else _INFO_CREDIT
+        try:
+            self._start(per_env)
+        except BaseException:
+            self.close(hurry=True)
+            raise
+
+    def _start(self, per_env: bool) -> None:
+        transport = self.transport
+        shards = range(len(transport.spans))
+        found = [one for part in self.run([self._build(shard) for shard in shards]) for one in part]
+        self.num: int = self._total or found[0][3]
+        if self.num > len(self._recipes):
+            transport.spans, transport.one_row_each = [range(self.num)], False
+        ob_space = join_types({f"env {row}": ob for row, ob, _, _ in found}, "ob")
+        ac_space = join_types({f"env {row}": ac for row, _, ac, _ in found}, "ac")
+        self.layout = Layout(ob_space, ac_space, self.num)
+        self.buffers: Buffers = transport.allocate(self.layout)
+        self.units = [
+            Unit(self, shard, row, span if row == WHOLE else range(row, row + 1))
+            for shard, span in enumerate(transport.spans)
+            for row in (span if per_env else [WHOLE])
+        ]
+        starts = [
+            self.request(shard, SETUP, Shard.start, self.layout, self.seeds[span.start : span.stop])
+            for shard, span in enumerate(self._recipe_spans)
+        ]
+        self.run(starts, show=self.units)
+        if self._total is None and self.restarts_left:
+            # An Env seeds itself, so its first observation is the one thing to derive seeds from.
+            plain = [array for array in self.buffers.ob if array.dtype != object]
+            self.seeds = [zlib.crc32(b"".join(array.tobytes() for array in plain))]
+        transport.replacer = self._replace
+
+    def _build(self, shard: int) -> Request:
+        span = self._recipe_spans[shard]
+        recipes = self._recipes[span.start : span.stop]
+        return self.request(
+            shard, SETUP, Shard.build, self._factory, recipes, span.start, self._total
+        )
+
+    def request(
+        self, shard: int, call: str, function: Callable[..., Any], *args: Any, fatal: bool = False
+    ) -> Request:
+        """A request to run `function(shard, *args)` where the shard is."""
+        payload: Any = function, args
+        if self.transport.remote:
+            try:
+                payload = cloudpickle.dumps(payload)
+            except Exception as error:
+                raise TypeError(f"the arguments of {call} cannot be pickled: {error}") from error
+        return Request(shard, wire.CALL, WHOLE, payload, call, fatal or call == SETUP)
+
+    def run(self, requests: list[Request], show: Sequence[Unit] = ()) -> list[Any]:
+        """Return each request's result. `show` names the units whose rows they may change."""
+        code = wire.SHOW | (wire.WITH_INFOS if self.restarts_left else 0)
+        call = requests[0].call if requests and requests[0].call != SETUP else "its first reset"
+        shows = [Request(one.shard, code, one.row, b"", call, True, one.accept) for one in show]
+        if not self.transport.remote:  # nothing runs after an exception, and a SHOW sends nothing
+            self.transport.submit([*shows, *requests])
+        else:
+            self.transport.submit([*requests, *shows])
+        self.transport.wait()
+        return [self.result(request) for request in requests]
+
+    def result(self, request: Request) -> Any:
+        if request.error:
+            raise request.error
+        if not self.transport.remote:
+            return request.reply
+        span = self.transport.spans[request.shard]
+        return self.unpickle(
+            request.reply, slice(span.start, span.stop), f"a {request.call} result"
+        )
+
+    def unpickle(self, pickled: bytes, rows: slice, name: str) -> Any:
+        try:
+            return pickle.loads(pickled)
+        except Exception as error:
+            text = f"sent {name} that cannot be unpickled: {type(error).__name__}: {error}"
+            raise SubprocError(text, range(rows.start, rows.stop)) from None
+
+    def each(
+        self,
+        call: str,
+        method: str,
+        arguments: Callable[[slice], Any],
+        show: Sequence[Unit] = (),
+        fatal: bool = False,
+    ) -> list[Any]:
+        """Call a method of every member with `arguments(its rows)`, and list the results."""
+        requests = []
+        for shard, span in enumerate(self.transport.spans):
+            size = 1 if self.transport.one_row_each else len(span)
+            own = [arguments(slice(row, row + size)) for row in span[::size]]
+            requests.append(self.request(shard, call, Shard.each, method, own, fatal=fatal))
+        return [result for results in self.run(requests, show) for result in results]
+
+    def reset(self, seeds: list[Any], options: list[Any], mask: list[bool]) -> None:
+        def reset_members(chosen: list[bool], show: list[Unit]) -> None:
+            self.each(
+                "reset()",
+                "reset",
+                lambda rows: (seeds[rows], options[rows], chosen[rows]),
+                show,
+                fatal=True,
+            )
+
+        reset_members([False] * self.num, [])  # a member that lacks reset says so before any moves
+        reset_members(mask, [unit for unit in self.units if any(mask[unit.rows])])
+        for row in range(len(self.seeds)):
+            if mask[row] and seeds[row] is not None:
+                self.seeds[row] = seeds[row]
+
+    def set_autoreset(self, enabled: bool) -> None:
+        # A member that cannot do this says so before any of them changes.
+        self.each("its set-up", "set_autoreset", lambda rows: (True,))
+        self.each("its set-up", "set_autoreset", lambda rows: (enabled,))
+        self.autoreset = enabled
+
+    def step(self, units: Sequence[Unit]) -> None:
+        """Step these units, which must be idle, with the actions that are in the buffers."""
+        code = wire.STEP
+        if self._info_credit or self.restarts_left:  # a dead worker cannot be asked for its infos
+            self._info_credit = max(0, self._info_credit - 1)
+            code |= wire.WITH_INFOS
+        requests = [
+            Request(one.shard, code, one.row, b"", "act()", True, one.accept) for one in units
+        ]
+        if self.buffers.travelling_actions:
+            for unit, request in zip(units, requests, strict=True):
+                actions = read_rows(self.buffers.travelling_actions, unit.rows)
+                request.payload = cloudpickle.dumps(actions)
+        self.transport.submit(requests)
+
+    def infos(self, units: Sequence[Unit]) -> list[Info]:
+        """The infos of these units, which must be idle. Each dict is the caller's to change."""
+        self._info_credit = self._full_info_credit
+        missing = [unit for unit in units if not unit.infos]
+        if missing:
+            self._fetch_infos(missing, verify=False)
+        infos: list[Info] = []
+        for unit in units:
+            if isinstance(unit.infos, bytes):
+                try:
+                    unit.infos = self.unpickle(unit.infos, unit.rows, "an info")
+                except SubprocError:
+                    self._fetch_infos([unit], verify=True)  # the worker may be able to name the key
+                    raise
+            infos += map(dict, unit.infos)
+        return infos
+
+    def _fetch_infos(self, units: list[Unit], verify: bool) -> None:
+        function = wire.pickled_infos if self.transport.remote else _copied_infos
+        requests = [
+            self.request(one.shard, "get_info()", function, one.row, verify) for one in units
+        ]
+        self.transport.submit(requests)
+        self.transport.wait(lambda: all(one.finished for one in requests))
+        for unit, request in zip(units, requests, strict=True):
+            unit.infos = self.result(request)
+
+    def _replace(self, shard: int, error: SubprocError) -> list[Request] | None:
+        if not self.restarts_left:
+            return None
+        count = self._max_restarts - self.restarts_left + 1
+        cause = str(error).partition("\n")[0]
+        _logger.warning("restart %d of %d: %s", count, self._max_restarts, cause)
+        units = [unit for unit in self.units if unit.shard == shard]
+        results = list(map(np.concatenate, zip(*(unit.last_good for unit in units), strict=True)))
+        infos = [info for unit in units for info in _last_infos(unit)]
+        seeds = [_fresh_seed(self.seeds[row], count) for row in self._recipe_spans[shard]]
+        setup = [
+            self._build(shard),
+            self.request(
+                shard, SETUP, _take_over, self.layout, seeds, self.autoreset, cause, results, infos
+            ),
+        ]
+        self.restarts_left -= 1
+        return setup
+
+    def close(self, hurry: bool = False) -> None:
+        try:
+            self.transport.close(hurry)
+        finally:  # the memory goes with its last view, which may be the user's
+            self.__dict__.pop("buffers", None)
+            self.units, self._recipes = [], []
+
+
+def _copied_infos(shard: Shard, row: int, verify: bool) -> Any:
+    return [detach(info) if info else {} for info in shard.infos(row)]
+
+
+def _last_infos(unit: Unit) -> Any:
+    if not unit.infos:
+        return [{}] * (unit.rows.stop - unit.rows.start)
+    return pickle.loads(unit.infos) if isinstance(unit.infos, bytes) else unit.infos
+
+
+def _fresh_seed(seed: int | None, restart: int) -> int | None:
+    if seed is None:
+        return None
+    return int(np.random.SeedSequence([seed, restart]).generate_state(1)[0] >> 1)
+
+
+def _take_over(shard: Shard, layout: Layout, seeds: list[Any], autoreset: bool, *lost: Any) -> None:
+    shard.start(layout, seeds, replacing=True)
+    if not autoreset:
+        shard.each("set_autoreset", [(False,)] * len(shard.members))
+    shard.take_over(*lost)

@@ -1,0 +1,168 @@
+"""Shards as Ray actors, for more than one machine."""
+
+import contextlib
+import time
+from typing import Any
+
+from gym3lite._engine import system, wire
+from gym3lite._engine.buffers import Buffers, Layout
+from gym3lite._engine.remote import SETUP, TICK, Death, Link, RemoteTransport
+from gym3lite._engine.shard import STARTING, WHOLE, Shard
+from gym3lite._engine.transport import Request
+from gym3lite._extras import require
+from gym3lite._interrupts import HeldInterrupts
+
+
+def _private_buffers(layout: Layout) -> Buffers:
+    return Buffers(layout, None, lambda leaf: True)
+
+
+class ShardActor:
+    def __init__(self) -> None:
+        self._shard = Shard([WHOLE, 0], _private_buffers)
+
+    def serve(self, code: int, row: int, payload: bytes) -> tuple[int, int, bytes]:
+        code, payload = wire.serve(self._shard, code, row, payload)
+        return code, row, payload
+
+    def close(self) -> None:
+        self._shard.close()
+
+
+class RayLink(Link):
+    def __init__(self, ray: Any, options: dict[str, Any], size: int) -> None:
+        super().__init__()
+        self._ray, self._size = ray, size
+        self._actor = ray.remote(ShardActor).options(**options).remote()
+        self._references: dict[int, Any] = {}
+        self._death: Death | None = None
+        self.ready: set[Any] = set()
+        self.closing: Any = None
+
+    def flush(self) -> None:
+        for request in self.open:
+            if request.number not in self._references:
+                with HeldInterrupts():  # Ray would run a call that is sent again twice
+                    reference = self._actor.serve.remote(request.code, request.row, request.payload)
+                    self._references[request.number] = reference
+
+    def awaited(self) -> Any:
+        self.flush()
+        return self._references[self.open[0].number]
+
+    def reply(self, request: Request) -> tuple[Any, ...] | None:
+        self._references.pop(request.number - 1, None)
+        reference = self._references.get(request.number)
+        if self._death or reference not in self.ready:
+            return None
+        try:
+            with HeldInterrupts():
+                reply: tuple[Any, ...] = self._ray.get(reference)
+        except self._ray.exceptions.RayError as error:
+            self._death = Death(f"its Ray actor was lost: {' '.join(str(error).split())}")
+            return None
+        return reply
+
+    def status(self) -> tuple[int, int]:
+        if not self.open:
+            return WHOLE, 0
+        return STARTING if self.open[0].call == SETUP and not self.answered else self.open[0].row, 0
+
+    def calls_unseen(self) -> int:
+        return self.open[0].env_calls or (self._size if self.open[0].row == WHOLE else 1)
+
+    def death(self) -> Death | None:
+        return self._death
+
+    def ask_to_close(self) -> None:
+        self.closing = self.closing or self._actor.close.remote()
+
+    def destroy(self) -> None:
+        with contextlib.suppress(Exception):  # the cluster may be gone
+            self._ray.kill(self._actor)
+
+
+class RayTransport(RemoteTransport[RayLink]):
+    def __init__(
+        self, spans: list[range], timeout: float | None, options: dict[str, Any] | None
+    ) -> None:
+        super().__init__(spans, timeout)
+        self._ray = _connected_ray()
+        # With no CPU reserved, an env that needs a process to itself never waits for a free one.
+        self._options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(options or {})}
+        self._options["max_restarts"] = 0  # Ray's own restart would lose the envs silently
+        self._deadline: float | None = None
+        self._refuse_unless_free(len(spans))
+        self.links = [self._connect(index) for index in range(len(spans))]
+
+    @staticmethod
+    def capacity(options: dict[str, Any] | None) -> int:
+        """How many actors the cluster has room for, with a core for each."""
+        totals = _connected_ray().cluster_resources()
+        needs = {"CPU": 1, **_needs(options or {})}
+        return max(1, min(int(totals.get(name, 0) / amount) for name, amount in needs.items()))
+
+    def _refuse_unless_free(self, count: int) -> None:
+        """Ray would wait for ever for resources that the cluster lacks."""
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        needs = _needs(self._options)
+        if needs:
+            room = sum(
+                min(int(node.get(k, 0) / v + 1e-6) for k, v in needs.items()) for node in nodes
+            )
+            if room < count:
+                raise ValueError(
+                    f"the Ray cluster has room for {room} actors that need {needs}, not {count}"
+                )
+
+    def _connect(self, index: int) -> RayLink:
+        return RayLink(self._ray, self._options, len(self.spans[index]))
+
+    def allocate(self, layout: Layout) -> Buffers:
+        return _private_buffers(layout)
+
+    def _pause(self, link: RayLink | None) -> None:
+        if not self._ray.is_initialized():
+            self.fail(RuntimeError("Ray was shut down while this env was in use"))
+        busy = {one.awaited(): one for one in self.links if one.open}
+        with HeldInterrupts():
+            ready, _ = self._ray.wait(list(busy), timeout=TICK)
+            if ready and len(busy) > 1 and link is None:  # else the first in the list always wins
+                ready, _ = self._ray.wait(list(busy), num_returns=len(busy), timeout=0)
+        for reference in ready:
+            busy[reference].ready = {reference}
+
+    def begin_close(self) -> None:
+        super().begin_close()
+        with self.lock:
+            if self._deadline is None and self._ray.is_initialized():
+                self._deadline = time.monotonic() + system.TERMINATE_AFTER
+                for link in self.links:
+                    link.ask_to_close()
+
+    def close(self, hurry: bool = False) -> None:
+        self.begin_close()
+        with self.lock:
+            links, self.links = self.links, []
+            if links and self._deadline and self._ray.is_initialized():
+                patience = max(0, self._deadline - time.monotonic())
+                self._ray.wait(
+                    [one.closing for one in links], num_returns=len(links), timeout=patience
+                )
+                for link in links:
+                    link.destroy()
+
+
+def _connected_ray() -> Any:
+    ray = require("ray", extra="ray")
+    if not ray.is_initialized():
+        raise RuntimeError(
+            "backend='ray' uses your Ray cluster, and there is none: call ray.init()"
+        )
+    return ray
+
+
+def _needs(options: dict[str, Any]) -> dict[str, float]:
+    named = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus")}
+    needs = {**named, "memory": options.get("memory"), **(options.get("resources") or {})}
+    return {name: amount for name, amount in needs.items() if amount}

@@ -1,0 +1,288 @@
+"""Shards in worker processes on this machine."""
+
+import contextlib
+import io
+import json
+import mmap
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from typing import Any
+
+from gym3lite._engine import lanes, system
+from gym3lite._engine.buffers import Buffers, Layout, is_opaque
+from gym3lite._engine.polling import Poller
+from gym3lite._engine.remote import TICK, Death, Link, RemoteTransport
+from gym3lite._engine.shard import STARTING, WHOLE
+from gym3lite._engine.transport import Request
+from gym3lite._interrupts import HeldInterrupts
+
+_BOOT = (
+    "import json, sys; settings = json.loads(sys.argv.pop()); sys.path[:] = settings['path']; "
+    "from gym3lite._engine.worker import Worker; Worker(settings).run()"
+)
+_DESCRIPTORS_PER_WORKER = 5
+_BYTES_PER_WORKER = 16 << 20  # the least that an interpreter with numpy takes
+_LAST_WORDS = 0.3  # seconds for a lost worker to close its envs
+
+_live: "weakref.WeakSet[ProcessTransport]" = weakref.WeakSet()
+
+
+class ProcessLink(Link):
+    def __init__(self, control: mmap.mmap, shared: list[io.FileIO], settings: dict[str, Any]):
+        super().__init__()
+        self._strays: set[tuple[int, str]] = set()
+        self._terminated = False
+        with contextlib.ExitStack() as on_error:
+            request_spill = on_error.enter_context(system.anonymous_file())
+            reply_spill = on_error.enter_context(system.anonymous_file())
+            request_out, request_in = map(on_error.enter_context, _pipe())
+            reply_out, reply_in = map(on_error.enter_context, _pipe())
+            own = [request_spill, request_in, reply_spill, reply_out]
+            self.files = [*own, request_out]  # while we hold the read end, no write gets SIGPIPE
+            self.cells, self.requests, self.replies = lanes.open_block(
+                control, settings["index"], own, settings["ordered"]
+            )
+            for cells in self.cells, self.requests.cells, self.replies.cells:
+                cells[0] = cells[8] = 0
+            self.cells[lanes.STATUS_ROW] = STARTING
+            passed = [*shared, request_spill, request_out, reply_spill, reply_in]
+            descriptors = [file.fileno() for file in passed]
+            argument = json.dumps({**settings, "descriptors": descriptors})
+            self.process = system.start_python(_BOOT, argument, descriptors)
+            reply_in.close()
+            on_error.pop_all()
+
+    def flush(self) -> None:
+        lane, answered = self.requests, self.answered
+        for request in self.open:
+            if request.number > lane.cells[lanes.HEAD]:
+                if request.number > answered + lanes.WINDOW:
+                    return
+                lane.put(request.number, request.code, request.row, request.payload, answered)
+
+    def reply(self, request: Request) -> tuple[Any, ...] | None:
+        if self.replies.latest() < request.number:
+            return None
+        return self.replies.get(request.number)
+
+    def status(self) -> tuple[int, int]:
+        return self.cells[lanes.STATUS_ROW], self.cells[lanes.STATUS_TICKS]
+
+    def death(self) -> Death | None:
+        hung_up = select.poll()
+        hung_up.register(self.replies.bell, select.POLLIN)
+        if any(event & select.POLLHUP for _, event in hung_up.poll(0)):
+            self._wait(_LAST_WORDS)  # a dying process loses its pipes a moment before it is gone
+        code = self.process.poll()
+        if code is None:
+            if self.open:
+                self.requests.ring()  # in case a Ctrl-C came between a request and its bell
+            return None
+        cause = f"exited with exit code {code}"
+        if code < 0:
+            names = {int(one): one.name for one in signal.Signals}
+            cause = f"was killed by {names.get(-code, f'signal {-code}')}"
+        return Death(f"worker {self.process.pid} {cause}", code, self._written_stack())
+
+    def stack(self) -> str | None:
+        self.process.send_signal(signal.SIGURG)
+        time.sleep(TICK)
+        return self._written_stack()
+
+    def _written_stack(self) -> str | None:
+        text = os.pread(self.replies.spill.fileno(), lanes.SPILL_START, 0).rstrip(b"\0")
+        return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
+
+    def ask_to_close(self) -> None:
+        if not self.requests.bell.closed:
+            if self.process.poll() is None:
+                self._strays |= system.descendants(self.process.pid)
+            self.cells[lanes.CLOSING] = 1
+            self.requests.ring()
+
+    def terminate(self) -> None:
+        if not self._terminated and self.process.poll() is None:
+            self._terminated = True
+            self._strays |= system.descendants(self.process.pid)
+            self.process.terminate()
+
+    def destroy(self) -> None:
+        if not self.requests.bell.closed:
+            self.ask_to_close()
+            if self.status()[0] != WHOLE:  # it is inside an env, and will not hear us
+                self.terminate()
+            self._wait(_LAST_WORDS)
+            self.kill()
+
+    def kill(self) -> None:
+        """End the worker and all that it started, and free what it held."""
+        if not self.requests.bell.closed:
+            system.signal_group(self.process.pid, signal.SIGKILL)
+            self.process.kill()
+            system.kill_all(self._strays)
+            self._wait(1.0)
+            self.release()
+
+    def release(self) -> None:
+        for file in self.files:
+            file.close()
+        self.cells.release()
+        self.requests.release()
+        self.replies.release()
+
+    def _wait(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+
+
+class ProcessTransport(RemoteTransport[ProcessLink]):
+    polls = True
+
+    def __init__(self, spans: list[range], timeout: float | None) -> None:
+        super().__init__(spans, timeout)
+        system.require_workers()
+        purpose = f"{len(spans)} workers"
+        system.check_descriptors(16 + _DESCRIPTORS_PER_WORKER * len(spans), purpose)
+        system.check_memory(_BYTES_PER_WORKER * len(spans), purpose)
+        self._asked_at: float | None = None
+        self._closed = False
+        self._poller = Poller(self.polls)
+        self._bells = select.poll()
+        # Nothing is ever written to the lifeline: each worker's guard waits for it to close.
+        lifeline_out, lifeline_in = _pipe(blocking=True)
+        self._files = [system.anonymous_file(), system.anonymous_file(), lifeline_out, lifeline_in]
+        self._files[1].truncate(lanes.BLOCK * len(spans))
+        self._control = mmap.mmap(self._files[1].fileno(), 0)
+        _live.add(self)
+        try:
+            for index in range(len(spans)):
+                with HeldInterrupts():
+                    self.links.append(self._connect(index))
+        except BaseException:
+            self.close(hurry=True)
+            raise
+
+    def _connect(self, index: int) -> ProcessLink:
+        # With a worker per core and the caller as well, the kernel finds two workers on one core
+        # as balanced as any other placement, and leaves them there.
+        cores = system.allowed_cores()
+        settings = {
+            "index": index,
+            "caller": os.getpid(),
+            "path": [os.fspath(entry) for entry in sys.path],
+            "ordered": system.ORDERED_MEMORY,
+            "polls": self.polls,
+            "core": cores[index % len(cores)] if len(self.spans) % len(cores) == 0 else None,
+        }
+        link = ProcessLink(self._control, self._files[:3], settings)
+        self._bells = select.poll()
+        for one in [*self.links[:index], link, *self.links[index + 1 :]]:
+            self._bells.register(one.replies.bell, select.POLLIN)
+        return link
+
+    def allocate(self, layout: Layout) -> Buffers:
+        self._files[0].truncate(layout.size)
+        return Buffers(layout, mmap.mmap(self._files[0].fileno(), layout.size), is_opaque)
+
+    def _pause(self, link: ProcessLink | None) -> None:
+        if link and self._poller.poll(link.replies.latest, link.answered + 1):
+            return
+        busy = [link] if link else [one for one in self.links if one.open]
+
+        def arrived() -> bool:
+            return any(one.replies.latest() > one.answered for one in busy)
+
+        if not link and self._poller.poll(arrived, 1):
+            return
+        for one in busy:
+            one.replies.cells[lanes.ASLEEP] = 1
+        os.sched_yield()  # a system call, so that the flags are out before we look again
+        events = [] if arrived() else self._bells.poll(TICK * 1000)
+        self.check()
+        for one in busy:
+            one.replies.cells[lanes.ASLEEP] = 0
+        ringing = dict(events)
+        for one in self.links:
+            if one.replies.bell.fileno() in ringing:
+                one.replies.drain()
+
+    def _suspects(self) -> bool:
+        return any(event & select.POLLHUP for _, event in self._bells.poll(0))
+
+    def begin_close(self) -> None:
+        if self._closed or self._asked_at is not None:
+            return
+        super().begin_close()
+        with self.lock:  # a thread that is waiting notices within a tick, and lets go
+            for link in self.links:
+                link.ask_to_close()
+            self._asked_at = time.monotonic()
+
+    def close(self, hurry: bool = False) -> None:
+        with HeldInterrupts():
+            self.begin_close()
+            with self.lock:
+                if self._closed:
+                    return
+                if hurry:
+                    self._asked_at = time.monotonic() - system.TERMINATE_AFTER + _LAST_WORDS
+                try:
+                    while self._press():
+                        for other in list(_live):  # those closing with us share the time limit
+                            other._press()
+                        time.sleep(0.002)
+                finally:
+                    for link in self.links:
+                        link.kill()
+                    self._release()
+
+    def _press(self) -> bool:
+        """Send SIGTERM when it is due. Return whether the workers deserve more time."""
+        if self._asked_at is None:
+            return False
+        waited = time.monotonic() - self._asked_at
+        running = [link for link in self.links if link.process.poll() is None]
+        if waited > system.TERMINATE_AFTER:
+            for link in running:
+                link.terminate()
+        return bool(running) and waited < system.KILL_AFTER
+
+    def _release(self) -> None:
+        self._closed, self.links = True, []
+        _live.discard(self)
+        for file in self._files:
+            file.close()
+        with contextlib.suppress(BufferError):  # a traceback still holds a view
+            self._control.close()
+
+    def _disown(self) -> None:
+        """In a fork of the caller: neither keep the workers alive nor end them."""
+        self.lock = threading.RLock()
+        self.failure = RuntimeError(
+            "this env belongs to the process that made it, and cannot be used from a fork"
+        )
+        for link in self.links:
+            link.process.returncode = 0
+            link.release()
+        self._release()
+
+
+def _pipe(blocking: bool = False) -> tuple[io.FileIO, io.FileIO]:
+    out, into = os.pipe()
+    os.set_blocking(out, blocking)
+    os.set_blocking(into, blocking)
+    return io.FileIO(out, "r"), io.FileIO(into, "w")
+
+
+def _disown_all() -> None:
+    for transport in list(_live):
+        transport._disown()
+
+
+system.after_fork(_disown_all)

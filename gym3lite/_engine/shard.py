@@ -1,0 +1,152 @@
+"""Some envs and their rows of the batch. A shard knows nothing of processes."""
+
+from collections.abc import Callable, MutableSequence
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+from gym3lite._engine import system
+from gym3lite._engine.buffers import Buffers, Layout
+from gym3lite._engine.members import EnvMember, Info, Sim, SimMember
+from gym3lite._joining import identical
+from gym3lite._values import write_rows
+from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError
+from gym3lite.types import ValType
+
+# A status is [row, ticks]: the env that is running now, and a count that shows progress within it.
+# In place of a row:
+STARTING, WHOLE = -2, -1
+
+
+class Factory(Protocol):
+    def prepare(self, recipe: Any) -> Callable[[], Sim | Env]:
+        """Do the imports that a recipe needs, and return the function that builds its env."""
+
+
+class Refusal(Exception):  # noqa: N818
+    """Carries an error that the caller should get as it is, not as a failure of an env."""
+
+
+class Shard:
+    def __init__(self, status: MutableSequence[int], open_buffers: Callable[[Layout], Buffers]):
+        self.status = status
+        self.members: list[SimMember | EnvMember] = []
+        self.rows = slice(0, 0)
+        self.task = ""  # which part of a long request is running, for error messages
+        self._open_buffers = open_buffers
+
+    def build(
+        self, factory: Factory, recipes: list[Any], first_row: int, total: int | None
+    ) -> list[tuple[int, ValType, ValType, int]]:
+        """Build the envs. Return `(row, ob_space, ac_space, num)` wherever the spaces change.
+
+        `total` is the size of the whole batch, or None if the one recipe decides it.
+        """
+        spaces: list[tuple[int, ValType, ValType, int]] = []
+        gauge = _MemoryGauge(total or 0)
+        for row, recipe in enumerate(recipes, first_row):
+            self.status[0] = STARTING
+            try:
+                make = factory.prepare(recipe)
+            finally:
+                self.status[0] = row
+            built = make()
+            member = EnvMember(built, row) if isinstance(built, Env) else SimMember(built, row)
+            self.members.append(member)
+            if total and member.num != 1:
+                raise ValueError(f"env_fn must return one env, but its Env has num={member.num}")
+            own = built.ob_space, built.ac_space
+            try:
+                if not spaces or not all(map(identical, spaces[-1][1:3], own)):
+                    Layout(*own, total or member.num)
+                    spaces.append((row, *own, member.num))
+                gauge.count_env()
+            except MemoryError as error:
+                raise Refusal(error) from None
+        self.rows = slice(first_row, self.members[-1].rows.stop)
+        return spaces
+
+    def start(self, layout: Layout, seeds: list[Any], replacing: bool = False) -> None:
+        self.buffers = buffers = self._open_buffers(layout)
+        plain = layout.ac.is_leaf and not layout.ac.leaves[0].opaque
+        plain = plain and all(isinstance(member, SimMember) for member in self.members)
+        self._plain_actions = buffers.ac[0][self.rows] if plain else None
+        for member, seed in zip(self.members, seeds, strict=True):
+            self.status[0] = member.row
+            member.attach(buffers)
+            member.start(seed, replacing)
+
+    def take_over(self, cause: str, results: list[Any], infos: list[Info]) -> None:
+        """Show what the shard that this one replaces last showed."""
+        write_rows(self.buffers.results, self.rows, results)
+        for member in self.members:
+            start = member.row - self.rows.start
+            member.take_over(cause, infos[start : start + member.num])
+
+    def step(self, row: int) -> None:
+        status = self.status
+        if row == WHOLE and self._plain_actions is not None:
+            # A copy, because an env may keep its action.
+            for member, action in zip(self.members, self._plain_actions.copy()):  # noqa: B905
+                status[0] = member.row
+                member.step(action)
+        else:
+            for member in self._select(row):
+                status[0] = member.row
+                member.step(member.action())
+        status[0] = WHOLE
+
+    def infos(self, row: int) -> list[Info]:
+        infos: list[Info] = []
+        for member in self._select(row):
+            self.status[0] = member.row
+            infos += member.infos()
+        return infos
+
+    def each(self, method: str, arguments: list[Any]) -> list[Any]:
+        """Call every member even if one raises, so that the outcome is the same on any split."""
+        results, failure = [], None
+        for member, own in zip(self.members, arguments, strict=True):
+            self.status[0] = member.row
+            try:
+                results.append(getattr(member, method)(*own))
+            except Exception as error:
+                failure = failure or (member.row, error)
+        if failure is None:
+            return results
+        self.status[0], cause = failure
+        if isinstance(cause, NotSupportedError) and method != "callmethod":
+            raise Refusal(NotSupportedError(f"env {self.status[0]}: {cause}")) from cause
+        if isinstance(cause, ValueError) and method in ("check_state", "set_state"):
+            raise Refusal(ValueError(f"env {self.status[0]}: {cause}")) from cause
+        raise cause
+
+    def close(self) -> None:
+        with ExitStack() as closing:  # reaches every env, even if one raises or is interrupted
+            while self.members:
+                closing.callback(self.members.pop().close)
+
+    def rows_of(self, row: int) -> slice:
+        """The rows of the member at `row`, or of the whole shard."""
+        found = [member.rows for member in self.members if member.row == row]
+        return self.rows if row < 0 else found[0] if found else slice(row, row + 1)
+
+    def _select(self, row: int) -> list[SimMember | EnvMember]:
+        return self.members if row == WHOLE else [self.members[row - self.rows.start]]
+
+
+class _MemoryGauge:
+    """Refuses early when the memory that the first envs took would not do for them all."""
+
+    _FROM, _TO = 32, 128  # the first few also pay for imports and caches
+
+    def __init__(self, total: int) -> None:
+        self._total, self._count, self._before = total, 0, 0
+
+    def count_env(self) -> None:
+        self._count += 1
+        if self._count == self._FROM:
+            self._before = system.resident_bytes()
+        elif self._count == self._TO:
+            each = (system.resident_bytes() - self._before) / (self._TO - self._FROM)
+            system.check_memory(each * self._total, f"{self._total} envs")

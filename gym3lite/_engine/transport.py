@@ -1,0 +1,150 @@
+"""The seam: a transport owns shards, sends them requests and waits for replies."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gym3lite._engine import wire
+from gym3lite._engine.buffers import Buffers, Layout
+from gym3lite._engine.shard import WHOLE, Refusal, Shard
+from gym3lite.errors import SubprocError
+
+
+class Request:
+    """`call` is the user's name for it. A `fatal` one that fails leaves rows in an unknown state.
+
+    `on_reply` may run twice if a Ctrl-C cuts in.
+    """
+
+    __slots__ = (
+        "call",
+        "code",
+        "env_calls",
+        "error",
+        "fatal",
+        "losses",
+        "number",
+        "on_reply",
+        "payload",
+        "reply",
+        "row",
+        "shard",
+    )
+
+    def __init__(
+        self,
+        shard: int,
+        code: int,
+        row: int,
+        payload: Any,
+        call: str,
+        fatal: bool,
+        on_reply: Callable[[Any], None] | None = None,
+    ) -> None:
+        self.shard, self.code, self.row, self.payload = shard, code, row, payload
+        self.call, self.fatal, self.on_reply = call, fatal, on_reply
+        self.number = self.losses = self.env_calls = 0
+        self.reply: Any = None
+        self.error: Exception | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.reply is not None or self.error is not None
+
+
+# Given a lost shard and the cause: the requests that set up its replacement, or None to fail.
+Replacer = Callable[[int, SubprocError], "list[Request] | None"]
+
+
+class Transport:
+    """`spans` holds each shard's rows. Hold `lock` around any use."""
+
+    remote = True
+
+    def __init__(self, spans: list[range]) -> None:
+        self.spans = spans
+        self.lock = threading.RLock()
+        self.failure: Exception | None = None
+        self.replacer: Replacer | None = None
+        self.one_row_each = True  # false if the one env is itself a batch
+
+    def allocate(self, layout: Layout) -> Buffers:
+        raise NotImplementedError
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        """Send all of these or, after a Ctrl-C, perhaps none."""
+        raise NotImplementedError
+
+    def wait(self, enough: Callable[[], bool] | None = None) -> None:
+        """Take in replies until `enough()`, or until none is outstanding."""
+        raise NotImplementedError
+
+    def begin_close(self) -> None:
+        self.failure = RuntimeError("the env is closed")
+
+    def close(self, hurry: bool = False) -> None:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        if self.failure:
+            # A copy: a traceback on the stored error would keep its frames, and so the env, alive.
+            raise copy.copy(self.failure)
+
+    def recover(self, mask: list[bool]) -> None:
+        """Forget a failure that resetting these rows will mend."""
+        if isinstance(self.failure, StoppedError) and all(mask):
+            self.failure = None
+
+    def fail(self, error: Exception) -> None:
+        self.failure = self.failure or error
+        self.check()
+
+
+class InlineTransport(Transport):
+    """One shard in the caller's process. Nothing is pickled, and errors propagate as they are."""
+
+    remote = False
+
+    def __init__(self, num: int) -> None:
+        super().__init__([range(num)])
+        self._buffers: Buffers
+        self.shard = Shard([WHOLE, 0], lambda layout: self._buffers)
+
+    def allocate(self, layout: Layout) -> Buffers:
+        self._buffers = Buffers(layout, None, lambda leaf: False)
+        return self._buffers
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            try:
+                if request.code == wire.CALL:
+                    function, args = request.payload
+                    request.reply = function(self.shard, *args)
+                elif request.code & wire.STEP:
+                    self.shard.step(request.row)
+            except Refusal as refusal:
+                raise refusal.args[0] from refusal.__cause__
+            except BaseException as error:
+                if hasattr(error, "add_note"):
+                    error.add_note(f"(env {self.shard.status[0]}, in {request.call})")
+                if request.fatal:
+                    self.failure = StoppedError(
+                        f"an earlier {request.call} stopped at env {self.shard.status[0]} "
+                        f"with {type(error).__name__}: reset() all rows"
+                    )
+                raise
+            if request.on_reply:
+                request.on_reply(b"")
+
+    def wait(self, enough: Callable[[], bool] | None = None) -> None:
+        self.check()
+
+    def close(self, hurry: bool = False) -> None:
+        with self.lock:
+            self.begin_close()
+            self.shard.close()
+
+
+class StoppedError(RuntimeError):
+    """An in-process batch stopped between two rows. A full reset mends it."""

@@ -1,0 +1,140 @@
+"""Requests and replies as bytes, for shards outside the caller's process."""
+
+import io
+import pickle
+import traceback
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from gym3lite._engine.shard import WHOLE, Refusal, Shard
+from gym3lite._values import read_rows, write_rows
+
+# Request codes. The reply to SHOW or STEP tells what the rows now show; either may add WITH_INFOS.
+SHOW, STEP, WITH_INFOS, CALL = 0, 1, 2, 4
+# Reply codes.
+DONE, FAILED = 0, 1
+
+
+class Terminated(BaseException):
+    """Unwinds a worker that got SIGTERM, so that its envs are still closed."""
+
+
+class Failure(NamedTuple):
+    rows: range
+    text: str
+    task: str = ""
+    traceback: str | None = None
+    exitcode: int | None = None
+    refusal: Exception | None = None
+
+
+def serve(shard: Shard, code: int, row: int, payload: bytes) -> tuple[int, bytes]:
+    """Handle one request. An env's exception, whatever it is, becomes a reply."""
+    try:
+        if code == CALL:
+            shard.task = ""
+            function, args = pickle.loads(payload)
+            return DONE, _dump_result(shard, function(shard, *args))
+        if code & STEP:
+            if payload:
+                write_rows(
+                    shard.buffers.travelling_actions, _span(shard, row), pickle.loads(payload)
+                )
+            shard.step(row)
+        infos = b""
+        if code & WITH_INFOS:
+            try:
+                infos = dumps(shard.infos(row))
+            except Exception:  # reported if the caller does ask for these infos
+                infos = b""
+        if shard.buffers.travelling_results:
+            shard.status[0] = row
+            results = read_rows(shard.buffers.travelling_results, _span(shard, row))
+            return DONE, dumps((results, infos))
+        return DONE, infos
+    except Terminated:
+        raise
+    except BaseException as error:
+        return FAILED, pickle.dumps(_describe(shard, error))
+    finally:
+        shard.status[0] = WHOLE
+
+
+def pickled_infos(shard: Shard, row: int, verify: bool) -> bytes:
+    """The infos as bytes, or an error that names the key that cannot make the trip."""
+    infos = shard.infos(row)
+    try:
+        pickled = dumps(infos)
+        if verify:
+            pickle.loads(pickled)
+        return pickled
+    except Exception:
+        for own_row, info in enumerate(infos, _span(shard, row).start):
+            shard.status[0] = own_row
+            for key, value in info.items():
+                _check_round_trip(value, f"info[{key!r}]")
+        raise
+
+
+def _dump_result(shard: Shard, result: Any) -> bytes:
+    try:
+        return dumps(result)
+    except Exception:
+        if isinstance(result, list):
+            for member, value in zip(shard.members, result, strict=False):
+                shard.status[0] = member.row
+                _check_round_trip(value, "the result")
+        raise
+
+
+def _check_round_trip(value: Any, name: str) -> None:
+    try:
+        pickle.loads(dumps(value))
+    except Exception as error:
+        raise TypeError(f"{name} cannot be pickled: {error}") from None
+
+
+def _span(shard: Shard, row: int) -> slice:
+    return shard.rows if row == WHOLE else slice(row, row + 1)
+
+
+def _describe(shard: Shard, error: BaseException) -> Failure:
+    span = shard.rows_of(shard.status[0])
+    rows = range(span.start, span.stop)
+    if isinstance(error, Refusal):
+        return Failure(rows, "", refusal=error.args[0])
+    try:
+        text = f"{type(error).__name__}: {error}"
+    except Exception:
+        text = type(error).__name__
+    exitcode = None
+    if isinstance(error, SystemExit):
+        exitcode = int(error.code or 0) if isinstance(error.code, int | None) else 1
+    return Failure(rows, text, shard.task, "".join(traceback.format_exception(error)), exitcode)
+
+
+def _reduce_array(array: Any) -> Any:
+    if array.nbytes > 4096 or array.dtype.isbuiltin != 1 or array.dtype.kind not in "biuf":
+        return array.__reduce_ex__(5)
+    return np.ndarray, (array.shape, array.dtype.char, bytearray(array.tobytes()))
+
+
+class _Pickler(pickle.Pickler):
+    """Infos are full of numpy scalars and small arrays, which numpy pickles slowly."""
+
+    dispatch_table = {  # noqa: RUF012
+        np.ndarray: _reduce_array,
+        np.float64: lambda value: (np.float64, (float(value),)),
+        np.int64: lambda value: (np.int64, (int(value),)),
+    }
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file, 5).dump(value)
+    except Exception:  # such as an instance of a class from the caller's __main__
+        return bytes(cloudpickle.dumps(value))
+    return file.getvalue()

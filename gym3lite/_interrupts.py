@@ -1,0 +1,39 @@
+"""Put off Ctrl-C over a stretch of code that must not stop halfway."""
+
+import signal
+import threading
+import time
+from typing import Any
+
+_INSIST_SECONDS = 1.0
+
+
+class HeldInterrupts:
+    """Delivers SIGINT on exit. A second one, a second later, gets through: the code may be hung."""
+
+    _active = False
+
+    def __enter__(self) -> None:
+        self._handler: Any = None
+        self._held_since: float | None = None
+        if HeldInterrupts._active or threading.current_thread() is not threading.main_thread():
+            return
+        handler = signal.getsignal(signal.SIGINT)
+        if callable(handler):
+            self._handler = handler
+            signal.signal(signal.SIGINT, self._hold)
+            HeldInterrupts._active = True
+
+    def _hold(self, number: int, frame: Any) -> None:
+        if self._held_since is None:
+            self._held_since = time.monotonic()
+        elif time.monotonic() - self._held_since > _INSIST_SECONDS:
+            self._held_since = None
+            self._handler(number, frame)
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._handler is not None:
+            HeldInterrupts._active = False
+            signal.signal(signal.SIGINT, self._handler)
+            if self._held_since is not None:
+                self._handler(signal.SIGINT, None)

@@ -1,0 +1,135 @@
+"""Check the options of a batch, choose its transport and split its envs over shards."""
+
+import atexit
+import logging
+import os
+import weakref
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from gym3lite import _arguments
+from gym3lite._engine import system
+from gym3lite._engine.batch import Batch
+from gym3lite._engine.cluster import RayTransport
+from gym3lite._engine.processes import ProcessTransport
+from gym3lite._engine.transport import InlineTransport, Transport
+from gym3lite._recipes import Factory, make_recipes
+from gym3lite.errors import SubprocError, SubprocTimeoutError
+
+_logger = logging.getLogger("gym3lite")
+_LEAST_BYTES_PER_ENV = 2048
+
+_unclosed: dict[Batch, int] = {}  # each with the process that made it
+
+
+@dataclass
+class Placement:
+    """Where envs run, and what happens when they fail."""
+
+    use_subproc: bool = True
+    num_workers: int | None = None
+    timeout: float | None = None
+    max_restarts: int = 0
+    backend: str = "process"
+    ray_options: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        _arguments.whole_number(self.max_restarts, "max_restarts", least=0)
+        if self.num_workers is not None:
+            _arguments.whole_number(self.num_workers, "num_workers")
+        if self.timeout is not None:
+            self.timeout = _arguments.positive_number(self.timeout, "timeout")
+        if self.backend not in ("process", "ray"):
+            raise ValueError(f"backend must be 'process' or 'ray', got {self.backend!r}")
+        if self.ray_options is not None and self.backend != "ray":
+            raise ValueError("ray_options needs backend='ray'")
+        if not self.use_subproc and (self.timeout or self.max_restarts or self.backend == "ray"):
+            raise ValueError(
+                "timeout, max_restarts and backend need workers: drop use_subproc=False"
+            )
+
+    def default_workers(self) -> int:
+        if not self.use_subproc:
+            return 1
+        if self.backend == "ray":
+            return RayTransport.capacity(self.ray_options)
+        return system.usable_cores()
+
+    def transport(self, num: int, workers: int) -> Transport:
+        if not self.use_subproc:
+            return InlineTransport(num)
+        spans = [range(*pair) for pair in pairwise(num * k // workers for k in range(workers + 1))]
+        if self.backend == "ray":
+            return RayTransport(spans, self.timeout, self.ray_options)
+        return ProcessTransport(spans, self.timeout)
+
+
+def launch(
+    num: int,
+    env_fn: Any,
+    env_kwargs: Any,
+    placement: Placement,
+    *,
+    seed: Any = None,
+    render_mode: str | None = None,
+    per_env: bool = False,
+    any_size: bool = False,
+) -> Batch:
+    num = _arguments.whole_number(num, "num")
+    workers = placement.num_workers or min(num, placement.default_workers())
+    _arguments.whole_number(workers, "num_workers", most=num)
+    system.check_memory(num * _LEAST_BYTES_PER_ENV, f"{num} envs")
+    seeds = _arguments.row_seeds(seed, num)
+    recipes = make_recipes(num, env_fn, env_kwargs, render_mode, placement.use_subproc)
+    factory = Factory(render_mode, placement.use_subproc)
+
+    def start(transport: Transport, rows: slice = slice(None)) -> Batch:
+        options = {"per_env": per_env, "any_size": any_size}
+        return Batch(
+            transport, factory, recipes[rows], seeds[rows], placement.max_restarts, **options
+        )
+
+    transport = placement.transport(num, workers)
+    try:
+        return start(transport)
+    except SubprocError as error:
+        if placement.num_workers or not _may_need_isolation(error, transport):
+            raise
+        row = error.env_indices[0]
+        try:  # one process tells a crowded env from a broken one, before we start `num` of them
+            start(placement.transport(1, 1), slice(row, row + 1)).close()
+        except SubprocError:
+            raise error from None
+    _logger.info("env %d cannot share a process, so each env gets its own", row)
+    return start(placement.transport(num, num))
+
+
+def close_with(owner: object, batch: Batch) -> None:
+    """Close the batch when `owner` is dropped, or when the program exits."""
+    _unclosed[batch] = os.getpid()
+    weakref.finalize(owner, _close_if_ours, batch).atexit = False
+
+
+def _close_if_ours(batch: Batch) -> None:
+    if _unclosed.pop(batch, None) == os.getpid():
+        batch.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    ours = [batch for batch, pid in list(_unclosed.items()) if pid == os.getpid()]
+    with ExitStack() as closing:
+        for batch in ours:
+            batch.transport.begin_close()  # all are asked before any is waited for
+            closing.callback(batch.close)
+
+
+def _may_need_isolation(error: SubprocError, transport: Transport) -> bool:
+    if not transport.remote or isinstance(error, SubprocTimeoutError) or not error.env_indices:
+        return False
+    if "MemoryError" in error.args[0] or "Too many open files" in error.args[0]:
+        return False
+    firsts = {span.start for span in transport.spans}
+    return len(error.env_indices) == 1 and error.env_indices[0] not in firsts

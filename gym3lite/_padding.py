@@ -1,0 +1,91 @@
+"""Show one member of a ConcatEnv in the spaces of the whole batch."""
+
+from typing import Any
+
+import numpy as np
+
+from gym3lite import types_np
+from gym3lite._joining import corner
+from gym3lite._values import Leaf, Tree
+from gym3lite.env import Env
+from gym3lite.types import Discrete, ValType
+from gym3lite.wrapper import Wrapper
+
+
+class Padded(Wrapper):
+    """Zero-pads observations up to `ob_space`, and cuts actions down from `ac_space`."""
+
+    def __init__(self, env: Env, ob_space: ValType, ac_space: ValType) -> None:
+        super().__init__(env, ob_space, ac_space)
+        self._own_ob, self._ob = Tree(env.ob_space, "ob"), Tree(ob_space, "ob")
+        self._own_ac, self._ac = Tree(env.ac_space, "ac"), Tree(ac_space, "ac")
+
+    def observe(self) -> tuple[Any, Any, Any]:
+        rew, ob, first = self.env.observe()
+        return rew, self._pad(self._own_ob.observations(ob, self.num), self.num), first
+
+    def get_info(self) -> list[dict[str, Any]]:
+        return [
+            {**info, "final_ob": self._pad_one(info["final_ob"])} if "final_ob" in info else info
+            for info in self.env.get_info()
+        ]
+
+    def act(self, ac: Any) -> None:
+        given = _by_name(self._ac, self._ac.flatten(ac))
+        parts = [_cut(leaf, given[leaf.name]) for leaf in self._own_ac.leaves]
+        self.env.act(self._own_ac.unflatten(parts))
+
+    def _pad(self, parts: list[Any], num: int) -> Any:
+        padded = types_np.zeros(self.ob_space, (num,))
+        targets = _by_name(self._ob, self._ob.flatten(padded))
+        for leaf, part in zip(self._own_ob.leaves, parts, strict=True):
+            targets[leaf.name][corner(part.shape)] = part
+        return padded
+
+    def _pad_one(self, ob: Any) -> Any:
+        parts = self._own_ob.stack([ob])
+        return self._ob.take(self._ob.flatten(self._pad(parts, 1)), 0)
+
+
+def real_entries(own_type: ValType, joined_type: ValType, num: int, choices: bool) -> Any:
+    """Which entries of `joined_type` a member has; with `choices`, which discrete values too."""
+    own, joined = Tree(own_type, ""), Tree(joined_type, "")
+    own_leaves = _by_name(own, own.leaves)
+    masks = []
+    for leaf in joined.leaves:
+        mask = np.zeros((num, *leaf.shape), bool)
+        own_leaf = own_leaves.get(leaf.name)
+        if own_leaf:
+            mask[corner((num, *own_leaf.shape))] = True
+        masks.append(
+            _real_choices(leaf, own_leaf, mask) if choices and _has_choices(leaf) else mask
+        )
+    return joined.unflatten(masks)
+
+
+def _has_choices(leaf: Leaf) -> bool:
+    """An integer Box is a quantity rather than a choice, and its range may be vast."""
+    if leaf.opaque or not isinstance(leaf.type.eltype, Discrete):
+        return False
+    return "Box" not in (leaf.type.origin or "")
+
+
+def _real_choices(leaf: Leaf, own: Leaf | None, entries: Any) -> Any:
+    joined = leaf.type.eltype
+    values = np.asarray(joined.low)[..., None] + np.arange(np.max(joined.n))
+    low, high = np.zeros((2, *leaf.shape), leaf.dtype)
+    if own:
+        low[corner(own.shape)], high[corner(own.shape)] = own.type.eltype.low, own.type.eltype.high
+    return entries[..., None] & (low[..., None] <= values) & (values <= high[..., None])
+
+
+def _by_name(tree: Tree, parts: list[Any]) -> dict[str, Any]:
+    return {leaf.name: part for leaf, part in zip(tree.leaves, parts, strict=True)}
+
+
+def _cut(leaf: Leaf, actions: Any) -> Any:
+    actions = actions[corner((len(actions), *leaf.shape))]
+    if not leaf.opaque and isinstance(leaf.type.eltype, Discrete):
+        low, high = leaf.type.eltype.low, leaf.type.eltype.high
+        actions = np.where((low <= actions) & (actions <= high), actions, low)
+    return leaf.convert(actions, (len(actions),))

@@ -1,0 +1,135 @@
+"""Turn `env_fn` and `env_kwargs` into something that builds the same envs in any process."""
+
+import contextlib
+import importlib
+import inspect
+import pickle
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs import registration
+
+from gym3lite import _arguments, _sims, _snapshots
+from gym3lite.env import Env
+
+Recipe = tuple[Callable[..., Any], dict[str, Any]]
+
+
+def make_recipes(
+    num: int, env_fn: Any, env_kwargs: Any, render_mode: str | None, remote: bool
+) -> list[Any]:
+    """One recipe per env. Pickled apart, so that envs in one worker share no state through them."""
+    made: dict[tuple[int, int], Any] = {}
+    functions = _arguments.spread(env_fn, num, "env_fn")
+    pairs = list(zip(functions, _arguments.spread(env_kwargs, num, "env_kwargs"), strict=True))
+    for function, kwargs in pairs:
+        if (id(function), id(kwargs)) not in made:
+            recipe = _recipe(function, kwargs, render_mode)
+            made[id(function), id(kwargs)] = _pickled(recipe) if remote else recipe
+    return [made[id(function), id(kwargs)] for function, kwargs in pairs]
+
+
+class Factory:
+    """Builds envs from recipes, with what the caller's process has registered."""
+
+    def __init__(self, render_mode: str | None, remote: bool) -> None:
+        if render_mode is not None and not isinstance(render_mode, str):
+            raise TypeError(f"render_mode must be a string or None, got {render_mode!r}")
+        self._render_mode = render_mode
+        self._snapshot_hooks = _pickled_each(_snapshots.hooks) if remote else {}
+        self._specs = _pickled_each(gymnasium.registry) if remote else {}
+        self._built: set[int] = set()
+
+    def prepare(self, recipe: Recipe | bytes) -> Callable[[], _sims.BaseSim | Env]:
+        while self._snapshot_hooks:
+            name, hooks = self._snapshot_hooks.popitem()
+            _snapshots.hooks[name] = pickle.loads(hooks)
+        function, kwargs = pickle.loads(recipe) if isinstance(recipe, bytes) else recipe
+        return partial(self._build, partial(function, **kwargs))
+
+    def _build(self, make: Callable[[], Any]) -> _sims.BaseSim | Env:
+        try:
+            env = make()
+        except gymnasium.error.UnregisteredEnv:
+            # Only on a miss, because loading a spec can import a whole simulator.
+            if not self._register_missing():
+                raise
+            env = make()
+        if id(env) in self._built:
+            raise ValueError("env_fn returned the same object twice: it must build a new env")
+        self._built.add(id(env))
+        if isinstance(env, Env):
+            return env
+        try:
+            return _sims.adapt(env, self._render_mode)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                env.close()
+            raise
+
+    def _register_missing(self) -> bool:
+        missing = self._specs.keys() - gymnasium.registry.keys()
+        for env_id in missing:
+            with contextlib.suppress(Exception):  # most of them are not the one that is needed
+                gymnasium.registry[env_id] = pickle.loads(self._specs[env_id])
+        return bool(missing)
+
+
+def _recipe(function: Any, kwargs: Any, render_mode: str | None) -> Recipe:
+    function = gymnasium.make if function is None else function
+    if not callable(function):
+        raise TypeError(
+            f"env_fn must be callable, got {function!r}; an id goes in env_kwargs['id']"
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"env_kwargs must be a dict or a list of dicts, got {kwargs!r}")
+    kwargs = dict(kwargs or {})
+    if function is gymnasium.make:
+        if "id" not in kwargs:
+            raise ValueError("pass an env_fn, or an id as in env_kwargs={'id': 'CartPole-v1'}")
+        kwargs["id"] = find_spec(kwargs["id"])
+    if render_mode is not None and (function is gymnasium.make or _takes_render_mode(function)):
+        kwargs.setdefault("render_mode", render_mode)
+    return function, kwargs
+
+
+def _takes_render_mode(function: Any) -> bool:
+    try:
+        return "render_mode" in inspect.signature(function).parameters
+    except ValueError:  # a builtin with no signature
+        return False
+
+
+def find_spec(env_id: Any) -> registration.EnvSpec:
+    if isinstance(env_id, registration.EnvSpec):
+        return env_id
+    if not isinstance(env_id, str):
+        raise TypeError(f"an env id must be a string, got {env_id!r}")
+    module, _, name = env_id.rpartition(":")
+    try:
+        if module:
+            importlib.import_module(module)
+        namespace, base, version = registration.parse_env_id(name)
+        if version is None:
+            version = registration.find_highest_version(namespace, base)
+        return gymnasium.spec(registration.get_env_id(namespace, base, version))
+    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        raise ValueError(f"unknown env id {env_id!r}: {error}") from None
+
+
+def _pickled(recipe: Recipe) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(recipe))
+    except Exception as error:
+        raise TypeError(f"env_fn and env_kwargs must be picklable: {error}") from error
+
+
+def _pickled_each(registry: Mapping[str, Any]) -> dict[str, bytes]:
+    pickled = {}
+    for name, entry in list(registry.items()):
+        with contextlib.suppress(Exception):  # an unrelated entry must not stop this batch
+            pickled[name] = cloudpickle.dumps(entry)
+    return pickled

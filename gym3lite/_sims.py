@@ -1,0 +1,184 @@
+"""Give gymnasium, old gym and dm_env envs the one shape that the engine steps."""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import gymnasium
+
+from gym3lite import _snapshots
+from gym3lite._engine.members import Info
+from gym3lite._values import detach
+from gym3lite.errors import NotSupportedError
+from gym3lite.interop._attributes import find_attribute
+from gym3lite.interop._spaces import space_to_type, spec_to_type
+from gym3lite.types import DictType, TupleType, ValType
+
+Step = tuple[Any, Any, Any, Any, Any]
+
+
+class BaseSim:
+    """Adds rendering, methods and snapshots to a subclass's `_step` and `_reset`."""
+
+    ob_space: ValType
+    ac_space: ValType
+    _step: Callable[[Any], Step]
+
+    def __init__(self, env: Any, render_mode: str | None) -> None:
+        self.env, self._render_mode = env, render_mode
+        self.step = self._step if render_mode is None else self._step_and_render
+
+    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _render(self) -> Any:
+        raise NotImplementedError
+
+    def reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
+        ob, info = self._reset(seed, detach(options))  # an env may pop from its options
+        return ob, info if self._render_mode is None else self._with_frame(info)
+
+    def _step_and_render(self, action: Any) -> Step:
+        ob, rew, terminated, truncated, info = self._step(action)
+        return ob, rew, terminated, truncated, self._with_frame(info)
+
+    def _with_frame(self, info: Any) -> Any:
+        frame = self._render()
+        if self._render_mode != "rgb_array":
+            return info
+        if frame is None:
+            raise ValueError("render() gave no frame: build the env with render_mode='rgb_array'")
+        return {**(info or {}), "rgb": detach(frame)}
+
+    def method(self, name: str) -> Any:
+        if name == "_apply":
+            return lambda function: function(self.env) if function else None
+        if name in ("step", "reset"):
+            raise ValueError(f"observe() would not show this {name}(): use act() or reset()")
+        return find_attribute(self.env, name)
+
+    @cached_property
+    def _snapshotter(self) -> _snapshots.Snapshotter:
+        return _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space)
+
+    def save(self, shown: Info) -> bytes:
+        return self._snapshotter.save(shown)
+
+    def check(self, state: bytes) -> None:
+        self._snapshotter.check(state)
+
+    def load(self, state: bytes) -> Info:
+        return self._snapshotter.load(state)
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+class GymSim(BaseSim):
+    def __init__(self, env: Any, render_mode: str | None) -> None:
+        self.ob_space = space_to_type(env.observation_space)
+        self.ac_space = space_to_type(env.action_space)
+        self._step = env.step
+        if render_mode is not None and env.render_mode != render_mode:
+            if render_mode not in env.metadata.get("render_modes", [render_mode]):
+                raise ValueError(f"{env} has no render mode {render_mode!r}")
+            env.unwrapped.render_mode = render_mode
+        super().__init__(env, render_mode)
+
+    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
+        if options is None:
+            result = self.env.reset() if seed is None else self.env.reset(seed=seed)
+        else:
+            result = self.env.reset(seed=seed, options=options)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TypeError(f"reset() must return (observation, info), got {type(result).__name__}")
+        return result
+
+    def _render(self) -> Any:
+        return None if self._render_mode == "human" else self.env.render()  # "human" draws itself
+
+
+class OldGymSim(BaseSim):
+    """Any release of gym. Its API changed piece by piece, so each piece is told by its shape."""
+
+    def __init__(self, env: Any, render_mode: str | None) -> None:
+        self.ob_space = space_to_type(env.observation_space)
+        self.ac_space = space_to_type(env.action_space)
+        super().__init__(env, render_mode)
+
+    def _step(self, action: Any) -> Step:
+        result: Any = self.env.step(action)
+        if len(result) == 5:
+            return tuple(result)
+        ob, rew, done, info = result
+        truncated = bool(done and info and info.get("TimeLimit.truncated"))
+        return ob, rew, bool(done) and not truncated, truncated, info
+
+    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
+        given = {"options": options} if options else {}
+        if seed is not None and callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+        elif seed is not None:
+            given["seed"] = seed
+        result = self.env.reset(**given)
+        return result if self._has_info(result) else (result, {})
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            return False
+        space = self.ob_space  # a bare observation may itself be a pair that ends in a dict
+        if isinstance(space, TupleType) and len(space) == 2 and isinstance(space[1], DictType):
+            return result[1].keys() != space[1].keys()
+        return True
+
+    def _render(self) -> Any:
+        if "mode" in inspect.signature(getattr(self.env, "unwrapped", self.env).render).parameters:
+            return self.env.render(mode=self._render_mode)
+        return self.env.render()
+
+
+class DmSim(BaseSim):
+    def __init__(self, env: Any, render_mode: str | None) -> None:
+        if render_mode is not None and (render_mode != "rgb_array" or not hasattr(env, "physics")):
+            raise ValueError("a dm_env can render only as 'rgb_array', through its `physics`")
+        self.ob_space = spec_to_type(env.observation_spec())
+        self.ac_space = spec_to_type(env.action_spec())
+        super().__init__(env, render_mode)
+
+    def _step(self, action: Any) -> Step:
+        step = self.env.step(action)
+        last = step.last()
+        terminated = last and step.discount == 0
+        info = {"discount": step.discount}
+        return step.observation, step.reward, terminated, last and not terminated, info
+
+    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
+        if options:
+            raise NotSupportedError("a dm_env takes no reset options")
+        if seed is not None:
+            task = getattr(self.env, "task", None)
+            random = getattr(self.env, "random_state", None) or getattr(task, "random", None)
+            if random is None:
+                raise NotSupportedError(
+                    f"{type(self.env).__name__} has no `task.random` or `random_state` to seed"
+                )
+            random.seed(seed)
+        return self.env.reset().observation, {}
+
+    def _render(self) -> Any:
+        return self.env.physics.render(camera_id=0 if self.env.physics.model.ncam else -1)
+
+
+def adapt(env: Any, render_mode: str | None) -> BaseSim:
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise TypeError(f"{env} is already a batch: adapt it with FromGymVectorEnv")
+    if isinstance(env, gymnasium.Env) and inspect.signature(env.unwrapped.reset).parameters:
+        return GymSim(env, render_mode)
+    if hasattr(env, "observation_space") and hasattr(env, "action_space"):
+        return OldGymSim(env, render_mode)
+    if hasattr(env, "observation_spec"):
+        return DmSim(env, render_mode)
+    hint = ": adapt it with FromGym3Env" if hasattr(env, "ob_space") else ""
+    raise TypeError(f"expected a gymnasium, gym or dm_env env, got {type(env).__name__}{hint}")

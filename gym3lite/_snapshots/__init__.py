@@ -1,0 +1,5 @@
+"""Exact save and restore of a simulator and its wrappers."""
+
+from gym3lite._snapshots.stack import Snapshotter, hooks, register_snapshot
+
+__all__ = ["Snapshotter", "hooks", "register_snapshot"]

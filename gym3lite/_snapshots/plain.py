@@ -1,0 +1,124 @@
+"""Save an object by its attributes. The simulators' savers add their native state to this."""
+
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gym3lite import _envelope
+from gym3lite.errors import NotSupportedError
+
+# Descriptions. No step depends on them, and they belong to the env being restored.
+_NOT_STATE = frozenset(
+    "_cached_spec _ezpickle_args _ezpickle_kwargs _metadata _saved_kwargs metadata render_mode "
+    "spec".split()
+)
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
+
+def unsupported(owner: Any, reason: str) -> NotSupportedError:
+    return NotSupportedError(
+        f"{type(owner).__name__} cannot be saved exactly: {reason}. Give the class get_state() "
+        "and set_state(state), or call gym3lite.register_snapshot() for it"
+    )
+
+
+class Saver:
+    """Saves and restores one layer: a simulator, or a wrapper without what it wraps."""
+
+    skipped: frozenset[str] = frozenset()
+    codec = _envelope.ZLIB
+    covers_inner_layers = False
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def kind(self) -> str:
+        """What must be the same in the env that a state is restored into."""
+        return type(self.layer).__name__
+
+    def shared(self) -> list[Any]:
+        """Objects that attributes may refer to, and that a restore must keep in place."""
+        return [self.layer]
+
+    def save(self) -> dict[str, Any]:
+        attributes, generators = {}, {}
+        for name, value in vars(self.layer).items():
+            if self._is_state(name, value):
+                attributes[name] = value
+            elif isinstance(value, spaces.Space):  # an env may sample from its own spaces
+                generators[name] = [one._np_random for one in _subspaces(value)]
+        self._refuse_views(attributes)
+        kept = [name for name in vars(self.layer) if name not in attributes]
+        return {"attributes": attributes, "kept": kept, "space_generators": generators}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        own = vars(self.layer)
+        for name in own.keys() - saved["attributes"].keys() - set(saved["kept"]):
+            if self._is_state(name, own[name]):  # it was first set after the save
+                del own[name]
+        # A None from before the first render() must not take away half of an open window.
+        own.update(
+            (name, value)
+            for name, value in saved["attributes"].items()
+            if value is not None or not _is_graphics(own.get(name))
+        )
+        for name, generators in saved["space_generators"].items():
+            if isinstance(own.get(name), spaces.Space):
+                for space, generator in zip(_subspaces(own[name]), generators, strict=True):
+                    space._np_random = generator
+
+    def _is_state(self, name: str, value: Any) -> bool:
+        if name in self.skipped or name in _NOT_STATE:
+            return False
+        if type(value) in _SCALARS:
+            return True
+        return not (isinstance(value, spaces.Space) or _is_fixed_code(value) or _is_graphics(value))
+
+    def _refuse_views(self, attributes: dict[str, Any]) -> None:
+        """Pickle would turn a view of another attribute into a copy that no longer follows it."""
+        arrays = {
+            id(value): name for name, value in attributes.items() if type(value) is np.ndarray
+        }
+        for name in arrays.values():
+            base = id(attributes[name].base)
+            if base in arrays:
+                raise unsupported(self.layer, f"its `{name}` is a view of its `{arrays[base]}`")
+
+
+class HookSaver(Saver):
+    """A pair of functions from the env's author or its user."""
+
+    covers_inner_layers = True
+
+    def __init__(self, layer: Any, get_state: Any, set_state: Any) -> None:
+        super().__init__(layer)
+        self._get, self._set = get_state, set_state
+
+    def save(self) -> dict[str, Any]:
+        return {"own": self._get(self.layer), "generator": vars(self.layer).get("_np_random")}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._set(self.layer, saved["own"])
+        if saved["generator"] is not None:
+            self.layer._np_random = saved["generator"]
+
+
+def _subspaces(space: Any) -> list[Any]:
+    inner = getattr(space, "spaces", ())
+    children = inner.values() if isinstance(inner, dict) else inner
+    return [space, *(one for child in children for one in _subspaces(child))]
+
+
+def _is_fixed_code(value: Any) -> bool:
+    """gymnasium's own lambdas hold only settings. A user's closure may hold state, and is saved."""
+    function = value.func if isinstance(value, partial) else value
+    return isinstance(function, FunctionType) and function.__module__.startswith("gymnasium.")
+
+
+def _is_graphics(value: Any) -> bool:
+    """What a render() leaves behind: pygame's surfaces and clocks."""
+    kind = type(value[0] if type(value) in (list, tuple) and value else value)
+    return kind.__module__.startswith("pygame") and kind.__name__ in ("Surface", "Clock")

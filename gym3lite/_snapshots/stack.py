@@ -1,0 +1,185 @@
+"""Find a saver for each layer of a wrapped env, and make one state of them all."""
+
+import io
+import pickle
+import sys
+import zlib
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from gym3lite import _envelope
+from gym3lite._snapshots.atari import AtariSaver
+from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
+from gym3lite._snapshots.plain import HookSaver, Saver, unsupported
+from gym3lite._snapshots.retro import RetroSaver
+from gym3lite._values import Tree
+from gym3lite.errors import NotSupportedError
+from gym3lite.types import ValType
+
+# By class name, so that nothing imports a simulator in order to recognise it.
+hooks: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], None]]] = {}
+_SAVERS: dict[str, type[Saver]] = {
+    "ale_py.env.AtariEnv": AtariSaver,
+    "dm_control.rl.control.Environment": DmControlSaver,
+    "gymnasium.envs.mujoco.mujoco_env.MujocoEnv": MujocoSaver,
+    "retro.retro_env.RetroEnv": RetroSaver,
+    "stable_retro.retro_env.RetroEnv": RetroSaver,
+    "shimmy.dm_control_compatibility.DmControlCompatibilityV0": Saver,
+}
+_STATELESS = ("OrderEnforcing", "PassiveEnvChecker")
+_PYTHON = sys.implementation.cache_tag
+
+
+def register_snapshot(
+    env_class: type, get_state: Callable[[Any], Any], set_state: Callable[[Any, Any], None]
+) -> None:
+    """Save envs of this class with `get_state(env)`, and restore them with `set_state(env, saved)`.
+
+    `saved` may be anything that pickles. Register before building the batch.
+    """
+    if not isinstance(env_class, type) or not callable(get_state) or not callable(set_state):
+        raise TypeError("register_snapshot takes a class and two functions")
+    hooks[_full_name(env_class)] = get_state, set_state
+
+
+class Snapshotter:
+    def __init__(self, env: Any, ob_space: ValType, ac_space: ValType) -> None:
+        layers = _layers(env)
+        self._savers: list[Saver] = []
+        for layer in layers:
+            if type(layer).__name__ in _STATELESS:
+                continue
+            try:
+                self._savers.append(_saver_for(layer))
+            except NotSupportedError:
+                if not any(saver.covers_inner_layers for saver in self._savers):
+                    raise
+                break
+        for saver in self._savers:
+            if saver.layer is not layers[-1]:
+                saver.skipped |= {"env", "_env"}
+        # Attributes may refer to layers. The state names those, and the restore keeps its own.
+        self._shared: dict[Any, Any] = {
+            (index, place): one
+            for index, saver in enumerate(self._savers)
+            for place, one in enumerate(saver.shared())
+        }
+        self._shared |= {
+            type(one).__name__: one for one in layers if type(one).__name__ in _STATELESS
+        }
+        self._names = {id(one): name for name, one in self._shared.items()}
+        self._codec = max(saver.codec for saver in self._savers)
+        leaves = Tree(ob_space, "ob").leaves + Tree(ac_space, "ac").leaves
+        outline = repr([(leaf.name, leaf.shape, leaf.dtype.name) for leaf in leaves])
+        env_id = getattr(vars(getattr(env, "unwrapped", env)).get("spec"), "id", "")
+        stack = "/".join(saver.kind() for saver in self._savers)
+        self._kind = f"{env_id} {stack} spaces={zlib.crc32(outline.encode()):08x}".strip()
+
+    def save(self, shown: dict[str, Any]) -> bytes:
+        layers = [saver.save() for saver in self._savers]
+        try:
+            body = self._pickle({"layers": layers, "shown": shown})
+        except Exception:
+            body = self._pickle({"layers": self._picklable(layers, shown), "shown": shown})
+        return _envelope.seal(self._kind, body, self._codec)
+
+    def check(self, state: bytes) -> None:
+        _envelope.check(state, self._kind)
+
+    def load(self, state: bytes) -> dict[str, Any]:
+        file = io.BytesIO(_envelope.unseal(state, self._kind))
+        python = file.read(16).rstrip().decode()
+        if python not in ("", _PYTHON):
+            raise ValueError(f"the state holds functions compiled for {python}, not {_PYTHON}")
+        saved = _Unpickler(file, self._shared).load()
+        for saver, layer in reversed(list(zip(self._savers, saved["layers"], strict=False))):
+            saver.restore(layer)
+        return dict(saved["shown"])
+
+    def _pickle(self, value: Any) -> bytes:
+        file = io.BytesIO()
+        file.write(b" " * 16)
+        pickler = _Pickler(file, self._names)
+        pickler.dump(value)
+        if pickler.holds_code:
+            file.seek(0)
+            file.write(_PYTHON.encode()[:16])
+        return file.getvalue()
+
+    def _picklable(self, layers: list[dict[str, Any]], shown: dict[str, Any]) -> list[Any]:
+        """Drop the layers that a hook above them stands for, or raise with the culprit's name."""
+        for index, (saver, layer) in enumerate(zip(self._savers, layers, strict=True)):
+            parts = {**layer.get("attributes", layer), **({} if index else {"info": shown["info"]})}
+            for name, value in parts.items():
+                try:
+                    self._pickle(value)
+                except Exception as error:
+                    if any(outer.covers_inner_layers for outer in self._savers[:index]):
+                        return layers[:index]
+                    raise unsupported(
+                        saver.layer, f"its `{name}` does not pickle ({error})"
+                    ) from None
+        return layers
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, names: dict[int, Any]) -> None:
+        super().__init__(file, protocol=5)
+        self._names, self.holds_code = names, False
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._names.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        if _rebuilds_itself(value):
+            raise TypeError(f"pickle would silently build a new {type(value).__name__}")
+        self.holds_code = self.holds_code or type(value) is CodeType
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, shared: dict[Any, Any]) -> None:
+        super().__init__(file)
+        self._shared = shared
+
+    def persistent_load(self, name: Any) -> Any:
+        return self._shared[name]
+
+
+def _layers(env: Any) -> list[Any]:
+    """`env` and all that it wraps, by the conventions of gymnasium, gym, dm_control and shimmy."""
+    own = getattr(env, "__dict__", {})
+    if any(kind.__name__ == "Wrapper" for kind in type(env).__mro__) and "env" in own:
+        return [env, *_layers(own["env"])]
+    return [env, *_layers(own["_env"])] if hasattr(own.get("_env"), "action_spec") else [env]
+
+
+def _saver_for(layer: Any) -> Saver:
+    kind: Any = type(layer)
+    names = [_full_name(base) for base in kind.__mro__]
+    for name in names:
+        if name in hooks:
+            return HookSaver(layer, *hooks[name])
+    builtin = next((name for name in names if name in _SAVERS), None)
+    # MujocoEnv has a set_state(qpos, qvel) of its own, which is no half of such a pair.
+    setter = next((_full_name(base) for base in kind.__mro__ if "set_state" in vars(base)), None)
+    if hasattr(kind, "get_state") and setter not in (None, builtin):
+        return HookSaver(layer, kind.get_state, kind.set_state)
+    if builtin:
+        return _SAVERS[builtin](layer)
+    if _rebuilds_itself(layer):
+        raise unsupported(layer, "its state is in native code, and a copy of it is a new env")
+    if not hasattr(layer, "__dict__") or any(vars(base).get("__slots__") for base in kind.__mro__):
+        raise unsupported(layer, "it keeps state outside its __dict__")
+    return Saver(layer)
+
+
+def _rebuilds_itself(value: Any) -> bool:
+    return any(kind.__name__ == "EzPickle" for kind in type(value).__mro__)
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"

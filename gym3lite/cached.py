@@ -1,0 +1,167 @@
+"""Hide slow resets behind spare instances."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future, wait
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium
+from gymnasium.utils.env_checker import data_equivalence
+
+from gym3lite import _arguments
+from gym3lite._background import Background
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values import detach
+from gym3lite.interop._spaces import space_to_type
+from gym3lite.interop.to_gym import ToGymEnv
+from gym3lite.subproc import SubprocEnv
+
+__all__ = ["CachedEnvWrapper"]
+
+_PATIENCE = 1.0  # seconds that close() gives the resets that are running
+
+Gym = gymnasium.Env[Any, Any]
+
+
+class CachedEnvWrapper(gymnasium.Env[Any, Any]):
+    """One env over several interchangeable instances, which take turns and reset in the background.
+
+    `reset(seed=s)` makes all later episodes reproducible. A reset with a seed, or with other
+    `options` than the last one had, cannot use a prepared instance and so takes the full time.
+    """
+
+    def __init__(
+        self, envs: Sequence[Gym], num_threads: int = 2, executor: Executor | None = None
+    ) -> None:
+        self.envs = list(envs)
+        _check_instances(self.envs)
+        _arguments.whole_number(num_threads, "num_threads")
+        if "ProcessPool" in type(executor).__name__:
+            raise TypeError("a process pool would reset copies: use CachedEnvWrapper.in_processes")
+        first = self.envs[0]
+        self.observation_space, self.action_space = first.observation_space, first.action_space
+        self.metadata, self.render_mode = first.metadata, first.render_mode
+        self._background = None if executor else Background(num_threads)
+        self._executor: Any = executor or self._background
+        self._resets: list[Future[Any] | None] = [None] * len(self.envs)
+        self._options: Any = None
+        self._current: int | None = None
+        self._running = self._closed = False
+
+    @classmethod
+    def in_processes(
+        cls, env_fn: Callable[..., Any] | None, size: int, env_kwargs: dict[str, Any] | None = None
+    ) -> "CachedEnvWrapper":
+        """Keep `size` instances in a worker each: for resets that hold the GIL, and for Retro."""
+        builders = Background(_arguments.whole_number(size, "size"))
+        builds = [builders.submit(_in_worker, env_fn, env_kwargs) for _ in range(size)]
+        with ExitStack() as on_error:
+            wait(builds)
+            builders.stop(_PATIENCE)
+            for build in builds:
+                if not build.exception():
+                    on_error.callback(build.result().close)
+            cached = cls([build.result() for build in builds], num_threads=size)
+            on_error.pop_all()
+        return cached
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._check_open()
+        super().reset(seed=seed)
+        size, options, self._running = len(self.envs), options or None, False
+        if self._current is None or seed is not None or not _same(options, self._options):
+            wait([reset for reset in self._resets if reset])
+            with HeldInterrupts():
+                self._current, self._options = 0, detach(options)
+                for index in range(size):
+                    # The first gets the seed itself, so that episode 1 is that of a lone instance.
+                    self._prepare(index, seed if index == 0 else self._draw_seed())
+        elif self._resets[self._current] is None:  # else the last reset() was interrupted
+            with HeldInterrupts():
+                self._prepare(self._current, None)
+                self._current = (self._current + 1) % size
+        reset = self._resets[self._current]
+        wait([reset])  # type: ignore[list-item]
+        self._resets[self._current] = None
+        ob, info = reset.result()  # type: ignore[union-attr]
+        self._running = True
+        return ob, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        return self._instance().step(action)
+
+    def render(self) -> Any:
+        return self._instance().render()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        running = [reset for reset in self._resets if reset and not reset.cancel()]
+        for env in self.envs:
+            if isinstance(env, _WorkerEnv):
+                env.env._begin_close()
+        wait(running, _PATIENCE)
+        with ExitStack() as closing:
+            if self._background:
+                closing.callback(self._background.stop, 0.2)
+            for env, reset in zip(self.envs, self._resets, strict=True):
+                if reset and not reset.done():  # closing it now would pull it from under its reset
+                    reset.add_done_callback(lambda _, env=env: env.close())  # type: ignore[misc]
+                else:
+                    closing.callback(env.close)
+
+    def _prepare(self, index: int, seed: int | None) -> None:
+        self._resets[index] = self._executor.submit(_reset, self.envs[index], seed, self._options)
+
+    def _draw_seed(self) -> int:
+        return int(self.np_random.integers(2**31))
+
+    def _instance(self) -> Gym:
+        self._check_open()
+        if not self._running or self._current is None:
+            raise gymnasium.error.ResetNeeded("call reset() first")
+        return self.envs[self._current]
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the env is closed")
+
+
+class _WorkerEnv(ToGymEnv):
+    """An instance in a worker, which resets only when it is told to."""
+
+    def __init__(self, env: SubprocEnv) -> None:
+        env._set_autoreset(False)
+        super().__init__(env)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._episodes.unclaimed[0] = False
+        return super().reset(seed=seed, options=options)
+
+
+def _in_worker(env_fn: Any, env_kwargs: Any) -> _WorkerEnv:
+    return _WorkerEnv(SubprocEnv(env_fn, env_kwargs))
+
+
+def _reset(env: Gym, seed: int | None, options: Any) -> Any:
+    return env.reset(seed=seed, options=detach(options))
+
+
+def _same(options: Any, others: Any) -> bool:
+    return data_equivalence(options, others, exact=True)
+
+
+def _check_instances(envs: list[Gym]) -> None:
+    if not envs:
+        raise ValueError("CachedEnvWrapper needs at least one env")
+    for index, env in enumerate(envs):
+        if not isinstance(env, gymnasium.Env):
+            raise TypeError(f"instance {index} is a {type(env).__name__}, not a gymnasium.Env")
+        if any(env.unwrapped is other.unwrapped for other in envs[:index]):
+            raise ValueError(f"instance {index} is in the list twice")
+        for name in "observation_space", "action_space":
+            if space_to_type(getattr(env, name)) != space_to_type(getattr(envs[0], name)):
+                raise ValueError(f"instance {index} has another {name} than instance 0")

@@ -1,0 +1,51 @@
+"""The exceptions that gym3lite defines."""
+
+from collections.abc import Iterable
+from typing import Any
+
+__all__ = ["NotSupportedError", "SubprocError", "SubprocTimeoutError"]
+
+
+class NotSupportedError(NotImplementedError):
+    """An env lacks an optional call, or the platform lacks a feature."""
+
+
+class SubprocError(Exception):
+    """An env in a worker raised, or its worker died.
+
+    :ivar env_indices: the rows that failed
+    :ivar exitcode: the worker's exit code (minus the signal's number), or None if it did not exit
+    :ivar remote_traceback: the worker's traceback or stack as text, or None
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        env_indices: Iterable[int] = (),
+        exitcode: int | None = None,
+        remote_traceback: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.env_indices = list(env_indices)
+        self.exitcode = exitcode
+        self.remote_traceback = remote_traceback
+
+    def __str__(self) -> str:
+        rows, text = self.env_indices, str(self.args[0])
+        if len(rows) == 1:
+            text = f"env {rows[0]} {text}"
+        elif rows:
+            text = f"envs {rows[0]} to {rows[-1]} {text}"
+        return f"{text}\n\n{self.remote_traceback}" if self.remote_traceback else text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.env_indices, self.exitcode, self.remote_traceback)
+
+    def _shifted(self, offset: int) -> "SubprocError":
+        """The same error, as seen from a batch in which these rows start at `offset`."""
+        rows = [row + offset for row in self.env_indices]
+        return type(self)(self.args[0], rows, self.exitcode, self.remote_traceback)
+
+
+class SubprocTimeoutError(SubprocError, TimeoutError):
+    """An env took longer than `timeout` over one call."""

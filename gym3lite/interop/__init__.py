@@ -1,0 +1,1 @@
+"""Adapters between Env and other libraries. Import them from `gym3lite`."""

@@ -1,0 +1,104 @@
+"""Reach the attributes of the env behind each row, through `callmethod` and so through wrappers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from gym3lite.env import Env
+from gym3lite.wrapper import Wrapper
+
+
+def find_attribute(env: Any, name: str) -> Any:
+    return getattr(_owner(env, name), name)
+
+
+def apply(env: Env, function: Callable[[Any], Any], rows: Sequence[int]) -> list[Any]:
+    """Run a function on the env behind each of these rows, wherever that env lives."""
+    chosen = set(rows)
+    results = env.callmethod(
+        "_apply", [function if row in chosen else None for row in range(env.num)]
+    )
+    return [results[row] for row in rows]
+
+
+def has_attribute(env: Env, name: str, rows: Sequence[int]) -> list[bool]:
+    return apply(env, partial(_has, name), rows)
+
+
+def get_attribute(env: Env, name: str, rows: Sequence[int]) -> list[Any]:
+    if not all(has_attribute(env, name, rows)):
+        raise AttributeError(f"the envs have no attribute {name!r}")
+    return apply(env, partial(find_attribute, name=name), rows)
+
+
+def set_attribute(env: Env, name: str, values: dict[int, Any]) -> None:
+    setters = {row: partial(_set, name, value) for row, value in values.items()}
+    env.callmethod("_apply", [setters.get(row) for row in range(env.num)])
+
+
+def is_value(env: Env, name: str) -> bool:
+    """Whether `name` is something to read rather than a method to call."""
+    return all(apply(env, partial(_is_value, name), [0]))
+
+
+def call_method(env: Env, name: str, rows: Sequence[int], args: Any, kwargs: Any) -> list[Any]:
+    """Call a method of these rows, all with the same arguments."""
+    if list(rows) != list(range(env.num)):
+        return apply(env, partial(_call, name, args, kwargs), rows)
+    spread_kwargs = {key: [value] * env.num for key, value in kwargs.items()}
+    return list(env.callmethod(name, *([arg] * env.num for arg in args), **spread_kwargs))
+
+
+def describe_rendering(env: Env) -> tuple[str | None, dict[str, Any]]:
+    """The render mode and the metadata for an adapter to declare."""
+    try:
+        ((mode, metadata),) = apply(env, _rendering, [0])
+    except (AttributeError, NotImplementedError):  # an Env with a `callmethod` of its own
+        mode, metadata = None, {}
+    if "rgb" in env.get_info()[0]:
+        mode = "rgb_array"
+    return mode, {**metadata, "render_modes": [mode] if mode else []}
+
+
+def render(env: Env, mode: str | None) -> list[Any]:
+    infos = env.get_info()
+    if all("rgb" in info for info in infos):
+        return [info.get("reset_info", info).get("rgb", info["rgb"]) for info in infos]
+    return list(env.callmethod("render")) if mode else [None] * env.num
+
+
+def is_wrapped(wrapper_class: type, env: Any) -> bool:
+    return any(isinstance(layer, wrapper_class) for layer in _layers(env))
+
+
+def _layers(env: Any) -> list[Any]:
+    inner = isinstance(env, gymnasium.Wrapper | Wrapper)
+    return [env, *_layers(env.env)] if inner else [env]
+
+
+def _owner(env: Any, name: str) -> Any:
+    """The outermost layer that has the attribute, or else the innermost."""
+    layers = _layers(env)
+    return next((layer for layer in layers if hasattr(layer, name)), layers[-1])
+
+
+def _has(name: str, env: Any) -> bool:
+    return hasattr(_owner(env, name), name)
+
+
+def _set(name: str, value: Any, env: Any) -> None:
+    setattr(_owner(env, name), name, value)
+
+
+def _is_value(name: str, env: Any) -> bool:
+    return _has(name, env) and not callable(find_attribute(env, name))
+
+
+def _call(name: str, args: Any, kwargs: Any, env: Any) -> Any:
+    return find_attribute(env, name)(*args, **kwargs)
+
+
+def _rendering(env: Any) -> tuple[str | None, dict[str, Any]]:
+    return getattr(env, "render_mode", None), dict(getattr(env, "metadata", None) or {})

@@ -1,0 +1,103 @@
+"""Translate between our types and the spaces of gymnasium, gym, gym3 and dm_env."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gym3lite import types
+from gym3lite.types import DictType, Discrete, OpaqueType, TensorType, TupleType, ValType
+
+
+def space_to_type(space: Any, depth: int = 1) -> ValType:
+    # By name, so that old gym's classes count too without importing gym.
+    kinds = {
+        kind.__name__
+        for kind in type(space).__mro__
+        if kind.__module__.startswith(("gym.spaces", "gymnasium.spaces"))
+    }
+    if "Dict" in kinds:
+        below = types._check_depth(depth) + 1
+        return DictType({key: space_to_type(one, below) for key, one in space.spaces.items()})
+    if "Tuple" in kinds:
+        below = types._check_depth(depth) + 1
+        return TupleType(*(space_to_type(one, below) for one in space.spaces))
+    if "Box" in kinds:
+        # An integer Box stores infinite bounds as the limits of its dtype.
+        unbounded = space.dtype.kind == "i" and not getattr(space, "is_bounded", bool)()
+        origin = "unbounded Box" if unbounded else "Box"
+        return types._bounded(space.low, space.high, space.dtype, tuple(space.shape), origin)
+    if "MultiBinary" in kinds:
+        origin = "MultiBinary" if np.ndim(space.n) == 0 else "shaped MultiBinary"
+        return TensorType(Discrete(2, space.dtype.name), tuple(space.shape), origin=origin)
+    for origin, count in ("Discrete", "n"), ("MultiDiscrete", "nvec"):
+        if origin in kinds:
+            start = getattr(space, "start", 0)
+            eltype = Discrete(getattr(space, count), space.dtype.name, start=start)
+            return TensorType(eltype, tuple(space.shape), origin=origin)
+    if not kinds:
+        raise TypeError(f"expected a gymnasium or gym space, got {space!r}")
+    return OpaqueType(space)
+
+
+def type_to_space(vt: Any) -> spaces.Space[Any]:
+    if isinstance(vt, DictType):
+        return spaces.Dict([(key, type_to_space(field)) for key, field in vt.items()])
+    if isinstance(vt, TupleType):
+        return spaces.Tuple([type_to_space(field) for field in vt])
+    if isinstance(vt, OpaqueType):
+        return vt.space  # type: ignore[no-any-return]
+    eltype, dtype = vt.eltype, np.dtype(vt.eltype.dtype_name)
+    low, high = (np.full(vt.shape, bound, dtype) for bound in (eltype.low, eltype.high))
+    origin = vt.origin or "Box"
+    if origin.endswith("MultiBinary"):
+        return spaces.MultiBinary(vt.shape[0] if origin == "MultiBinary" else vt.shape)
+    if origin == "MultiDiscrete":
+        return spaces.MultiDiscrete(np.full(vt.shape, eltype.n), dtype, start=low)
+    if is_discrete_space(vt):
+        try:
+            return spaces.Discrete(eltype.n, start=eltype.start, dtype=dtype)
+        except (TypeError, OverflowError):  # no `dtype` before gymnasium 1.2, or `n` exceeds it
+            return spaces.Discrete(eltype.n, start=eltype.start)
+    box = spaces.Box(low, high, vt.shape, dtype.type)
+    if origin == "unbounded Box":
+        box.bounded_below, box.bounded_above = low > np.iinfo(dtype).min, high < np.iinfo(dtype).max
+    return box
+
+
+def is_discrete_space(vt: Any) -> bool:
+    """Whether gymnasium knows this tensor type as `Discrete`."""
+    if vt.origin not in (None, "Discrete") or vt.shape or not isinstance(vt.eltype, Discrete):
+        return False
+    return vt.eltype.dtype_name != "bool" and bool(vt.eltype.n < 2**63)
+
+
+def spec_to_type(spec: Any, depth: int = 1) -> ValType:
+    """The type of a dm_env spec."""
+    if isinstance(spec, Mapping):
+        below = types._check_depth(depth) + 1
+        return DictType({key: spec_to_type(one, below) for key, one in spec.items()})
+    if isinstance(spec, tuple | list):
+        below = types._check_depth(depth) + 1
+        return TupleType(*(spec_to_type(one, below) for one in spec))
+    dtype, shape = np.dtype(spec.dtype), tuple(spec.shape)
+    if hasattr(spec, "num_values"):
+        return TensorType(Discrete(spec.num_values, dtype.name), ())
+    if dtype.kind not in "biuf":
+        raise TypeError(f"{spec!r} is not a numeric spec")
+    widest: tuple[Any, Any] = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
+    if dtype.kind in "iu":
+        widest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    low = np.broadcast_to(getattr(spec, "minimum", widest[0]), shape)
+    high = np.broadcast_to(getattr(spec, "maximum", widest[1]), shape)
+    return types._bounded(low, high, dtype, shape, "Box")
+
+
+def gym3_to_type(vt: Any) -> ValType:
+    if hasattr(vt, "items"):
+        return DictType({key: gym3_to_type(field) for key, field in vt.items()})
+    eltype = vt.eltype
+    if hasattr(eltype, "n"):
+        return TensorType(Discrete(eltype.n, eltype.dtype_name), vt.shape)
+    return TensorType(types.Real(eltype.dtype_name), vt.shape)

@@ -1,0 +1,55 @@
+"""The base of adapters from batches whose `step` returns its results."""
+
+from typing import Any
+
+import numpy as np
+
+from gym3lite._values import Tree
+from gym3lite.env import Env
+from gym3lite.types import ValType
+
+Info = dict[str, Any]
+
+
+class SteppedEnv(Env):
+    """Keeps its own copy of the latest step, and hands out copies of that."""
+
+    def __init__(self, source: Any, ob_space: ValType, ac_space: ValType, num: int) -> None:
+        super().__init__(ob_space, ac_space, num)
+        self._source = source
+        self._ob, self._ac = Tree(ob_space, "ob"), Tree(ac_space, "ac")
+        self._closed = False
+
+    def _step(self, ac: Any) -> None:
+        raise NotImplementedError
+
+    def _show(self, rew: Any, ob: Any, first: Any, infos: list[Info]) -> None:
+        self._leaves = [part.copy() for part in self._ob.observations(ob, self.num)]
+        self._rew, self._first = np.array(rew, np.float32), np.array(first, bool)
+        self._infos = infos
+
+    def observe(self) -> tuple[Any, Any, Any]:
+        self._check_open()
+        return self._rew.copy(), self._ob.take(self._leaves, ...), self._first.copy()
+
+    def act(self, ac: Any) -> None:
+        self._check_open()
+        self._step(self._ac.take(self._ac.actions(ac, self.num), ...))
+
+    def get_info(self) -> list[Info]:
+        self._check_open()
+        return [dict(info) for info in self._infos]
+
+    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the adapted batch itself, with the arguments as they are."""
+        self._check_open()
+        return getattr(self if method == "_apply" else self._source, method)(*args, **kwargs)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            getattr(self._source, "close", bool)()  # most gym3 envs have none
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the env is closed")

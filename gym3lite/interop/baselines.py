@@ -1,0 +1,160 @@
+"""stable-baselines3's VecEnv, in both directions."""
+
+from collections.abc import Iterable
+from functools import cache, partial
+from typing import Any, cast
+
+import numpy as np
+
+from gym3lite import _arguments
+from gym3lite._extras import require
+from gym3lite._values import detach
+from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError
+from gym3lite.interop import _attributes
+from gym3lite.interop._episodes import Episodes, Info
+from gym3lite.interop._spaces import space_to_type, type_to_space
+from gym3lite.interop._stepped import SteppedEnv
+
+__all__ = ["FromBaselinesVecEnv", "ToBaselinesVecEnv"]
+
+Indices = int | Iterable[int] | None
+
+
+class ToBaselinesVecEnv:
+    """`env` as a stable-baselines3 `VecEnv`."""
+
+    _seeds: list[int | None]
+    _options: list[Info]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "ToBaselinesVecEnv":
+        # VecEnv becomes a base only now, so that importing gym3lite does not import torch.
+        instance: ToBaselinesVecEnv = object.__new__(_with_vec_env_base(cast(Any, cls)))
+        return instance
+
+    def __init__(self, env: Env) -> None:
+        self.env = env
+        self._episodes = Episodes(env)
+        self._render_mode, metadata = _attributes.describe_rendering(env)
+        spaces = type_to_space(env.ob_space), type_to_space(env.ac_space)
+        super().__init__(env.num, *spaces)  # type: ignore[call-arg]
+        self.metadata = metadata
+
+    def reset(self) -> Any:
+        episodes, num = self._episodes, self.env.num
+        seeds = self._seeds if any(seed is not None for seed in self._seeds) else None
+        options = [one or None for one in self._options] if any(self._options) else None
+        self._seeds, self._options = [None] * num, [{} for _ in range(num)]
+        episodes.reset(seeds, options)
+        self.reset_infos = [episodes.reset_info(row) for row in range(num)]
+        return episodes.tree.unflatten(episodes.leaves)
+
+    def step_async(self, actions: Any) -> None:
+        self.env.act(actions)
+
+    def step_wait(self) -> tuple[Any, Any, Any, list[Info]]:
+        episodes = self._episodes
+        episodes.finish_step()
+        infos = [{**info, "TimeLimit.truncated": False} for info in episodes.infos]
+        for row in np.flatnonzero(episodes.first).tolist():
+            final, terminated, truncated, infos[row] = episodes.ending(row)
+            infos[row]["TimeLimit.truncated"] = truncated and not terminated
+            infos[row]["terminal_observation"] = final
+            self.reset_infos[row] = episodes.reset_info(row)
+        return episodes.tree.unflatten(episodes.leaves), episodes.rew, episodes.first.copy(), infos
+
+    def close(self) -> None:
+        self.env.close()
+
+    def get_images(self) -> list[Any]:
+        return _attributes.render(self.env, self._render_mode)
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(_attributes.has_attribute(self.env, attr_name, self._rows(None)))
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        if attr_name == "render_mode":
+            return [self._render_mode for _ in self._rows(indices)]
+        return _attributes.get_attribute(self.env, attr_name, self._rows(indices))
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        self._episodes.unclaimed[:] = False  # the next reset must see what this changes
+        _attributes.set_attribute(self.env, attr_name, dict.fromkeys(self._rows(indices), value))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        self._episodes.unclaimed[:] = False
+        rows = self._rows(indices)
+        return _attributes.call_method(self.env, method_name, rows, method_args, method_kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+        check = partial(_attributes.is_wrapped, wrapper_class)
+        return _attributes.apply(self.env, check, self._rows(indices))
+
+    def _rows(self, indices: Indices) -> list[int]:
+        rows = range(self.env.num)
+        if indices is None:
+            return list(rows)
+        return [rows[index] for index in (indices if isinstance(indices, Iterable) else [indices])]
+
+
+@cache
+def _with_vec_env_base(cls: type) -> type:
+    base = require("stable_baselines3.common.vec_env", extra="sb3").VecEnv
+    return cls if issubclass(cls, base) else type(base)(cls.__name__, (cls, base), {})
+
+
+class FromBaselinesVecEnv(SteppedEnv):
+    """A stable-baselines3 `VecEnv` as an Env. `render_mode="rgb_array"` fills `info["rgb"]`."""
+
+    def __init__(self, bv_env: Any, render_mode: str | None = None) -> None:
+        spaces = space_to_type(bv_env.observation_space), space_to_type(bv_env.action_space)
+        super().__init__(bv_env, *spaces, bv_env.num_envs)
+        self.bv_env, self.render_mode = bv_env, render_mode
+        self.reset()
+
+    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
+        self._check_open()
+        seeds, row_options, chosen = _arguments.reset_arguments(seed, options, mask, self.num)
+        if not any(chosen):
+            return
+        if not all(chosen) or seeds != _arguments.row_seeds(seeds[0], self.num):
+            raise NotSupportedError("a VecEnv resets all rows at once, with consecutive seeds")
+        if seeds[0] is not None:
+            self.bv_env.seed(seeds[0])
+        if any(row_options):
+            getattr(self.bv_env, "unwrapped", self.bv_env).set_options(
+                [one or {} for one in row_options]
+            )
+        ob = self.bv_env.reset()
+        self._show(np.zeros(self.num), ob, np.ones(self.num), self._reset_infos())
+        self._render()
+
+    def _step(self, ac: Any) -> None:
+        ob, rew, done, infos = self.bv_env.step(ac)
+        self._show(rew, ob, done, [detach(info) for info in infos])
+        reset_infos = self._reset_infos() if np.any(done) else []
+        for row in np.flatnonzero(done):
+            info = self._infos[row]
+            truncated = bool(info.get("TimeLimit.truncated"))
+            info.update(terminated=not truncated, truncated=truncated, reset_info=reset_infos[row])
+            if "terminal_observation" in info:
+                final = self._ob.stack([info.pop("terminal_observation")])
+                info["final_ob"] = self._ob.take(final, 0)
+        self._render()
+
+    def _reset_infos(self) -> list[Info]:
+        base = getattr(self.bv_env, "unwrapped", self.bv_env)  # wrappers keep a stale list
+        return [detach(info) for info in getattr(base, "reset_infos", [{}] * self.num)]
+
+    def _render(self) -> None:
+        if self.render_mode == "rgb_array":
+            for info, frame in zip(self._infos, self.bv_env.get_images(), strict=True):
+                if frame is None:
+                    raise ValueError(
+                        "the VecEnv gave no frame: build it with render_mode='rgb_array'"
+                    )
+                info["rgb"] = frame
+        elif self.render_mode is not None:
+            self.bv_env.render(mode=self.render_mode)

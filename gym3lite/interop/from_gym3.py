@@ -1,0 +1,37 @@
+"""An env written against OpenAI's gym3 package as an Env."""
+
+from typing import Any
+
+from gym3lite._values import detach
+from gym3lite.interop._spaces import gym3_to_type
+from gym3lite.interop._stepped import SteppedEnv
+
+__all__ = ["FromGym3Env"]
+
+
+class FromGym3Env(SteppedEnv):
+    """An original gym3 env, such as procgen. gym3 keeps no final observation, so there is none."""
+
+    def __init__(self, gym3_env: Any) -> None:
+        spaces = gym3_to_type(gym3_env.ob_space), gym3_to_type(gym3_env.ac_space)
+        super().__init__(gym3_env, *spaces, gym3_env.num)
+        self.gym3_env = gym3_env
+
+    def _step(self, ac: Any) -> None:
+        self.gym3_env.act(ac)
+
+    def observe(self) -> tuple[Any, Any, Any]:
+        self._check_open()
+        rew, ob, first = self.gym3_env.observe()
+        self._show(rew, ob, first, [])
+        return self._rew, self._ob.unflatten(self._leaves), self._first
+
+    def get_info(self) -> list[dict[str, Any]]:
+        self._check_open()
+        return [detach(info) for info in self.gym3_env.get_info()]
+
+    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        self._check_open()
+        if method == "_apply":
+            return [function(self.gym3_env) if function else None for function in args[0]]
+        return self.gym3_env.callmethod(method, *args, **kwargs)

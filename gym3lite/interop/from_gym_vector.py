@@ -1,0 +1,164 @@
+"""A gymnasium vector env as an Env."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from gym3lite import _arguments
+from gym3lite._values import detach, write_rows
+from gym3lite.errors import NotSupportedError
+from gym3lite.interop._spaces import space_to_type
+from gym3lite.interop._stepped import SteppedEnv
+from gym3lite.interop._vector_infos import split_infos
+from gym3lite.interop.to_gym_vector import ToGymVectorEnv
+
+__all__ = ["FromGymVectorEnv"]
+
+
+class FromGymVectorEnv(SteppedEnv):
+    """A natively batched env, such as envpool's, ale-py's or gymnasium's vector CartPole.
+
+    In next-step mode an ended row would lose a step, so it is reset at once, on its own. An env
+    that cannot do that is refused. `seed` goes to the first reset.
+    """
+
+    def __init__(self, vector_env: Any, seed: Any = None) -> None:
+        ob_space = space_to_type(vector_env.single_observation_space)
+        ac_space = space_to_type(vector_env.single_action_space)
+        super().__init__(vector_env, ob_space, ac_space, vector_env.num_envs)
+        self.vector_env = vector_env
+        base = getattr(vector_env, "unwrapped", vector_env)
+        # The attribute first: ale-py keeps the metadata on its class, where instances overwrite it.
+        mode = getattr(base, "autoreset_mode", None) or vector_env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._is_envpool = hasattr(base, "all_env_ids")
+        self._is_ale = type(base).__module__.startswith("ale_py")
+        self._is_cartpole = type(vector_env).__name__ == "CartPoleVectorEnv"
+        batch_size = (
+            base.config["batch_size"] if self._is_envpool else getattr(base, "batch_size", 0)
+        )
+        if batch_size not in (0, self.num):
+            raise ValueError(f"build it with batch_size={self.num}, so that all envs step together")
+        self._resets_rows = self._can_reset_rows()
+        if self._mode is not AutoresetMode.SAME_STEP and not self._resets_rows:
+            raise NotSupportedError(
+                f"{vector_env} cannot reset one row at a time, which its autoreset mode needs: "
+                "build it with autoreset_mode=AutoresetMode.SAME_STEP, or make its reset() honour "
+                "options['reset_mask'], or run the single env with vectorize_gym"
+            )
+        self._show_start(self._reset_all(seed, None))
+
+    def _reset_all(self, seed: Any, options: Any) -> tuple[Any, Any]:
+        if seed is not None and self._is_envpool:
+            raise NotSupportedError("envpool takes its seed only in envpool.make()")
+        if _arguments.is_list(seed) and self._is_ale:
+            seed = np.array([-1 if one is None else one for one in seed])
+        elif _arguments.is_list(seed) and self._is_cartpole:  # its rows share one generator
+            seed = seed[0]
+        return self.vector_env.reset(seed=seed, options=options)  # type: ignore[no-any-return]
+
+    def _show_start(self, result: tuple[Any, Any]) -> None:
+        ob, info = result
+        self._show(np.zeros(self.num), ob, np.ones(self.num), split_infos(detach(info), self.num))
+
+    def _can_reset_rows(self) -> bool:
+        if self._is_envpool or self._is_cartpole or self.num == 1:
+            return True
+        if self._is_ale:  # its masked reset does not return the batch
+            return False
+        if type(self.vector_env) in (SyncVectorEnv, AsyncVectorEnv, ToGymVectorEnv):
+            return True
+        # Equal observations would prove nothing, since many envs always start the same way.
+        options = _WatchedOptions(reset_mask=np.arange(self.num) == 0)
+        try:
+            self.vector_env.reset()
+            self.vector_env.reset(options=options)
+        except (AssertionError, ValueError):  # as from gymnasium's NormalizeObservation
+            return False
+        return options.mask_was_read
+
+    def _step(self, ac: Any) -> None:
+        ob, rew, terminated, truncated, batched = self.vector_env.step(ac)
+        batched = detach(dict(batched))
+        finals = batched.pop("final_obs", None)
+        batched.pop("_final_obs", None)
+        ended = np.logical_or(terminated, truncated)
+        self._show(rew, ob, ended, split_infos(batched, self.num))
+        rows = np.flatnonzero(ended).tolist()
+        for row in rows:
+            info = self._infos[row]
+            ending = {"terminated": bool(terminated[row]), "truncated": bool(truncated[row])}
+            if self._mode is AutoresetMode.SAME_STEP:
+                if finals is None:
+                    raise ValueError(
+                        f"{self.vector_env} ended an episode without info['final_obs']"
+                    )
+                final = self._ob.take(self._ob.stack([finals[row]]), 0)
+                last_info = info.pop("final_info", {})
+                self._infos[row] = {**last_info, **ending, "final_ob": final, "reset_info": info}
+            else:
+                info.update(ending, final_ob=self._ob.take(self._leaves, row))
+        if rows and self._mode is not AutoresetMode.SAME_STEP:
+            for row, info in zip(rows, self._reset_rows(ended, None, None), strict=True):
+                self._infos[row]["reset_info"] = info
+
+    def _reset_rows(self, mask: Any, seed: Any, options: Any) -> list[dict[str, Any]]:
+        """Reset these rows alone, show their observations, and return their infos."""
+        env, rows = self.vector_env, np.flatnonzero(mask)
+        if self._is_cartpole:  # it has no masked reset, so we do what its next step would do
+            env.state[:, mask] = env.np_random.uniform(env.low, env.high, (4, len(rows)))
+            env.steps[mask], env.prev_done[mask] = 0, False
+            self._leaves[0][mask] = env.state.T[mask]
+            return [{} for _ in rows]
+        if self._is_envpool:  # it returns just these rows
+            ob, info = env.reset(rows.astype(np.int32))
+            order = np.argsort(info["env_id"])
+            parts, infos = (
+                self._ob.observations(ob, len(rows)),
+                split_infos(detach(info), len(rows)),
+            )
+        else:
+            masking = {"reset_mask": mask.copy()} if self.num > 1 else {}
+            ob, info = env.reset(seed=seed, options={**(options or {}), **masking} or None)
+            order = rows
+            parts, infos = self._ob.observations(ob, self.num), split_infos(detach(info), self.num)
+        write_rows(self._leaves, rows, [part[order] for part in parts])
+        return [infos[index] for index in order]
+
+    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
+        self._check_open()
+        seeds, row_options, chosen = _arguments.reset_arguments(seed, options, mask, self.num)
+        if any(one is not row_options[0] for one in row_options):
+            raise NotSupportedError("a vector env takes the same options for all rows")
+        seed, options = seeds if seeds != [None] * self.num else None, row_options[0]
+        if all(chosen):
+            self._show_start(self._reset_all(seed, options))
+        elif any(chosen):
+            native = self._is_envpool or self._is_cartpole
+            if not self._resets_rows or (native and (seed or options)):
+                raise NotSupportedError(f"{self.vector_env} cannot reset only some rows this way")
+            infos = self._reset_rows(np.array(chosen), seed, options)
+            for row, info in zip(np.flatnonzero(chosen), infos, strict=True):
+                self._rew[row], self._first[row], self._infos[row] = 0, True, info
+
+
+class _WatchedOptions(dict[str, Any]):
+    """Options that notice when a reset looks at its mask."""
+
+    mask_was_read = False
+
+    def _read(self, key: str) -> None:
+        self.mask_was_read |= key == "reset_mask"
+
+    def __getitem__(self, key: str) -> Any:
+        self._read(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, *default: Any) -> Any:
+        self._read(key)
+        return super().get(key, *default)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._read(key)
+        return super().pop(key, *default)

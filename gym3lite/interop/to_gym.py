@@ -1,0 +1,69 @@
+"""A batch of one as a gymnasium env."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from gym3lite._values import Tree, detach
+from gym3lite.env import Env
+from gym3lite.interop import _attributes
+from gym3lite.interop._episodes import Episodes
+from gym3lite.interop._spaces import is_discrete_space, type_to_space
+
+__all__ = ["ToGymEnv"]
+
+
+class ToGymEnv(gymnasium.Env[Any, Any]):
+    """An Env with `num == 1` as a `gymnasium.Env`.
+
+    A seeded or early `reset` needs an Env that implements `reset`.
+    """
+
+    def __init__(self, env: Env) -> None:
+        if env.num != 1:
+            raise ValueError(f"ToGymEnv needs num == 1, got {env.num}: use ToGymVectorEnv")
+        self.env = env
+        self.observation_space = type_to_space(env.ob_space)
+        self.action_space = type_to_space(env.ac_space)
+        self.render_mode, self.metadata = _attributes.describe_rendering(env)
+        self._episodes = Episodes(env)
+        self._ac = Tree(env.ac_space, "action")
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._episodes.reset(seed, options)
+        return self._sample_form(self._shown()), detach(self._episodes.reset_info(0))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        episodes = self._episodes
+        if episodes.unclaimed[0] and episodes.stepped:
+            raise gymnasium.error.ResetNeeded("the episode is over: call reset() before step()")
+        episodes.step(self._ac.unflatten(self._ac.stack([action])))
+        ob, terminated, truncated, info = self._shown(), False, False, episodes.infos[0]
+        if episodes.first[0]:
+            ob, terminated, truncated, info = episodes.ending(0)
+            episodes.unclaimed[0] = True
+        return self._sample_form(ob), float(episodes.rew[0]), terminated, truncated, detach(info)
+
+    def render(self) -> Any:
+        if self._episodes.unclaimed[0] and "rgb" in self._episodes.infos[0]:
+            return self._episodes.infos[0]["rgb"]  # the last frame, until reset() is called
+        return _attributes.render(self.env, self.render_mode)[0]
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _shown(self) -> Any:
+        return self._episodes.tree.take(self._episodes.leaves, 0)
+
+    def _sample_form(self, ob: Any) -> Any:
+        """gymnasium wants a scalar from Discrete, but an array of shape () from any other space."""
+        tree = self._episodes.tree
+        parts = [
+            part if leaf.opaque or is_discrete_space(leaf.type) else np.array(part)
+            for leaf, part in zip(tree.leaves, tree.flatten(ob), strict=True)
+        ]
+        return tree.unflatten(parts)

@@ -1,0 +1,121 @@
+"""An Env as a gymnasium vector env."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from gym3lite import _arguments
+from gym3lite._values import write_rows
+from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError
+from gym3lite.interop import _attributes
+from gym3lite.interop._episodes import Episodes, Info
+from gym3lite.interop._spaces import type_to_space
+from gym3lite.interop._vector_infos import batch_infos
+
+__all__ = ["ToGymVectorEnv"]
+
+
+class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
+    """`env` as a `gymnasium.vector.VectorEnv`. Use only the adapter afterwards, not `env`.
+
+    Every Env supports SAME_STEP. The other modes need envs that gym3lite resets itself, as those
+    of `vectorize_gym` are.
+    """
+
+    def __init__(self, env: Env, autoreset_mode: Any = AutoresetMode.NEXT_STEP) -> None:
+        self.env, self.num_envs = env, env.num
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        try:
+            env._set_autoreset(self.autoreset_mode is AutoresetMode.SAME_STEP)
+        except NotSupportedError as error:
+            if self.autoreset_mode is not AutoresetMode.SAME_STEP:
+                raise NotSupportedError(
+                    f"{error}, so it supports only autoreset_mode=AutoresetMode.SAME_STEP"
+                ) from None
+        self.single_observation_space = type_to_space(env.ob_space)
+        self.single_action_space = type_to_space(env.ac_space)
+        self.observation_space = batch_space(self.single_observation_space, env.num)
+        self.action_space = batch_space(self.single_action_space, env.num)
+        self.render_mode, metadata = _attributes.describe_rendering(env)
+        self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+        self._episodes = Episodes(env)
+        self._ended = np.zeros(env.num, bool)  # rows that wait for their reset
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        options = None if options is None else dict(options)
+        given_mask = options.pop("reset_mask", None) if options else None
+        mask = np.array(_arguments.row_mask(given_mask, self.num_envs))
+        episodes = self._episodes
+        episodes.reset(seed, options, mask)
+        self._ended &= ~mask
+        for row in np.flatnonzero(self._ended).tolist():
+            self._show_final(row, episodes.ending(row)[0])
+        infos = [episodes.reset_info(row) if mask[row] else {} for row in range(self.num_envs)]
+        return self._observations(), batch_infos(infos)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+        mode, episodes = self.autoreset_mode, self._episodes
+        if mode is AutoresetMode.DISABLED and self._ended.any():
+            rows = np.flatnonzero(self._ended).tolist()
+            raise ValueError(
+                f"envs {rows} have ended: reset them with options={{'reset_mask': ...}}"
+            )
+        episodes.step(actions)
+        terminated, truncated = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, bool)
+        infos = list(episodes.infos)
+        for row in episodes.first.nonzero()[0].tolist():
+            if self._ended[row] and "final_ob" not in infos[row]:  # this step was its reset
+                continue
+            final, terminated[row], truncated[row], info = episodes.ending(row)
+            if mode is AutoresetMode.SAME_STEP:
+                info = {"final_obs": final, "final_info": info, **infos[row].get("reset_info", {})}
+            else:
+                self._show_final(row, final)
+            infos[row] = info
+        if mode is not AutoresetMode.SAME_STEP:
+            self._ended = terminated | truncated
+        rewards = episodes.rew.astype(np.float64)
+        return self._observations(), rewards, terminated, truncated, batch_infos(infos)
+
+    def _show_final(self, row: int, final: Any) -> None:
+        write_rows(self._episodes.leaves, row, self._episodes.tree.flatten(final))
+
+    def _observations(self) -> Any:
+        tree, leaves = self._episodes.tree, self._episodes.leaves
+        return tree.unflatten([tuple(one) if one.dtype == object else one for one in leaves])
+
+    def render(self) -> tuple[Any, ...]:
+        return tuple(_attributes.render(self.env, self.render_mode))
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env with the same arguments, or read an attribute."""
+        rows = range(self.num_envs)
+        if _attributes.is_value(self.env, name):
+            return tuple(_attributes.get_attribute(self.env, name, rows))
+        self._episodes.unclaimed[:] = False  # the next reset must see what this changes
+        return tuple(_attributes.call_method(self.env, name, rows, args, kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of every env. A list or a tuple holds one value per env."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        values = _arguments.one_per_row(values, self.num_envs, "values")
+        self._episodes.unclaimed[:] = False
+        _attributes.set_attribute(self.env, name, dict(enumerate(values)))
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> Any:
+        return self.get_attr("np_random_seed")
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.env.close()

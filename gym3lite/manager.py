@@ -1,0 +1,133 @@
+"""Step envs by id, with a budget of episodes for each."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gym3lite import _arguments
+from gym3lite._closing import Closing
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values import Tree
+from gym3lite.pool import EnvPool
+
+__all__ = ["EnvManager", "Timestep"]
+
+
+class Timestep(NamedTuple):
+    """One env's step. If `done`, `obs` is the final one and `info` has `eval_episode_return`."""
+
+    obs: Any
+    reward: float
+    done: bool
+    info: dict[str, Any]
+
+
+class EnvManager(Closing):
+    """`num` envs that each run `episode_num` episodes (default: without end).
+
+    A budget per env keeps an evaluation from favouring short episodes. Other options go to EnvPool.
+    """
+
+    def __init__(
+        self,
+        num: int,
+        env_fn: Any = None,
+        env_kwargs: Any = None,
+        *,
+        episode_num: int | None = None,
+        seed: Any = None,
+        **pool_options: Any,
+    ) -> None:
+        self.num = _arguments.whole_number(num, "num")
+        endless = episode_num is None or episode_num == math.inf
+        self._budget = math.inf if endless else _arguments.whole_number(episode_num, "episode_num")
+        self.seed(seed)
+        self._pool = EnvPool(
+            num, env_fn, env_kwargs, batch_size=num, seed=self._seeds, **pool_options
+        )
+        self.ob_space, self.ac_space = self._pool.ob_space, self._pool.ac_space
+        self._ob, self._ac = Tree(self.ob_space, "ob"), Tree(self.ac_space, "action")
+        self._begin()
+
+    @property
+    def ready_obs(self) -> dict[int, Any]:
+        """The current observation of each env that still has episodes to run."""
+        self._collect()
+        return dict(self._obs)
+
+    @property
+    def done(self) -> bool:
+        """Whether every env has run all its episodes."""
+        return not self.ready_obs
+
+    def step(self, actions: Mapping[int, Any]) -> dict[int, Timestep]:
+        """Step the envs in `actions` and no others, and return the step of each."""
+        if not isinstance(actions, Mapping):
+            raise TypeError(f"actions must be a dict by env id, got {type(actions).__name__}")
+        self._collect()
+        for env_id in actions:
+            if env_id not in self._obs:
+                known = env_id in range(self.num)
+                raise ValueError(
+                    f"env {env_id!r} {'has no episodes left' if known else 'is unknown'}"
+                )
+        batch = self._ac.unflatten(self._ac.stack(list(actions.values())))
+        with HeldInterrupts():
+            self._pool.send(batch, list(actions))
+            self._stepping = bool(actions)
+        steps = self._collect()
+        return {int(env_id): steps[env_id] for env_id in actions}
+
+    def seed(self, seed: Any) -> None:
+        """Set the seeds for the next `reset`: an int, a list of `num`, or a dict by id."""
+        if isinstance(seed, Mapping):
+            for env_id in seed:
+                _arguments.whole_number(env_id, "an env id", 0, self.num - 1)
+            seed = [seed.get(env_id) for env_id in range(self.num)]
+        self._seeds = _arguments.row_seeds(seed, self.num)
+
+    def reset(self) -> None:
+        """Start a new episode in every env, with a full budget."""
+        with HeldInterrupts():
+            # The constructor's seeds would be lost by resetting envs that have not moved yet.
+            if self._moved or any(seed is not None for seed in self._seeds):
+                self._pool.reset(seed=self._seeds)
+                self._begin()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _begin(self) -> None:
+        ids, _, ob, _ = self._pool.recv()
+        leaves = self._ob.flatten(ob)
+        self._obs = {int(ids[index]): self._ob.take(leaves, index) for index in ids.argsort()}
+        self._returns, self._episodes = [0.0] * self.num, [0] * self.num
+        self._seeds = [None] * self.num
+        self._stepping = self._moved = False
+
+    def _collect(self) -> dict[int, Timestep]:
+        """Take in the step that is under way, even one whose call was interrupted."""
+        self._pool._transport.wait()
+        steps: dict[int, Timestep] = {}
+        if not self._stepping:
+            return steps
+        with HeldInterrupts():
+            ids, rew, ob, first = self._pool.recv()
+            self._stepping, self._moved = False, True
+            leaves = self._ob.flatten(ob)
+            for index, env_id in enumerate(ids.tolist()):
+                reward, done = float(rew[index]), bool(first[index])
+                steps[env_id] = Timestep(self._obs[env_id], reward, done, {})
+                self._obs[env_id] = self._ob.take(leaves, index)
+                self._returns[env_id] += reward
+                if done:
+                    steps[env_id].info["eval_episode_return"] = self._returns[env_id]
+                    self._returns[env_id] = 0.0
+                    self._episodes[env_id] += 1
+                if self._episodes[env_id] >= self._budget:
+                    del self._obs[env_id]
+        for (env_id, step), info in zip(steps.items(), self._pool.get_info(ids), strict=True):
+            # An Env that keeps no final observation ends on the one before.
+            obs = info.get("final_ob", step.obs) if step.done else self._obs[env_id]
+            steps[env_id] = step._replace(obs=obs, info={**info, **step.info})
+        return steps

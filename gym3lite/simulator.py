@@ -1,0 +1,230 @@
+"""Step many actions from saved states, for planners."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gym3lite import _arguments
+from gym3lite._background import Background
+from gym3lite._closing import Closing
+from gym3lite._engine import simulation
+from gym3lite._engine.simulation import Job, Outcome
+from gym3lite._engine.transport import Request
+from gym3lite._launch import Placement, close_with, launch
+from gym3lite._values import write_rows
+
+__all__ = ["BatchSimulator", "BatchStep", "Rollout"]
+
+_LARGEST_SHARE = 16  # jobs per request, which keeps messages of frames small enough to reuse memory
+
+
+class BatchStep(NamedTuple):
+    """Where each pair led. `rew` is float64."""
+
+    states: list[bytes]
+    ob: Any
+    rew: Any
+    terminated: Any
+    truncated: Any
+    infos: list[dict[str, Any]]
+
+
+class Rollout(NamedTuple):
+    """Where each sequence led. `rew` is float64 of shape (batch, time), and 0 past `lengths`."""
+
+    states: list[bytes]
+    ob: Any
+    rew: Any
+    lengths: Any
+    terminated: Any
+    truncated: Any
+    infos: list[dict[str, Any]]
+
+
+class BatchSimulator(Closing):
+    """One simulator per worker, any of which can continue from any state.
+
+    Nothing resets by itself: from a state whose episode is over, every action leads to that same
+    state with reward 0. The arguments are as in `vectorize_gym`.
+    """
+
+    def __init__(
+        self,
+        env_fn: Any = None,
+        env_kwargs: dict[str, Any] | None = None,
+        *,
+        num_workers: int | None = None,
+        use_subproc: bool = True,
+        render_mode: str | None = None,
+        timeout: float | None = None,
+        max_restarts: int = 0,
+        backend: str = "process",
+        ray_options: dict[str, Any] | None = None,
+    ) -> None:
+        placement = Placement(use_subproc, num_workers, timeout, max_restarts, backend, ray_options)
+        self.num_workers = (use_subproc and num_workers) or placement.default_workers()
+        placement.num_workers = self.num_workers
+        self._batch = launch(
+            self.num_workers, env_fn, env_kwargs, placement, render_mode=render_mode
+        )
+        close_with(self, self._batch)
+        self._transport = self._batch.transport
+        self._ob, self._ac = self._batch.layout.ob, self._batch.layout.ac
+        self.ob_space, self.ac_space = self._ob.type, self._ac.type
+        try:
+            self._batch.set_autoreset(False)
+            self.reset()  # an env that cannot be saved is refused here
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[bytes, Any]:
+        """Begin an episode. Return its state, which becomes the current one, and observation."""
+        (seed,), (options,), _ = _arguments.reset_arguments(seed, options, None, 1)
+        with self._transport.lock:
+            self._transport.wait()
+            # Going on from the current state's generator keeps the result the same on any worker.
+            state = getattr(self, "_state", None)
+            request = self._batch.request(0, "reset()", simulation.begin, state, seed, options)
+            (outcome,) = self._batch.run([request])
+        self._state: bytes = outcome.state
+        return outcome.state, self._ob.take(outcome.ob, 0)
+
+    def get_state(self) -> bytes:
+        return self._state
+
+    def set_state(self, state: bytes) -> None:
+        """Make `state` the current one."""
+        self._play("set_state()", [Job(0, self._states([state], 1)[0], [], 1)])
+        self._state = state
+
+    def step(
+        self, action: Any, state: bytes | None = None, n_repeat_action: int = 1
+    ) -> tuple[bytes, Any, float, bool, bool, dict[str, Any]]:
+        """Take one action and make the result current. Return BatchStep's fields, unbatched."""
+        actions = self._ac.unflatten(self._ac.stack([action]))
+        result = self.step_batch(actions, None if state is None else [state], n_repeat_action)
+        self._state = result.states[0]
+        ob = self._ob.take(self._ob.flatten(result.ob), 0)
+        flags = bool(result.terminated[0]), bool(result.truncated[0])
+        return self._state, ob, float(result.rew[0]), *flags, result.infos[0]
+
+    def step_batch(
+        self,
+        actions: Any,
+        states: Sequence[bytes] | None = None,
+        n_repeat_action: int | Sequence[int] = 1,
+        blocking: bool = True,
+    ) -> Any:
+        """Take `actions[i]` from `states[i]` (default: the current state), and return a BatchStep.
+
+        Each action is repeated `n_repeat_action` times or until its episode ends, and the rewards
+        add up. With `blocking=False` the result is a `concurrent.futures.Future`.
+        """
+        (size,) = self._leading_shape(actions, 1)
+        sequences = [leaf[:, None] for leaf in self._ac.actions(actions, size)]
+        jobs = self._jobs(sequences, states, n_repeat_action, size)
+        return (
+            self._step_batch(jobs) if blocking else self._background.submit(self._step_batch, jobs)
+        )
+
+    def rollout(self, action_sequences: Any, states: Sequence[bytes] | None = None) -> Rollout:
+        """Play each sequence, shaped (batch, time, ...), until it or its episode ends."""
+        size, horizon = self._leading_shape(action_sequences, 2)
+        jobs = self._jobs(self._ac.actions(action_sequences, size, horizon), states, 1, size)
+        return self._gather(self._play("rollout()", jobs), horizon)
+
+    def close(self) -> None:
+        self._batch.close()
+        if "_background" in vars(self):
+            self._background.stop(patience=1.0)
+
+    @cached_property
+    def _background(self) -> Background:
+        return Background(1)
+
+    def _step_batch(self, jobs: list[Job]) -> BatchStep:
+        states, ob, rew, _, *rest = self._gather(self._play("step_batch()", jobs), 1)
+        return BatchStep(states, ob, rew[:, 0], *rest)
+
+    def _leading_shape(self, actions: Any, axes: int) -> list[int]:
+        part, shape = self._ac.flatten(actions)[0], []
+        for _ in range(axes):
+            if not _arguments.is_list(part) and not getattr(part, "ndim", 0):
+                raise ValueError(
+                    f"actions need {('a batch axis', 'batch and time axes')[axes - 1]}"
+                )
+            shape.append(len(part))
+            part = part[0] if len(part) else np.empty(getattr(part, "shape", (0, 0))[1:])
+        return shape
+
+    def _states(self, states: Any, size: int) -> list[bytes]:
+        if states is None:
+            return [self._state] * size
+        if _arguments.is_list(states) and len(states) != size:
+            lacks = "state" if len(states) < size else "action"
+            raise ValueError(
+                f"got {size} actions and {len(states)} states: "
+                f"index {min(size, len(states))} has no {lacks}"
+            )
+        return _arguments.row_states(states, size)
+
+    def _jobs(self, sequences: list[Any], states: Any, repeats: Any, size: int) -> list[Job]:
+        counts = _arguments.spread(repeats, size, "n_repeat_action")
+        return [
+            Job(
+                index,
+                state,
+                [leaf[index].copy() for leaf in sequences],
+                _arguments.whole_number(counts[index], f"n_repeat_action at index {index}"),
+            )
+            for index, state in enumerate(self._states(states, size))
+        ]
+
+    def _play(self, call: str, jobs: list[Job]) -> list[Outcome]:
+        """Deal the jobs out in shrinking shares, two per worker at a time, so that none idles."""
+        transport, outcomes = self._transport, {}
+        running: list[deque[tuple[int, Request]]] = [deque() for _ in transport.spans]
+
+        def some_finished() -> bool:
+            return any(own and own[0][1].finished for own in running)
+
+        with transport.lock:
+            transport.wait()
+            start = 0
+            while start < len(jobs) or any(running):
+                for depth in 0, 1:
+                    for shard, own in enumerate(running):
+                        if len(own) == depth and start < len(jobs):
+                            share = math.ceil((len(jobs) - start) / (3 * len(running)))
+                            chunk = jobs[start : start + min(share, _LARGEST_SHARE)]
+                            request = self._batch.request(shard, call, simulation.simulate, chunk)
+                            transport.submit([request])
+                            own.append((start, request))
+                            start += len(chunk)
+                transport.wait(some_finished)
+                for own in running:
+                    while own and own[0][1].finished:
+                        first, request = own.popleft()
+                        outcomes[first] = self._batch.result(request)
+        return [outcome for first in sorted(outcomes) for outcome in outcomes[first]]
+
+    def _gather(self, outcomes: list[Outcome], horizon: int) -> Rollout:
+        obs = [np.empty((len(outcomes), *leaf.shape), leaf.dtype) for leaf in self._ob.leaves]
+        rew = np.zeros((len(outcomes), horizon))
+        for index, outcome in enumerate(outcomes):
+            write_rows(obs, slice(index, index + 1), outcome.ob)
+            rew[index, : len(outcome.rewards)] = outcome.rewards
+        return Rollout(
+            [one.state for one in outcomes],
+            self._ob.unflatten(obs),
+            rew,
+            np.array([len(one.rewards) for one in outcomes], np.int64),
+            np.array([one.terminated for one in outcomes], bool),
+            np.array([one.truncated for one in outcomes], bool),
+            [one.info for one in outcomes],
+        )

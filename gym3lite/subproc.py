@@ -1,0 +1,37 @@
+"""Run one env in a process of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gym3lite._launch import Placement, close_with, launch
+from gym3lite._lockstep import LockstepEnv
+
+__all__ = ["SubprocEnv"]
+
+
+class SubprocEnv(LockstepEnv):
+    """Runs `env_fn(**env_kwargs)` in a fresh interpreter. It may return an Env of any `num`.
+
+    `act` returns without waiting, so an exception or a crash in the worker comes back as a
+    SubprocError from the next call. `copy`, `timeout` and `max_restarts` are as in `vectorize_gym`.
+    `daemon` has no effect: the env may always start children, and always ends with the caller.
+    """
+
+    def __init__(
+        self,
+        env_fn: Callable[..., Any],
+        env_kwargs: dict[str, Any] | None = None,
+        daemon: bool = True,
+        *,
+        copy: bool = True,
+        timeout: float | None = None,
+        max_restarts: int = 0,
+    ) -> None:
+        placement = Placement(timeout=timeout, max_restarts=max_restarts)
+        batch = launch(1, env_fn, env_kwargs, placement, any_size=True)
+        close_with(self, batch)
+        super().__init__(batch, copy)
+
+    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Pass the arguments to the env's own `callmethod`, and return its result, both as is."""
+        return self._call_members(method, [(args, kwargs)])[0]

@@ -1,0 +1,97 @@
+"""Make and rearrange trees of numpy arrays."""
+
+import copy
+from collections.abc import Sequence
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from gym3lite.types import Discrete, OpaqueType, TensorType, ValType, _map
+
+__all__ = ["concat", "dtype", "sample", "split", "stack", "zeros"]
+
+
+def concat(xs: Sequence[Any], axis: int = 0) -> Any:
+    """Concatenate the matching leaves of the trees `xs`."""
+    return _map(lambda *leaves: np.concatenate(leaves, axis), xs)
+
+
+def stack(xs: Sequence[Any], axis: int = 0) -> Any:
+    """Stack the matching leaves of the trees `xs` on a new axis."""
+    return _map(lambda *leaves: np.stack(leaves, axis), xs)
+
+
+def split(x: Any, sections: Sequence[int]) -> list[Any]:
+    """Cut every leaf of `x` into one tree per section. `sections` holds the index of each end."""
+    return [_map(itemgetter(slice(*span)), [x]) for span in pairwise([0, *sections])]
+
+
+def dtype(tt: ValType) -> np.dtype[Any]:
+    """The dtype of a leaf type."""
+    if isinstance(tt, OpaqueType):
+        return np.dtype(object)
+    if not isinstance(tt, TensorType):
+        raise TypeError(f"only a TensorType or an OpaqueType has a dtype, got {tt!r}")
+    return np.dtype(tt.eltype.dtype_name)
+
+
+def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:
+    """A tree of zeros (None for opaque leaves) with `bshape` before each leaf's shape."""
+
+    def leaf_zeros(leaf: Any) -> Any:
+        make = np.empty if isinstance(leaf, OpaqueType) else np.zeros
+        return make((*bshape, *leaf.shape), dtype(leaf))
+
+    return _map(leaf_zeros, [vt])
+
+
+def sample(
+    vt: ValType,
+    bshape: tuple[int, ...],
+    rng: np.random.RandomState | np.random.Generator | None = None,
+) -> Any:
+    """A tree of random values inside the bounds, with `bshape` before each leaf's shape.
+
+    Bounded elements are uniform and unbounded ones normal. `rng` defaults to numpy's global one.
+    """
+    source: Any = np.random if rng is None else rng
+    integers = source.integers if isinstance(source, np.random.Generator) else source.randint
+
+    def sample_leaf(leaf: Any) -> Any:
+        leaf_dtype, shape = dtype(leaf), (*bshape, *leaf.shape)
+        if isinstance(leaf, OpaqueType):
+            return _sample_objects(leaf.space, shape, seed=int(integers(2**31 - 1)))
+        low, high = leaf.eltype.low, leaf.eltype.high
+        if not isinstance(leaf.eltype, Discrete):
+            return _sample_reals(source, shape, low, high, leaf_dtype)
+        if np.ndim(low) == np.ndim(high) == 0:
+            return integers(low, high + 1, shape, leaf_dtype)
+        generator = np.random.default_rng(integers(2**31 - 1))  # RandomState has no `endpoint`
+        return generator.integers(low, high, shape, leaf_dtype, endpoint=True)
+
+    return _map(sample_leaf, [vt])
+
+
+def _sample_objects(space: Any, shape: tuple[int, ...], seed: int) -> Any:
+    space = copy.deepcopy(space)  # the env may draw from the original's generator
+    space.seed(seed)
+    values = np.empty(shape, object)
+    for index in np.ndindex(shape):
+        values[index] = space.sample()
+    return values
+
+
+def _sample_reals(source: Any, shape: tuple[int, ...], low: Any, high: Any, out: Any) -> Any:
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    values = source.standard_normal(shape)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if has_low.any() or has_high.any():
+            share = source.random(shape)
+            values = np.select(
+                [has_low & has_high, has_low, has_high],
+                [low * (1 - share) + high * share, low + abs(values), high - abs(values)],
+                values,
+            )
+        return np.asarray(np.clip(values, low, high), out)

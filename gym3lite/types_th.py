@@ -1,0 +1,47 @@
+"""The torch twin of `types_np`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gym3lite import types_np
+from gym3lite._extras import require
+from gym3lite.types import TensorType, ValType, _map
+from gym3lite.types_np import split
+
+__all__ = ["concat", "dtype", "sample", "split", "stack", "zeros"]
+
+
+def concat(xs: Sequence[Any], dim: int = 0) -> Any:
+    """Concatenate the matching leaves of the trees `xs`."""
+    return _map(lambda *leaves: _torch().cat(leaves, dim), xs)
+
+
+def stack(xs: Sequence[Any], dim: int = 0) -> Any:
+    """Stack the matching leaves of the trees `xs` on a new dimension."""
+    return _map(lambda *leaves: _torch().stack(leaves, dim), xs)
+
+
+def dtype(tt: ValType) -> Any:
+    """The torch dtype of a tensor type."""
+    if not isinstance(tt, TensorType):
+        raise TypeError(f"torch can hold only a TensorType, got {tt!r}")
+    return getattr(_torch(), tt.eltype.dtype_name)
+
+
+def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:
+    """A tree of zero tensors with `bshape` before each leaf's shape."""
+    return _map(lambda leaf: _torch().zeros((*bshape, *leaf.shape), dtype=dtype(leaf)), [vt])
+
+
+def sample(vt: ValType, bshape: tuple[int, ...], rng: Any = None) -> Any:
+    """A tree of random tensors inside the bounds. `rng` is a `torch.Generator`."""
+    torch = _torch()
+    source = np.random.default_rng(int(torch.randint(2**62, (), generator=rng)))
+    values = types_np.sample(vt, bshape, source)
+    return _map(lambda leaf, array: torch.as_tensor(array, dtype=dtype(leaf)), [vt, values])
+
+
+def _torch() -> Any:
+    return require("torch", extra="torch")

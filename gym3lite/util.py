@@ -1,0 +1,17 @@
+"""Name a function with a string, for configuration files and command lines."""
+
+import importlib
+from operator import attrgetter
+from typing import Any
+
+__all__ = ["call_func"]
+
+
+def call_func(fn_path: str, **kwargs: Any) -> Any:
+    """Import the function named "package.module:function" and call it with `kwargs`."""
+    if not isinstance(fn_path, str):
+        raise TypeError(f"fn_path must be a string, got {fn_path!r}")
+    module, _, name = fn_path.partition(":")
+    if not module or not name:
+        raise ValueError(f"fn_path must look like 'module:function', got {fn_path!r}")
+    return attrgetter(name)(importlib.import_module(module))(**kwargs)

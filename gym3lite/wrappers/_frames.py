@@ -1,0 +1,74 @@
+"""Pick pictures out of an env, for the viewer and the video recorder."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gym3lite import _arguments
+from gym3lite.env import Env
+
+
+class FrameSource:
+    """One row's picture or, with `env_index=None`, a grid of all rows', as RGB bytes."""
+
+    def __init__(self, env: Env, env_index: int | None, ob_key: Any, info_key: Any) -> None:
+        if ob_key is not None and info_key is not None:
+            raise ValueError("pass ob_key or info_key, not both")
+        self._env, self._ob_key, self._info_key = env, ob_key, info_key
+        self.rows = list(range(env.num))
+        if env_index is not None:
+            self.rows = [
+                self.rows[_arguments.whole_number(env_index, "env_index", -env.num, env.num - 1)]
+            ]
+        self.frame(optional=True)  # so that a wrong choice fails now
+
+    def frame(self, optional: bool = False) -> Any:
+        """With `optional`, None if an info lacks its picture, as many envs' first info does."""
+        pictures = self._pictures()
+        if not any(picture is None for picture in pictures):
+            return _tile([_as_rgb(picture) for picture in pictures])
+        if optional:
+            return None
+        hint = ": build the env with render_mode='rgb_array'" if self._info_key == "rgb" else ""
+        raise ValueError(f"the info has no picture under {self._info_key!r}{hint}")
+
+    def _pictures(self) -> list[Any]:
+        if self._info_key is None:
+            batch = self._pick(self._env.observe()[1])
+            return [batch[row] for row in self.rows]
+        infos, key = self._env.get_info(), self._info_key
+        shown = [{**infos[row], **infos[row].get("reset_info", {})} for row in self.rows]
+        return [info.get(key) for info in shown]
+
+    def _pick(self, ob: Any) -> Any:
+        if isinstance(ob, dict) and self._ob_key in ob:
+            return ob[self._ob_key]
+        if isinstance(ob, dict | tuple) or self._ob_key is not None:
+            raise ValueError(f"ob_key={self._ob_key!r} picks no picture from {self._env.ob_space}")
+        return ob
+
+
+def _as_rgb(picture: Any) -> Any:
+    array = np.asarray(picture)
+    if array.ndim == 2:
+        array = array[..., None]
+    if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"a picture has shape (H, W), or (H, W, C) with C of 1, 3 or 4, got {array.shape}: "
+            "for an env without pixels use render_mode='rgb_array' and info_key='rgb'"
+        )
+    if array.dtype != np.uint8:
+        is_fraction = array.dtype.kind in "bf" and array.max() <= 1
+        array = np.clip(array * 255.0 if is_fraction else array, 0, 255).astype(np.uint8)
+    return np.repeat(array, 3, axis=2) if array.shape[2] == 1 else array[..., :3]
+
+
+def _tile(pictures: list[Any]) -> Any:
+    columns = math.ceil(math.sqrt(len(pictures)))
+    height, width = (max(picture.shape[axis] for picture in pictures) for axis in (0, 1))
+    grid = np.zeros((math.ceil(len(pictures) / columns) * height, columns * width, 3), np.uint8)
+    for index, picture in enumerate(pictures):
+        top, left = index // columns * height, index % columns * width
+        grid[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
+    return grid

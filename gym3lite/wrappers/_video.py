@@ -1,0 +1,28 @@
+"""Write frames to one MP4 file."""
+
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gym3lite._extras import require
+
+
+def require_encoder() -> Any:
+    require("imageio_ffmpeg", extra="video")
+    return require("imageio.v2", extra="video")
+
+
+class VideoFile:
+    def __init__(
+        self, path: str | os.PathLike[str], fps: float, options: Mapping[str, Any] | None = None
+    ) -> None:
+        options = {"format": "FFMPEG", "fps": fps, "macro_block_size": 1, **(options or {})}
+        self._writer = require_encoder().get_writer(os.fspath(path), **options)
+        self.close = weakref.finalize(self, self._writer.close)  # playable even if never closed
+
+    def append(self, frame: Any) -> None:
+        odd = [(0, size % 2) for size in frame.shape[:2]]  # H.264 needs even sizes
+        self._writer.append_data(np.pad(frame, odd + [(0, 0)] * (frame.ndim - 2), mode="edge"))

@@ -1,0 +1,77 @@
+"""Let a blocking env step while the caller does something else."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from typing import Any
+
+from gym3lite._background import Background
+from gym3lite._values import Tree
+from gym3lite.env import Env
+from gym3lite.wrapper import Wrapper
+
+__all__ = ["AsynchronousWrapper"]
+
+
+class AsynchronousWrapper(Wrapper):
+    """Runs `act` on a thread, in order. If one raises, the next call raises that exception.
+
+    Actions that were queued behind the failed one are dropped.
+    """
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._ac = Tree(env.ac_space, "ac")
+        self._background = Background(1)
+        self._last: Future[None] | None = None
+
+    def act(self, ac: Any) -> None:
+        if self._last and self._last.done():
+            self._finish()
+        actions = self._ac.take(self._ac.actions(ac, self.num), ...)
+        self._last = self._background.submit(_act_after, self._last, self.env, actions)
+
+    def _finish(self) -> None:
+        last = self._last
+        if last:
+            wait([last])
+            self._last = None
+            last.result()
+
+    def observe(self) -> tuple[Any, Any, Any]:
+        self._finish()
+        return super().observe()
+
+    def get_info(self) -> list[dict[str, Any]]:
+        self._finish()
+        return super().get_info()
+
+    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        self._finish()
+        return super().callmethod(method, *args, **kwargs)
+
+    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
+        self._finish()
+        super().reset(seed, options, mask)
+
+    def get_state(self) -> list[bytes]:
+        self._finish()
+        return super().get_state()
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        self._finish()
+        super().set_state(states)
+
+    def _set_autoreset(self, enabled: bool) -> None:
+        self._finish()
+        super()._set_autoreset(enabled)
+
+    def close(self) -> None:
+        self._background.stop(patience=1.0)
+        self._last = None
+        super().close()
+
+
+def _act_after(previous: "Future[None] | None", env: Env, ac: Any) -> None:
+    if previous:
+        previous.result()
+    env.act(ac)

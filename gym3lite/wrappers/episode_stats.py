@@ -1,0 +1,65 @@
+"""Report each episode's return and length."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gym3lite import _arguments, _envelope
+from gym3lite.env import Env
+from gym3lite.wrappers._watching import StepWatcher
+
+__all__ = ["EpisodeStatsWrapper"]
+
+_KIND = "EpisodeStatsWrapper"
+_COUNTS = struct.Struct("<dq?")  # return, length, whether the episode has just ended
+
+
+class EpisodeStatsWrapper(StepWatcher):
+    """Adds `episode_return` and `episode_length` to the info of a row whose episode just ended."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._returns = np.zeros(env.num)
+        self._lengths = np.zeros(env.num, np.int64)
+        self._ended = np.zeros(env.num, bool)
+
+    def _on_step(self, stepped: Any, ended: Any) -> None:
+        self._on_jump(self._ended)
+        self._returns += np.where(stepped, self.env.observe()[0], 0)
+        self._lengths += stepped
+        self._ended = ended
+
+    def _on_jump(self, rows: Any) -> None:
+        self._returns[rows] = self._lengths[rows] = 0
+        self._ended = self._ended & ~rows
+
+    def get_info(self) -> list[dict[str, Any]]:
+        infos = list(super().get_info())
+        for row in np.flatnonzero(self._ended):
+            infos[row] = {
+                **infos[row],
+                "episode_return": float(self._returns[row]),
+                "episode_length": int(self._lengths[row]),
+            }
+        return infos
+
+    def get_state(self) -> list[bytes]:
+        self._catch_up()
+        rows = zip(self.env.get_state(), self._returns, self._lengths, self._ended, strict=True)
+        return [
+            _envelope.seal(_KIND, _COUNTS.pack(*counts) + inner, _envelope.RAW)
+            for inner, *counts in rows
+        ]
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        bodies = []
+        for row, state in enumerate(_arguments.row_states(states, self.num)):
+            try:
+                bodies.append(_envelope.unseal(state, _KIND))
+            except ValueError as error:
+                raise ValueError(f"env {row}: {error}") from None
+        super().set_state([body[_COUNTS.size :] for body in bodies])
+        for row, body in enumerate(bodies):
+            self._returns[row], self._lengths[row], self._ended[row] = _COUNTS.unpack_from(body)

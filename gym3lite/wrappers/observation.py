@@ -1,0 +1,73 @@
+"""Wrappers that change observations."""
+
+from typing import Any
+
+import numpy as np
+
+from gym3lite import types
+from gym3lite._values import Tree, map_type
+from gym3lite.env import Env
+from gym3lite.types import DictType, TensorType, ValType
+from gym3lite.wrapper import Wrapper
+
+__all__ = ["ChannelsFirstWrapper", "ExtractDictObWrapper", "ObservationWrapper"]
+
+
+class ObservationWrapper(Wrapper):
+    """Applies `observation` to every observation, `info["final_ob"]` included."""
+
+    def observation(self, ob: Any) -> Any:
+        """Map a batch of any size to the new `ob_space`, without changing `ob` or keeping state."""
+        raise NotImplementedError
+
+    def observe(self) -> tuple[Any, Any, Any]:
+        rew, ob, first = self.env.observe()
+        return rew, self.observation(ob), first
+
+    def get_info(self) -> list[dict[str, Any]]:
+        infos = list(self.env.get_info())
+        rows = [row for row, info in enumerate(infos) if "final_ob" in info]
+        if rows:
+            inner, outer = Tree(self.env.ob_space, "final_ob"), Tree(self.ob_space, "final_ob")
+            finals = inner.unflatten(inner.stack([infos[row]["final_ob"] for row in rows]))
+            mapped = outer.observations(self.observation(finals), len(rows))
+            for index, row in enumerate(rows):
+                infos[row] = {**infos[row], "final_ob": outer.take(mapped, index)}
+        return infos
+
+
+class ExtractDictObWrapper(ObservationWrapper):
+    """Shows one field of a dict observation."""
+
+    def __init__(self, env: Env, key: Any) -> None:
+        if not isinstance(env.ob_space, DictType) or key not in env.ob_space:
+            raise ValueError(f"the observations have no key {key!r}: they are {env.ob_space}")
+        super().__init__(env, ob_space=env.ob_space[key])
+        self._key = key
+
+    def observation(self, ob: Any) -> Any:
+        return ob[self._key]
+
+
+class ChannelsFirstWrapper(ObservationWrapper):
+    """Turns every leaf with three axes from (H, W, C) to (C, H, W)."""
+
+    def __init__(self, env: Env) -> None:
+        if not any(len(leaf.shape) == 3 for leaf in Tree(env.ob_space, "ob").leaves):
+            raise ValueError(f"the observations have no leaf with three axes: {env.ob_space}")
+        super().__init__(env, ob_space=map_type(_channels_first_type, env.ob_space))
+
+    def observation(self, ob: Any) -> Any:
+        return types._map(_channels_first, [ob])
+
+
+def _channels_first(batch: Any) -> Any:
+    return np.ascontiguousarray(batch.transpose(0, 3, 1, 2)) if batch.ndim == 4 else batch
+
+
+def _channels_first_type(leaf: ValType) -> ValType:
+    if not isinstance(leaf, TensorType) or leaf.ndim != 3:
+        return leaf
+    bounds = leaf.eltype.low, leaf.eltype.high
+    low, high = (np.broadcast_to(bound, leaf.shape).transpose(2, 0, 1) for bound in bounds)
+    return types._bounded(low, high, np.dtype(leaf.eltype.dtype_name), low.shape, leaf.origin)

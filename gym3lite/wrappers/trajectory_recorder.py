@@ -1,0 +1,81 @@
+"""Record episodes as pickles. docs/recording.md specifies the format; users keep these files."""
+
+import os
+import pickle
+import uuid
+from typing import Any
+
+import numpy as np
+
+from gym3lite._values import Tree, detach
+from gym3lite.env import Env
+from gym3lite.wrappers._files import NumberedFiles
+from gym3lite.wrappers._watching import Recorder
+
+__all__ = ["TrajectoryRecorderWrapper"]
+
+_VERSION = 1
+
+
+class TrajectoryRecorderWrapper(Recorder):
+    """Writes each finished episode of each row to a pickle of its own in `directory`.
+
+    `act[t]` is taken on seeing `ob[t]` and `info[t]`, and earns `reward[t]`. `terminated`,
+    `truncated`, `final_ob` and `final_info` tell how the episode ended.
+    """
+
+    def __init__(
+        self, env: Env, directory: str | os.PathLike[str], filename_prefix: str = ""
+    ) -> None:
+        super().__init__(env)
+        self._files = NumberedFiles(directory, filename_prefix, 9, ".pickle")
+        self._ob, self._ac = Tree(env.ob_space, "ob"), Tree(env.ac_space, "ac")
+        self._steps: list[list[tuple[Any, ...]]] = [[] for _ in range(env.num)]
+
+    def act(self, ac: Any) -> None:
+        actions = self._ac.actions(ac, self.num)
+        obs = self._ob.observations(self.observe()[1], self.num)
+        # After an automatic reset, the rest of the info belongs to the episode before.
+        infos = [info.get("reset_info", info) for info in self.get_info()]
+        self._before = [
+            (self._ob.take(obs, row), self._ac.take(actions, row), detach(info))
+            for row, info in enumerate(infos)
+        ]
+        super().act(ac)
+
+    def _on_step(self, stepped: Any, ended: Any) -> None:
+        rew = self.env.observe()[0]
+        for row in np.flatnonzero(stepped):
+            self._steps[row].append((*self._before[row], rew[row]))
+        finished = [(row, self._steps[row]) for row in np.flatnonzero(ended)]
+        self._on_jump(ended)
+        infos = self.env.get_info()
+        for row, steps in finished:
+            self._write(steps, dict(infos[row]))
+
+    def _on_jump(self, rows: Any) -> None:
+        for row in np.flatnonzero(rows):
+            self._steps[row] = []
+
+    def _write(self, steps: list[tuple[Any, ...]], last_info: dict[str, Any]) -> None:
+        obs, actions, infos, rewards = zip(*steps, strict=True)
+        last_info.pop("reset_info", None)
+        episode = {
+            "version": _VERSION,
+            "ob": self._ob.unflatten(self._ob.stack(obs)),
+            "act": self._ac.unflatten(self._ac.stack(actions)),
+            "reward": np.array(rewards, np.float32),
+            "info": list(infos),
+            **{key: last_info.pop(key, None) for key in ("terminated", "truncated", "final_ob")},
+            "final_info": last_info,
+        }
+        draft = self._files.directory / f".{uuid.uuid4().hex}.tmp"
+        try:
+            with draft.open("wb") as file:
+                pickle.dump(episode, file, protocol=4)
+            self._files.claim(draft)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _finish(self) -> None:
+        self._on_jump(np.ones(self.num, bool))
