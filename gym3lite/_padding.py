@@ -73,7 +73,7 @@ def _has_choices(leaf: Leaf) -> bool:
 def _real_choices(leaf: Leaf, own: Leaf | None, entries: Any) -> Any:
     joined = leaf.type.eltype
     values = np.asarray(joined.low)[..., None] + np.arange(np.max(joined.n))
-    low, high = np.zeros((2, *leaf.shape), leaf.dtype)
+    low, high = np.zeros(leaf.shape, leaf.dtype), np.zeros(leaf.shape, leaf.dtype)
     if own:
         low[corner(own.shape)], high[corner(own.shape)] = own.type.eltype.low, own.type.eltype.high
     return entries[..., None] & (low[..., None] <= values) & (values <= high[..., None])

@@ -39,14 +39,12 @@ class Factory:
         if render_mode is not None and not isinstance(render_mode, str):
             raise TypeError(f"render_mode must be a string or None, got {render_mode!r}")
         self._render_mode = render_mode
-        self._snapshot_hooks = _pickled_each(_snapshots.hooks) if remote else {}
+        self._snapshot_hooks = dict(_snapshots.hooks)
         self._specs = _pickled_each(gymnasium.registry) if remote else {}
         self._built: set[int] = set()
 
     def prepare(self, recipe: Recipe | bytes) -> Callable[[], _sims.BaseSim | Env]:
-        while self._snapshot_hooks:
-            name, hooks = self._snapshot_hooks.popitem()
-            _snapshots.hooks[name] = pickle.loads(hooks)
+        _snapshots.hooks.update(self._snapshot_hooks)
         function, kwargs = pickle.loads(recipe) if isinstance(recipe, bytes) else recipe
         return partial(self._build, partial(function, **kwargs))
 

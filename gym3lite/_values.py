@@ -38,6 +38,8 @@ class Leaf:
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise ValueError(f"{self.name} is not an array of {self.dtype}: {error}") from None
         if array.shape != shape:
+            if bshape[:1] == array.shape == (0,):  # an empty list is a batch of no rows
+                return np.empty(shape, self.dtype)
             raise ValueError(f"{self.name} has shape {array.shape}, expected {shape}")
         if np.can_cast(array.dtype, self.dtype):
             return array.astype(self.dtype, copy=False)

@@ -89,10 +89,11 @@ class EnvManager(Closing):
     def reset(self) -> None:
         """Start a new episode in every env, with a full budget."""
         with HeldInterrupts():
-            # The constructor's seeds would be lost by resetting envs that have not moved yet.
-            if self._moved or any(seed is not None for seed in self._seeds):
+            # The constructor's seeds would be lost by resetting envs that have not been used.
+            if self._used or any(seed is not None for seed in self._seeds):
                 self._pool.reset(seed=self._seeds)
                 self._begin()
+            self._used = True
 
     def close(self) -> None:
         self._pool.close()
@@ -103,7 +104,7 @@ class EnvManager(Closing):
         self._obs = {int(ids[index]): self._ob.take(leaves, index) for index in ids.argsort()}
         self._returns, self._episodes = [0.0] * self.num, [0] * self.num
         self._seeds = [None] * self.num
-        self._stepping = self._moved = False
+        self._stepping = self._used = False
 
     def _collect(self) -> dict[int, Timestep]:
         """Take in the step that is under way, even one whose call was interrupted."""
@@ -113,7 +114,7 @@ class EnvManager(Closing):
             return steps
         with HeldInterrupts():
             ids, rew, ob, first = self._pool.recv()
-            self._stepping, self._moved = False, True
+            self._stepping, self._used = False, True
             leaves = self._ob.flatten(ob)
             for index, env_id in enumerate(ids.tolist()):
                 reward, done = float(rew[index]), bool(first[index])

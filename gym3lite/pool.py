@@ -75,8 +75,6 @@ class EnvPool(Closing):
         """Start a step in the envs `ids`, with one row of `ac` each. It never waits."""
         with self._transport.lock:
             rows = self._received_rows(ids)
-            if not rows:
-                return
             write_rows(self._batch.buffers.ac, rows, self._ac.actions(ac, len(rows)))
             units = [self._batch.units[row] for row in rows]
             with HeldInterrupts():

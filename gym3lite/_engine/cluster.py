@@ -12,6 +12,8 @@ from gym3lite._engine.transport import Request
 from gym3lite._extras import require
 from gym3lite._interrupts import HeldInterrupts
 
+_PLACEMENT_SECONDS = 60
+
 
 def _private_buffers(layout: Layout) -> Buffers:
     return Buffers(layout, None, lambda leaf: True)
@@ -25,6 +27,9 @@ class ShardActor:
         code, payload = wire.serve(self._shard, code, row, payload)
         return code, row, payload
 
+    def ping(self) -> None:
+        """Answers as soon as Ray has placed the actor."""
+
     def close(self) -> None:
         self._shard.close()
 
@@ -32,12 +37,26 @@ class ShardActor:
 class RayLink(Link):
     def __init__(self, ray: Any, options: dict[str, Any], size: int) -> None:
         super().__init__()
-        self._ray, self._size = ray, size
-        self._actor = ray.remote(ShardActor).options(**options).remote()
-        self._references: dict[int, Any] = {}
+        self._ray, self._options, self._size = ray, options, size
         self._death: Death | None = None
+        self._placements_left = 3
         self.ready: set[Any] = set()
         self.closing: Any = None
+        self._place()
+
+    def _place(self) -> None:
+        self._placements_left -= 1
+        self._references: dict[int, Any] = {}
+        self._actor = self._ray.remote(ShardActor).options(**self._options).remote()
+        self._ping = self._actor.ping.remote()
+        self._placement_deadline = time.monotonic() + _PLACEMENT_SECONDS
+
+    def _never_ran(self) -> bool:
+        try:
+            self._ray.get(self._ping, timeout=0)
+        except self._ray.exceptions.RayError:
+            return True
+        return False
 
     def flush(self) -> None:
         for request in self.open:
@@ -59,6 +78,9 @@ class RayLink(Link):
             with HeldInterrupts():
                 reply: tuple[Any, ...] = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
+            if not self.answered and self._placements_left and self._never_ran():
+                self._place()  # Ray chose a node whose death it had not noticed yet
+                return None
             self._death = Death(f"its Ray actor was lost: {' '.join(str(error).split())}")
             return None
         return reply
@@ -72,6 +94,9 @@ class RayLink(Link):
         return self.open[0].env_calls or (self._size if self.open[0].row == WHOLE else 1)
 
     def death(self) -> Death | None:
+        overdue = not self.answered and time.monotonic() > self._placement_deadline
+        if overdue and not self._ray.wait([self._ping], timeout=0)[0]:
+            return Death(f"Ray found no room in {_PLACEMENT_SECONDS} s for {self._options}")
         return self._death
 
     def ask_to_close(self) -> None:
@@ -92,7 +117,7 @@ class RayTransport(RemoteTransport[RayLink]):
         self._options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(options or {})}
         self._options["max_restarts"] = 0  # Ray's own restart would lose the envs silently
         self._deadline: float | None = None
-        self._refuse_unless_free(len(spans))
+        self._refuse_unless_room(len(spans))
         self.links = [self._connect(index) for index in range(len(spans))]
 
     @staticmethod
@@ -102,7 +127,7 @@ class RayTransport(RemoteTransport[RayLink]):
         needs = {"CPU": 1, **_needs(options or {})}
         return max(1, min(int(totals.get(name, 0) / amount) for name, amount in needs.items()))
 
-    def _refuse_unless_free(self, count: int) -> None:
+    def _refuse_unless_room(self, count: int) -> None:
         """Ray would wait for ever for resources that the cluster lacks."""
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         needs = _needs(self._options)

@@ -16,6 +16,10 @@ from gym3lite.types import ValType
 Info = dict[str, Any]
 
 
+class BadResultError(ValueError):
+    """What an env returned does not fit its rows."""
+
+
 class Sim(Protocol):
     """A single simulator that does not reset itself, whichever library it comes from."""
 
@@ -105,7 +109,10 @@ class SimMember(Member):
         return None
 
     def _write(self, ob: Any) -> None:
-        write_rows(self._buffers.ob, self.row, self._ob.observations(ob))
+        try:
+            write_rows(self._buffers.ob, self.row, self._ob.observations(ob))
+        except ValueError as error:
+            raise BadResultError(error) from None
 
     def _end_episode(self, terminated: bool, truncated: bool, info: Any) -> None:
         self._first[self.row] = True
@@ -202,13 +209,18 @@ class EnvMember(Member):
         return self._show()
 
     def _show(self) -> None:
-        if not self._loss:
-            rew, ob, first = self.source.observe()
-            rew_leaf, first_leaf = self._buffers.layout.leaves[:2]
-            flags = [rew_leaf.convert(rew, (self.num,)), first_leaf.convert(first, (self.num,))]
-            write_rows(
-                self._buffers.results, self.rows, flags + self._ob.observations(ob, self.num)
-            )
+        if self._loss:
+            return
+        rew, ob, first = self.source.observe()
+        buffers, size = self._buffers, (self.num,)
+        rew_leaf, first_leaf = buffers.layout.leaves[:2]
+        try:
+            is_reward = type(rew) is ndarray and rew.dtype.kind == "f" and rew.shape == size
+            buffers.rew[self.rows] = rew if is_reward else rew_leaf.convert(rew, size)
+            buffers.first[self.rows] = first_leaf.convert(first, size)
+            write_rows(buffers.ob, self.rows, self._ob.observations(ob, self.num))
+        except ValueError as error:
+            raise BadResultError(error) from None
 
     def _report_loss(self) -> None:
         ending = {"restarted": self._loss and self._loss[0], "terminated": False, "truncated": True}
@@ -266,5 +278,5 @@ class EnvMember(Member):
 def _as_reward(value: Any) -> Any:
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        raise ValueError(f"the reward must be one number, got {value!r}")
+        raise BadResultError(f"the reward must be one number, got {value!r}")
     return float(array.item())

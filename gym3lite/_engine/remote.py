@@ -111,25 +111,25 @@ class RemoteTransport(Transport, Generic[LinkT]):
                 self._look_after_health()
             awaited = None
             for link in self.links:
-                if link.open and self._collect(link):
-                    awaited = link
+                if link.open:
+                    awaited = self._collect(link) or awaited
             if awaited is None or (enough and enough()):
                 return
             self._pause(None if enough else awaited)
             if self.failure:  # closed by another thread or a signal handler
                 self.check()
 
-    def _collect(self, link: LinkT) -> bool:
-        """Take in the replies that have come. Return whether more are outstanding."""
+    def _collect(self, link: LinkT) -> LinkT | None:
+        """Take in the replies that have come. Return the link that owes more, if any does."""
         queue = link.open
         while queue:
             request = queue[0]
             reply = link.reply(request)
             if reply is None:
-                return True
+                return link
             if reply[0] != wire.DONE:
                 if self._take_failure(request, pickle.loads(reply[2])):
-                    return True
+                    return self.links[request.shard]
             elif request.on_reply:
                 request.on_reply(reply[2])
             else:
@@ -138,7 +138,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
             queue.popleft()
             if queue:
                 link.flush()
-        return False
+        return None
 
     def _take_failure(self, request: Request, failure: wire.Failure) -> bool:
         """Return whether the shard was replaced."""

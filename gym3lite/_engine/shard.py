@@ -94,7 +94,6 @@ class Shard:
             for member in self._select(row):
                 status[0] = member.row
                 member.step(member.action())
-        status[0] = WHOLE
 
     def infos(self, row: int) -> list[Info]:
         infos: list[Info] = []

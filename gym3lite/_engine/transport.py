@@ -7,6 +7,7 @@ from typing import Any
 
 from gym3lite._engine import wire
 from gym3lite._engine.buffers import Buffers, Layout
+from gym3lite._engine.members import BadResultError
 from gym3lite._engine.shard import WHOLE, Refusal, Shard
 from gym3lite.errors import SubprocError
 
@@ -126,13 +127,13 @@ class InlineTransport(Transport):
             except Refusal as refusal:
                 raise refusal.args[0] from refusal.__cause__
             except BaseException as error:
-                if hasattr(error, "add_note"):
-                    error.add_note(f"(env {self.shard.status[0]}, in {request.call})")
                 if request.fatal:
                     self.failure = StoppedError(
                         f"an earlier {request.call} stopped at env {self.shard.status[0]} "
                         f"with {type(error).__name__}: reset() all rows"
                     )
+                if isinstance(error, BadResultError):
+                    raise ValueError(f"env {self.shard.status[0]}: {error}") from None
                 raise
             if request.on_reply:
                 request.on_reply(b"")

@@ -34,32 +34,33 @@ def serve(shard: Shard, code: int, row: int, payload: bytes) -> tuple[int, bytes
     """Handle one request. An env's exception, whatever it is, becomes a reply."""
     try:
         if code == CALL:
-            shard.task = ""
             function, args = pickle.loads(payload)
-            return DONE, _dump_result(shard, function(shard, *args))
-        if code & STEP:
+            reply = DONE, _dump_result(shard, function(shard, *args))
+        else:
             if payload:
-                write_rows(
-                    shard.buffers.travelling_actions, _span(shard, row), pickle.loads(payload)
-                )
-            shard.step(row)
-        infos = b""
-        if code & WITH_INFOS:
-            try:
-                infos = dumps(shard.infos(row))
-            except Exception:  # reported if the caller does ask for these infos
-                infos = b""
-        if shard.buffers.travelling_results:
-            shard.status[0] = row
-            results = read_rows(shard.buffers.travelling_results, _span(shard, row))
-            return DONE, dumps((results, infos))
-        return DONE, infos
+                actions = pickle.loads(payload)
+                write_rows(shard.buffers.travelling_actions, _span(shard, row), actions)
+            if code & STEP:
+                shard.step(row)
+            plain = not (code & WITH_INFOS or shard.buffers.travelling_results)
+            reply = DONE, b"" if plain else _update(shard, row, code)
     except Terminated:
         raise
     except BaseException as error:
-        return FAILED, pickle.dumps(_describe(shard, error))
-    finally:
-        shard.status[0] = WHOLE
+        reply = FAILED, pickle.dumps(_describe(shard, error))
+    shard.status[0], shard.task = WHOLE, ""
+    return reply
+
+
+def _update(shard: Shard, row: int, code: int) -> bytes:
+    try:
+        infos = dumps(shard.infos(row)) if code & WITH_INFOS else b""
+    except Exception:  # reported if the caller does ask for these infos
+        infos = b""
+    if not shard.buffers.travelling_results:
+        return infos
+    shard.status[0] = row
+    return dumps((read_rows(shard.buffers.travelling_results, _span(shard, row)), infos))
 
 
 def pickled_infos(shard: Shard, row: int, verify: bool) -> bytes:

@@ -19,8 +19,8 @@ from gym3lite._values import Tree
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
+hooks: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], None]]] = {}
 # By class name, so that nothing imports a simulator in order to recognise it.
-hooks: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], None]]] = {}
 _SAVERS: dict[str, type[Saver]] = {
     "ale_py.env.AtariEnv": AtariSaver,
     "dm_control.rl.control.Environment": DmControlSaver,
@@ -42,7 +42,7 @@ def register_snapshot(
     """
     if not isinstance(env_class, type) or not callable(get_state) or not callable(set_state):
         raise TypeError("register_snapshot takes a class and two functions")
-    hooks[_full_name(env_class)] = get_state, set_state
+    hooks[env_class] = get_state, set_state
 
 
 class Snapshotter:
@@ -160,9 +160,9 @@ def _layers(env: Any) -> list[Any]:
 def _saver_for(layer: Any) -> Saver:
     kind: Any = type(layer)
     names = [_full_name(base) for base in kind.__mro__]
-    for name in names:
-        if name in hooks:
-            return HookSaver(layer, *hooks[name])
+    for base in kind.__mro__:
+        if base in hooks:
+            return HookSaver(layer, *hooks[base])
     builtin = next((name for name in names if name in _SAVERS), None)
     # MujocoEnv has a set_state(qpos, qvel) of its own, which is no half of such a pair.
     setter = next((_full_name(base) for base in kind.__mro__ if "set_state" in vars(base)), None)

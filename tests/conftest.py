@@ -1,0 +1,38 @@
+import gc
+import importlib.util
+import os
+
+import pytest
+from helpers import Resources, missing
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("MUJOCO_GL", "disable")
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        for module in marker.args:
+            if importlib.util.find_spec(module) is None:
+                missing(f"{module} is not installed")
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # ViZDoom writes into the working directory
+
+
+@pytest.fixture
+def no_leaks():
+    """Fails the test if it leaves a process, a descriptor, a thread or shared memory behind."""
+    gc.collect()
+    resources = Resources()
+    yield resources
+    resources.assert_restored()

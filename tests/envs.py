@@ -1,0 +1,210 @@
+"""Envs for the tests. Workers import this file, so it imports little."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+import gym3lite
+from gym3lite.interop._spaces import space_to_type
+
+
+class Counter(gymnasium.Env):
+    """Observes [steps in the episode, sum of all actions, a draw]. It reuses its array and dict."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
+    action_space = spaces.Discrete(10)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, length=5, render_mode=None, pause=0.0, reset_pause=0.0):
+        self.length, self.render_mode = length, render_mode
+        self.pause, self.reset_pause = pause, reset_pause
+        self.ob, self.info, self.steps = np.zeros(3), {}, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if self.reset_pause:
+            time.sleep(self.reset_pause)
+        if seed is not None:
+            self.ob[1] = self.steps = 0
+        self.ob[0], self.ob[2] = (options or {}).get("start", 0), self.np_random.random()
+        self.info.clear()
+        self.info["began"] = True
+        return self.ob, self.info
+
+    def step(self, action):
+        if self.pause:
+            time.sleep(self.pause)
+        self.steps += 1
+        self.ob[:2] += 1, action
+        self.info.clear()
+        self.info.update(steps=self.steps, seen=self.ob)
+        over = bool(self.ob[0] >= self.length)
+        return self.ob, float(action), over and action % 2 == 0, over and action % 2 == 1, self.info
+
+    def render(self):
+        return np.full((15, 21, 3), 20 * int(self.ob[0]) % 256, np.uint8)
+
+    def add(self, one, other=0):
+        return one + other
+
+    def pid(self):
+        return os.getpid()
+
+
+class UnpicklableError(Exception):
+    def __init__(self, text, lock):
+        super().__init__(text)
+        self.lock = lock
+
+
+def _raise(error):
+    raise error
+
+
+def _hang_deaf():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(1000)
+
+
+def _hold_gil():
+    libc = ctypes.PyDLL(None)
+    mutex = ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)  # no signal ends this wait
+
+
+FAULTS = {
+    "raise": lambda: _raise(KeyError("broken on purpose")),
+    "unpicklable": lambda: _raise(UnpicklableError("broken on purpose", threading.Lock())),
+    "interrupt": lambda: _raise(KeyboardInterrupt("broken on purpose")),
+    "sys.exit": lambda: sys.exit(3),
+    "os._exit": lambda: os._exit(4),
+    "segfault": lambda: ctypes.string_at(0),
+    "sigkill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "hang": lambda: time.sleep(1000),
+    "deaf": _hang_deaf,
+    "gil": _hold_gil,
+}
+
+
+class Faulty(Counter):
+    """Suffers `fault` in "build", "step", "reset" (any but the first) or "close"."""
+
+    def __init__(self, fault=None, when=None, child=None, at_step=1, **kwargs):
+        super().__init__(**kwargs)
+        self.fault, self.when, self.at_step, self.folder = fault, when, at_step, Path.cwd()
+        if child == "fork" and os.fork() == 0:  # keeps every descriptor of the worker open
+            _hang_deaf()
+        elif child in ("spawn", "session"):
+            command = ["sh", "-c", "trap '' TERM; sleep 1000"]
+            self.child = subprocess.Popen(command, start_new_session=child == "session")
+        self._suffer("build")
+
+    def _suffer(self, when):
+        if when == self.when:
+            (self.folder / "suffering").touch()
+            FAULTS[self.fault]()
+
+    def reset(self, **kwargs):
+        if self.steps:
+            self._suffer("reset")
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        if self.steps + 1 == self.at_step:
+            self._suffer("step")
+        return super().step(action)
+
+    def suffer(self, fault):
+        return FAULTS[fault]() if fault else None
+
+    def close(self):
+        (self.folder / f"closed-{uuid.uuid4().hex}").touch()
+        self._suffer("close")
+
+
+def count_closed():
+    return len(list(Path().glob("closed-*")))
+
+
+class Scripted(gymnasium.Env):
+    """Its step returns whatever `result()` gives for "ob", "rew", "done" and "info"."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=None, result=dict):
+        self.observation_space, self.result = space or spaces.Discrete(2), result
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        given = {"ob": self.observation_space.sample(), "rew": 0, "done": False, "info": {}}
+        given.update(self.result())
+        return given["ob"], given["rew"], given["done"], False, given["info"]
+
+    def run(self, function, *args):
+        return function(*args)
+
+
+class Echo(gymnasium.Env):
+    """Observes its action, and ends an episode at every other step."""
+
+    def __init__(self, space):
+        self.observation_space = self.action_space = space
+        self.steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        batch = gym3lite.types_np.sample(space_to_type(self.observation_space), (1,))
+        return gym3lite.types.multimap(lambda leaf: leaf[0], batch), {}
+
+    def step(self, action):
+        self.steps += 1
+        return action, 0.0, self.steps % 2 == 0, False, {"action": action}
+
+
+class Tally(gym3lite.Env):
+    """A native Env of many rows that observes the sum of each row's actions, in a reused array."""
+
+    def __init__(self, num=1):
+        scalar = gym3lite.types.TensorType(gym3lite.types.Real(), ())
+        super().__init__(scalar, gym3lite.types.discrete_scalar(10), num)
+        self.total, self.steps = np.zeros(num, np.float32), 0
+        self.square = lambda x: x**2
+
+    def observe(self):
+        return np.zeros(self.num, np.float32), self.total, np.full(self.num, self.steps == 0)
+
+    def act(self, ac):
+        self.total += ac
+        self.steps += 1
+
+    def get_info(self):
+        return [{"steps": self.steps} for _ in range(self.num)]
+
+    def set_total(self, values):
+        self.total[:] = values
+        return list(values)
+
+
+def make_retro(render_mode=None, **kwargs):
+    import stable_retro
+
+    return stable_retro.make("Airstriker-Genesis-v0", render_mode=render_mode, **kwargs)
+
+
+def make_dm(domain, task, **task_kwargs):
+    from dm_control import suite
+
+    return suite.load(domain, task, task_kwargs)

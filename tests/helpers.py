@@ -1,0 +1,147 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from gym3lite import types, types_np
+
+TESTS = Path(__file__).parent
+CARTPOLE = {"id": "CartPole-v1"}
+# Added to a promised time limit, so that a busy machine does not fail a test. Hangs last far longer.
+SLACK = 4
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def needs(*modules):
+    return pytest.mark.needs(*modules)
+
+
+def case(*values, modules=(), name=None):
+    return pytest.param(
+        *values, marks=[needs(*modules)] if modules else [], id=name or str(values[0])
+    )
+
+
+def assert_same(found, expected, where="value"):
+    """Equal in structure, dtype and every bit."""
+    if isinstance(expected, dict):
+        assert set(found) == set(expected), where
+        for key in expected:
+            assert_same(found[key], expected[key], f"{where}[{key!r}]")
+    elif isinstance(expected, tuple | list) or getattr(expected, "dtype", 0) == np.dtype(object):
+        assert len(found) == len(expected), where
+        for index, (one, other) in enumerate(zip(found, expected, strict=True)):
+            assert_same(one, other, f"{where}[{index}]")
+    elif isinstance(expected, np.ndarray | np.generic):
+        found = np.asarray(found)
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape), where
+        assert np.array_equal(found, expected, equal_nan=expected.dtype.kind == "f"), where
+    else:
+        assert found == expected, where
+
+
+def row(tree, index):
+    return types.multimap(lambda leaf: leaf[index], tree)
+
+
+def actions(env, steps, seed=0):
+    rng = np.random.default_rng(seed)
+    return [types_np.sample(env.ac_space, (env.num,), rng) for _ in range(steps)]
+
+
+def play(env, plan):
+    """All that the env shows now and after each action."""
+    shown = [(*env.observe(), env.get_info())]
+    for ac in plan:
+        env.act(ac)
+        shown.append((*env.observe(), env.get_info()))
+    return shown
+
+
+def eventually(condition, seconds=5 + SLACK):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return result
+
+
+@contextlib.contextmanager
+def within(seconds):
+    started = time.monotonic()
+    yield
+    assert time.monotonic() - started < seconds + SLACK
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def python_environment(**more):
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]), **more}
+
+
+def start_script(code, prefix=(), **options):
+    Path("script.py").write_text(textwrap.dedent(code))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [*prefix, sys.executable, "script.py"]
+    return subprocess.Popen(command, **{**pipes, "env": python_environment(), **options})
+
+
+def run_script(code, returncode=0, **options):
+    with start_script(code, **options) as process:
+        try:
+            out, err = process.communicate(timeout=100)
+        finally:
+            process.kill()
+    assert process.returncode == returncode, out + err
+    return out, err
+
+
+class Resources:
+    """Marks the environment, so that even orphaned descendants can be told from strangers."""
+
+    def __init__(self):
+        self._mark = os.environ["GYM3LITE_TEST_MARK"] = uuid.uuid4().hex
+        self._before = self.held()
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("GYM3LITE_TEST_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def held(self):
+        own = psutil.Process()
+        mappings = [one.path for one in own.memory_maps(grouped=False)]
+        return {
+            "descriptors": own.num_fds(),
+            "children": len(own.children()),
+            "threads": sum(thread.name == "gym3lite" for thread in threading.enumerate()),
+            "mappings": sum("memfd:" in path or "(deleted)" in path for path in mappings),
+        }
+
+    def assert_restored(self):
+        eventually(lambda: not self.processes())
+        left = [process.cmdline() for process in self.processes()]
+        for process in self.processes():
+            process.kill()
+        assert not left
+        grown = {name: count for name, count in self.held().items() if count > self._before[name]}
+        assert not grown

@@ -1,0 +1,114 @@
+"""Run by test_ray.py, inside a network namespace."""
+
+import os
+import signal
+
+import pytest
+import ray
+from envs import Counter, Faulty, Scripted, make_retro
+from helpers import actions, assert_same, eventually, is_running, needs, play, within
+from isolated_ray import add_node, two_nodes
+from test_conformance import check_complete_contract
+from test_pool import assert_pool_equals_lockstep
+from test_simulator import check_order_repeats_and_endings
+
+import gym3lite
+from gym3lite import SubprocError, vectorize_gym
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with two_nodes() as running:
+        yield running
+
+
+def node_id():
+    import ray
+
+    return ray.get_runtime_context().get_node_id()
+
+
+def test_the_contract_and_no_actor_is_left():
+    with vectorize_gym(3, Counter, seed=0, backend="ray") as env:
+        pids = set(env.callmethod("pid"))
+        check_complete_contract(env)
+    assert len(pids) == 2
+    assert eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_trajectories_equal_local_ones():
+    kwargs = {"id": "Blackjack-v1"}
+    with vectorize_gym(5, None, kwargs, seed=1, backend="ray") as env:
+        plan = actions(env, 40)
+        assert_same(play(env, plan), play(vectorize_gym(5, None, kwargs, False, seed=1), plan))
+
+
+def test_pool_and_simulator():
+    with gym3lite.EnvPool(5, Counter, batch_size=2, seed=1, backend="ray") as pool:
+        assert_pool_equals_lockstep(pool)
+    with gym3lite.BatchSimulator(Counter, backend="ray") as sim:
+        sim.reset(seed=0)
+        check_order_repeats_and_endings(sim)
+
+
+def test_actors_spread_and_take_resources(monkeypatch):
+    options = {"backend": "ray", "ray_options": {"resources": {"seat": 1}}}
+    with vectorize_gym(2, Scripted, **options) as env:
+        assert len(set(env.callmethod("run", [node_id] * 2))) == 2
+        assert eventually(lambda: ray.available_resources().get("seat") == 2)
+        with pytest.raises(ValueError, match="room for 4 actors"):
+            vectorize_gym(5, Scripted, num_workers=5, **options)
+        monkeypatch.setattr("gym3lite._engine.cluster._PLACEMENT_SECONDS", 3)
+        with pytest.raises(SubprocError, match="no room"):  # the first batch has two of the seats
+            vectorize_gym(3, Scripted, num_workers=3, **options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [("raise", "^env 1 raised.*KeyError"), ("os._exit", "actor was lost"), ("hang", "timed out")],
+)
+def test_failures(fault, complaint):
+    kwargs = [{}, {"fault": fault, "when": "step"}]
+    with vectorize_gym(2, Faulty, kwargs, backend="ray", timeout=3) as env:
+        env.act([0, 0])
+        for _ in range(2):
+            with pytest.raises(SubprocError, match=complaint) as caught:
+                env.observe()
+            assert caught.value.env_indices == [1]
+
+
+def test_a_killed_actor_is_replaced():
+    with vectorize_gym(2, Counter, seed=0, backend="ray", max_restarts=1) as env:
+        before = play(env, [[1, 2]])[-1][1]
+        os.kill(env.callmethod("pid")[1], signal.SIGKILL)
+        _, ob, first, infos = play(env, [[1, 2]])[-1]
+        assert (first.tolist(), ob[0, 1]) == ([False, True], 2)
+        assert_same(infos[1]["final_ob"], before[1])
+
+
+@needs("stable_retro")
+def test_retro_gets_an_actor_per_env():
+    with vectorize_gym(3, make_retro, backend="ray") as env:
+        ob = env.observe()[1]
+    assert ob.any()
+    assert (ob == ob[0]).all()
+
+
+@pytest.mark.parametrize("max_restarts", [0, 1])
+def test_a_node_is_removed(cluster, max_restarts):
+    options = {"ray_options": {"num_cpus": 0.5}, "num_workers": 2, "max_restarts": max_restarts}
+    with vectorize_gym(2, Scripted, backend="ray", **options) as env:
+        (node,) = cluster.worker_nodes
+        lost = env.callmethod("run", [node_id] * 2).index(node.node_id)
+        cluster.remove_node(node, allow_graceful=False)
+        with within(40):
+            if max_restarts:
+                while not (shown := play(env, [[0, 0]])[-1])[2].any():
+                    pass
+                assert shown[2].tolist() == [index == lost for index in (0, 1)]
+                assert "actor was lost" in shown[3][lost]["restarted"]
+            else:
+                with pytest.raises(SubprocError, match=f"^env {lost} died"):
+                    while True:
+                        play(env, [[0, 0]])
+    add_node(cluster)

@@ -1,0 +1,294 @@
+"""What happens when the caller exits, dies, forks, is interrupted or uses threads."""
+
+import linecache
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from envs import Counter, count_closed
+from helpers import eventually, needs, run_script, start_script, within
+
+from gym3lite import SubprocEnv, vectorize_gym
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+PRELUDE = "import os, signal, sys, time, numpy as np, envs, gym3lite\n"
+BUILDS = {
+    "SubprocEnv": "gym3lite.SubprocEnv(envs.Faulty, {kwargs})",
+    "vectorize_gym": "gym3lite.vectorize_gym(3, envs.Faulty, [None, None, {kwargs}], num_workers=2)",
+}
+both = pytest.mark.parametrize("kind", BUILDS)
+
+
+def script(kind, rest, **kwargs):
+    return f"{PRELUDE}env = {BUILDS[kind].format(kwargs=kwargs)}\n{rest}"
+
+
+def size(kind):
+    return 1 if kind == "SubprocEnv" else 3
+
+
+@both
+@pytest.mark.parametrize(
+    ("ending", "status", "last_line"),
+    [("", 0, []), ("sys.exit(7)", 7, []), ("1 / 0", 1, ["ZeroDivisionError: division by zero"])],
+)
+def test_exit_without_closing(kind, ending, status, last_line):
+    out, err = run_script(script(kind, f"env.act([0] * env.num)\n{ending}"), status)
+    assert (out, err.splitlines()[-1:]) == ("", last_line)
+    assert count_closed() == size(kind)
+
+
+@both
+@pytest.mark.parametrize("fault", [None, "hang", "gil"])
+def test_the_caller_is_killed(kind, fault, no_leaks):
+    rest = """
+env.act([0] * env.num)
+if os.fork() == 0:  # a fork that outlives the caller must not keep the workers alive
+    os.close(1), os.close(2)
+    time.sleep(1000)
+print(flush=True)
+time.sleep(1000)"""
+    code = script(kind, rest, fault=fault, when=fault and "step", child="spawn")
+    with start_script(code) as caller:
+        caller.stdout.readline()
+        assert not fault or eventually(Path("suffering").exists)
+        caller.kill()
+
+        def left():
+            return [one for one in no_leaks.processes() if one.cmdline()[-1:] != ["script.py"]]
+
+        with within(5):
+            assert eventually(lambda: not left())
+        for fork in no_leaks.processes():
+            fork.kill()
+        assert caller.stderr.read() == ""
+    assert count_closed() == (size(kind) if fault != "gil" else size(kind) // 3)
+
+
+@needs("vizdoom")
+def test_a_killed_caller_leaves_nothing_of_vizdoom(no_leaks):
+    code = f"""{PRELUDE}
+env = gym3lite.vectorize_gym(2, env_kwargs=dict(id="vizdoom.gymnasium_wrapper:VizdoomBasic-v1"))
+print(flush=True)
+time.sleep(1000)"""
+    with start_script(code) as caller:
+        caller.stdout.readline()
+        games = [one for one in no_leaks.processes() if one.name() == "vizdoom"]
+        segments = {one.path for game in games for one in game.memory_maps() if "/shm/" in one.path}
+        caller.kill()
+    assert len(games) == 2
+    assert eventually(lambda: not no_leaks.processes())
+    assert segments
+    assert not any(map(os.path.exists, segments))
+
+
+INTERRUPTED_LOOP = """
+armed, caught, steps, total = False, 0, 0, 0
+
+def on_interrupt(*_):
+    global armed
+    if armed:  # one interrupt per attempt, so that this script's own accounts stay whole
+        armed = False
+        raise KeyboardInterrupt
+
+signal.signal(signal.SIGINT, on_interrupt)
+print(flush=True)
+rng = np.random.default_rng(0)
+while caught < 2500:
+    value, returned, extra = int(rng.integers(1, 10)), False, rng.integers(4)
+    try:
+        armed = True
+        env.act(np.full(env.num, value))
+        returned = True
+        env.observe()
+        if extra == 0:
+            env.get_info()
+        elif extra == 1:
+            echoed = env.callmethod("add", [bytes(9000)] * env.num, [bytes([value])] * env.num)
+            assert echoed == [bytes(9000) + bytes([value])] * env.num
+        armed = False
+    except KeyboardInterrupt:
+        caught += 1
+        if returned and rng.integers(2):  # go straight on, with the step still in flight
+            steps, total = steps + 1, total + value
+            continue
+    (now,) = {info.get("steps", 0) for info in env.get_info()}
+    assert now == steps + 1 or (now == steps and not returned), (now, steps)
+    steps, total = now, total + value * (now - steps)
+    assert env.observe()[1][:, 1].tolist() == [total] * env.num
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+print("consistent")
+"""
+PORTABLE = "gym3lite._engine.system.ORDERED_MEMORY = False; del os.memfd_create\n"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        "env = gym3lite.SubprocEnv(envs.Counter)",
+        "env = gym3lite.vectorize_gym(5, envs.Counter, num_workers=3)",
+        "env = gym3lite.vectorize_gym(5, envs.Counter, num_workers=2, max_restarts=1)",
+        "env = gym3lite.vectorize_gym(5, envs.Counter, use_subproc=False)",
+        "env = gym3lite.ConcatEnv([gym3lite.SubprocEnv(envs.Counter) for _ in range(2)])",
+        PORTABLE + "env = gym3lite.vectorize_gym(5, envs.Counter, num_workers=2)",
+    ],
+    ids=["SubprocEnv", "workers", "restartable", "in process", "ConcatEnv", "portable"],
+)
+def test_thousands_of_interrupts(build):
+    rng = random.Random(0)
+    with start_script(PRELUDE + build + INTERRUPTED_LOOP, start_new_session=True) as caller:
+        try:
+            caller.stdout.readline()
+            while caller.poll() is None:
+                time.sleep(rng.uniform(0, 0.0006))
+                rng.choice([os.kill, os.killpg])(caller.pid, signal.SIGINT)
+            assert caller.communicate() == ("consistent\n", "")
+        finally:
+            caller.kill()
+
+
+def test_an_interrupt_at_every_line():
+    """Random signals rarely hit the narrowest windows, so raise at each line in turn."""
+
+    def interrupt_at(target):
+        lines = iter(range(10**6))
+
+        def trace(frame, event, arg):
+            # Python checks for no signal between a `with` block's last line and its exit.
+            source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
+            ours = "gym3lite" in frame.f_code.co_filename and not source.startswith("with ")
+            if event == "line" and ours and next(lines) == target:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    with vectorize_gym(4, Counter, num_workers=2) as env:
+        steps, outcomes = 0, set()
+        for target in range(600):
+            try:
+                sys.settrace(interrupt_at(target))
+                env.act([1] * 4)
+                env.observe()
+                env.get_info()
+                env.callmethod("add", ["x" * 9000] * 4, ["y"] * 4)
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            (now,) = set(env.observe()[1][:, 1])
+            outcomes.add(now - steps)
+            steps = now
+            assert [info.get("steps", 0) for info in env.get_info()] == [steps] * 4
+        assert outcomes == {0, 1}
+
+
+def test_an_interrupt_during_the_constructor_leaves_nothing(no_leaks):
+    code = script("vectorize_gym", "", fault="hang", when="build")
+    with start_script(code, stderr=subprocess.DEVNULL) as caller:
+        assert eventually(Path("suffering").exists, 30)
+        caller.send_signal(signal.SIGINT)
+        assert caller.wait(20) == -signal.SIGINT
+    assert count_closed() == 2
+
+
+@pytest.fixture(params=["SubprocEnv", "vectorize_gym"])
+def make(request):
+    return lambda: (
+        SubprocEnv(Counter) if request.param == "SubprocEnv" else vectorize_gym(3, Counter)
+    )
+
+
+def test_the_creating_thread_ends(make):
+    made = []
+    thread = threading.Thread(target=lambda: made.append(make()))
+    thread.start()
+    thread.join()
+    time.sleep(0.3)
+    with made[0] as env:
+        env.act([2] * env.num)
+        assert (env.observe()[0] == 2).all()
+
+
+def test_two_threads_at_once(make):
+    def hammer():
+        for _ in range(500):
+            env.act(np.ones(env.num, int))
+            assert len(set(env.observe()[1][:, 1])) == 1
+            assert len({info["steps"] for info in env.get_info()}) == 1
+
+    with make() as env, ThreadPoolExecutor(3) as pool:
+        for future in [pool.submit(hammer) for _ in range(3)]:
+            future.result()
+        assert env.observe()[1][:, 1].tolist() == [1500] * env.num
+
+
+@both
+def test_a_fork_is_refused_and_its_exit_is_harmless(kind):
+    rest = """
+if os.fork() == 0:
+    try:
+        env.act([9] * env.num)
+    except RuntimeError as error:
+        print(error)
+    env.close()
+    sys.exit()
+os.wait()
+env.act([1] * env.num)
+print(set(env.observe()[1][:, 1].tolist()), envs.count_closed())"""
+    out, err = run_script(script(kind, rest))
+    assert (out.splitlines()[1:], err) == (["{1.0} 0"], "")
+    assert "cannot be used from a fork" in out
+
+
+@needs("torch")
+def test_a_data_loader_comes_and_goes(make):
+    from torch.utils.data import DataLoader
+
+    with make() as env:
+        env.act([1] * env.num)
+        assert sum(DataLoader(range(5), num_workers=2, multiprocessing_context="fork")) == 10
+        env.act([2] * env.num)
+        assert (env.observe()[1][:, 1] == 3).all()
+
+
+def test_a_caller_that_lets_sigpipe_kill_it():
+    rest = """
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+os.kill(env.callmethod("pid")[0], signal.SIGKILL)
+try:
+    while True:
+        env.act([0])
+except gym3lite.SubprocError as error:
+    print(error.exitcode)"""
+    assert run_script(script("SubprocEnv", rest))[0] == "-9\n"
+
+
+def test_import_and_run_without_the_posix_parts_of_python():
+    code = """
+        import os, select, signal, sys, subprocess, gymnasium, numpy, cloudpickle, tqdm
+        for module, names in (
+            (os, "fork register_at_fork killpg memfd_create pread pwrite sched_getaffinity "
+                 "sched_setaffinity sched_yield setpgid sysconf"),
+            (select, "poll POLLIN POLLHUP"),
+            (signal, "SIGKILL SIGURG SIGTTOU pthread_sigmask"),
+        ):
+            for name in names.split():
+                delattr(module, name)
+        sys.modules["resource"] = sys.modules["fcntl"] = None
+        import gym3lite
+        sys.platform = "win32"
+        with gym3lite.vectorize_gym(2, env_kwargs={"id": "CartPole-v1"}, use_subproc=False) as env:
+            env.act([0, 1])
+            print(env.observe()[0])
+    """
+    assert run_script(code)[0] == "[1. 1.]\n"

@@ -1,0 +1,133 @@
+import os
+import random
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from envs import Counter, Echo, Faulty
+from gymnasium import spaces
+from helpers import actions, assert_same, eventually, is_running, play
+
+import gym3lite
+from gym3lite import SubprocEnv, SubprocError, vectorize_gym
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: not is_running(pid))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("segfault", "SIGSEGV"), ("sys.exit", "exit code 3"), ("gil", "timed out")]
+)
+def test_a_lost_worker_is_replaced(fault, cause, caplog):
+    kwargs = [{"length": 99}] * 3 + [{"fault": fault, "when": "step", "at_step": 3, "length": 99}]
+    options = {"seed": 0, "num_workers": 2}
+    with vectorize_gym(4, Faulty, kwargs, max_restarts=1, timeout=1.5, **options) as env:
+        plan = actions(env, 6)
+        shown = play(env, plan[:5])
+        with pytest.raises(SubprocError, match=cause):  # the one restart is spent
+            play(env, plan[5:])
+    with vectorize_gym(4, Counter, {"length": 99}, **options) as env:
+        undisturbed = play(env, plan[:5])
+    for found, expected in zip(shown, undisturbed, strict=True):
+        assert_same([part[:2] for part in found], [part[:2] for part in expected])
+    rew, ob, first, infos = shown[3]
+    assert (first.tolist(), rew[2:].tolist()) == ([False, False, True, True], [0, 0])
+    for index in 2, 3:  # env 2 had already written its third step when env 3 failed
+        assert_same(infos[index]["final_ob"], shown[2][1][index])
+        assert (infos[index]["terminated"], infos[index]["truncated"]) == (False, True)
+        assert cause in infos[index]["restarted"]
+    assert ob[2:, 0].tolist() == [0, 0]
+    assert len({*ob[2:, 2], *shown[0][1][:, 2]}) == 6
+    assert shown[5][1][2:, 0].tolist() == [2, 2]
+    assert [cause in record.message for record in caplog.records] == [True]
+
+
+def seeded_counters():
+    return gym3lite.ConcatEnv([gym3lite.FromGymEnv(Counter(), seed=seed) for seed in (0, 1)])
+
+
+MAKERS = {
+    "vectorize_gym": lambda **options: vectorize_gym(2, Counter, seed=0, num_workers=1, **options),
+    "SubprocEnv": lambda **options: SubprocEnv(seeded_counters, **options),
+}
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_death_while_idle_shows_at_the_next_step_and_reproduces(kind):
+    runs = []
+    for _ in range(2):
+        with MAKERS[kind](max_restarts=2, copy=False) as env:
+            starts = [env.observe()[1][:, 2].tolist()]
+            for _ in range(2):
+                env.act([1, 2])
+                last, infos = env.observe()[1].copy(), env.get_info()
+                kill(env.callmethod("pid")[0])
+                assert env.callmethod("add", [1, 2]) == [1, 2]
+                assert_same(env.observe()[1], last)
+                assert_same(env.get_info(), infos)
+                env.act([1, 2])
+                assert env.observe()[2].all()
+                assert_same([info["final_ob"] for info in env.get_info()], list(last))
+                starts.append(env.observe()[1][:, 2].tolist())
+        runs.append(starts)
+    assert runs[0] == runs[1]
+    assert len(set(np.ravel(runs[0]))) == 6
+
+
+def test_exceptions_still_raise():
+    with SubprocEnv(Faulty, {"fault": "raise", "when": "step"}, max_restarts=5) as env:
+        env.act([0])
+        with pytest.raises(SubprocError, match="KeyError"):
+            env.observe()
+
+
+def test_a_method_that_always_crashes_does_not_spend_every_restart():
+    with SubprocEnv(Faulty, max_restarts=3) as env:
+        with pytest.raises(SubprocError, match=r"'suffer'.*SIGKILL"):
+            env.callmethod("suffer", ["sigkill"])
+        env.act([0])
+        assert env.get_info()[0]["truncated"]
+
+
+def test_opaque_observations_survive():
+    class Mortal(Echo):
+        pid = Counter.pid
+
+    with vectorize_gym(1, Mortal, {"space": spaces.Text(9)}, max_restarts=1) as env:
+        env.act(["last"])
+        kill(env.callmethod("pid")[0])
+        env.act(["unheard"])
+        assert env.get_info()[0]["final_ob"] == "last"
+
+
+@pytest.mark.timeout(300)
+def test_a_hundred_random_kills():
+    rng, kwargs = random.Random(0), {"length": 10**9, "pause": 0.0005}
+    with vectorize_gym(4, Counter, kwargs, seed=0, num_workers=2, max_restarts=100) as env:
+        previous, restarts = env.observe()[1], 0
+        for _ in range(100):
+            pid = rng.choice(env.callmethod("pid"))
+            killer = threading.Timer(rng.uniform(0, 0.01), os.kill, (pid, signal.SIGKILL))
+            killer.start()
+            first = np.zeros(4, bool)
+            while not first.any():
+                ac = [rng.randrange(10) for _ in range(4)]
+                env.act(ac)
+                time.sleep(rng.choice([0, 0.002]))
+                (_, ob, first), infos = env.observe(), env.get_info()
+                for index in range(4):
+                    if first[index]:
+                        assert_same(infos[index]["final_ob"], previous[index])
+                        assert not ob[index, :2].any()
+                    else:
+                        assert_same(ob[index], previous[index] + [1, ac[index], 0])
+                previous = ob
+            killer.join()
+            restarts += first.sum()
+        assert restarts == 200

@@ -1,0 +1,138 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+from envs import Counter, Faulty, make_dm, make_retro
+from helpers import CARTPOLE, assert_same, case, row
+
+import gym3lite
+from gym3lite import BatchSimulator, SubprocError, types_np
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+@pytest.fixture(params=["workers", "in process", "of an Env"])
+def sim(request):
+    options = {"use_subproc": False} if request.param == "in process" else {"num_workers": 3}
+    env_fn = (lambda: gym3lite.FromGymEnv(Counter())) if request.param == "of an Env" else Counter
+    with BatchSimulator(env_fn, **options) as simulator:
+        simulator.reset(seed=0)
+        yield simulator
+
+
+def check_order_repeats_and_endings(sim):
+    actions = np.arange(100) % 10
+    one = sim.step_batch(actions)
+    assert one.ob[:, 1].tolist() == actions.tolist()
+    repeats = np.arange(100) % 6 + 1
+    two = sim.step_batch(actions, one.states, repeats)
+    taken = np.minimum(repeats, 4)
+    assert_same(two.rew, np.float64(actions * taken))
+    assert two.ob[:, 0].tolist() == (1 + taken).tolist()
+    assert_same(two.terminated, (taken == 4) & (actions % 2 == 0))
+    assert_same(two.truncated, (taken == 4) & (actions % 2 == 1))
+    assert [info["steps"] for info in two.infos] == (1 + taken).tolist()
+    over = sim.step_batch([9], [two.states[4]])
+    assert (over.rew[0], over.terminated[0]) == (0, True)
+    assert_same(over.ob[0], two.ob[4])
+
+
+def test_order_repeats_and_endings(sim):
+    check_order_repeats_and_endings(sim)
+    assert sim.step_batch([]).ob.shape == (0, 3)
+
+
+def test_the_current_state_is_the_same_for_all_workers(sim):
+    start, ob = sim.reset(seed=3)
+    assert_same(ob, Counter().reset(seed=3)[0])
+    state, ob, rew, terminated, truncated, info = sim.step(4, n_repeat_action=2)
+    assert (ob[1], rew, terminated, truncated, info["steps"]) == (8, 8, False, False, 2)
+    assert sim.get_state() == state
+    assert sim.step_batch([1] * 30).ob[:, 1].tolist() == [9] * 30
+    sim.set_state(start)
+    assert sim.step_batch([1] * 30).ob[:, 1].tolist() == [1] * 30
+    alone = Counter()
+    alone.reset(seed=3)
+    assert_same(sim.reset()[1], alone.reset()[0])
+
+
+def test_futures(sim):
+    actions = np.array([1, 2])
+    first = sim.step_batch(actions, blocking=False)
+    actions[:] = 0
+    sim.step(5)
+    second, bad = sim.step_batch([3], blocking=False), sim.step_batch([0], [b"?"], blocking=False)
+    assert (first.result().ob[:, 1].tolist(), second.result().ob[0, 1]) == ([1, 2], 8)
+    assert isinstance(bad.exception(), ValueError)
+
+
+def test_rollout(sim):
+    late = sim.step_batch([0], n_repeat_action=3).states[0]
+    result = sim.rollout([[1, 2, 3], [4, 5, 6]], [sim.get_state(), late])
+    assert_same(result.rew, np.float64([[1, 2, 3], [4, 5, 0]]))
+    assert (result.lengths.tolist(), result.truncated.tolist()) == ([3, 2], [False, True])
+    assert result.ob[:, :2].tolist() == [[3, 6], [5, 9]]
+    assert sim.step_batch([1], result.states[:1]).ob[0, 1] == 7
+
+
+def test_mistakes_name_the_index(sim):
+    good = sim.get_state()
+    for call, complaint in [
+        (
+            lambda: sim.step_batch([0] * 40, [good] * 31 + [good[:-1]] + [good] * 8),
+            "state 31: .*corrupt",
+        ),
+        (lambda: sim.step_batch([0, 0], [good, None]), "state 1 must be bytes"),
+        (lambda: sim.step_batch([0, 0], [good]), "index 1 has no state"),
+        (lambda: sim.step_batch([0, 0], good), "list of 2"),
+        (lambda: sim.step_batch([0, 0], None, [1, 0]), "index 1"),
+        (lambda: sim.step_batch([0, 10]), r"at \[1\]"),
+        (lambda: sim.step_batch(0), "batch axis"),
+        (lambda: sim.rollout([0, 1]), "time axes"),
+        (lambda: sim.set_state(b"junk"), "not a gym3lite state"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=complaint):
+            call()
+        assert sim.step_batch([1, 2]).rew.tolist() == [1, 2]
+
+
+def test_an_env_that_raises_leaves_the_simulator_usable():
+    with BatchSimulator(Faulty, {"fault": "raise", "when": "step", "at_step": 2}) as sim:
+        with pytest.raises(SubprocError, match="at index 1: KeyError"):
+            sim.step_batch([0, 0], n_repeat_action=[1, 2])
+        assert sim.step_batch([1, 2]).rew.tolist() == [1, 2]
+
+
+def test_a_restart_repeats_the_lost_work(no_leaks):
+    with BatchSimulator(Counter, num_workers=2, max_restarts=1) as sim:
+        sim.reset(seed=0)
+        worker = next(one for one in no_leaks.processes() if one.ppid() == os.getpid())
+        worker.send_signal(signal.SIGKILL)
+        check_order_repeats_and_endings(sim)
+
+
+def test_an_env_that_cannot_be_saved_is_refused():
+    with pytest.raises(gym3lite.NotSupportedError):
+        BatchSimulator(gym3lite.testing.TimingEnv)
+
+
+@pytest.mark.parametrize(
+    ("env_fn", "kwargs"),
+    [
+        case(None, CARTPOLE, name="CartPole"),
+        case(make_dm, {"domain": "finger", "task": "spin"}, modules=["dm_control"], name="finger"),
+        case(make_retro, None, modules=["stable_retro"], name="Retro"),
+    ],
+)
+def test_plans_from_a_live_env_come_true(env_fn, kwargs):
+    with gym3lite.vectorize_gym(1, env_fn, kwargs) as env, BatchSimulator(env_fn, kwargs) as sim:
+        plans = types_np.sample(sim.ac_space, (4, 6), np.random.default_rng(0))
+        start = env.get_state()
+        result = sim.rollout(plans, start * 4)
+        for index, plan in enumerate(plans):
+            env.set_state(start)
+            for ac, rew in zip(plan, result.rew[index], strict=True):
+                env.act(ac[None])
+                assert env.observe()[0][0] == np.float32(rew)
+            assert_same(row(env.observe()[1], 0), row(result.ob, index))

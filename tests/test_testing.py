@@ -1,0 +1,45 @@
+"""The envs in `testing` behave as gym3's do."""
+
+import numpy as np
+import pytest
+from helpers import actions, assert_same, needs, play
+
+import gym3lite
+from gym3lite import testing, types
+
+
+def two_leaves(module):
+    return module.DictType(b=module.discrete_scalar(3), a=module.TensorType(module.Real(), ()))
+
+
+@needs("gym3")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda gym3: gym3.testing.IdentityEnv(),
+        lambda gym3: gym3.testing.IdentityEnv(two_leaves(gym3.types), 4, delay_steps=2, seed=5),
+        lambda gym3: gym3.testing.TimingEnv(num=2, episode_len=3),
+        lambda gym3: gym3.testing.FixedSequenceEnv(n_actions=2, episode_len=4, num=3),
+    ],
+)
+def test_same_as_gym3(make):
+    import gym3
+
+    ours, theirs = make(gym3lite), gym3lite.FromGym3Env(make(gym3))
+    assert (ours.ob_space, ours.ac_space) == (theirs.ob_space, theirs.ac_space)
+    plan = actions(ours, 20)
+    found, expected = play(ours, plan), play(theirs, plan)
+    assert_same(found[0][1:], expected[0][1:])  # gym3's FixedSequenceEnv may start with a reward
+    assert_same(found[1:], expected[1:])
+
+
+def test_identity_env_scores_a_real_vector():
+    env = testing.IdentityEnv(types.TensorType(types.Real(), (2,)))
+    env.act(env.observe()[1] + 2)
+    assert env.observe()[0] == pytest.approx([-4])
+
+
+@pytest.mark.parametrize("ac", [[0], np.int32([0]), np.array([2]), np.array([[0]])])
+def test_assert_spaces_wrapper_is_strict(ac):
+    with pytest.raises(AssertionError, match="ac"):
+        testing.AssertSpacesWrapper(testing.IdentityEnv()).act(ac)

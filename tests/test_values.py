@@ -1,0 +1,199 @@
+"""Bad values are refused by name, and sloppy ones work, on every transport."""
+
+import gymnasium
+import numpy as np
+import pytest
+from envs import Echo, Scripted
+from gymnasium import spaces
+from helpers import assert_same, needs
+
+import gym3lite
+from gym3lite import SubprocEnv, SubprocError, vectorize_gym
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+SPACE = spaces.Dict(
+    move=spaces.Box(-1, 1, (2,)),
+    keys=spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiDiscrete([2, 300])]),
+)
+
+
+@pytest.fixture(params=["SubprocEnv", "workers", "in process", "ConcatEnv"])
+def echo(request):
+    def two():
+        return gym3lite.ConcatEnv([gym3lite.FromGymEnv(Echo(SPACE)) for _ in range(2)])
+
+    makers = {
+        "SubprocEnv": lambda: SubprocEnv(two),
+        "workers": lambda: vectorize_gym(2, Echo, {"space": SPACE}),
+        "in process": lambda: vectorize_gym(2, Echo, {"space": SPACE}, use_subproc=False),
+        "ConcatEnv": two,
+    }
+    with makers[request.param]() as env:
+        yield env
+
+
+def action(move=((0.5, 9), (0, -1)), pick=(1, 3), many=((1, 299), (0, 0))):
+    return {"move": move, "keys": (pick, many)}
+
+
+EXPECTED = action(np.float32([[0.5, 9], [0, -1]]), np.array([1, 3]), np.array([[1, 299], [0, 0]]))
+
+
+def assert_arrived(env):
+    for index, info in enumerate(env.get_info()):
+        assert_same(info["action"], gym3lite.types.multimap(lambda x, i=index: x[i], EXPECTED))
+
+
+def test_bad_actions_move_nothing(echo):
+    before = echo.observe()
+    for ac, complaint in [
+        (action(pick=[1]), r"ac\['keys'\]\[0\] has shape \(1,\), expected \(2,\)"),
+        (action(pick=1), r"has shape \(\), expected"),
+        (action(pick=[[1], [1]]), r"has shape \(2, 1\)"),
+        (action(move=[0, 0]), r"ac\['move'\] has shape"),
+        (action(move=[[0, 0], [0]]), r"ac\['move'\] is not an array"),
+        (action(move=[[0, 1e300], [0, 0]]), r"ac\['move'\] has 1e\+300"),
+        (action(move=np.ones((2, 2), complex)), "complex"),
+        (action(pick=[1, 2.7]), r"\[0\] has 2.7"),
+        (action(pick=[1, np.nan]), r"\[0\] has nan"),
+        (action(pick=[1, 0]), r"has 0 at \[1\], outside 1 to 3"),
+        (action(pick=np.array([4, 1])), r"has 4 at \[0\]"),
+        (action(pick=np.uint64([1, 2**64 - 1])), "cannot hold"),
+        (action(pick=[1, 2**70]), "is not an array"),
+        (action(pick=["1", "2"]), "is not an array"),
+        (action(pick=[1, None]), "is not an array"),
+        (action(many=[[2, 0], [0, 0]]), r"\[1\] has 2 at \[0, 0\], outside 0 to 1"),
+        ({"move": EXPECTED["move"]}, "needs keys"),
+        ({**EXPECTED, "extra": 1}, "extra"),
+        ({**EXPECTED, "keys": ([1, 1],)}, "tuple of 2"),
+        (None, "needs keys"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            echo.act(ac)
+    assert_same(echo.observe(), before)
+    echo.act(EXPECTED)
+    assert_same(echo.observe()[1], EXPECTED)
+
+
+def test_sloppy_actions_work(echo):
+    for ac in [
+        action(),
+        action(pick=np.uint8([1, 3]), move=np.float64(EXPECTED["move"])),
+        action(pick=[1.0, 3.0], many=np.float32([[1, 299], [0, 0]])),
+        action(pick=np.array([1, 0, 3])[::2], move=np.asfortranarray(EXPECTED["move"])),
+        action(pick=np.array([1, 3], ">i4"), many=np.array([[1, 299], [0, 0]], object)),
+    ]:
+        echo.act(ac)
+        assert_arrived(echo)
+    mine = gym3lite.types.multimap(np.copy, EXPECTED)
+    echo.act(mine)
+    gym3lite.types.multimap(lambda leaf: leaf.fill(1), mine)
+    assert_arrived(echo)
+
+
+@needs("torch")
+def test_torch_actions_work(echo):
+    import torch
+
+    move = torch.tensor(EXPECTED["move"], requires_grad=True)
+    for real in move, move.double(), move.bfloat16():
+        echo.act(action(move=real, pick=torch.tensor([1, 3], dtype=torch.int16)))
+        assert_arrived(echo)
+
+
+def test_an_env_may_keep_its_action():
+    class Keeper(Echo):
+        previous = np.zeros(2)
+
+        def step(self, action):
+            shown, self.previous = self.previous, action
+            return super().step(shown)
+
+    with vectorize_gym(1, Keeper, {"space": SPACE["move"]}) as env:
+        env.act([[1, 2]])
+        env.act([[3, 4]])
+        assert env.get_info()[0]["action"].tolist() == [1, 2]
+
+
+BYTES, REALS = spaces.Box(0, 255, (2,), np.uint8), spaces.Box(-1, 1, (2,))
+TRANSPORTS = {
+    "SubprocEnv": lambda kwargs: SubprocEnv(Scripted, kwargs),
+    "workers": lambda kwargs: vectorize_gym(1, Scripted, kwargs),
+    "in process": lambda kwargs: vectorize_gym(1, Scripted, kwargs, use_subproc=False),
+}
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize(
+    ("space", "result", "complaint"),
+    [
+        (REALS, {"ob": np.zeros(1, "f")}, r"ob has shape \(1,\), expected \(2,\)"),
+        (spaces.Dict(a=REALS), {"ob": {"a": 0.0}, "done": True}, r"ob\['a'\] has shape \(\)"),
+        (spaces.Dict(a=REALS), {"ob": {}}, r"ob needs keys \['a'\]"),
+        (BYTES, {"ob": np.array([1, 256])}, "ob has 256, which uint8 cannot hold"),
+        (BYTES, {"ob": [0.5, 1]}, "ob has 0.5"),
+        (REALS, {"ob": [1e40, 0]}, "float32 cannot hold"),
+        (REALS, {"rew": np.ones(2)}, "reward must be one number"),
+        (REALS, {"rew": None}, "reward must be one number"),
+    ],
+)
+def test_bad_results_name_env_and_leaf(transport, space, result, complaint):
+    kind = ValueError if transport == "in process" else SubprocError
+    with TRANSPORTS[transport]({"space": space, "result": result.copy}) as env:
+        with pytest.raises(kind, match=f"^env 0.*{complaint}"):
+            env.act([0])
+            env.observe()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_sloppy_results_work(transport):
+    space = spaces.Dict(real=REALS, pair=spaces.Tuple([spaces.Discrete(2), spaces.Discrete(2)]))
+    results = iter(
+        [
+            {"ob": {"real": np.float64([0.1, 5]), "pair": [True, 0.0]}, "rew": np.float16(2)},
+            {"ob": {"real": [0.1, 5], "pair": np.array([1, 0]), "more": 0}, "rew": np.array([2])},
+            {"ob": {"real": (0.1, 5), "pair": (1, 0)}, "rew": np.int8(2), "info": None},
+            {"ob": {"real": (0.1, 5), "pair": (1, 0)}, "rew": np.array(2.0), "done": np.True_},
+        ]
+    )
+    expected = {"real": np.float32([0.1, 5]), "pair": (np.int64(1), np.int64(0))}
+    with TRANSPORTS[transport]({"space": space, "result": lambda: next(results)}) as env:
+        for _ in range(4):
+            env.act([0])
+            (rew,), ob, _ = env.observe()
+            (info,) = env.get_info()
+            assert rew == 2
+            assert_same(
+                info.get("final_ob") or gym3lite.types.multimap(lambda x: x[0], ob), expected
+            )
+        assert info["terminated"] is True
+
+
+def test_info_values_keep_their_types():
+    frozen = np.arange(3)
+    frozen.flags.writeable = False
+    info = {
+        "scalars": [np.float64(0.1), np.int64(-3), np.float32(2), np.True_, 1, None],
+        "arrays": [frozen, np.eye(2).T, np.zeros((0, 2)), np.array(1.5), np.array([1], ">i2")],
+        "others": [np.array(["a"]), np.ma.array([1]), np.array([None]), np.zeros(9999)],
+    }
+    with SubprocEnv(Scripted, {"result": lambda: {"info": info}}) as env:
+        env.act([0])
+        (found,) = env.get_info()
+    for key, values in info.items():
+        assert list(map(type, found[key])) == list(map(type, values))
+        assert all(map(np.array_equal, found[key], values))
+
+
+def test_envs_that_share_an_info_dict():
+    class Sharing(gymnasium.Wrapper):
+        shared = {}  # noqa: RUF012
+
+        def step(self, action):
+            self.shared["action"] = action
+            return *super().step(action)[:4], self.shared
+
+    with vectorize_gym(2, lambda: Sharing(Scripted()), num_workers=1) as env:
+        env.act([0, 1])
+        assert env.get_info() == [{"action": 0}, {"action": 1}]

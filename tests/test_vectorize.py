@@ -1,0 +1,210 @@
+"""Building batches: arguments, and the kinds of program that may do it."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from envs import Counter, Scripted, Tally
+from helpers import CARTPOLE, assert_same, needs, python_environment, run_script
+
+import gym3lite
+from gym3lite import SubprocEnv, vectorize_gym
+from gym3lite._engine import system
+
+
+def test_three_acts_are_all_applied():
+    with SubprocEnv(Tally, {"num": 2}) as env:
+        for value in 1, 2, 4:
+            env.act(np.array([value, 2 * value]))
+        assert env.get_info() == [{"steps": 3}] * 2
+        assert env.observe()[1].tolist() == [7, 14]
+
+
+def test_a_closure_and_methods_that_pass_straight_through():
+    size = 3
+    with SubprocEnv(lambda: Tally(size)) as env:
+        assert env.callmethod("square", 2) == 4
+        env.callmethod("set_total", [5, 6, 7])
+        assert env.observe()[1].tolist() == [5, 6, 7]
+
+
+def test_callmethod_reaches_under_gymnasium_wrappers():
+    wrapped = gymnasium.wrappers.TimeLimit(gymnasium.Wrapper(gymnasium.Wrapper(Counter())), 9)
+    assert gym3lite.FromGymEnv(wrapped).callmethod("add", [1], other=[2]) == [3]
+
+
+def test_callmethod_refuses_to_step_behind_the_batch():
+    with pytest.raises(ValueError, match=r"use act\(\) or reset\(\)"):
+        gym3lite.FromGymEnv(Counter()).callmethod("reset")
+
+
+def test_lists_of_functions_kwargs_and_seeds():
+    kwargs = [{"length": 1}, {"length": 2}]
+    with vectorize_gym(2, [Counter, Counter], kwargs, seed=[9, 4]) as env:
+        assert_same(env.observe()[1], np.stack([Counter().reset(seed=s)[0] for s in (9, 4)]))
+        env.act([0, 0])
+        assert env.observe()[2].tolist() == [True, False]
+
+
+def test_envs_in_one_worker_share_nothing_through_their_recipe():
+    drawn = []
+
+    def make():
+        drawn.append(1)
+        return Counter(length=len(drawn))
+
+    with vectorize_gym(3, make, num_workers=1) as env:
+        env.act([0] * 3)
+        assert env.observe()[2].all()
+
+
+@pytest.mark.parametrize("use_subproc", [False, True])
+def test_views_are_read_only_and_outlive_the_env(use_subproc):
+    with vectorize_gym(2, Counter, use_subproc=use_subproc, copy=False) as env:
+        env.act([3, 4])
+        shown = env.observe()
+    del env
+    assert not any(array.flags.writeable for array in shown)
+    assert shown[1][:, 1].tolist() == [3, 4]
+
+
+def test_frames_from_the_first_observation_on():
+    with vectorize_gym(1, Counter, {"length": 2}, render_mode="rgb_array") as env:
+        brightness = [env.get_info()[0]["rgb"][0, 0, 0]]
+        for _ in range(2):
+            env.act([0])
+            brightness.append(env.get_info()[0]["rgb"][0, 0, 0])
+        assert brightness == [0, 20, 40]
+        assert not env.get_info()[0]["reset_info"]["rgb"].any()
+
+
+def test_default_worker_count():
+    with vectorize_gym(64, Counter) as env:
+        assert len(set(env.callmethod("pid")) - {os.getpid()}) == min(64, system.usable_cores())
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "cores"),
+    [
+        ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, 2),
+        (
+            "1:cpu,cpuacct:/",
+            {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"},
+            3,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_cgroup_quota_limits_the_cores(line, files, cores, tmp_path, monkeypatch):
+    for name, text in {**files, "self/cgroup": line}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text + "\n")
+    monkeypatch.setattr(system, "_PROC", tmp_path)
+    monkeypatch.setattr(system, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "allowed_cores", lambda: list(range(8)))
+    assert system.usable_cores() == cores
+
+
+def test_workers_cap_threads_unless_told_otherwise_and_are_not_pinned(monkeypatch):
+    def settings():
+        return os.environ["OMP_NUM_THREADS"], os.sched_getaffinity(0)
+
+    for name in system._THREAD_LIMITS:
+        monkeypatch.delenv(name, raising=False)
+    for expected in "1", "3":
+        with vectorize_gym(2, Scripted) as env:
+            assert (
+                env.callmethod("run", [settings] * 2) == [(expected, os.sched_getaffinity(0))] * 2
+            )
+        assert os.environ.get("OMP_NUM_THREADS", "1") == expected
+        monkeypatch.setenv("OMP_NUM_THREADS", "3")
+
+
+def test_an_env_may_start_processes(no_leaks):
+    def fan_out():
+        with multiprocessing.get_context("fork").Pool(2) as pool, SubprocEnv(Tally) as inner:
+            return pool.map(abs, [-1, -2]), inner.callmethod("square", 3)
+
+    with vectorize_gym(1, Scripted) as env:
+        assert env.callmethod("run", [fan_out]) == [([1, 2], 9)]
+
+
+MAIN = """
+import gymnasium, gym3lite
+
+class Note:
+    pass
+
+class Mine(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(5)
+    def reset(self, seed=None, options=None):
+        return 0, {}
+    def step(self, action):
+        return action, 0, False, False, {"note": Note()}
+
+gymnasium.register("Mine-v0", Mine)
+for arguments in (None, {"id": "Mine-v0"}), (Mine,), (lambda: gymnasium.make("Mine-v0"),):
+    with gym3lite.vectorize_gym(2, *arguments) as env:
+        env.act([3, 4])
+        print(env.observe()[1], isinstance(env.get_info()[0]["note"], Note))
+"""
+
+
+def test_a_script_with_no_main_guard_and_its_own_env():
+    assert run_script(MAIN) == ("[3 4] True\n" * 3, "")
+
+
+def test_python_dash_c():
+    out = subprocess.check_output([sys.executable, "-c", MAIN], env=python_environment(), text=True)
+    assert out == "[3 4] True\n" * 3
+
+
+@needs("mpi4py")
+def test_under_mpiexec():
+    code = """
+        from mpi4py import MPI
+        import envs, gym3lite
+
+        def make():
+            from mpi4py import MPI
+            return envs.Counter(length=MPI.COMM_WORLD.size)
+
+        with gym3lite.vectorize_gym(2, make) as env:
+            env.act([1, 1])
+            alone = MPI.COMM_WORLD.gather(env.observe()[2].tolist())
+        if alone:
+            print(alone)
+    """
+    mpiexec = str(Path(sysconfig.get_path("scripts"), "mpiexec"))
+    out, _ = run_script(
+        code, prefix=[mpiexec, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "2"]
+    )
+    assert out == "[[True, True], [True, True]]\n"
+
+
+def test_importing_loads_no_optional_package():
+    code = """
+        import sys
+        from gym3lite import *
+        optional = "torch stable_baselines3 ray pygame imageio mujoco ale_py lz4 dm_env gym"
+        print(sorted(sys.modules.keys() & optional.split()))
+    """
+    assert run_script(code)[0] == "[]\n"
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ImportError, match=r"gym3lite\[ray\]"):
+        vectorize_gym(2, env_kwargs=CARTPOLE, backend="ray")
+
+
+def test_call_func():
+    assert gym3lite.call_func("envs:Tally", num=2).num == 2
+    with pytest.raises(ValueError, match="module:function"):
+        gym3lite.call_func("envs.Tally")

@@ -1,0 +1,87 @@
+import threading
+
+import numpy as np
+import pytest
+from envs import Counter, Echo, Faulty, Tally
+from gymnasium import spaces
+from helpers import assert_same, needs, play
+
+import gym3lite
+from gym3lite import FromGymEnv, testing, vectorize_gym
+
+
+def test_asynchronous_acts_return_at_once_and_keep_their_order(no_leaks):
+    gate, seen = threading.Event(), []
+
+    class Gated(Tally):
+        def act(self, ac):
+            gate.wait()
+            seen.append(int(ac[0]))
+
+    with gym3lite.AsynchronousWrapper(Gated()) as env:
+        ac = np.zeros(1, int)
+        for ac[0] in range(5):
+            env.act(ac)
+        assert seen == []
+        gate.set()
+        env.observe()
+        assert seen == [0, 1, 2, 3, 4]
+
+
+def test_asynchronous_errors_come_from_the_next_call():
+    with gym3lite.AsynchronousWrapper(FromGymEnv(Faulty("raise", "step"))) as env:
+        env.act([0])
+        with pytest.raises(KeyError, match="on purpose"):
+            env.get_info()
+
+
+def test_observation_wrappers_map_the_final_observation_too():
+    high = np.arange(1, 25, dtype=np.float32).reshape(2, 3, 4)
+    space = spaces.Dict(image=spaces.Box(0 * high, high), note=spaces.Text(4))
+    turned = gym3lite.ChannelsFirstWrapper(FromGymEnv(Echo(space)))
+    env = testing.AssertSpacesWrapper(gym3lite.ExtractDictObWrapper(turned, "image"))
+    shown = play(env, [{"image": high[None], "note": np.array(["hi"], object)}] * 2)
+    for found in shown[1][1][0], shown[2][3][0]["final_ob"], env.ob_space.eltype.high:
+        assert_same(found, high.transpose(2, 0, 1))
+    assert_same(env.get_info(), shown[2][3])
+    with pytest.raises(ValueError, match="no key 'imag'"):
+        gym3lite.ExtractDictObWrapper(turned, "imag")
+    with pytest.raises(ValueError, match="three axes"):
+        gym3lite.ChannelsFirstWrapper(Tally())
+
+
+def test_episode_stats():
+    with gym3lite.EpisodeStatsWrapper(
+        vectorize_gym(2, Counter, [{"length": 2}, {"length": 3}])
+    ) as env:
+
+        def stats():
+            return [
+                (one.get("episode_return"), one.get("episode_length")) for one in env.get_info()
+            ]
+
+        for ac in [1, 2], [3, 4]:
+            env.act(ac)
+        assert stats() == stats() == [(4, 2), (None, None)]
+        env.act([5, 6])
+        assert stats() == [(None, None), (12, 3)]
+        env.reset(mask=[True, False])
+        assert stats() == [(None, None), (12, 3)]
+        for ac in [1, 1], [1, 1]:
+            env.act(ac)
+        assert stats() == [(2, 2), (None, None)]
+
+
+@needs("gym3")
+def test_an_original_gym3_env_in_a_worker():
+    def make():
+        import gym3
+
+        inner = gym3.testing.IdentityEnv(gym3.types.DictType(x=gym3.types.discrete_scalar(9)))
+        inner.twice = lambda values: [2 * values[0]]
+        return gym3lite.FromGym3Env(inner)
+
+    with vectorize_gym(2, make) as env:
+        env.act(env.observe()[1])
+        assert env.observe()[0].tolist() == [1, 1]
+        assert env.callmethod("twice", [1, 2]) == [2, 4]
