@@ -1,9 +1,14 @@
 """Put off Ctrl-C over a stretch of code that must not stop halfway."""
 
-import signal
+import importlib
 import threading
 import time
 from typing import Any
+
+try:  # the same functions without their conversions to enums, which cost more than a cheap step
+    _signal = importlib.import_module("_signal")
+except ImportError:
+    _signal = importlib.import_module("signal")
 
 _INSIST_SECONDS = 1.0
 
@@ -18,10 +23,10 @@ class HeldInterrupts:
         self._held_since: float | None = None
         if HeldInterrupts._active or threading.current_thread() is not threading.main_thread():
             return
-        handler = signal.getsignal(signal.SIGINT)
+        handler = _signal.getsignal(_signal.SIGINT)
         if callable(handler):
             self._handler = handler
-            signal.signal(signal.SIGINT, self._hold)
+            _signal.signal(_signal.SIGINT, self._hold)
             HeldInterrupts._active = True
 
     def _hold(self, number: int, frame: Any) -> None:
@@ -34,6 +39,6 @@ class HeldInterrupts:
     def __exit__(self, *exc_info: object) -> None:
         if self._handler is not None:
             HeldInterrupts._active = False
-            signal.signal(signal.SIGINT, self._handler)
+            _signal.signal(_signal.SIGINT, self._handler)
             if self._held_since is not None:
-                self._handler(signal.SIGINT, None)
+                self._handler(_signal.SIGINT, None)

@@ -74,9 +74,9 @@ def launch(
     *,
     seed: Any = None,
     render_mode: str | None = None,
-    per_env: bool = False,
-    any_size: bool = False,
+    **options: Any,
 ) -> Batch:
+    """Build and start a batch. `options` go to Batch."""
     num = _arguments.whole_number(num, "num")
     workers = placement.num_workers or min(num, placement.default_workers())
     _arguments.whole_number(workers, "num_workers", most=num)
@@ -86,7 +86,6 @@ def launch(
     factory = Factory(render_mode, placement.use_subproc)
 
     def start(transport: Transport, rows: slice = slice(None)) -> Batch:
-        options = {"per_env": per_env, "any_size": any_size}
         return Batch(
             transport, factory, recipes[rows], seeds[rows], placement.max_restarts, **options
         )

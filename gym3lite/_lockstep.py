@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from gym3lite import _arguments
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.transport import StoppedError
 from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values import write_rows
 from gym3lite.env import Env
 from gym3lite.errors import SubprocError
 
@@ -26,7 +25,7 @@ class LockstepEnv(Env):
         with self._transport.lock:
             self._transport.wait()
             buffers = self._batch.buffers
-            rew = buffers.rew.astype(np.float32)
+            rew = buffers.rew.copy()
             if self._copies_plainly and self._ob.is_leaf:
                 return rew, buffers.ob[0].copy(), buffers.first.copy()
             if self._copy:
@@ -38,8 +37,10 @@ class LockstepEnv(Env):
         with self._transport.lock:
             self._transport.wait()
             batch = self._batch
-            for target, actions in zip(batch.buffers.ac, self._ac.actions(ac, self.num)):  # noqa: B905
-                target[...] = actions
+            if self._ac.is_leaf:
+                batch.buffers.ac[0][...] = self._ac.leaves[0].convert_actions(ac, (self.num,))
+            else:
+                write_rows(batch.buffers.ac, ..., self._ac.actions(ac, self.num))
             batch.step(batch.units)
 
     def get_info(self) -> list[dict[str, Any]]:

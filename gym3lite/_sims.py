@@ -36,7 +36,7 @@ class BaseSim:
         raise NotImplementedError
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
-        ob, info = self._reset(seed, detach(options))  # an env may pop from its options
+        ob, info = self._reset(seed, options and detach(options))  # an env may pop from its options
         return ob, info if self._render_mode is None else self._with_frame(info)
 
     def _step_and_render(self, action: Any) -> Step:

@@ -9,6 +9,7 @@ import numpy as np
 from gym3lite import types_np
 from gym3lite.types import DictType, Discrete, OpaqueType, TupleType, ValType, _outline
 
+_FEW = 64
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.float32, np.float64, np.int64})
 
 
@@ -25,6 +26,9 @@ class Leaf:
         if not self.opaque and isinstance(leaf_type.eltype, Discrete) and leaf_type.size:
             self._range = leaf_type.eltype.low, leaf_type.eltype.high
         self._one_range = self._range and not any(map(np.ndim, self._range))
+        self.choices: frozenset[int] = frozenset()  # all its values, if it is one of a few
+        if self._range and not self.shape and leaf_type.eltype.n <= _FEW:
+            self.choices = frozenset(range(self._range[0], self._range[1] + 1))
 
     def convert(self, value: Any, bshape: tuple[int, ...]) -> Any:
         """Return `value` in this leaf's dtype, or raise if its shape or its content won't fit."""
@@ -33,6 +37,8 @@ class Leaf:
             return self._own_objects(value, bshape)
         if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == shape:
             return value
+        if not shape and type(value) is self.dtype.type:
+            return np.array(value)
         try:
             array = _as_numbers(value, self.dtype)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
@@ -52,6 +58,16 @@ class Leaf:
 
     def convert_actions(self, value: Any, bshape: tuple[int, ...]) -> Any:
         """`convert`, and refuse discrete values that are out of range."""
+        if (
+            self.choices
+            and type(value) is np.ndarray
+            and value.dtype is self.dtype
+            and value.shape == bshape
+            and len(bshape) == 1
+            and bshape[0] <= _FEW
+            and self.choices.issuperset(value.tolist())  # cheaper than any numpy reduction
+        ):
+            return value
         array = self.convert(value, bshape)
         if self._range is None or not array.size:
             return array
@@ -92,6 +108,8 @@ class Tree:
         self.name = name
         self.is_leaf = not isinstance(vt, DictType | TupleType)
         self._children = {key: Tree(field, f"{name}[{key!r}]") for key, field in fields(vt)}
+        all_leaves = all(child.is_leaf for child in self._children.values())
+        self._is_flat_dict = isinstance(vt, DictType) and all_leaves
         self.leaves: list[Leaf] = [leaf for one in self._children.values() for leaf in one.leaves]
         if self.is_leaf:
             self.leaves = [Leaf(vt, name)]
@@ -101,6 +119,8 @@ class Tree:
         if self.is_leaf:
             return [value]
         children = self._children
+        if self._is_flat_dict and isinstance(value, dict) and value.keys() == children.keys():
+            return [value[key] for key in children]
         if isinstance(self.type, DictType):
             fits = isinstance(value, Mapping) and children.keys() <= value.keys()
             if not fits or (len(value) > len(children) and not extra_keys):
@@ -127,6 +147,8 @@ class Tree:
 
     def observations(self, value: Any, *bshape: int) -> list[Any]:
         """The checked leaves of what an env returned. They may share memory with it."""
+        if self.is_leaf:
+            return [self.leaves[0].convert(value, bshape)]
         parts = self.flatten(value, extra_keys=True)
         return [leaf.convert(part, bshape) for leaf, part in zip(self.leaves, parts, strict=True)]
 
@@ -139,12 +161,21 @@ class Tree:
 
     def take(self, arrays: Sequence[Any], index: Any) -> Any:
         """A tree of `array[index]` for each leaf, sharing nothing with `arrays`."""
+        if self.is_leaf and not self.leaves[0].opaque:
+            return arrays[0][index].copy()
         return self.unflatten(
             [
                 copy.deepcopy(array[index]) if leaf.opaque else array[index].copy()
                 for leaf, array in zip(self.leaves, arrays, strict=True)
             ]
         )
+
+    def own(self, value: Any) -> Any:
+        """One env's value, checked, as a tree that shares nothing with it."""
+        leaf = self.leaves[0] if self.is_leaf else None
+        if leaf and leaf.shape:
+            return leaf.convert(value, ()).copy()
+        return self.take(self.stack([value]), 0)
 
     def stack(self, values: Sequence[Any]) -> list[Any]:
         """Check one value per row, and return the leaves of the batch that they make."""
@@ -160,8 +191,8 @@ def read_rows(arrays: list[Any], rows: slice) -> list[Any]:
 
 
 def write_rows(arrays: list[Any], rows: Any, values: list[Any]) -> None:
-    for array, value in zip(arrays, values, strict=True):
-        array[rows] = value
+    for index, array in enumerate(arrays):
+        array[rows] = values[index]
 
 
 def fields(vt: ValType) -> list[tuple[Any, ValType]]:
@@ -177,6 +208,13 @@ def map_type(change: Callable[[Any], ValType], vt: ValType) -> ValType:
     if isinstance(vt, TupleType):
         return TupleType(*(map_type(change, field) for field in vt))
     return change(vt)
+
+
+def reduce_array(array: Any) -> Any:
+    """For a pickler: a small array in a form that is several times quicker than numpy's own."""
+    if array.nbytes > 4096 or array.dtype.isbuiltin != 1 or array.dtype.kind not in "biuf":
+        return array.__reduce_ex__(5 if array.flags.writeable else 4)  # 5 would keep it read-only
+    return np.ndarray, (array.shape, array.dtype.char, bytearray(array.tobytes()))
 
 
 def detach(value: Any) -> Any:

@@ -41,6 +41,7 @@ class EnvManager(Closing):
         self.num = _arguments.whole_number(num, "num")
         endless = episode_num is None or episode_num == math.inf
         self._budget = math.inf if endless else _arguments.whole_number(episode_num, "episode_num")
+        self._used = False
         self.seed(seed)
         self._pool = EnvPool(
             num, env_fn, env_kwargs, batch_size=num, seed=self._seeds, **pool_options

@@ -64,7 +64,7 @@ class EnvPool(Closing):
             rows, buffers = list(islice(arrived, count)), self._batch.buffers
             ids = np.array(rows)
             ob = self._ob.take(buffers.ob, ids)
-            result = ids, buffers.rew[ids].astype(np.float32), ob, buffers.first[ids]
+            result = ids, buffers.rew[ids], ob, buffers.first[ids]
             with HeldInterrupts():
                 self._received.update(rows)
                 for row in rows:

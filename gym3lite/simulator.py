@@ -69,7 +69,12 @@ class BatchSimulator(Closing):
         self.num_workers = (use_subproc and num_workers) or placement.default_workers()
         placement.num_workers = self.num_workers
         self._batch = launch(
-            self.num_workers, env_fn, env_kwargs, placement, render_mode=render_mode
+            self.num_workers,
+            env_fn,
+            env_kwargs,
+            placement,
+            render_mode=render_mode,
+            rew_dtype="float64",
         )
         close_with(self, self._batch)
         self._transport = self._batch.transport
@@ -199,7 +204,8 @@ class BatchSimulator(Closing):
             while start < len(jobs) or any(running):
                 for depth in 0, 1:
                     for shard, own in enumerate(running):
-                        if len(own) == depth and start < len(jobs):
+                        # The last jobs wait for whichever worker is free first.
+                        if len(own) == depth and start + depth * len(running) < len(jobs):
                             share = math.ceil((len(jobs) - start) / (3 * len(running)))
                             chunk = jobs[start : start + min(share, _LARGEST_SHARE)]
                             request = self._batch.request(shard, call, simulation.simulate, chunk)

@@ -31,7 +31,8 @@ class Unit:
 
     def __init__(self, batch: "Batch", shard: int, row: int, span: range) -> None:
         self.shard, self.row, self.rows = shard, row, slice(span.start, span.stop)
-        self.infos: bytes | list[Info] = b""  # empty until fetched, and pickled until asked for
+        self.infos: Any = b""  # empty until fetched, and pickled until asked for
+        self.no_infos: list[Info] = [{}] * len(span)
         self.last_good: list[Any] = []
         self._batch = batch
 
@@ -60,6 +61,7 @@ class Batch:
         *,
         per_env: bool = False,
         any_size: bool = False,
+        rew_dtype: str = "float32",
     ) -> None:
         self.transport = transport
         self.seeds = seeds
@@ -73,12 +75,12 @@ class Batch:
         # In a pool a fetch would queue behind other envs' steps, so the credit never runs out.
         self._full_info_credit = sys.maxsize if per_env else _INFO_CREDIT
         try:
-            self._start(per_env)
+            self._start(per_env, rew_dtype)
         except BaseException:
             self.close(hurry=True)
             raise
 
-    def _start(self, per_env: bool) -> None:
+    def _start(self, per_env: bool, rew_dtype: str) -> None:
         transport = self.transport
         shards = range(len(transport.spans))
         found = [one for part in self.run([self._build(shard) for shard in shards]) for one in part]
@@ -87,7 +89,7 @@ class Batch:
             transport.spans, transport.one_row_each = [range(self.num)], False
         ob_space = join_types({f"env {row}": ob for row, ob, _, _ in found}, "ob")
         ac_space = join_types({f"env {row}": ac for row, _, ac, _ in found}, "ac")
-        self.layout = Layout(ob_space, ac_space, self.num)
+        self.layout = Layout(ob_space, ac_space, self.num, rew_dtype)
         self.buffers: Buffers = transport.allocate(self.layout)
         self.units = [
             Unit(self, shard, row, span if row == WHOLE else range(row, row + 1))
@@ -104,6 +106,9 @@ class Batch:
             plain = [array for array in self.buffers.ob if array.dtype != object]
             self.seeds = [zlib.crc32(b"".join(array.tobytes() for array in plain))]
         transport.replacer = self._replace
+        travels = self.buffers.travelling_results or self.buffers.travelling_actions
+        if not (per_env or travels or self.restarts_left):
+            transport.allow_beats(self.units)
 
     def _build(self, shard: int) -> Request:
         span = self._recipe_spans[shard]
@@ -195,8 +200,10 @@ class Batch:
         """Step these units, which must be idle, with the actions that are in the buffers."""
         code = wire.STEP
         if self._info_credit or self.restarts_left:  # a dead worker cannot be asked for its infos
-            self._info_credit = max(0, self._info_credit - 1)
+            self._info_credit -= self._info_credit > 0
             code |= wire.WITH_INFOS
+        if self.transport.start_beat(code):
+            return
         requests = [
             Request(one.shard, code, one.row, b"", "act()", True, one.accept) for one in units
         ]
@@ -209,18 +216,20 @@ class Batch:
     def infos(self, units: Sequence[Unit]) -> list[Info]:
         """The infos of these units, which must be idle. Each dict is the caller's to change."""
         self._info_credit = self._full_info_credit
-        missing = [unit for unit in units if not unit.infos]
-        if missing:
-            self._fetch_infos(missing, verify=False)
         infos: list[Info] = []
         for unit in units:
-            if isinstance(unit.infos, bytes):
+            if not unit.infos:
+                self._fetch_infos([one for one in units if not one.infos], verify=False)
+            if unit.infos == wire.NO_INFOS:
+                infos += map(dict.copy, unit.no_infos)
+                continue
+            if type(unit.infos) is bytes:
                 try:
                     unit.infos = self.unpickle(unit.infos, unit.rows, "an info")
                 except SubprocError:
                     self._fetch_infos([unit], verify=True)  # the worker may be able to name the key
                     raise
-            infos += map(dict, unit.infos)
+            infos += map(dict.copy, unit.infos)
         return infos
 
     def _fetch_infos(self, units: list[Unit], verify: bool) -> None:
@@ -261,12 +270,12 @@ class Batch:
 
 
 def _copied_infos(shard: Shard, row: int, verify: bool) -> Any:
-    return [detach(info) if info else {} for info in shard.infos(row)]
+    return [detach({**info}) if info else {} for info in shard.infos(row)]
 
 
 def _last_infos(unit: Unit) -> Any:
-    if not unit.infos:
-        return [{}] * (unit.rows.stop - unit.rows.start)
+    if unit.infos in (b"", wire.NO_INFOS):
+        return unit.no_infos
     return pickle.loads(unit.infos) if isinstance(unit.infos, bytes) else unit.infos
 
 

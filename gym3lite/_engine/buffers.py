@@ -16,9 +16,11 @@ _CACHE_LINE = 64
 class Layout:
     """What a batch holds. Raises MemoryError if the machine cannot hold it."""
 
-    def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
+    def __init__(
+        self, ob_space: ValType, ac_space: ValType, num: int, rew_dtype: str = "float32"
+    ) -> None:
         self.ob, self.ac, self.num = Tree(ob_space, "ob"), Tree(ac_space, "ac"), num
-        rew = Leaf(TensorType(Real("float64"), ()), "reward")  # planners add rewards up
+        rew = Leaf(TensorType(Real(rew_dtype), ()), "reward")
         first = Leaf(TensorType(Discrete(2, "bool"), ()), "first")
         self.leaves = [rew, first, *self.ob.leaves, *self.ac.leaves]
         self.offsets = [0]
@@ -30,7 +32,7 @@ class Layout:
 
     def __reduce__(self) -> Any:
         # Unpickled dtypes are copies, and the fast paths compare dtypes by identity.
-        return Layout, (self.ob.type, self.ac.type, self.num)
+        return Layout, (self.ob.type, self.ac.type, self.num, self.leaves[0].dtype.name)
 
 
 class Buffers:

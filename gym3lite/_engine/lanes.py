@@ -14,7 +14,9 @@ _HEADER = struct.Struct("5q")  # code, row, length, offset in the spill file, la
 _SLOT = 4096
 _INLINE = _SLOT - _HEADER.size
 _LANE = _SLOT * (1 + WINDOW)
-BLOCK = _SLOT + 2 * _LANE  # one worker's share of the control memory
+# One worker's share of the control memory: its cells, its two lanes, and its report on a beat.
+REPORT = _SLOT + 2 * _LANE
+BLOCK = REPORT + 16 * _SLOT
 
 # The spill file's head is kept for the stack that a crashing worker writes.
 SPILL_START = 1 << 16
@@ -105,5 +107,5 @@ def open_block(
     """A worker's cells and its two lanes. `files` holds each lane's spill file and bell."""
     with memoryview(control) as whole, whole[index * BLOCK : (index + 1) * BLOCK] as block:
         requests = Lane(block[_SLOT : _SLOT + _LANE], files[0], files[1], ordered)
-        replies = Lane(block[_SLOT + _LANE :], files[2], files[3], ordered)
+        replies = Lane(block[_SLOT + _LANE : REPORT], files[2], files[3], ordered)
         return block[:_SLOT].cast("q"), requests, replies

@@ -1,6 +1,6 @@
 """One env of a shard, writing straight into its rows of the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
@@ -78,10 +78,10 @@ class SimMember(Member):
         super().attach(buffers)
         self._rew, self._first = buffers.rew.data, buffers.first.data  # quicker than numpy for one
         leaf = self._ob.leaves[0] if self._ob.is_leaf else None
-        # Only a single plain array takes the quick way in `step`.
-        self._dtype = leaf.dtype if leaf and not leaf.opaque else None
-        self._shape = leaf.shape if leaf else None
-        self._view = buffers.ob[0][self.row, ...] if leaf else ndarray(0)
+        self._view: Any = buffers.ob[0][self.row, ...] if leaf and not leaf.opaque else None
+        # An observation that is one array of exactly this form needs no further checks.
+        self._dtype = None if self._view is None else self._view.dtype
+        self._shape = None if self._view is None else self._view.shape
 
     def start(self, seed: int | None, replacing: bool) -> None:
         self._start_episode(seed)
@@ -91,37 +91,30 @@ class SimMember(Member):
         return self._ac.take(self._buffers.ac, self.row)
 
     def step(self, action: Any) -> None:
-        if self._owed:
-            return self._owed()
-        ob, rew, terminated, truncated, info = self._step(action)
-        if type(ob) is ndarray and ob.dtype is self._dtype and ob.shape == self._shape:
-            self._view[...] = ob
-        else:
-            self._write(ob)
-        try:
-            self._rew[self.row] = rew
-        except TypeError:
-            self._rew[self.row] = _as_reward(rew)
-        if terminated or truncated:
-            return self._end_episode(bool(terminated), bool(truncated), info)
         self._first[self.row] = False
-        self._info = {**info} if info else None  # envs in one process may share a dict
-        return None
+        step_sims([self], [action], [0])
 
     def _write(self, ob: Any) -> None:
+        if type(ob) is ndarray and ob.dtype is self._dtype and ob.shape == self._shape:
+            self._view[...] = ob
+            return
         try:
             write_rows(self._buffers.ob, self.row, self._ob.observations(ob))
         except ValueError as error:
             raise BadResultError(error) from None
 
+    def _shown_ob(self) -> Any:
+        return self._view.copy() if self._shape else self._ob.take(self._buffers.ob, self.row)
+
     def _end_episode(self, terminated: bool, truncated: bool, info: Any) -> None:
         self._first[self.row] = True
         self._info = info = detach({**info}) if info else {}
         info["terminated"], info["truncated"] = terminated, truncated
-        info["final_ob"] = self._ob.take(self._buffers.ob, self.row)
-        self._owed = None if self._autoreset else self._start_episode
+        info["final_ob"] = self._shown_ob()
         if self._autoreset:
             info["reset_info"] = self._reset(None, None)
+        else:
+            self._owed = self._start_episode
 
     def _reset(self, seed: int | None, options: Any) -> Info:
         ob, info = self.source.reset(self._next_seed if seed is None else seed, options)
@@ -135,7 +128,7 @@ class SimMember(Member):
         self._owed = self._loss = None
 
     def _report_loss(self) -> None:
-        cause, self._loss = self._loss and self._loss[0], None
+        cause, self._loss, self._owed = self._loss and self._loss[0], None, None
         self._buffers.rew[self.row] = 0.0
         self._end_episode(False, True, {"restarted": cause})
 
@@ -157,7 +150,7 @@ class SimMember(Member):
     def get_state(self) -> list[bytes]:
         self._refuse_if_lost()
         shown = {
-            "ob": self._ob.take(self._buffers.ob, self.row),
+            "ob": self._shown_ob(),
             "rew": self._rew[self.row],
             "first": self._first[self.row],
             "info": self._info,
@@ -178,6 +171,28 @@ class SimMember(Member):
 
     def set_autoreset(self, enabled: bool) -> None:
         self._autoreset = enabled
+
+
+def step_sims(members: Iterable[SimMember], actions: Iterable[Any], status: Any) -> None:
+    """The hot loop. `first` must already be false in these rows."""
+    for member, action in zip(members, actions):  # noqa: B905
+        status[0] = row = member.row
+        if member._owed:
+            member._owed()
+            continue
+        ob, rew, terminated, truncated, info = member._step(action)
+        if type(ob) is ndarray and ob.dtype is member._dtype and ob.shape == member._shape:
+            member._view[...] = ob
+        else:
+            member._write(ob)
+        try:
+            member._rew[row] = rew
+        except TypeError:
+            member._rew[row] = _as_reward(rew)
+        if terminated or truncated:
+            member._end_episode(bool(terminated), bool(truncated), info)
+        elif info or member._info:
+            member._info = {**info} if info else None  # envs in one process may share a dict
 
 
 class EnvMember(Member):
@@ -215,8 +230,7 @@ class EnvMember(Member):
         buffers, size = self._buffers, (self.num,)
         rew_leaf, first_leaf = buffers.layout.leaves[:2]
         try:
-            is_reward = type(rew) is ndarray and rew.dtype.kind == "f" and rew.shape == size
-            buffers.rew[self.rows] = rew if is_reward else rew_leaf.convert(rew, size)
+            buffers.rew[self.rows] = rew_leaf.convert(rew, size)
             buffers.first[self.rows] = first_leaf.convert(first, size)
             write_rows(buffers.ob, self.rows, self._ob.observations(ob, self.num))
         except ValueError as error:
@@ -241,7 +255,7 @@ class EnvMember(Member):
 
     def infos(self) -> list[Info]:
         infos = self._loss[1] if self._loss else self._endings or self.source.get_info()
-        return _arguments.one_per_row(infos, self.num, "get_info()'s result")
+        return [{**info} for info in _arguments.one_per_row(infos, self.num, "get_info()'s result")]
 
     def reset(self, seeds: list[Any], options: list[Any], mask: list[bool]) -> None:
         self.source.reset(seed=seeds, options=options, mask=mask)

@@ -12,14 +12,17 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
 from typing import Any
 
-from gym3lite._engine import lanes, system
+from gym3lite._engine import beats, lanes, system, wire
+from gym3lite._engine.beats import DONE, LENGTH, RECALL_IT
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.polling import Poller
+from gym3lite._engine.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
 from gym3lite._engine.remote import TICK, Death, Link, RemoteTransport
 from gym3lite._engine.shard import STARTING, WHOLE
-from gym3lite._engine.transport import Request
+from gym3lite._engine.transport import Receiver, Request
 from gym3lite._interrupts import HeldInterrupts
 
 _BOOT = (
@@ -48,6 +51,7 @@ class ProcessLink(Link):
             self.cells, self.requests, self.replies = lanes.open_block(
                 control, settings["index"], own, settings["ordered"]
             )
+            self.report = beats.Report(control, settings["index"])
             for cells in self.cells, self.requests.cells, self.replies.cells:
                 cells[0] = cells[8] = 0
             self.cells[lanes.STATUS_ROW] = STARTING
@@ -135,6 +139,7 @@ class ProcessLink(Link):
         self.cells.release()
         self.requests.release()
         self.replies.release()
+        self.report.release()
 
     def _wait(self, seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -152,13 +157,18 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         system.check_memory(_BYTES_PER_WORKER * len(spans), purpose)
         self._asked_at: float | None = None
         self._closed = False
+        self._ordered = system.ORDERED_MEMORY
         self._poller = Poller(self.polls)
         self._bells = select.poll()
         # Nothing is ever written to the lifeline: each worker's guard waits for it to close.
         lifeline_out, lifeline_in = _pipe(blocking=True)
         self._files = [system.anonymous_file(), system.anonymous_file(), lifeline_out, lifeline_in]
-        self._files[1].truncate(lanes.BLOCK * len(spans))
+        self._files[1].truncate(lanes.BLOCK * len(spans) + mmap.PAGESIZE)
         self._control = mmap.mmap(self._files[1].fileno(), 0)
+        self._beat = beats.open_beat(self._control)
+        self._settled_beat = 0
+        self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
+        self._idle = True  # false if a request may be open
         _live.add(self)
         try:
             for index in range(len(spans)):
@@ -176,7 +186,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             "index": index,
             "caller": os.getpid(),
             "path": [os.fspath(entry) for entry in sys.path],
-            "ordered": system.ORDERED_MEMORY,
+            "ordered": self._ordered,
             "polls": self.polls,
             "core": cores[index % len(cores)] if len(self.spans) % len(cores) == 0 else None,
         }
@@ -190,15 +200,58 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._files[0].truncate(layout.size)
         return Buffers(layout, mmap.mmap(self._files[0].fileno(), layout.size), is_opaque)
 
+    def submit(self, requests: Iterable[Request]) -> None:
+        self._idle = False
+        super().submit(requests)
+
+    def allow_beats(self, receivers: Sequence[Receiver]) -> None:
+        if self._ordered:
+            pairs = zip(self.links, receivers, strict=True)
+            self._reports = [(link.report.cells, link.report.text, one) for link, one in pairs]
+
+    def start_beat(self, code: int) -> bool:
+        if self._poller.resting or not self._reports:
+            return False
+        self._beat[0] = (self._settled_beat | beats.STRIDE - 1) + 1 + code
+        for link in self.links:
+            if link.requests.cells[lanes.ASLEEP]:
+                link.requests.ring()
+        return True
+
+    def wait(self, enough: Callable[[], bool] | None = None) -> None:
+        if self.failure:
+            self.check()
+        beat = self._beat[0]
+        if beat != self._settled_beat:
+            deadline = monotonic() + POLL_SECONDS
+            for cells, text, receiver in self._reports:
+                while cells[DONE] != beat and monotonic() < deadline:
+                    os.sched_yield()
+                if cells[DONE] != beat or cells[LENGTH] == RECALL_IT:
+                    shard = receiver.shard
+                    self.submit(
+                        [Request(shard, wire.RECALL, WHOLE, b"", "act()", True, receiver.accept)]
+                    )
+                else:
+                    receiver.infos = text[: cells[LENGTH]].tobytes() if cells[LENGTH] else b""
+            self._settled_beat = beat
+            late = monotonic() - deadline
+            if late > 0:
+                self._poller.stalled(POLL_SECONDS + late)
+            elif self._idle:
+                self._poller.balance += WAKE_UP_SECONDS
+                return
+        if not self._idle or monotonic() > self._next_glance:
+            super().wait(enough)
+            self._idle = not any(link.open for link in self.links)
+
     def _pause(self, link: ProcessLink | None) -> None:
-        if link and self._poller.poll(link.replies.latest, link.answered + 1):
-            return
         busy = [link] if link else [one for one in self.links if one.open]
 
         def arrived() -> bool:
             return any(one.replies.latest() > one.answered for one in busy)
 
-        if not link and self._poller.poll(arrived, 1):
+        if self._poller.poll(arrived):
             return
         for one in busy:
             one.replies.cells[lanes.ASLEEP] = 1
@@ -222,7 +275,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         with self.lock:  # a thread that is waiting notices within a tick, and lets go
             for link in self.links:
                 link.ask_to_close()
-            self._asked_at = time.monotonic()
+            self._asked_at = monotonic()
 
     def close(self, hurry: bool = False) -> None:
         with HeldInterrupts():
@@ -231,7 +284,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 if self._closed:
                     return
                 if hurry:
-                    self._asked_at = time.monotonic() - system.TERMINATE_AFTER + _LAST_WORDS
+                    self._asked_at = monotonic() - system.TERMINATE_AFTER + _LAST_WORDS
                 try:
                     while self._press():
                         for other in list(_live):  # those closing with us share the time limit
@@ -246,7 +299,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         """Send SIGTERM when it is due. Return whether the workers deserve more time."""
         if self._asked_at is None:
             return False
-        waited = time.monotonic() - self._asked_at
+        waited = monotonic() - self._asked_at
         running = [link for link in self.links if link.process.poll() is None]
         if waited > system.TERMINATE_AFTER:
             for link in running:
@@ -254,10 +307,11 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         return bool(running) and waited < system.KILL_AFTER
 
     def _release(self) -> None:
-        self._closed, self.links = True, []
+        self._closed, self.links, self._reports = True, [], []
         _live.discard(self)
         for file in self._files:
             file.close()
+        self._beat.release()
         with contextlib.suppress(BufferError):  # a traceback still holds a view
             self._control.close()
 

@@ -1,12 +1,13 @@
 """Some envs and their rows of the batch. A shard knows nothing of processes."""
 
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable, Iterable, MutableSequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 from gym3lite._engine import system
 from gym3lite._engine.buffers import Buffers, Layout
-from gym3lite._engine.members import EnvMember, Info, Sim, SimMember
+from gym3lite._engine.members import EnvMember, Info, Sim, SimMember, step_sims
 from gym3lite._joining import identical
 from gym3lite._values import write_rows
 from gym3lite.env import Env
@@ -16,6 +17,8 @@ from gym3lite.types import ValType
 # A status is [row, ticks]: the env that is running now, and a count that shows progress within it.
 # In place of a row:
 STARTING, WHOLE = -2, -1
+
+_NOTHING: Info = {}  # one object pickles once, and the caller copies each info anyway
 
 
 class Factory(Protocol):
@@ -68,9 +71,13 @@ class Shard:
 
     def start(self, layout: Layout, seeds: list[Any], replacing: bool = False) -> None:
         self.buffers = buffers = self._open_buffers(layout)
+        self._replacing = replacing
         plain = layout.ac.is_leaf and not layout.ac.leaves[0].opaque
-        plain = plain and all(isinstance(member, SimMember) for member in self.members)
-        self._plain_actions = buffers.ac[0][self.rows] if plain else None
+        self._sims = [member for member in self.members if isinstance(member, SimMember)]
+        plain = plain and len(self._sims) == len(self.members)
+        self._first = buffers.first[self.rows].view("u1").data
+        self._none_first = bytes(len(self._first))
+        self._plain_actions = _action_reader(layout, buffers.ac[0][self.rows]) if plain else None
         for member, seed in zip(self.members, seeds, strict=True):
             self.status[0] = member.row
             member.attach(buffers)
@@ -84,18 +91,17 @@ class Shard:
             member.take_over(cause, infos[start : start + member.num])
 
     def step(self, row: int) -> None:
-        status = self.status
         if row == WHOLE and self._plain_actions is not None:
-            # A copy, because an env may keep its action.
-            for member, action in zip(self.members, self._plain_actions.copy()):  # noqa: B905
-                status[0] = member.row
-                member.step(action)
-        else:
-            for member in self._select(row):
-                status[0] = member.row
-                member.step(member.action())
+            self._first[:] = self._none_first
+            step_sims(self._sims, self._plain_actions(), self.status)
+            return
+        for member in self._select(row):
+            self.status[0] = member.row
+            member.step(member.action())
 
     def infos(self, row: int) -> list[Info]:
+        if row == WHOLE and self._plain_actions is not None and not self._replacing:
+            return [member._info or _NOTHING for member in self._sims]
         infos: list[Info] = []
         for member in self._select(row):
             self.status[0] = member.row
@@ -132,6 +138,17 @@ class Shard:
 
     def _select(self, row: int) -> list[SimMember | EnvMember]:
         return self.members if row == WHOLE else [self.members[row - self.rows.start]]
+
+
+def _action_reader(layout: Layout, actions: Any) -> Callable[[], Iterable[Any]]:
+    """A function that gives each row's action, as a value that its env may keep."""
+    leaf = layout.ac.leaves[0]
+    if not leaf.choices:
+        return actions.copy  # type: ignore[no-any-return]
+    scalars = {
+        choice: leaf.dtype.type(choice) for choice in leaf.choices
+    }  # made once, not per step
+    return partial(map, scalars.__getitem__, actions.data)
 
 
 class _MemoryGauge:

@@ -32,6 +32,8 @@ _THREAD_LIMITS = (
     "MKL_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
+# Else glibc hands each freed frame back to the kernel, and the next one faults its pages in again.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 def require_workers() -> None:
@@ -131,6 +133,8 @@ def start_python(code: str, argument: str, descriptors: list[int]) -> subprocess
     }
     if not environment.keys() & set(_THREAD_LIMITS):
         environment.update(dict.fromkeys(_THREAD_LIMITS, "1"))
+    for key, text in _ALLOCATOR.items():
+        environment.setdefault(key, text)
     group: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {}
     return subprocess.Popen(
         [sys.executable, "-c", f"import os; os.setpgid(0, 0); {code}", argument],
@@ -189,10 +193,10 @@ def _start_time(pid: int) -> str:
     return (_PROC / f"{pid}/stat").read_text().rpartition(")")[2].split()[19]
 
 
-def homing(core: int | None) -> Callable[[], None] | None:
+def homing(core: int | None) -> Callable[[], None]:
     """A function that moves this thread to `core` without pinning it, or its children, there."""
     if core is None or not hasattr(os, "sched_setaffinity"):
-        return None
+        return lambda: None
     current_core = ctypes.PyDLL(None).sched_getcpu
 
     def go_home() -> None:

@@ -2,8 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 from gym3lite._engine import wire
 from gym3lite._engine.buffers import Buffers, Layout
@@ -54,6 +54,15 @@ class Request:
         return self.reply is not None or self.error is not None
 
 
+class Receiver(Protocol):
+    """Takes in what a shard shows. With nothing travelling, that is just its pickled infos."""
+
+    shard: int
+    infos: Any
+
+    def accept(self, update: bytes) -> None: ...
+
+
 # Given a lost shard and the cause: the requests that set up its replacement, or None to fail.
 Replacer = Callable[[int, SubprocError], "list[Request] | None"]
 
@@ -76,6 +85,13 @@ class Transport:
     def submit(self, requests: Iterable[Request]) -> None:
         """Send all of these or, after a Ctrl-C, perhaps none."""
         raise NotImplementedError
+
+    def allow_beats(self, receivers: Sequence[Receiver]) -> None:
+        """Name each shard's receiver, for a lockstep batch in which nothing travels or restarts."""
+
+    def start_beat(self, code: int) -> bool:
+        """Step every shard, all of them idle, by a shortcut. Return False if there is none now."""
+        return False
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:
         """Take in replies until `enough()`, or until none is outstanding."""

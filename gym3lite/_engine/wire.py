@@ -9,12 +9,14 @@ import cloudpickle
 import numpy as np
 
 from gym3lite._engine.shard import WHOLE, Refusal, Shard
-from gym3lite._values import read_rows, write_rows
+from gym3lite._values import read_rows, reduce_array, write_rows
 
 # Request codes. The reply to SHOW or STEP tells what the rows now show; either may add WITH_INFOS.
-SHOW, STEP, WITH_INFOS, CALL = 0, 1, 2, 4
+SHOW, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
 # Reply codes.
 DONE, FAILED = 0, 1
+# In place of a list of empty infos, which is all that many envs have to say.
+NO_INFOS = b"-"
 
 
 class Terminated(BaseException):
@@ -43,18 +45,25 @@ def serve(shard: Shard, code: int, row: int, payload: bytes) -> tuple[int, bytes
             if code & STEP:
                 shard.step(row)
             plain = not (code & WITH_INFOS or shard.buffers.travelling_results)
-            reply = DONE, b"" if plain else _update(shard, row, code)
-    except Terminated:
-        raise
+            reply = DONE, b"" if plain else update(shard, row, code)
     except BaseException as error:
-        reply = FAILED, pickle.dumps(_describe(shard, error))
+        return failed(shard, error)
     shard.status[0], shard.task = WHOLE, ""
     return reply
 
 
-def _update(shard: Shard, row: int, code: int) -> bytes:
+def failed(shard: Shard, error: BaseException) -> tuple[int, bytes]:
+    if isinstance(error, Terminated):
+        raise error
+    failure = _describe(shard, error)
+    shard.status[0], shard.task = WHOLE, ""
+    return FAILED, pickle.dumps(failure)
+
+
+def update(shard: Shard, row: int, code: int) -> bytes:
     try:
-        infos = dumps(shard.infos(row)) if code & WITH_INFOS else b""
+        listed = shard.infos(row) if code & WITH_INFOS else None
+        infos = b"" if listed is None else dumps(listed) if any(listed) else NO_INFOS
     except Exception:  # reported if the caller does ask for these infos
         infos = b""
     if not shard.buffers.travelling_results:
@@ -116,26 +125,27 @@ def _describe(shard: Shard, error: BaseException) -> Failure:
     return Failure(rows, text, shard.task, "".join(traceback.format_exception(error)), exitcode)
 
 
-def _reduce_array(array: Any) -> Any:
-    if array.nbytes > 4096 or array.dtype.isbuiltin != 1 or array.dtype.kind not in "biuf":
-        return array.__reduce_ex__(5)
-    return np.ndarray, (array.shape, array.dtype.char, bytearray(array.tobytes()))
-
-
 class _Pickler(pickle.Pickler):
     """Infos are full of numpy scalars and small arrays, which numpy pickles slowly."""
 
     dispatch_table = {  # noqa: RUF012
-        np.ndarray: _reduce_array,
+        np.ndarray: reduce_array,
         np.float64: lambda value: (np.float64, (float(value),)),
         np.int64: lambda value: (np.int64, (int(value),)),
     }
 
 
+_file = io.BytesIO()
+_pickler = _Pickler(_file, 5)  # kept, because making one costs as much as a small info
+
+
 def dumps(value: Any) -> bytes:
-    file = io.BytesIO()
     try:
-        _Pickler(file, 5).dump(value)
+        _pickler.dump(value)
+        return _file.getvalue()
     except Exception:  # such as an instance of a class from the caller's __main__
         return bytes(cloudpickle.dumps(value))
-    return file.getvalue()
+    finally:
+        _pickler.clear_memo()
+        _file.seek(0)
+        _file.truncate()

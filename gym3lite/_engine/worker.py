@@ -10,9 +10,10 @@ import select
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
-from gym3lite._engine import lanes, system, wire
+from gym3lite._engine import beats, lanes, system, wire
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.polling import Poller
 from gym3lite._engine.shard import Shard
@@ -26,9 +27,11 @@ class Worker:
             os.set_inheritable(descriptor, False)
         self._data, control, lifeline, *own = settings["descriptors"]
         files = [io.FileIO(fd, mode) for fd, mode in zip(own, ("r", "r", "r+", "w"), strict=True)]
+        memory = mmap.mmap(control, 0)
         self._cells, self._requests, self._replies = lanes.open_block(
-            mmap.mmap(control, 0), settings["index"], files, settings["ordered"]
+            memory, settings["index"], files, settings["ordered"]
         )
+        self._beat, self._report = beats.open_beat(memory), beats.Report(memory, settings["index"])
         self._guard = system.start_guard(lifeline)
         atexit.register(self._end_group)  # registered first, so it runs last
         faulthandler.enable(self._replies.spill, all_threads=False)
@@ -52,25 +55,30 @@ class Worker:
             self._close_envs()
 
     def _serve(self) -> None:
-        shard, latest, poll, go_home = (
-            self._shard,
-            self._requests.latest,
-            self._poller.poll,
-            self._go_home,
-        )
-        get, put, serve = self._requests.get, self._replies.put, wire.serve
-        number = 1
-        while latest() >= number or poll(latest, number) or self._sleep_until(number):
-            if go_home:
-                go_home()
-            code, row, payload, consumed = get(number)
-            code, payload = serve(shard, code, row, payload)
-            put(number, code, row, payload, consumed)
+        shard, beat_cell, latest = self._shard, self._beat, self._requests.latest
+        answered = beat = 0
+        outcome = wire.DONE, b""
+
+        def has_work() -> bool:
+            return beat_cell[0] != beat or latest() > answered
+
+        while self._poller.poll(has_work) or self._sleep_until(has_work):
+            if beat_cell[0] != beat:
+                beat, outcome = beats.follow(shard, beat_cell, self._report, self._go_home)
+                continue
+            self._go_home()
+            answered += 1
+            code, row, payload, consumed = self._requests.get(answered)
+            code, payload = (
+                outcome if code == wire.RECALL else wire.serve(shard, code, row, payload)
+            )
+            self._replies.put(answered, code, row, payload, consumed)
             if code == wire.FAILED:  # the caller may be asleep on another worker
                 self._replies.ring()
-            number += 1
+            if latest() > answered:
+                os.sched_yield()  # a caller that waits for this core can now keep our queue full
 
-    def _sleep_until(self, number: int) -> bool:
+    def _sleep_until(self, has_work: Callable[[], bool]) -> bool:
         """Block for a request. Return False if none will come."""
         lane = self._requests
         lane.cells[lanes.ASLEEP] = 1
@@ -79,7 +87,7 @@ class Worker:
         while True:
             lane.drain()
             closing = self._cells[lanes.CLOSING]
-            if lane.latest() >= number:
+            if has_work():
                 lane.cells[lanes.ASLEEP] = 0
                 return True
             if closing or os.getppid() != self._caller:

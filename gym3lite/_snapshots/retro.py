@@ -20,6 +20,7 @@ class RetroSaver(Saver):
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
         self._start: tuple[bytes | None, int] = None, 0
+        self._size = 0
         self._scenario = _read_scenario(layer)
         if self._scenario.get("scripts"):
             raise unsupported(layer, "its scenario keeps variables in Lua")
@@ -30,7 +31,12 @@ class RetroSaver(Saver):
 
     def save(self) -> dict[str, Any]:
         start = self.layer.statename, self._start_checksum()
-        return {**super().save(), "emulator": self.layer.em.get_state(), "start": start}
+        # The emulator fills only part of the block that it allocates. Freeing a block of zeros
+        # first makes it likely to get that one, whose unused part compresses to nothing.
+        self._size = self._size or len(self.layer.em.get_state())
+        bytes(self._size)
+        emulator = self.layer.em.get_state()
+        return {**super().save(), "emulator": emulator, "start": start}
 
     def restore(self, saved: dict[str, Any]) -> None:
         env, (start_name, start_checksum) = self.layer, saved["start"]

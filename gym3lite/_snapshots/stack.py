@@ -9,13 +9,14 @@ from types import CodeType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from gym3lite import _envelope
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
 from gym3lite._snapshots.plain import HookSaver, Saver, unsupported
 from gym3lite._snapshots.retro import RetroSaver
-from gym3lite._values import Tree
+from gym3lite._values import Tree, reduce_array
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
@@ -130,10 +131,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=5)
         self._names, self.holds_code = names, False
 
-    def persistent_id(self, value: Any) -> Any:
-        return self._names.get(id(value))
-
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._names:  # not by `persistent_id`, which would be called for every int
+            return _layer, (self._names[id(value)],)
+        if type(value) is np.ndarray:
+            return reduce_array(value)
+        if value is np.ndarray or value is _layer:
+            return NotImplemented
         if _rebuilds_itself(value):
             raise TypeError(f"pickle would silently build a new {type(value).__name__}")
         self.holds_code = self.holds_code or type(value) is CodeType
@@ -145,8 +149,15 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
         self._shared = shared
 
-    def persistent_load(self, name: Any) -> Any:
-        return self._shared[name]
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("gym3lite._snapshots.stack", "_layer"):  # a name in the format
+            return self._shared.__getitem__
+        return super().find_class(module, name)
+
+
+def _layer(name: Any) -> Any:
+    """Stands in a pickle for a layer of the env that the state is restored into."""
+    raise pickle.UnpicklingError(f"layer {name} can be loaded only by set_state()")
 
 
 def _layers(env: Any) -> list[Any]:

@@ -62,9 +62,11 @@ class Episodes:
         An Env that does not tell counts as terminated, on the observation before its last.
         """
         info = self.infos[row]
-        last_info = {key: value for key, value in info.items() if key not in ENDING_KEYS}
+        last_info = dict(info)
+        for key in ENDING_KEYS:
+            last_info.pop(key, None)
         if "final_ob" in info:
-            final = self._final.take(self._final.stack([info["final_ob"]]), 0)
+            final = self._final.own(info["final_ob"])
         else:
             final = self.tree.take(self._previous, row)
         truncated = bool(info.get("truncated", False))

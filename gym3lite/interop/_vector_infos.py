@@ -9,6 +9,8 @@ Info = dict[str, Any]
 
 
 def batch_infos(infos: list[Info]) -> Info:
+    if not any(infos):
+        return {}
     columns: dict[Any, dict[int, Any]] = {}
     for row, info in enumerate(infos):
         if info:

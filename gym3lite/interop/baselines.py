@@ -140,8 +140,7 @@ class FromBaselinesVecEnv(SteppedEnv):
             truncated = bool(info.get("TimeLimit.truncated"))
             info.update(terminated=not truncated, truncated=truncated, reset_info=reset_infos[row])
             if "terminal_observation" in info:
-                final = self._ob.stack([info.pop("terminal_observation")])
-                info["final_ob"] = self._ob.take(final, 0)
+                info["final_ob"] = self._ob.own(info.pop("terminal_observation"))
         self._render()
 
     def _reset_infos(self) -> list[Info]:

@@ -94,7 +94,7 @@ class FromGymVectorEnv(SteppedEnv):
                     raise ValueError(
                         f"{self.vector_env} ended an episode without info['final_obs']"
                     )
-                final = self._ob.take(self._ob.stack([finals[row]]), 0)
+                final = self._ob.own(finals[row])
                 last_info = info.pop("final_info", {})
                 self._infos[row] = {**last_info, **ending, "final_ob": final, "reset_info": info}
             else:

@@ -1,0 +1,72 @@
+"""A shortcut for lockstep over cheap envs, where queues and headers would cost as much as the step.
+
+One store to a shared cell starts a step in every worker, and each reports in a cell of its own.
+Whatever is not quick and plain (a slow step, an error, large infos) is left to an ordinary RECALL
+request, which a worker answers with the outcome of its latest beat.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from gym3lite._engine import lanes, wire
+from gym3lite._engine.shard import WHOLE, Shard
+
+# A beat is a count with the request code in its low bits.
+STRIDE = 4
+# Cells of a report: the beat that is done, and the length of its infos, or RECALL_IT.
+DONE, LENGTH = 0, 1
+RECALL_IT = -1
+_TEXT = 16
+_HOMING_PERIOD = 8 * STRIDE
+_GLANCES = range(24)  # before the ordinary poll, which also looks for requests
+
+
+class Report:
+    def __init__(self, control: Any, index: int) -> None:
+        start = index * lanes.BLOCK + lanes.REPORT
+        with memoryview(control) as whole:
+            self.cells = whole[start : start + _TEXT].cast("q")
+            self.text = whole[start + _TEXT : (index + 1) * lanes.BLOCK]
+
+    def release(self) -> None:
+        self.cells.release()
+        self.text.release()
+
+
+def follow(
+    shard: Shard, beat_cell: memoryview, report: Report, go_home: Callable[[], None]
+) -> tuple[int, tuple[int, bytes]]:
+    """In a worker: step for as long as beats come at once. Return the last, and its outcome."""
+    cells, status, give_way = report.cells, shard.status, os.sched_yield
+    while True:
+        beat = beat_cell[0]
+        if beat % _HOMING_PERIOD < STRIDE:
+            go_home()
+        try:
+            shard.step(WHOLE)
+            infos = wire.update(shard, WHOLE, wire.WITH_INFOS) if beat & wire.WITH_INFOS else b""
+        except BaseException as error:
+            outcome = wire.failed(shard, error)
+            cells[LENGTH], cells[DONE] = RECALL_IT, beat
+            return beat, outcome
+        status[0] = WHOLE
+        if not infos:
+            cells[LENGTH] = 0
+        elif len(infos) <= len(report.text):
+            report.text[: len(infos)], cells[LENGTH] = infos, len(infos)
+        else:
+            cells[LENGTH] = RECALL_IT
+        cells[DONE] = beat
+        for _ in _GLANCES:
+            give_way()
+            if beat_cell[0] != beat:
+                break
+        else:
+            return beat, (wire.DONE, infos)
+
+
+def open_beat(control: Any) -> memoryview:
+    """The cell that all workers watch. It follows their blocks."""
+    with memoryview(control) as whole:
+        return whole[-8:].cast("q")
