@@ -1,0 +1,36 @@
+import argparse
+import os
+
+from benchmarks import cluster, common, footprint, manners, planning, stepping, waiting
+
+SECTIONS = {
+    "lockstep": stepping.lockstep_speed,
+    "adapters": stepping.adapters,
+    "scaling": footprint.scaling,
+    "startup": footprint.startup,
+    "manners": manners.manners,
+    "pool": waiting.pool,
+    "cached": waiting.cached,
+    "planning": planning.planning,
+    "ray": cluster.ray_costs,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--only", default="", help="in lockstep, the workloads that contain this")
+    parser.add_argument("--no-peers", action="store_true", help="in lockstep, leave the peers out")
+    parser.add_argument("--chart", default=common.ROOT / "docs/images/speed.png")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"unknown sections: {sorted(unknown)}")
+    os.environ.setdefault("MUJOCO_GL", "disable")
+    for name in options.sections or SECTIONS:
+        print(f"\n## {name}\n", flush=True)
+        SECTIONS[name](options)
+
+
+if __name__ == "__main__":
+    main()
