@@ -16,7 +16,7 @@ from gym3lite import types, types_np
 
 TESTS = Path(__file__).parent
 CARTPOLE = {"id": "CartPole-v1"}
-# Added to a promised time limit, so that a busy machine does not fail a test. Hangs last far longer.
+# Added to a promised time limit, so that a busy machine fails no test. Hangs last far longer.
 SLACK = 4
 
 
@@ -119,11 +119,12 @@ class Resources:
         self._mark = os.environ["GYM3LITE_TEST_MARK"] = uuid.uuid4().hex
         self._before = self.held()
 
-    def processes(self):
+    def processes(self, but_script=False):
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("GYM3LITE_TEST_MARK") == self._mark:
+                ours = process.environ().get("GYM3LITE_TEST_MARK") == self._mark
+                if ours and not (but_script and process.cmdline()[-1:] == ["script.py"]):
                     found.append(process)
         return found
 
@@ -139,9 +140,10 @@ class Resources:
 
     def assert_restored(self):
         eventually(lambda: not self.processes())
-        left = [process.cmdline() for process in self.processes()]
-        for process in self.processes():
-            process.kill()
+        left = self.processes()
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         assert not left
         grown = {name: count for name, count in self.held().items() if count > self._before[name]}
         assert not grown

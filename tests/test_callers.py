@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("no_leaks")
 PRELUDE = "import os, signal, sys, time, numpy as np, envs, gym3lite\n"
 BUILDS = {
     "SubprocEnv": "gym3lite.SubprocEnv(envs.Faulty, {kwargs})",
-    "vectorize_gym": "gym3lite.vectorize_gym(3, envs.Faulty, [None, None, {kwargs}], num_workers=2)",
+    "vectorize_gym": "gym3lite.vectorize_gym(3, envs.Faulty, [{{}}, {{}}, {kwargs}], num_workers=2)",
 }
 both = pytest.mark.parametrize("kind", BUILDS)
 
@@ -62,12 +62,8 @@ time.sleep(1000)"""
         caller.stdout.readline()
         assert not fault or eventually(Path("suffering").exists)
         caller.kill()
-
-        def left():
-            return [one for one in no_leaks.processes() if one.cmdline()[-1:] != ["script.py"]]
-
         with within(5):
-            assert eventually(lambda: not left())
+            assert eventually(lambda: not no_leaks.processes(but_script=True))
         for fork in no_leaks.processes():
             fork.kill()
         assert caller.stderr.read() == ""

@@ -34,14 +34,14 @@ def force_portable_path(monkeypatch):
 
 @pytest.fixture(params=["SubprocEnv", "vectorize_gym", "portable"])
 def make(request, monkeypatch):
-    """Builds a batch in which only the last env gets `kwargs`. It shares its worker with another."""
+    """Builds a batch whose last env gets `kwargs`, and shares its worker with another."""
     if request.param == "portable":
         force_portable_path(monkeypatch)
 
-    def build(env_fn=Faulty, kwargs=None, others=None, **options):
+    def build(env_fn=Faulty, kwargs=None, **options):
         if request.param == "SubprocEnv":
             return SubprocEnv(lambda: gym3lite.FromGymEnv(env_fn(**kwargs or {})), **options)
-        return vectorize_gym(3, env_fn, [others, None, kwargs], num_workers=2, **options)
+        return vectorize_gym(3, env_fn, [None, None, kwargs], num_workers=2, **options)
 
     build.last = 0 if request.param == "SubprocEnv" else 2
     return build

@@ -145,8 +145,7 @@ def test_a_failure_surfaces_while_other_envs_keep_coming(fault, text):
 def test_restart_truncates_each_lost_env_once():
     class Telling(Counter):
         def step(self, action):
-            *rest, info = super().step(action)
-            return *rest, {"pid": os.getpid()}
+            return *super().step(action)[:4], {"pid": os.getpid()}
 
     options = {"batch_size": 1, "num_workers": 2, "max_restarts": 3, "seed": 0}
     with EnvPool(6, Telling, {"length": 10**9, "pause": 0.001}, **options) as pool:

@@ -107,6 +107,7 @@ def test_opaque_observations_survive():
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_a_hundred_random_kills():
     rng, kwargs = random.Random(0), {"length": 10**9, "pause": 0.0005}
     with vectorize_gym(4, Counter, kwargs, seed=0, num_workers=2, max_restarts=100) as env:

@@ -140,10 +140,10 @@ TRANSPORTS = {
 )
 def test_bad_results_name_env_and_leaf(transport, space, result, complaint):
     kind = ValueError if transport == "in process" else SubprocError
-    with TRANSPORTS[transport]({"space": space, "result": result.copy}) as env:
-        with pytest.raises(kind, match=f"^env 0.*{complaint}"):
-            env.act([0])
-            env.observe()
+    env = TRANSPORTS[transport]({"space": space, "result": result.copy})
+    with env, pytest.raises(kind, match=f"^env 0.*{complaint}"):
+        env.act([0])
+        env.observe()
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

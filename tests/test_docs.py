@@ -1,0 +1,76 @@
+"""The examples and the code in the manual run, and the reference is complete."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import TESTS, case, needs, python_environment, run_script
+
+import gym3lite
+
+ROOT = TESTS.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def numbers(text):
+    return [float(number) for number in re.findall(r"-?\d+\.?\d*", text)]
+
+
+def swings_up(out):
+    planner, random_agent, cosine = numbers(out)
+    return planner > 3 * random_agent and cosine > 0.9
+
+
+EXAMPLES = {
+    "multi_task": (lambda out: numbers(out) == [4, 4, 6, 6, 2, 2, 2, 2, 3, 3, 3, 3], []),
+    "native_agent": (lambda out: numbers(out) == [0.59, 0.59], []),
+    "plan_mpc": (swings_up, ["dm_control"]),
+    "pool_collector": (lambda out: numbers(out) == [5000, 16], []),
+    "retro_processes": (lambda out: "(4, 224, 320, 3)" in out, ["stable_retro"]),
+    "sb3_ppo": (lambda out: numbers(out)[0] >= 400, ["stable_baselines3"]),
+    "vizdoom_depth": (lambda out: "(2, 4, 240, 320)" in out, ["vizdoom"]),
+}
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    "name",
+    [
+        case(path.stem, modules=EXAMPLES[path.stem][1])
+        for path in sorted(ROOT.glob("examples/*.py"))
+    ],
+)
+def test_example(name):
+    out = subprocess.check_output([sys.executable, ROOT / "examples" / f"{name}.py"], text=True)
+    assert EXAMPLES[name][0](out), out
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@needs("stable_baselines3", "imageio", "gym3")
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_code_in_the_manual(page):
+    assert "Traceback" not in run_script(code_of(page))[1]
+
+
+def test_every_public_name_is_in_the_reference():
+    text = (ROOT / "docs/api.md").read_text()
+    modules = gym3lite, gym3lite.types, gym3lite.types_np, gym3lite.types_th, gym3lite.testing
+    names = {name for module in (*modules, gym3lite.wrappers) for name in module.__all__}
+    assert {name for name in names if not re.search(rf"[`.]{name}\b", text)} == set()
+
+
+def test_links_lead_somewhere():
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@needs("stable_baselines3", "envpool")
+def test_the_benchmark_runs():
+    command = [sys.executable, "-m", "benchmarks", "lockstep", "--only", "v1 x 8", "--rounds", "1"]
+    out = subprocess.check_output(command, env=python_environment(), text=True)
+    assert re.search(r"\| CartPole-v1 x 8 \| [\d,]+( \| \d+\.\d\d){5} \|", out)

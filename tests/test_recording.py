@@ -1,0 +1,225 @@
+import os
+import pickle
+import pickletools
+import shutil
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from envs import Counter, Echo, Scripted
+from gymnasium import spaces
+from helpers import (
+    TESTS,
+    assert_same,
+    eventually,
+    missing,
+    needs,
+    play,
+    python_environment,
+    run_script,
+    start_script,
+)
+
+import gym3lite
+from gym3lite import FromGymEnv, TrajectoryRecorderWrapper, VideoRecorderWrapper, vectorize_gym
+
+video = needs("imageio", "imageio_ffmpeg")
+
+
+def frames(path):
+    import imageio.v2
+
+    with imageio.v2.get_reader(path) as reader:
+        return np.stack(list(reader.iter_data()))
+
+
+def brightness(path):
+    return [round(frame.mean() / 20) for frame in frames(path)]
+
+
+def drawn(*lengths):
+    kwargs = [{"length": length} for length in lengths]
+    return vectorize_gym(len(lengths), Counter, kwargs, False, "rgb_array")
+
+
+@video
+def test_one_video_per_episode_and_close_finishes_the_last(no_leaks):
+    with VideoRecorderWrapper(drawn(9, 3), "out", env_index=1, info_key="rgb", prefix="a-") as env:
+        play(env, [[0, 0]] * 7)
+    assert sorted(os.listdir("out")) == ["a-00000.mp4", "a-00001.mp4", "a-00002.mp4"]
+    assert [brightness(f"out/a-0000{n}.mp4") for n in range(3)] == [[0, 1, 2], [0, 1, 2], [0, 1]]
+    assert frames(env.videopath).shape == (2, 16, 22, 3)  # from 15 by 21
+
+
+@video
+def test_a_grid_of_the_whole_batch():
+    with VideoRecorderWrapper(drawn(4, 2, 3), "out", env_index=None, info_key="rgb") as env:
+        play(env, [[0, 0, 0]] * 4)
+    tiles = frames("out/00000.mp4")[:, 7::15, 10::21, 0].reshape(-1, 4) / 20
+    assert tiles.round().tolist() == [[0, 0, 0, 0], [1, 1, 1, 0], [2, 0, 2, 0], [3, 1, 0, 0]]
+
+
+@video
+@pytest.mark.parametrize(
+    ("shape", "dtype", "value"),
+    [((9, 7), np.uint8, 128), ((9, 7, 1), np.uint8, 128), ((8, 8, 3), np.float32, 0.5)],
+)
+def test_grey_and_float_frames_from_an_ob_key(shape, dtype, value):
+    space = spaces.Dict(picture=spaces.Box(value, value, shape, dtype))
+    with VideoRecorderWrapper(FromGymEnv(Scripted(space)), "out", ob_key="picture") as env:
+        env.act([0])
+    assert abs(frames(env.videopath).mean() - 128) < 4
+
+
+@video
+def test_a_program_that_never_closes_still_gets_its_video_and_keeps_older_ones():
+    code = """
+        import envs, gym3lite
+        env = gym3lite.FromGymEnv(envs.Counter(), render_mode="rgb_array")
+        env = gym3lite.VideoRecorderWrapper(env, "out", info_key="rgb")
+        env.act([0])
+    """
+    run_script(code), run_script(code)
+    assert [brightness(path) for path in sorted(Path("out").iterdir())] == [[0, 1]] * 2
+
+
+@video
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({}, "render_mode='rgb_array'"),
+        ({"ob_key": "x"}, "picks no picture"),
+        ({"info_key": "rgb"}, "no picture under 'rgb'"),
+        ({"info_key": "rgb", "ob_key": "x"}, "not both"),
+        ({"env_index": 1}, "env_index"),
+    ],
+)
+def test_no_picture_is_a_clear_error(arguments, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        VideoRecorderWrapper(FromGymEnv(Counter()), "out", **arguments).act([0])
+
+
+def load_all():
+    return [pickle.loads(path.read_bytes()) for path in sorted(Path("out").iterdir())]
+
+
+def test_the_format_is_version_1():
+    with TrajectoryRecorderWrapper(FromGymEnv(Counter(3), seed=0), "out") as env:
+        play(env, [[1], [2], [3], [4]])
+    (episode,), stored = load_all(), (TESTS / "fixtures/trajectory-v1.pickle").read_bytes()
+    assert_same(episode, pickle.loads(stored))
+    assert episode["ob"][:, :2].tolist() == [[0, 0], [1, 1], [2, 3]]
+    assert episode["act"].tolist() == episode["reward"].tolist() == [1, 2, 3]
+    assert [info.get("steps") for info in episode["info"]] == [None, 1, 2]
+    assert (episode["terminated"], episode["truncated"]) == (False, True)
+    assert (episode["final_ob"][1], episode["final_info"]["steps"]) == (6, 3)
+    operations = pickletools.genops(Path("out/000000000.pickle").read_bytes())
+    assert not any("gym" in str(argument) for _, argument, _ in operations)
+
+
+def test_trees_resets_and_a_second_run():
+    space = spaces.Dict(word=spaces.Text(3), pair=spaces.Tuple([spaces.Discrete(9)]))
+    for word in "ab":
+        with TrajectoryRecorderWrapper(FromGymEnv(Echo(space)), "out") as env:
+            play(env, [{"word": [word], "pair": ([n],)} for n in range(2)])
+    assert [list(one["act"]["word"]) for one in load_all()] == [["a", "a"], ["b", "b"]]
+    shutil.rmtree("out")
+    with TrajectoryRecorderWrapper(FromGymEnv(Counter(2)), "out") as env:
+        env.act([9])
+        env.reset()
+        play(env, [[1], [2], [3], [4]])
+    assert [one["act"].tolist() for one in load_all()] == [[1, 2], [3, 4]]
+    assert load_all()[1]["info"][0] == {"began": True}
+
+
+def test_recorders_share_a_directory_and_skip_the_reset_steps_of_a_vector_env():
+    recorders = [TrajectoryRecorderWrapper(FromGymEnv(Counter(2)), "out") for _ in range(2)]
+    for env in map(gym3lite.ToGymVectorEnv, recorders):
+        for ac in range(6):
+            env.step([ac])
+    assert [one["act"].tolist() for one in load_all()] == [[0, 1], [3, 4]] * 2
+
+
+def test_a_failed_write_leaves_no_file():
+    result = {"done": True, "info": {"lock": threading.Lock()}}
+    env = TrajectoryRecorderWrapper(FromGymEnv(Scripted(result=result.copy)), "out")
+    with pytest.raises(TypeError, match="pickle"):
+        env.act([0])
+    assert os.listdir("out") == []
+
+
+def without_display():
+    hidden = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
+    return {key: text for key, text in python_environment().items() if key not in hidden}
+
+
+VIEWER = """
+import envs, gym3lite
+env = gym3lite.vectorize_gym(4, envs.Counter, {"length": 10**9}, False, "rgb_array")
+env = gym3lite.ViewerWrapper(env, None, info_key="rgb", width=420, height=300, tps=10)
+with open("steps", "wb", buffering=0) as steps:
+    while True:
+        env.act([0] * 4)
+        steps.write(b".")
+"""
+
+
+@needs("pygame")
+def test_the_viewer_says_when_there_is_no_display():
+    assert "there is no display" in run_script(VIEWER, 1, env=without_display())[1]
+
+
+@pytest.fixture
+def display():
+    if not shutil.which("Xvfb") or not shutil.which("xdotool"):
+        missing("Xvfb and xdotool are not installed")
+    command = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp", "-screen", "0", "420x300x24"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield f":{server.stdout.readline().strip()}"
+        finally:
+            server.terminate()
+
+
+@needs("pygame", "PIL")
+def test_the_viewer_in_a_real_window(display):
+    from PIL import ImageGrab
+
+    environment = {**without_display(), "DISPLAY": display}
+
+    def press(key):
+        subprocess.run(
+            ["xdotool", "mousemove", "200", "200", "key", key], env=environment, check=True
+        )
+
+    def steps():
+        return Path("steps").stat().st_size if Path("steps").exists() else 0
+
+    def is_still():
+        before = steps()
+        time.sleep(0.7)
+        return steps() == before
+
+    with start_script(VIEWER, env=environment) as viewer:
+        try:
+            assert eventually(lambda: steps() > 2, 30)
+            press("p")
+            assert eventually(is_still)
+            paused_at = steps()
+            press("s")
+            assert eventually(lambda: steps() > paused_at)
+            assert is_still()
+            assert steps() == paused_at + 1
+            picture = np.asarray(ImageGrab.grab(xdisplay=display))
+            assert (picture[150:] == 20 * (paused_at + 2) % 256).all()
+            assert picture[:50].max() == 255  # the captions
+            press("f"), press("p")
+            assert eventually(lambda: steps() > paused_at + 2000)
+            press("p"), press("Escape")  # the env goes on without the window
+            closed_at = steps()
+            assert eventually(lambda: steps() > closed_at + 2000)
+        finally:
+            viewer.kill()
