@@ -46,6 +46,8 @@ class Factory:
     def prepare(self, recipe: Recipe | bytes) -> Callable[[], _sims.BaseSim | Env]:
         _snapshots.hooks.update(self._snapshot_hooks)
         function, kwargs = pickle.loads(recipe) if isinstance(recipe, bytes) else recipe
+        if not self._built:  # the caller may have registered an id again, to mean something else
+            self._register(self._specs.keys() & gymnasium.registry.keys())
         return partial(self._build, partial(function, **kwargs))
 
     def _build(self, make: Callable[[], Any]) -> _sims.BaseSim | Env:
@@ -53,7 +55,7 @@ class Factory:
             env = make()
         except gymnasium.error.UnregisteredEnv:
             # Only on a miss, because loading a spec can import a whole simulator.
-            if not self._register_missing():
+            if not self._register(self._specs.keys() - gymnasium.registry.keys()):
                 raise
             env = make()
         if id(env) in self._built:
@@ -68,12 +70,11 @@ class Factory:
                 env.close()
             raise
 
-    def _register_missing(self) -> bool:
-        missing = self._specs.keys() - gymnasium.registry.keys()
-        for env_id in missing:
+    def _register(self, ids: set[str]) -> bool:
+        for env_id in ids:
             with contextlib.suppress(Exception):  # most of them are not the one that is needed
                 gymnasium.registry[env_id] = pickle.loads(self._specs[env_id])
-        return bool(missing)
+        return bool(ids)
 
 
 def _recipe(function: Any, kwargs: Any, render_mode: str | None) -> Recipe:

@@ -212,7 +212,12 @@ def map_type(change: Callable[[Any], ValType], vt: ValType) -> ValType:
 
 def reduce_array(array: Any) -> Any:
     """For a pickler: a small array in a form that is several times quicker than numpy's own."""
-    if array.nbytes > 4096 or array.dtype.isbuiltin != 1 or array.dtype.kind not in "biuf":
+    if (
+        array.nbytes > 4096
+        or not array.flags.c_contiguous
+        or array.dtype.isbuiltin != 1
+        or array.dtype.kind not in "biuf"
+    ):
         return array.__reduce_ex__(5 if array.flags.writeable else 4)  # 5 would keep it read-only
     return np.ndarray, (array.shape, array.dtype.char, bytearray(array.tobytes()))
 

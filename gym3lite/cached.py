@@ -101,7 +101,7 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
         self._closed = True
         running = [reset for reset in self._resets if reset and not reset.cancel()]
         for env in self.envs:
-            if isinstance(env, _WorkerEnv):
+            if isinstance(env, ToGymEnv):
                 env.env._begin_close()
         wait(running, _PATIENCE)
         with ExitStack() as closing:
@@ -130,20 +130,8 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
             raise RuntimeError("the env is closed")
 
 
-class _WorkerEnv(ToGymEnv):
-    """An instance in a worker, which resets only when it is told to."""
-
-    def __init__(self, env: SubprocEnv) -> None:
-        env._set_autoreset(False)
-        super().__init__(env)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        self._episodes.unclaimed[0] = False
-        return super().reset(seed=seed, options=options)
-
-
-def _in_worker(env_fn: Any, env_kwargs: Any) -> _WorkerEnv:
-    return _WorkerEnv(SubprocEnv(env_fn, env_kwargs))
+def _in_worker(env_fn: Any, env_kwargs: Any) -> ToGymEnv:
+    return ToGymEnv(SubprocEnv(env_fn, env_kwargs))
 
 
 def _reset(env: Gym, seed: int | None, options: Any) -> Any:

@@ -78,18 +78,29 @@ class ConcatEnv(Env):
             try:
                 self._each(lambda env, rows: env.act(self._ac.take(actions, rows)))
             except BaseException as error:
-                self._out_of_step = repr(error)
+                self._out_of_step = f"act() stopped partway with {error!r}"
                 raise
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
         calls = iter(_arguments.split_call(args, kwargs, self._spans))
 
-        def call(env: Env, rows: slice) -> list[Any]:
-            own_args, own_kwargs = next(calls)
-            results = env.callmethod(method, *own_args, **own_kwargs)
-            return _arguments.method_results(results, env.num, method)
+        results: list[Any] = []
+        errors: list[Exception] = []
 
-        return self._join(call)
+        def call(env: Env, rows: slice) -> None:
+            own_args, own_kwargs = next(calls)
+            try:
+                returned = env.callmethod(method, *own_args, **own_kwargs)
+                results.extend(_arguments.method_results(returned, env.num, method))
+            except Exception as error:  # the other members still get the call
+                errors.append(
+                    error._shifted(rows.start) if isinstance(error, SubprocError) else error
+                )
+
+        self._each(call)
+        if errors:
+            raise errors[0]
+        return results
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
         seeds, row_options, chosen = _arguments.reset_arguments(seed, options, mask, self.num)
@@ -107,7 +118,8 @@ class ConcatEnv(Env):
         return self._join(lambda env, rows: env.get_state())
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        states, before = _arguments.row_states(states, self.num), self.get_state()
+        states = _arguments.row_states(states, self.num)
+        before = iter(self._each(_state_unless_lost))
         with HeldInterrupts(), ExitStack() as undo:
 
             def restore(env: Env, rows: slice) -> None:
@@ -115,7 +127,8 @@ class ConcatEnv(Env):
                     env.set_state(states[rows])
                 except ValueError as error:
                     raise ValueError(f"member {self._spans.index(rows)}: {error}") from error
-                undo.callback(env.set_state, before[rows])
+                own = next(before)
+                undo.callback(partial(env.set_state, own) if own else self._lose_step)
 
             self._each(restore)
             undo.pop_all()
@@ -151,11 +164,19 @@ class ConcatEnv(Env):
     def _join(self, call: Callable[[Env, slice], Any]) -> list[Any]:
         return [item for items in self._each(call) for item in items]
 
+    def _lose_step(self) -> None:
+        self._out_of_step = "set_state() was refused partway"
+
     def _check_in_step(self) -> None:
         if self._out_of_step:
-            raise RuntimeError(
-                f"an earlier act() stopped partway with {self._out_of_step}: reset() all rows"
-            )
+            raise RuntimeError(f"an earlier {self._out_of_step}: reset() all rows")
+
+
+def _state_unless_lost(env: Env, rows: slice) -> list[bytes] | None:
+    try:
+        return env.get_state()
+    except SubprocError:  # a row that was just restarted has none
+        return None
 
 
 def _check_members(envs: list[Env]) -> None:

@@ -74,6 +74,7 @@ class EnvManager(Closing):
                 )
         batch = self._ac.unflatten(self._ac.stack(list(actions.values())))
         with HeldInterrupts():
+            self._used = True
             self._pool.send(batch, list(actions))
             self._stepping = bool(actions)
         steps = self._collect()
@@ -105,7 +106,7 @@ class EnvManager(Closing):
         self._obs = {int(ids[index]): self._ob.take(leaves, index) for index in ids.argsort()}
         self._returns, self._episodes = [0.0] * self.num, [0] * self.num
         self._seeds = [None] * self.num
-        self._stepping = self._used = False
+        self._stepping = False
 
     def _collect(self) -> dict[int, Timestep]:
         """Take in the step that is under way, even one whose call was interrupted."""
@@ -115,7 +116,7 @@ class EnvManager(Closing):
             return steps
         with HeldInterrupts():
             ids, rew, ob, first = self._pool.recv()
-            self._stepping, self._used = False, True
+            self._stepping = False
             leaves = self._ob.flatten(ob)
             for index, env_id in enumerate(ids.tolist()):
                 reward, done = float(rew[index]), bool(first[index])

@@ -93,8 +93,10 @@ class EnvPool(Closing):
             self._transport.recover(chosen)
             self._transport.wait()
             with HeldInterrupts():
-                self._batch.reset(seeds, row_options, chosen)
-                self._received.difference_update(np.flatnonzero(chosen).tolist())
+                try:
+                    self._batch.reset(seeds, row_options, chosen)
+                finally:  # even a refused reset shows its rows again
+                    self._received.difference_update(self._batch.arrived)
 
     def close(self) -> None:
         self._batch.close()

@@ -96,7 +96,7 @@ class BatchSimulator(Closing):
             state = getattr(self, "_state", None)
             request = self._batch.request(0, "reset()", simulation.begin, state, seed, options)
             (outcome,) = self._batch.run([request])
-        self._state: bytes = outcome.state
+            self._state: bytes = outcome.state
         return outcome.state, self._ob.take(outcome.ob, 0)
 
     def get_state(self) -> bytes:
@@ -104,19 +104,21 @@ class BatchSimulator(Closing):
 
     def set_state(self, state: bytes) -> None:
         """Make `state` the current one."""
-        self._play("set_state()", [Job(0, self._states([state], 1)[0], [], 1)])
-        self._state = state
+        with self._transport.lock:
+            self._play("set_state()", [Job(0, self._states([state], 1)[0], [], 1)])
+            self._state = state
 
     def step(
         self, action: Any, state: bytes | None = None, n_repeat_action: int = 1
     ) -> tuple[bytes, Any, float, bool, bool, dict[str, Any]]:
         """Take one action and make the result current. Return BatchStep's fields, unbatched."""
         actions = self._ac.unflatten(self._ac.stack([action]))
-        result = self.step_batch(actions, None if state is None else [state], n_repeat_action)
-        self._state = result.states[0]
+        with self._transport.lock:
+            result = self.step_batch(actions, None if state is None else [state], n_repeat_action)
+            self._state = result.states[0]
         ob = self._ob.take(self._ob.flatten(result.ob), 0)
         flags = bool(result.terminated[0]), bool(result.truncated[0])
-        return self._state, ob, float(result.rew[0]), *flags, result.infos[0]
+        return result.states[0], ob, float(result.rew[0]), *flags, result.infos[0]
 
     def step_batch(
         self,

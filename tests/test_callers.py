@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("no_leaks")
 PRELUDE = "import os, signal, sys, time, numpy as np, envs, gym3lite\n"
 BUILDS = {
     "SubprocEnv": "gym3lite.SubprocEnv(envs.Faulty, {kwargs})",
-    "vectorize_gym": "gym3lite.vectorize_gym(3, envs.Faulty, [{{}}, {{}}, {kwargs}], num_workers=2)",
+    "vectorize_gym": "gym3lite.vectorize_gym(3, envs.Faulty, [{{}},{{}},{kwargs}], num_workers=2)",
 }
 both = pytest.mark.parametrize("kind", BUILDS)
 

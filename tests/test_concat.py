@@ -68,6 +68,13 @@ def test_a_member_that_raises_leaves_no_half_step_to_observe():
         assert env.observe()[1][:, 1].tolist() == [2, 3]
 
 
+def test_a_method_reaches_every_member_even_if_one_raises():
+    env = ConcatEnv([Tally(), Tally()])
+    with pytest.raises(ValueError, match="could not convert"):
+        env.callmethod("set_total", ["x", 3])
+    assert env.observe()[1].tolist() == [0, 3]
+
+
 def test_reset_moves_nothing_if_a_member_lacks_it():
     able = testing.IdentityEnv(episode_len=9)
     env = ConcatEnv([able, testing.TimingEnv(able.ob_space)])

@@ -41,8 +41,9 @@ def test_to_gym_passes_check_env(make):
         assert env.metadata["render_modes"] == ([env.render_mode] if env.render_mode else [])
 
 
-def test_to_gym_equals_the_env_itself():
-    ours = ToGymEnv(FromGymEnv(Counter(3), render_mode="rgb_array"))
+@pytest.mark.parametrize("frames_in_info", ["rgb_array", None])
+def test_to_gym_equals_the_env_itself(frames_in_info):
+    ours = ToGymEnv(FromGymEnv(Counter(3, "rgb_array"), render_mode=frames_in_info))
     theirs = Counter(3)
     assert ours.render_mode == "rgb_array"
     resets = [{"seed": 1}, {}, {}, {"seed": 2, "options": {"start": 1}}, {}]
@@ -275,5 +276,10 @@ def test_a_vector_env_that_ignores_the_mask_is_refused():
 
     with pytest.raises(NotSupportedError, match="one row at a time"):
         FromGymVectorEnv(Deaf([Careful] * 2))
+    with pytest.raises(NotSupportedError, match="SAME_STEP"):
+        FromGymVectorEnv(vector_wrappers.RecordEpisodeStatistics(SyncVectorEnv([Careful] * 2)))
+    twice = ToGymVectorEnv(FromGymVectorEnv(SyncVectorEnv([Careful] * 2)), "SameStep")
+    with pytest.raises(NotSupportedError, match="cannot set 'length'"):
+        twice.set_attr("length", [1, 2])
     heeding = vector_wrappers.ClipReward(SyncVectorEnv([Careful] * 2), 0, 1)
     assert play(FromGymVectorEnv(heeding), [[5, 5]] * 6)[-1][0].tolist() == [1, 1]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import Counter, Echo, Faulty
+from envs import Counter, Echo, Faulty, count_closed
 from gymnasium import spaces
 from helpers import assert_same, play, within
 
@@ -164,6 +164,45 @@ def test_restart_truncates_each_lost_env_once():
                 killed += 1
             pool.send([1], [env_id])
         assert truncations == {0: 3, 1: 3, 2: 3}
+
+
+def test_a_replacement_does_not_overwrite_a_step_that_waits_to_be_read():
+    kwargs = [{}, {}, {"fault": "os._exit", "when": "step", "reset_pause": 2}]
+    with EnvPool(3, Faulty, kwargs, batch_size=1, num_workers=1, max_restarts=1) as pool:
+        pool.send([7] * 3, [pool.recv()[0][0] for _ in range(3)])
+        time.sleep(0.5)
+        assert pool.recv()[1] == 7
+        time.sleep(1.5)  # the replacement is partway through its resets
+        assert pool.recv()[1] == 7
+
+
+def test_a_refused_reset_leaves_no_stale_rows():
+    class Refusing(Counter):
+        def reset(self, *, seed=None, options=None):
+            if options:
+                raise gym3lite.NotSupportedError("no options")
+            return super().reset(seed=seed)
+
+    with EnvPool(2, Refusing, {"pause": 0.05}) as pool:
+        pool.recv()
+        with pytest.raises(gym3lite.NotSupportedError):
+            pool.reset(options={"a": 1})
+        pool.send([7, 7], pool.recv()[0])
+        assert pool.recv()[1].tolist() == [7, 7]
+
+
+def test_close_drops_queued_steps():
+    with EnvPool(16, Faulty, {"pause": 0.5}, num_workers=1) as pool:
+        pool.send([0] * 16, pool.recv()[0])
+    assert count_closed() == 16
+
+
+def test_manager_reset_recovers_from_a_failed_first_step():
+    with EnvManager(1, Faulty, {"fault": "raise", "when": "step"}, use_subproc=False) as manager:
+        with pytest.raises(KeyError):
+            manager.step({0: 1})
+        manager.reset()
+        assert manager.ready_obs[0][0] == 0
 
 
 def test_manager_moves_only_the_given_envs_and_keeps_a_budget_for_each():

@@ -2,6 +2,7 @@ import os
 import pickle
 import pickletools
 import shutil
+import signal
 import subprocess
 import threading
 import time
@@ -184,6 +185,11 @@ def display():
             server.terminate()
 
 
+def catches_sigterm(pid):
+    caught = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+    return int(caught, 16) >> (signal.SIGTERM - 1) & 1
+
+
 @needs("pygame", "PIL")
 def test_the_viewer_in_a_real_window(display):
     from PIL import ImageGrab
@@ -216,6 +222,7 @@ def test_the_viewer_in_a_real_window(display):
             picture = np.asarray(ImageGrab.grab(xdisplay=display))
             assert (picture[150:] == 20 * (paused_at + 2) % 256).all()
             assert picture[:50].max() == 255  # the captions
+            assert not catches_sigterm(viewer.pid)
             press("f"), press("p")
             assert eventually(lambda: steps() > paused_at + 2000)
             press("p"), press("Escape")  # the env goes on without the window

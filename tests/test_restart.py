@@ -80,6 +80,17 @@ def test_a_death_while_idle_shows_at_the_next_step_and_reproduces(kind):
     assert len(set(np.ravel(runs[0]))) == 6
 
 
+def test_restoring_and_resetting_right_after_a_restart():
+    with gym3lite.ConcatEnv([SubprocEnv(seeded_counters, max_restarts=1)]) as env:
+        states, expected = env.get_state(), play(env, [[1, 2]])
+        kill(env.callmethod("pid")[0])
+        env.callmethod("pid")
+        with pytest.raises(gym3lite.NotSupportedError, match="lost in a restart"):
+            env.reset(mask=[True, False])
+        env.set_state(states)
+        assert_same(play(env, [[1, 2]]), expected)
+
+
 def test_exceptions_still_raise():
     with SubprocEnv(Faulty, {"fault": "raise", "when": "step"}, max_restarts=5) as env:
         env.act([0])

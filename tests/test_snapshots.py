@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from envs import Counter, make_dm, make_retro
 from gymnasium import wrappers
-from helpers import CARTPOLE, TESTS, actions, assert_same, case, needs, play
+from helpers import CARTPOLE, TESTS, actions, assert_same, case, needs, play, run_script
 
 import gym3lite
 from gym3lite import FromGymEnv, NotSupportedError, vectorize_gym
@@ -123,6 +123,48 @@ def test_rendering_is_no_obstacle():
     assert_same(play(env, plan), expected)
 
 
+class Intricate(Counter):
+    """Views of a grid, a transposed matrix, and a generator that is made late."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = gymnasium.spaces.Discrete(10)
+        self.grid = np.zeros(24).reshape(2, 12)
+        self.agents, self.mix = list(self.grid), np.random.default_rng(0).normal(size=(12, 12)).T
+
+    def step(self, action):
+        self.agents[0][:] = np.tanh(self.mix @ (self.agents[0] + self.action_space.sample()))
+        self.ob[2] = self.grid.sum()
+        return super().step(action)
+
+
+def test_views_layouts_and_late_generators_survive():
+    assert assert_exact_replays(Intricate, saves=6)
+
+
+def test_a_class_from_the_script_is_the_live_one_in_a_later_run():
+    code = """
+        import enum, pathlib, envs, gym3lite
+        Phase = enum.Enum("Phase", "A B")
+
+        class Phased(envs.Counter):
+            def __init__(self):
+                super().__init__()
+                self.phase = Phase.A
+            def step(self, action):
+                return super().step(int(self.phase == Phase.A))
+
+        for use_subproc in False, True:
+            env, path = gym3lite.vectorize_gym(1, Phased, None, use_subproc), pathlib.Path("state")
+            if not path.exists():
+                path.write_bytes(env.get_state()[0])
+            env.set_state([path.read_bytes()])
+            env.act([0])
+            print(env.observe()[0])
+    """
+    assert run_script(code)[0] == run_script(code)[0] == "[1.]\n[1.]\n"
+
+
 class Locked(Counter):
     def __init__(self):
         super().__init__()
@@ -171,7 +213,7 @@ def holding(**attributes):
     [
         case(Rebuilt, "Rebuilt", name="EzPickle"),
         case(lambda: holding(inner=lambda env: Rebuilt()), "Counter", name="EzPickle inside"),
-        case(lambda: holding(head=lambda env: env.ob[:1]), "Counter", name="view"),
+        case(gym("ale_py:ALE/Qbert-v5"), "AtariEnv", modules=["ale_py"], name="Qbert"),
         case(gym("LunarLander-v3"), "LunarLander", modules=["Box2D"], name="Box2D"),
         case(
             gym("vizdoom.gymnasium_wrapper:VizdoomBasic-v1"),

@@ -84,6 +84,13 @@ def test_frames_from_the_first_observation_on():
         assert not env.get_info()[0]["reset_info"]["rgb"].any()
 
 
+def test_an_id_registered_again_means_the_same_in_workers(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("CartPole-v1", "envs:Counter")
+    monkeypatch.setitem(gymnasium.registry, "CartPole-v1", spec)
+    with vectorize_gym(1, lambda: gymnasium.make("CartPole-v1")) as env:
+        assert env.ob_space.shape == (3,)
+
+
 def test_default_worker_count():
     with vectorize_gym(64, Counter) as env:
         assert len(set(env.callmethod("pid")) - {os.getpid()}) == min(64, system.usable_cores())

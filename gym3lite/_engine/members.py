@@ -258,6 +258,10 @@ class EnvMember(Member):
         return [{**info} for info in _arguments.one_per_row(infos, self.num, "get_info()'s result")]
 
     def reset(self, seeds: list[Any], options: list[Any], mask: list[bool]) -> None:
+        if self._loss and any(mask) and not all(mask):
+            raise NotSupportedError(
+                "all its rows were lost in a restart: act(), or reset() them all"
+            )
         self.source.reset(seed=seeds, options=options, mask=mask)
         if all(mask):
             self._loss = self._owed = self._endings = None

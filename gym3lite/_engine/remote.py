@@ -161,17 +161,17 @@ class RemoteTransport(Transport, Generic[LinkT]):
         now = monotonic()
         if now > self._next_inspection or self._suspects():
             for index in range(len(self.links)):
-                self._inspect(index, now)
+                self._inspect(index)
             self._next_inspection = now + TICK
         self._next_glance = now + _GLANCE
 
-    def _inspect(self, index: int, now: float) -> None:
+    def _inspect(self, index: int) -> None:
         link = self.links[index]
         death = link.death()
         self._collect(link)  # what it finished before it died still counts
         if link is not self.links[index] or not (death or link.open):
             return
-        row, ticks = link.status()
+        now, (row, ticks) = monotonic(), link.status()
         span = self.spans[index]
         rows = [row] if row >= 0 and link.open and self.one_row_each else span
         place = f"in {link.open[0].call}" if link.open else "while idle"

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from gym3lite._engine import system
-from gym3lite._engine.buffers import Buffers, Layout
+from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.members import EnvMember, Info, Sim, SimMember, step_sims
 from gym3lite._joining import identical
 from gym3lite._values import write_rows
@@ -78,10 +78,13 @@ class Shard:
         self._first = buffers.first[self.rows].view("u1").data
         self._none_first = bytes(len(self._first))
         self._plain_actions = _action_reader(layout, buffers.ac[0][self.rows]) if plain else None
+        # A pool may be reading the rows that a replacement takes over.
+        scratch = Buffers(layout, None, is_opaque) if replacing else None
         for member, seed in zip(self.members, seeds, strict=True):
             self.status[0] = member.row
-            member.attach(buffers)
+            member.attach(scratch or buffers)
             member.start(seed, replacing)
+            member.attach(buffers)
 
     def take_over(self, cause: str, results: list[Any], infos: list[Info]) -> None:
         """Show what the shard that this one replaces last showed."""

@@ -16,7 +16,7 @@ from typing import Any
 from gym3lite._engine import beats, lanes, system, wire
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.polling import Poller
-from gym3lite._engine.shard import Shard
+from gym3lite._engine.shard import WHOLE, Shard
 
 
 class Worker:
@@ -69,6 +69,8 @@ class Worker:
             self._go_home()
             answered += 1
             code, row, payload, consumed = self._requests.get(answered)
+            if row != WHOLE and self._cells[lanes.CLOSING]:  # nobody will read a pool's queue now
+                return
             code, payload = (
                 outcome if code == wire.RECALL else wire.serve(shard, code, row, payload)
             )

@@ -14,6 +14,8 @@ from gym3lite._snapshots.plain import Saver, unsupported
 
 _GENERATOR = re.compile(rb"(?<!\d)(?:\d+ ){623,624}\d+")  # a C++ mt19937, written as text
 _LONGEST_STICK = 2000
+# Restoring ALE's own states in shuffled order changes these games' memory or picture.
+_INEXACT_GAMES = ("qbert", "tetris", "tic_tac_toe_3d", "yars_revenge")
 
 
 class AtariSaver(Saver):
@@ -26,6 +28,8 @@ class AtariSaver(Saver):
         super().__init__(layer)
         self._ale = layer.ale
         self._stickiness = layer.ale.getFloat("repeat_action_probability")
+        if layer._game in _INEXACT_GAMES:
+            raise unsupported(layer, f"ALE's states of {layer._game} are incomplete")
         if self._stickiness and layer.continuous:
             raise unsupported(layer, "a sticky continuous action cannot be recovered")
 
@@ -73,6 +77,7 @@ class AtariSaver(Saver):
             if self._play(frames) == truth:
                 self._ale.restoreState(state)  # sticky frames have left the joystick as it was
                 return joystick
+        self._ale.restoreState(state)
         raise unsupported(self.layer, "no action explains its next frames")
 
     def _play(self, frames: int) -> list[bytes]:

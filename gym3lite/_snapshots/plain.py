@@ -4,7 +4,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-import numpy as np
+import gymnasium
 from gymnasium import spaces
 
 from gym3lite import _envelope
@@ -34,6 +34,9 @@ class Saver:
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
+        # gymnasium makes the generator at its first use, which a replay would do with new entropy.
+        if isinstance(layer, gymnasium.Env) and layer.unwrapped is layer:
+            layer.np_random  # noqa: B018
 
     def kind(self) -> str:
         """What must be the same in the env that a state is restored into."""
@@ -49,8 +52,7 @@ class Saver:
             if self._is_state(name, value):
                 attributes[name] = value
             elif isinstance(value, spaces.Space):  # an env may sample from its own spaces
-                generators[name] = [one._np_random for one in _subspaces(value)]
-        self._refuse_views(attributes)
+                generators[name] = [one.np_random for one in _subspaces(value)]
         kept = [name for name in vars(self.layer) if name not in attributes]
         return {"attributes": attributes, "kept": kept, "space_generators": generators}
 
@@ -76,16 +78,6 @@ class Saver:
         if type(value) in _SCALARS:
             return True
         return not (isinstance(value, spaces.Space) or _is_fixed_code(value) or _is_graphics(value))
-
-    def _refuse_views(self, attributes: dict[str, Any]) -> None:
-        """Pickle would turn a view of another attribute into a copy that no longer follows it."""
-        arrays = {
-            id(value): name for name, value in attributes.items() if type(value) is np.ndarray
-        }
-        for name in arrays.values():
-            base = id(attributes[name].base)
-            if base in arrays:
-                raise unsupported(self.layer, f"its `{name}` is a view of its `{arrays[base]}`")
 
 
 class HookSaver(Saver):

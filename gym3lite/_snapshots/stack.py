@@ -1,22 +1,18 @@
 """Find a saver for each layer of a wrapped env, and make one state of them all."""
 
 import io
-import pickle
 import sys
 import zlib
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
-
-import cloudpickle
-import numpy as np
 
 from gym3lite import _envelope
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
+from gym3lite._snapshots.pickling import Pickler, Unpickler, rebuilds_itself
 from gym3lite._snapshots.plain import HookSaver, Saver, unsupported
 from gym3lite._snapshots.retro import RetroSaver
-from gym3lite._values import Tree, reduce_array
+from gym3lite._values import Tree, detach
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
@@ -80,7 +76,7 @@ class Snapshotter:
         self._kind = f"{env_id} {stack} spaces={zlib.crc32(outline.encode()):08x}".strip()
 
     def save(self, shown: dict[str, Any]) -> bytes:
-        layers = [saver.save() for saver in self._savers]
+        layers, shown = [saver.save() for saver in self._savers], detach(shown)
         try:
             body = self._pickle({"layers": layers, "shown": shown})
         except Exception:
@@ -95,7 +91,7 @@ class Snapshotter:
         python = file.read(16).rstrip().decode()
         if python not in ("", _PYTHON):
             raise ValueError(f"the state holds functions compiled for {python}, not {_PYTHON}")
-        saved = _Unpickler(file, self._shared).load()
+        saved = Unpickler(file, self._shared).load()
         for saver, layer in reversed(list(zip(self._savers, saved["layers"], strict=False))):
             saver.restore(layer)
         return dict(saved["shown"])
@@ -103,7 +99,7 @@ class Snapshotter:
     def _pickle(self, value: Any) -> bytes:
         file = io.BytesIO()
         file.write(b" " * 16)
-        pickler = _Pickler(file, self._names)
+        pickler = Pickler(file, self._names)
         pickler.dump(value)
         if pickler.holds_code:
             file.seek(0)
@@ -124,40 +120,6 @@ class Snapshotter:
                         saver.layer, f"its `{name}` does not pickle ({error})"
                     ) from None
         return layers
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, names: dict[int, Any]) -> None:
-        super().__init__(file, protocol=5)
-        self._names, self.holds_code = names, False
-
-    def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._names:  # not by `persistent_id`, which would be called for every int
-            return _layer, (self._names[id(value)],)
-        if type(value) is np.ndarray:
-            return reduce_array(value)
-        if value is np.ndarray or value is _layer:
-            return NotImplemented
-        if _rebuilds_itself(value):
-            raise TypeError(f"pickle would silently build a new {type(value).__name__}")
-        self.holds_code = self.holds_code or type(value) is CodeType
-        return super().reducer_override(value)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, shared: dict[Any, Any]) -> None:
-        super().__init__(file)
-        self._shared = shared
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("gym3lite._snapshots.stack", "_layer"):  # a name in the format
-            return self._shared.__getitem__
-        return super().find_class(module, name)
-
-
-def _layer(name: Any) -> Any:
-    """Stands in a pickle for a layer of the env that the state is restored into."""
-    raise pickle.UnpicklingError(f"layer {name} can be loaded only by set_state()")
 
 
 def _layers(env: Any) -> list[Any]:
@@ -181,15 +143,11 @@ def _saver_for(layer: Any) -> Saver:
         return HookSaver(layer, kind.get_state, kind.set_state)
     if builtin:
         return _SAVERS[builtin](layer)
-    if _rebuilds_itself(layer):
+    if rebuilds_itself(layer):
         raise unsupported(layer, "its state is in native code, and a copy of it is a new env")
     if not hasattr(layer, "__dict__") or any(vars(base).get("__slots__") for base in kind.__mro__):
         raise unsupported(layer, "it keeps state outside its __dict__")
     return Saver(layer)
-
-
-def _rebuilds_itself(value: Any) -> bool:
-    return any(kind.__name__ == "EzPickle" for kind in type(value).__mro__)
 
 
 def _full_name(kind: type) -> str:

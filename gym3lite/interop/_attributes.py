@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 
 from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError
 from gym3lite.wrapper import Wrapper
 
 
@@ -89,6 +90,8 @@ def _has(name: str, env: Any) -> bool:
 
 
 def _set(name: str, value: Any, env: Any) -> None:
+    if isinstance(env, Env) and env.num > 1:
+        raise NotSupportedError(f"{type(env).__name__} cannot set {name!r} for each of its rows")
     setattr(_owner(env, name), name, value)
 
 

@@ -21,7 +21,6 @@ class Episodes:
         self.tree = Tree(env.ob_space, "ob")
         self._final = Tree(env.ob_space, "info['final_ob']")
         self._previous: list[Any] = []
-        self.stepped = False
         self._observe()
         # Rows at the start of an episode that the caller has not asked for yet.
         self.unclaimed = self.first.copy()
@@ -54,7 +53,7 @@ class Episodes:
     def finish_step(self) -> None:
         self._previous = self.leaves
         self._observe()
-        self.unclaimed[:], self.stepped = False, True
+        self.unclaimed[:] = False
 
     def ending(self, row: int) -> tuple[Any, bool, bool, Info]:
         """The final observation, terminated, truncated and last info of a row that just ended.

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from gym3lite import _arguments
 from gym3lite._values import detach, write_rows
@@ -14,6 +14,9 @@ from gym3lite.interop._vector_infos import split_infos
 from gym3lite.interop.to_gym_vector import ToGymVectorEnv
 
 __all__ = ["FromGymVectorEnv"]
+
+# gymnasium's wrappers that restart their counts for every row when one row is reset.
+_RESET_ALL_ROWS = ("NormalizeObservation", "NormalizeReward", "RecordEpisodeStatistics")
 
 
 class FromGymVectorEnv(SteppedEnv):
@@ -28,6 +31,8 @@ class FromGymVectorEnv(SteppedEnv):
         ac_space = space_to_type(vector_env.single_action_space)
         super().__init__(vector_env, ob_space, ac_space, vector_env.num_envs)
         self.vector_env = vector_env
+        if type(vector_env).__name__ == "DictInfoToList":
+            raise TypeError("remove DictInfoToList: get_info() already returns a list")
         base = getattr(vector_env, "unwrapped", vector_env)
         # The attribute first: ale-py keeps the metadata on its class, where instances overwrite it.
         mode = getattr(base, "autoreset_mode", None) or vector_env.metadata.get("autoreset_mode")
@@ -63,9 +68,14 @@ class FromGymVectorEnv(SteppedEnv):
         self._show(np.zeros(self.num), ob, np.ones(self.num), split_infos(detach(info), self.num))
 
     def _can_reset_rows(self) -> bool:
-        if self._is_envpool or self._is_cartpole or self.num == 1:
+        layer = self.vector_env
+        while isinstance(layer, VectorWrapper):
+            if type(layer).__name__ in _RESET_ALL_ROWS:
+                return False
+            layer = layer.env
+        if self._is_cartpole or self.num == 1 or (self._is_envpool and layer is self.vector_env):
             return True
-        if self._is_ale:  # its masked reset does not return the batch
+        if self._is_ale or self._is_envpool:  # its masked reset does not return the batch
             return False
         if type(self.vector_env) in (SyncVectorEnv, AsyncVectorEnv, ToGymVectorEnv):
             return True

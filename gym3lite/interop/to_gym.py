@@ -7,6 +7,7 @@ import numpy as np
 
 from gym3lite._values import Tree, detach
 from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
 from gym3lite.interop._spaces import is_discrete_space, type_to_space
@@ -15,7 +16,7 @@ __all__ = ["ToGymEnv"]
 
 
 class ToGymEnv(gymnasium.Env[Any, Any]):
-    """An Env with `num == 1` as a `gymnasium.Env`.
+    """An Env with `num == 1` as a `gymnasium.Env`. Use only the adapter afterwards, not `env`.
 
     A seeded or early `reset` needs an Env that implements `reset`.
     """
@@ -27,6 +28,12 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         self.observation_space = type_to_space(env.ob_space)
         self.action_space = type_to_space(env.ac_space)
         self.render_mode, self.metadata = _attributes.describe_rendering(env)
+        try:  # so that render() can still show an episode's end
+            env._set_autoreset(False)
+            self._resets_itself = False
+        except NotSupportedError:
+            self._resets_itself = True
+        self._over = False
         self._episodes = Episodes(env)
         self._ac = Tree(env.ac_space, "action")
 
@@ -35,21 +42,22 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._episodes.reset(seed, options)
+        self._over = False
         return self._sample_form(self._shown()), detach(self._episodes.reset_info(0))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         episodes = self._episodes
-        if episodes.unclaimed[0] and episodes.stepped:
+        if self._over:
             raise gymnasium.error.ResetNeeded("the episode is over: call reset() before step()")
         episodes.step(self._ac.unflatten(self._ac.stack([action])))
         ob, terminated, truncated, info = self._shown(), False, False, episodes.infos[0]
         if episodes.first[0]:
             ob, terminated, truncated, info = episodes.ending(0)
-            episodes.unclaimed[0] = True
+            self._over, episodes.unclaimed[0] = True, self._resets_itself
         return self._sample_form(ob), float(episodes.rew[0]), terminated, truncated, detach(info)
 
     def render(self) -> Any:
-        if self._episodes.unclaimed[0] and "rgb" in self._episodes.infos[0]:
+        if self._over and "rgb" in self._episodes.infos[0]:
             return self._episodes.infos[0]["rgb"]  # the last frame, until reset() is called
         return _attributes.render(self.env, self.render_mode)[0]
 

@@ -9,6 +9,7 @@ from gym3lite._extras import require
 class Window:
     def __init__(self, width: int, height: int) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # else SIGTERM only closes the window
         self._pygame = pygame = require("pygame", extra="viewer")
         try:
             pygame.display.init()

@@ -1,0 +1,122 @@
+"""Pickle attributes so that they come back as they were, in any process and on any numpy.
+
+The names `_layer`, `_view`, `_generator` and `_local_class` are part of the state format.
+"""
+
+import io
+import pickle
+import sys
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from gym3lite._values import reduce_array
+
+_HEAP_TYPE = 1 << 9
+_known_classes: dict[tuple[str, str], type] = {}
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, names: dict[int, Any]) -> None:
+        super().__init__(file, protocol=5)
+        self._names, self.holds_code = names, False
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._names:  # not by `persistent_id`, which would be called for every int
+            return _layer, (self._names[id(value)],)
+        if type(value) is np.ndarray:
+            return _reduce_view(value) or reduce_array(value)
+        if type(value) is np.random.Generator and (reduced := _reduce_generator(value)):
+            return reduced
+        if isinstance(value, type) and _is_local(value):
+            _known_classes[value.__module__, value.__name__] = value
+            return _local_class, (value.__module__, value.__name__)
+        if rebuilds_itself(value):
+            raise TypeError(f"pickle would silently build a new {type(value).__name__}")
+        self.holds_code = self.holds_code or type(value) is CodeType
+        return super().reducer_override(value)
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, shared: dict[Any, Any]) -> None:
+        super().__init__(file)
+        self._shared = shared
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, "_layer"):
+            return self._shared.__getitem__
+        return super().find_class(module, name)
+
+
+def rebuilds_itself(value: Any) -> bool:
+    return any(kind.__name__ == "EzPickle" for kind in type(value).__mro__)
+
+
+def _layer(name: Any) -> Any:
+    """Stands for a layer of the env that the state is restored into."""
+    raise pickle.UnpicklingError(f"layer {name} can be loaded only by set_state()")
+
+
+def _view(base: Any, offset: int, shape: Any, strides: Any, dtype: Any) -> Any:
+    return np.ndarray(shape, dtype, base, offset, strides)
+
+
+def _generator(state: dict[str, Any], seeds: dict[str, Any]) -> np.random.Generator:
+    bits = getattr(np.random, state["bit_generator"])(np.random.SeedSequence(**seeds))
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def _local_class(module: str, name: str) -> type:
+    """The live class. A copy from the state would not be the one that the env's code uses."""
+    found = getattr(sys.modules.get(module), name, None)
+    if isinstance(found, type):
+        return found
+    if (module, name) not in _known_classes:
+        _known_classes[module, name] = _search_classes(module, name)
+    return _known_classes[module, name]
+
+
+def _search_classes(module: str, name: str) -> type:
+    kinds, seen = [object], {id(object)}
+    for kind in kinds:
+        kinds += [one for one in type.__subclasses__(kind) if id(one) not in seen]
+        seen.update(map(id, type.__subclasses__(kind)))
+    found = [kind for kind in kinds if kind.__name__ == name and kind.__module__ == module]
+    if len(found) != 1:
+        raise ValueError(f"the state needs one class {module}.{name}, and here are {len(found)}")
+    return found[0]
+
+
+def _is_local(kind: Any) -> bool:
+    """Whether cloudpickle would save the class's code instead of its name."""
+    if kind.__module__ == "builtins" or not kind.__flags__ & _HEAP_TYPE:
+        return False
+    found = sys.modules.get(kind.__module__)
+    for part in kind.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is not kind or kind.__module__ == "__main__"
+
+
+def _reduce_view(array: Any) -> Any:
+    """Pickle alone would turn a view into a copy that no longer follows its base."""
+    base = array.base
+    if type(base) is not np.ndarray or not array.size:
+        return None
+    if base.dtype.hasobject or not base.flags.forc:
+        raise TypeError("it is a view of an array that cannot be shared again")
+    if not base.flags.writeable:
+        return None
+    offset = array.ctypes.data - base.ctypes.data
+    return _view, (base, offset, array.shape, array.strides, array.dtype)
+
+
+def _reduce_generator(generator: Any) -> Any:
+    """numpy 1 cannot read the generators that numpy 2 pickles."""
+    bits = generator.bit_generator
+    is_standard = type(bits) is getattr(np.random, type(bits).__name__, None)
+    if is_standard and isinstance(bits.seed_seq, np.random.SeedSequence):
+        return _generator, (bits.state, bits.seed_seq.state)
+    return None
