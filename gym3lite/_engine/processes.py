@@ -1,149 +1,30 @@
 """Shards in worker processes on this machine."""
 
 import contextlib
-import io
-import json
 import mmap
 import os
 import select
-import signal
-import subprocess
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
-from typing import Any
 
 from gym3lite._engine import beats, lanes, system, wire
 from gym3lite._engine.beats import DONE, LENGTH, RECALL_IT
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
-from gym3lite._engine.remote import TICK, Death, Link, RemoteTransport
-from gym3lite._engine.shard import STARTING, WHOLE
+from gym3lite._engine.process_link import LAST_WORDS, ProcessLink, open_pipe
+from gym3lite._engine.remote import TICK, RemoteTransport
+from gym3lite._engine.shard import WHOLE
 from gym3lite._engine.transport import Receiver, Request
 from gym3lite._interrupts import HeldInterrupts
 
-_BOOT = (
-    "import json, sys; settings = json.loads(sys.argv.pop()); sys.path[:] = settings['path']; "
-    "from gym3lite._engine.worker import Worker; Worker(settings).run()"
-)
 _DESCRIPTORS_PER_WORKER = 5
 _BYTES_PER_WORKER = 16 << 20  # the least that an interpreter with numpy takes
-_LAST_WORDS = 0.3  # seconds for a lost worker to close its envs
 
 _live: "weakref.WeakSet[ProcessTransport]" = weakref.WeakSet()
-
-
-class ProcessLink(Link):
-    def __init__(self, control: mmap.mmap, shared: list[io.FileIO], settings: dict[str, Any]):
-        super().__init__()
-        self._strays: set[tuple[int, str]] = set()
-        self._terminated = False
-        with contextlib.ExitStack() as on_error:
-            request_spill = on_error.enter_context(system.anonymous_file())
-            reply_spill = on_error.enter_context(system.anonymous_file())
-            request_out, request_in = map(on_error.enter_context, _pipe())
-            reply_out, reply_in = map(on_error.enter_context, _pipe())
-            own = [request_spill, request_in, reply_spill, reply_out]
-            self.files = [*own, request_out]  # while we hold the read end, no write gets SIGPIPE
-            self.cells, self.requests, self.replies = lanes.open_block(
-                control, settings["index"], own, settings["ordered"]
-            )
-            self.report = beats.Report(control, settings["index"])
-            for cells in self.cells, self.requests.cells, self.replies.cells:
-                cells[0] = cells[8] = 0
-            self.cells[lanes.STATUS_ROW] = STARTING
-            passed = [*shared, request_spill, request_out, reply_spill, reply_in]
-            descriptors = [file.fileno() for file in passed]
-            argument = json.dumps({**settings, "descriptors": descriptors})
-            self.process = system.start_python(_BOOT, argument, descriptors)
-            reply_in.close()
-            on_error.pop_all()
-
-    def flush(self) -> None:
-        lane, answered = self.requests, self.answered
-        for request in self.open:
-            if request.number > lane.cells[lanes.HEAD]:
-                if request.number > answered + lanes.WINDOW:
-                    return
-                lane.put(request.number, request.code, request.row, request.payload, answered)
-
-    def reply(self, request: Request) -> tuple[Any, ...] | None:
-        if self.replies.latest() < request.number:
-            return None
-        return self.replies.get(request.number)
-
-    def status(self) -> tuple[int, int]:
-        return self.cells[lanes.STATUS_ROW], self.cells[lanes.STATUS_TICKS]
-
-    def death(self) -> Death | None:
-        hung_up = select.poll()
-        hung_up.register(self.replies.bell, select.POLLIN)
-        if any(event & select.POLLHUP for _, event in hung_up.poll(0)):
-            self._wait(_LAST_WORDS)  # a dying process loses its pipes a moment before it is gone
-        code = self.process.poll()
-        if code is None:
-            if self.open:
-                self.requests.ring()  # in case a Ctrl-C came between a request and its bell
-            return None
-        cause = f"exited with exit code {code}"
-        if code < 0:
-            names = {int(one): one.name for one in signal.Signals}
-            cause = f"was killed by {names.get(-code, f'signal {-code}')}"
-        return Death(f"worker {self.process.pid} {cause}", code, self._written_stack())
-
-    def stack(self) -> str | None:
-        self.process.send_signal(signal.SIGURG)
-        time.sleep(TICK)
-        return self._written_stack()
-
-    def _written_stack(self) -> str | None:
-        text = os.pread(self.replies.spill.fileno(), lanes.SPILL_START, 0).rstrip(b"\0")
-        return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
-
-    def ask_to_close(self) -> None:
-        if not self.requests.bell.closed:
-            if self.process.poll() is None:
-                self._strays |= system.descendants(self.process.pid)
-            self.cells[lanes.CLOSING] = 1
-            self.requests.ring()
-
-    def terminate(self) -> None:
-        if not self._terminated and self.process.poll() is None:
-            self._terminated = True
-            self._strays |= system.descendants(self.process.pid)
-            self.process.terminate()
-
-    def destroy(self) -> None:
-        if not self.requests.bell.closed:
-            self.ask_to_close()
-            if self.status()[0] != WHOLE:  # it is inside an env, and will not hear us
-                self.terminate()
-            self._wait(_LAST_WORDS)
-            self.kill()
-
-    def kill(self) -> None:
-        """End the worker and all that it started, and free what it held."""
-        if not self.requests.bell.closed:
-            system.signal_group(self.process.pid, signal.SIGKILL)
-            self.process.kill()
-            system.kill_all(self._strays)
-            self._wait(1.0)
-            self.release()
-
-    def release(self) -> None:
-        for file in self.files:
-            file.close()
-        self.cells.release()
-        self.requests.release()
-        self.replies.release()
-        self.report.release()
-
-    def _wait(self, seconds: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(seconds)
 
 
 class ProcessTransport(RemoteTransport[ProcessLink]):
@@ -161,7 +42,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._poller = Poller(self.polls)
         self._bells = select.poll()
         # Nothing is ever written to the lifeline: each worker's guard waits for it to close.
-        lifeline_out, lifeline_in = _pipe(blocking=True)
+        lifeline_out, lifeline_in = open_pipe(blocking=True)
         self._files = [system.anonymous_file(), system.anonymous_file(), lifeline_out, lifeline_in]
         self._files[1].truncate(lanes.BLOCK * len(spans) + mmap.PAGESIZE)
         self._control = mmap.mmap(self._files[1].fileno(), 0)
@@ -284,7 +165,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 if self._closed:
                     return
                 if hurry:
-                    self._asked_at = monotonic() - system.TERMINATE_AFTER + _LAST_WORDS
+                    self._asked_at = monotonic() - system.TERMINATE_AFTER + LAST_WORDS
                 try:
                     while self._press():
                         for other in list(_live):  # those closing with us share the time limit
@@ -325,13 +206,6 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             link.process.returncode = 0
             link.release()
         self._release()
-
-
-def _pipe(blocking: bool = False) -> tuple[io.FileIO, io.FileIO]:
-    out, into = os.pipe()
-    os.set_blocking(out, blocking)
-    os.set_blocking(into, blocking)
-    return io.FileIO(out, "r"), io.FileIO(into, "w")
 
 
 def _disown_all() -> None:
