@@ -51,7 +51,7 @@ def code_of(page):
 
 
 @needs("stable_baselines3", "imageio", "gym3")
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_code_in_the_manual(page):
     assert "Traceback" not in run_script(code_of(page))[1]
 

@@ -265,7 +265,8 @@ class Batch:
         try:
             self.transport.close(hurry)
         finally:  # the memory goes with its last view, which may be the user's
-            self.__dict__.pop("buffers", None)
+            for name in "buffers", "_factory":
+                vars(self).pop(name, None)
             self.units, self._recipes = [], []
 
 
