@@ -1,12 +1,13 @@
-"""A shortcut for lockstep over cheap envs, where queues and headers would cost as much as the step.
+"""A shortcut for lockstep, where queues and headers would cost as much as a cheap env's step.
 
 One store to a shared cell starts a step in every worker, and each reports in a cell of its own.
-Whatever is not quick and plain (a slow step, an error, large infos) is left to an ordinary RECALL
+Whatever is not quick and plain (a long wait, an error, large infos) is left to an ordinary RECALL
 request, which a worker answers with the outcome of its latest beat.
 """
 
 import os
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any
 
 from gym3lite._engine import lanes, wire
@@ -14,10 +15,11 @@ from gym3lite._engine.shard import WHOLE, Shard
 
 # A beat is a count with the request code in its low bits.
 STRIDE = 4
-# Cells of a report: the beat that is done, and the length of its infos, or RECALL_IT.
-DONE, LENGTH = 0, 1
+# Cells of a report: the beat that is done, the length of its infos or RECALL_IT, and the
+# nanoseconds that it took.
+DONE, LENGTH, BUSY = 0, 1, 2
 RECALL_IT = -1
-_TEXT = 16
+_TEXT = 24
 _HOMING_PERIOD = 8 * STRIDE
 _GLANCES = range(24)  # before the ordinary poll, which also looks for requests
 
@@ -43,6 +45,7 @@ def follow(
         beat = beat_cell[0]
         if beat % _HOMING_PERIOD < STRIDE:
             go_home()
+        started = monotonic_ns()
         try:
             shard.step(WHOLE)
             infos = wire.update(shard, WHOLE, wire.WITH_INFOS) if beat & wire.WITH_INFOS else b""
@@ -50,7 +53,7 @@ def follow(
             outcome = wire.failed(shard, error)
             cells[LENGTH], cells[DONE] = RECALL_IT, beat
             return beat, outcome
-        status[0] = WHOLE
+        status[0], cells[BUSY] = WHOLE, monotonic_ns() - started
         if not infos:
             cells[LENGTH] = 0
         elif len(infos) <= len(report.text):

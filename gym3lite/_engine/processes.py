@@ -21,6 +21,7 @@ from gym3lite._engine.shard import WHOLE
 from gym3lite._engine.transport import Receiver, Request
 from gym3lite._interrupts import HeldInterrupts
 
+_TURNS = 600  # about POLL_SECONDS, on a core of our own
 _DESCRIPTORS_PER_WORKER = 5
 _BYTES_PER_WORKER = 16 << 20  # the least that an interpreter with numpy takes
 
@@ -39,6 +40,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._asked_at: float | None = None
         self._closed = False
         self._ordered = system.ORDERED_MEMORY
+        self._cores = len(system.allowed_cores())
         self._poller = Poller(self.polls)
         self._bells = select.poll()
         # Nothing is ever written to the lifeline: each worker's guard waits for it to close.
@@ -104,27 +106,39 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             self.check()
         beat = self._beat[0]
         if beat != self._settled_beat:
-            deadline = monotonic() + POLL_SECONDS
+            # Turns, not time: one yield may last a whole step of the worker that shares our core.
+            started, turns = monotonic(), _TURNS
             for cells, text, receiver in self._reports:
-                while cells[DONE] != beat and monotonic() < deadline:
+                while cells[DONE] != beat and turns:
                     os.sched_yield()
+                    turns -= 1
                 if cells[DONE] != beat or cells[LENGTH] == RECALL_IT:
-                    shard = receiver.shard
-                    self.submit(
-                        [Request(shard, wire.RECALL, WHOLE, b"", "act()", True, receiver.accept)]
-                    )
+                    self._recall(receiver)
                 else:
                     receiver.infos = text[: cells[LENGTH]].tobytes() if cells[LENGTH] else b""
             self._settled_beat = beat
-            late = monotonic() - deadline
-            if late > 0:
-                self._poller.stalled(POLL_SECONDS + late)
+            waited = monotonic() - started
+            if waited > POLL_SECONDS or not turns:
+                self._account_for(waited, gave_up=not turns)
             elif self._idle:
                 self._poller.balance += WAKE_UP_SECONDS
                 return
         if not self._idle or monotonic() > self._next_glance:
             super().wait(enough)
             self._idle = not any(link.open for link in self.links)
+
+    def _recall(self, receiver: Receiver) -> None:
+        request = Request(receiver.shard, wire.RECALL, WHOLE, b"", "act()", True, receiver.accept)
+        self.submit([request])
+
+    def _account_for(self, waited: float, gave_up: bool) -> None:
+        """Tell the poller how much of a long beat the workers' own work does not explain."""
+        busy = [cells[beats.BUSY] / 1e9 for cells, _, _ in self._reports]
+        lost = waited - max(*busy, sum(busy) / self._cores)
+        if gave_up or lost > POLL_SECONDS:
+            self._poller.stalled(max(lost, POLL_SECONDS))
+        else:
+            self._poller.balance += 3 * WAKE_UP_SECONDS  # the caller's sleep, and the requests
 
     def _pause(self, link: ProcessLink | None) -> None:
         busy = [link] if link else [one for one in self.links if one.open]
