@@ -48,6 +48,13 @@ def per_second(rates):
     return f"{statistics.median(rates):,.0f}"
 
 
+def print_ratios(rates, pairs):
+    """`pairs` maps each row's name to the two contestants that it compares."""
+    print_table(
+        [{"Pair": name, "Ratio": ratio(rates[a], rates[b])} for name, (a, b) in pairs.items()]
+    )
+
+
 def print_table(rows):
     """Rows are dicts. They print as Markdown, ready for the docs."""
     columns = list(dict.fromkeys(name for row in rows for name in row))

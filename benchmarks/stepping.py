@@ -159,6 +159,4 @@ def adapters(options):
         "ToGymVectorEnv / SyncVectorEnv, CartPole x 64": ("adapted", "sync"),
         "ConcatEnv of SubprocEnvs / gym3's, CartPole x 8": ("concat", "gym3"),
     }
-    print_table(
-        [{"Pair": name, "Ratio": ratio(rates[a], rates[b])} for name, (a, b) in pairs.items()]
-    )
+    common.print_ratios(rates, pairs)

@@ -9,7 +9,7 @@ import gymnasium
 import gym3lite
 from benchmarks import common
 from benchmarks.common import limit, print_table
-from gym3lite._cli.measure import compete, lockstep, ratio, sample_actions, timed
+from gym3lite._cli.measure import compete, lockstep, sample_actions, timed
 
 
 class Blank(gymnasium.Env):
@@ -66,9 +66,7 @@ def pool(options):
         "Ant-v5 x 16 in batches of 8, with a 1 ms policy / the limit": ("ant", "limit"),
         "That policy with no env at all / the limit": ("policy", "limit"),
     }
-    print_table(
-        [{"Pair": name, "Ratio": ratio(rates[a], rates[b])} for name, (a, b) in pairs.items()]
-    )
+    common.print_ratios(rates, pairs)
 
 
 def burn(seconds):

@@ -84,7 +84,8 @@ class Shard:
             self.status[0] = member.row
             member.attach(scratch or buffers)
             member.start(seed, replacing)
-            member.attach(buffers)
+            if scratch:
+                member.attach(buffers)
 
     def take_over(self, cause: str, results: list[Any], infos: list[Info]) -> None:
         """Show what the shard that this one replaces last showed."""
@@ -148,9 +149,8 @@ def _action_reader(layout: Layout, actions: Any) -> Callable[[], Iterable[Any]]:
     leaf = layout.ac.leaves[0]
     if not leaf.choices:
         return actions.copy  # type: ignore[no-any-return]
-    scalars = {
-        choice: leaf.dtype.type(choice) for choice in leaf.choices
-    }  # made once, not per step
+    # Made once, not per step.
+    scalars = {choice: leaf.dtype.type(choice) for choice in leaf.choices}
     return partial(map, scalars.__getitem__, actions.data)
 
 
