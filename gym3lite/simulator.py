@@ -211,6 +211,7 @@ class BatchSimulator(Closing):
                             share = math.ceil((len(jobs) - start) / (3 * len(running)))
                             chunk = jobs[start : start + min(share, _LARGEST_SHARE)]
                             request = self._batch.request(shard, call, simulation.simulate, chunk)
+                            request.env_calls = sum(job.env_calls for job in chunk)
                             transport.submit([request])
                             own.append((start, request))
                             start += len(chunk)

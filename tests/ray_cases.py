@@ -51,6 +51,12 @@ def test_pool_and_simulator():
         check_order_repeats_and_endings(sim)
 
 
+def test_the_timeout_of_a_rollout_is_per_step():
+    kwargs = {"length": 99, "pause": 0.2}
+    with gym3lite.BatchSimulator(Counter, kwargs, num_workers=1, backend="ray", timeout=3) as sim:
+        assert sim.rollout([[1] * 20]).rew.sum() == 20
+
+
 def test_actors_spread_and_take_resources(monkeypatch):
     options = {"backend": "ray", "ray_options": {"resources": {"seat": 1}}}
     with vectorize_gym(2, Scripted, **options) as env:

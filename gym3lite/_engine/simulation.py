@@ -14,6 +14,11 @@ class Job(NamedTuple):
     actions: list[Any]  # per leaf, with time in front
     repeat: int
 
+    @property
+    def env_calls(self) -> int:
+        """The most that it can make: its steps, and one for restoring and saving."""
+        return 1 + self.repeat * (len(self.actions[0]) if self.actions else 0)
+
 
 class Outcome(NamedTuple):
     state: bytes
