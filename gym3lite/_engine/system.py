@@ -183,7 +183,8 @@ def descendants(pid: int) -> set[tuple[int, str]]:
 
 
 def kill_all(processes: set[tuple[int, str]]) -> None:
-    for pid, started in processes:
+    # Parents first: a shell that outlives its child reports the kill on the caller's stderr.
+    for pid, started in sorted(processes, key=lambda process: (int(process[1]), process[0])):
         with contextlib.suppress(OSError):
             if _start_time(pid) == started:  # else the id has gone to a stranger
                 os.kill(pid, signal.SIGKILL)
