@@ -61,6 +61,11 @@ def actions(env, steps, seed=0):
     return [types_np.sample(env.ac_space, (env.num,), rng) for _ in range(steps)]
 
 
+def step(env):
+    env.act(np.ones(env.num, int))
+    return env.observe()
+
+
 def play(env, plan):
     """All that the env shows now and after each action."""
     shown = [(*env.observe(), env.get_info())]

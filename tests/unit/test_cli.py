@@ -127,9 +127,9 @@ class GlobalGenerator(Counter):
     ("name", "verdicts"),
     [
         ("CartPole-v1", "ok ok ok ok"),
-        ("test_cli:OutOfBounds", "FAIL n/a n/a n/a"),
-        ("test_cli:Unseeded", "ok FAIL n/a FAIL"),
-        ("test_cli:GlobalGenerator", "ok ok FAIL FAIL"),
+        ("unit.test_cli:OutOfBounds", "FAIL n/a n/a n/a"),
+        ("unit.test_cli:Unseeded", "ok FAIL n/a FAIL"),
+        ("unit.test_cli:GlobalGenerator", "ok ok FAIL FAIL"),
         case("retro:Airstriker-Genesis", "ok ok n/a ok", modules=["stable_retro"]),
     ],
 )

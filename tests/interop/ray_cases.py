@@ -5,12 +5,12 @@ import signal
 
 import pytest
 import ray
+from contract.test_conformance import check_complete_contract
+from contract.test_pool import assert_pool_equals_lockstep
+from contract.test_simulator import check_order_repeats_and_endings
 from envs import Counter, Faulty, Scripted, make_retro
 from helpers import actions, assert_same, eventually, is_running, needs, play, within
 from isolated_ray import add_node, two_nodes
-from test_conformance import check_complete_contract
-from test_pool import assert_pool_equals_lockstep
-from test_simulator import check_order_repeats_and_endings
 
 import gym3lite
 from gym3lite import SubprocError, vectorize_gym

@@ -19,5 +19,12 @@ def test_says_so_when_there_is_no_cluster():
 def test_on_a_two_node_cluster():
     if not can_isolate():
         missing("a loopback-only network namespace cannot be made here")
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(TESTS / "ray_cases.py")]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        str(TESTS / "interop/ray_cases.py"),
+    ]
     assert run_isolated(command, 480, python_environment()) == 0

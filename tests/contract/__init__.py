@@ -1,0 +1,1 @@
+"""What the manual promises, on every front end and transport."""

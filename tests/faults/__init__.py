@@ -1,0 +1,1 @@
+"""Envs, workers and callers that fail, hang, die or are interrupted."""

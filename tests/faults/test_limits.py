@@ -1,0 +1,84 @@
+"""Bad arguments and batches too large for the machine are refused quickly, by name."""
+
+import resource
+import sys
+import threading
+
+import numpy as np
+import pytest
+from envs import Counter, Scripted
+from gymnasium import spaces
+from helpers import CARTPOLE, step
+
+import gym3lite
+from gym3lite import SubprocEnv, SubprocError, vectorize_gym
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+def nested(depth):
+    return spaces.Tuple([nested(depth - 1)]) if depth else spaces.Discrete(2)
+
+
+def huge():
+    return gym3lite.testing.TimingEnv(gym3lite.types.TensorType(gym3lite.types.Real(), (2**28,)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "complaint"),
+    [
+        ({"num": 0}, ValueError, "num must be at least 1"),
+        ({"num": 2.0}, TypeError, "num must be an int"),
+        ({"num_workers": 0}, ValueError, "num_workers must be at least 1"),
+        ({"num_workers": 3}, ValueError, "num_workers must be from 1 to 2"),
+        ({"env_kwargs": {"id": "CartPol-v1"}}, ValueError, "unknown env id.*CartPole"),
+        ({"env_kwargs": {"id": "nowhere:Thing-v0"}}, ValueError, "No module named 'nowhere'"),
+        ({"env_kwargs": None}, ValueError, "pass an env_fn"),
+        ({"env_kwargs": [CARTPOLE]}, ValueError, "list of 2, got 1"),
+        ({"env_fn": "CartPole-v1"}, TypeError, "callable"),
+        ({"env_kwargs": {**CARTPOLE, "lock": threading.Lock()}}, TypeError, "picklable"),
+        ({"timeout": 0}, ValueError, "timeout must be above 0"),
+        ({"timeout": 1, "use_subproc": False}, ValueError, "need workers"),
+        ({"backend": "thread"}, ValueError, "'process' or 'ray'"),
+        ({"num": 10**12}, MemoryError, "the limit here is"),
+        ({"num": 10**4, "env_fn": huge, "env_kwargs": None}, MemoryError, "the limit here is"),
+        ({"env_fn": Scripted, "env_kwargs": {"space": nested(33)}}, SubprocError, "limit is 32"),
+        ({"env_fn": dict, "env_kwargs": None}, SubprocError, "expected a gymnasium"),
+        ({"env_kwargs": [CARTPOLE, {"id": "Acrobot-v1"}]}, ValueError, r"env 1 has R\[6\]"),
+    ],
+)
+def test_quick_refusals(arguments, kind, complaint):
+    with pytest.raises(kind, match=complaint):
+        vectorize_gym(**{"num": 2, "env_kwargs": CARTPOLE, **arguments})
+
+
+def test_nesting_up_to_the_limit_works():
+    with SubprocEnv(Scripted, {"space": nested(32)}) as env:
+        assert str(step(env)[1]).count("(") == 33
+
+
+def test_envs_that_would_outgrow_memory_are_refused_early():
+    def heavy():
+        env = Counter()
+        env.ballast = np.ones(2**17)
+        return env
+
+    with pytest.raises(MemoryError, match="1000000 envs would need"):
+        vectorize_gym(10**6, heavy, num_workers=1)
+
+
+def test_too_few_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"limit of 200.*ulimit -n"):
+            vectorize_gym(100, Counter, num_workers=100)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_windows_runs_in_process_and_says_so(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    for ask in lambda: vectorize_gym(2, Counter), lambda: SubprocEnv(Counter):
+        with pytest.raises(gym3lite.NotSupportedError, match="use_subproc=False"):
+            ask()

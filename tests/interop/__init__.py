@@ -1,0 +1,1 @@
+"""Other libraries: gymnasium, stable-baselines3, gym3 and Ray."""

@@ -1,0 +1,1 @@
+"""Real simulators: their rollouts and their snapshots."""

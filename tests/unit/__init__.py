@@ -1,0 +1,1 @@
+"""One module at a time: types, wrappers, recorders, the commands and parts of the engine."""
