@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 
+import protocols
 import pytest
 from helpers import Resources, missing
 from hypothesis import HealthCheck, settings
@@ -27,6 +28,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # ViZDoom writes into the working directory
+
+
+@pytest.fixture(autouse=True)
+def _fast_steps_by_default(monkeypatch):
+    protocols.fast_steps(monkeypatch)
+
+
+@pytest.fixture(params=protocols.ALL, ids=lambda force: force.__name__)
+def protocol(request, monkeypatch, _fast_steps_by_default):
+    """Runs the test once for each way in which a step can reach a worker."""
+    request.param(monkeypatch)
+    return request.param
 
 
 @pytest.fixture

@@ -62,7 +62,6 @@ COMPLETE = {
     "FromGymEnv": local,
     "in process": partial(counters, use_subproc=False),
     "one worker": partial(counters, num_workers=1),
-    "two workers": partial(counters, num_workers=2),
     "restartable": partial(counters, max_restarts=1, timeout=60),
     "of Envs": lambda: gym3lite.vectorize_gym(3, local, seed=0, num_workers=2),
     "of both kinds": lambda: gym3lite.vectorize_gym(3, [local, Counter, local], seed=0),
@@ -109,6 +108,11 @@ def check_basic_contract(env):
 @pytest.mark.parametrize("name", COMPLETE)
 def test_complete_contract(name, no_leaks):
     with COMPLETE[name]() as env:
+        check_complete_contract(env)
+
+
+def test_complete_contract_on_each_protocol(protocol, no_leaks):
+    with counters(num_workers=2) as env:
         check_complete_contract(env)
 
 

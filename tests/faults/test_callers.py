@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import protocols
 import pytest
 from envs import Counter, count_closed
-from helpers import eventually, needs, run_script, start_script, within
+from helpers import case, eventually, needs, run_script, start_script, within
 
 from gym3lite import SubprocEnv, vectorize_gym
 
@@ -124,22 +125,25 @@ while caught < 2500:
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 print("consistent")
 """
-PORTABLE = "gym3lite._engine.system.ORDERED_MEMORY = False; del os.memfd_create\n"
+WORKERS = "gym3lite.vectorize_gym(5, envs.Counter, num_workers=3)"
 
 
 @pytest.mark.parametrize(
-    "build",
+    ("protocol", "build"),
     [
-        "env = gym3lite.SubprocEnv(envs.Counter)",
-        "env = gym3lite.vectorize_gym(5, envs.Counter, num_workers=3)",
-        "env = gym3lite.vectorize_gym(5, envs.Counter, num_workers=2, max_restarts=1)",
-        "env = gym3lite.vectorize_gym(5, envs.Counter, use_subproc=False)",
-        "env = gym3lite.ConcatEnv([gym3lite.SubprocEnv(envs.Counter) for _ in range(2)])",
-        PORTABLE + "env = gym3lite.vectorize_gym(5, envs.Counter, num_workers=2)",
+        *(case(force.__name__, WORKERS) for force in protocols.ALL),
+        case("fast_steps", "gym3lite.SubprocEnv(envs.Counter)", name="SubprocEnv"),
+        case("messages", WORKERS[:-1] + ", max_restarts=1)", name="restartable"),
+        case("messages", WORKERS[:-1] + ", use_subproc=False)", name="in process"),
+        case(
+            "fast_steps",
+            "gym3lite.ConcatEnv([gym3lite.SubprocEnv(envs.Counter) for _ in range(2)])",
+            name="ConcatEnv",
+        ),
     ],
-    ids=["SubprocEnv", "workers", "restartable", "in process", "ConcatEnv", "portable"],
 )
-def test_thousands_of_interrupts(build):
+def test_thousands_of_interrupts(protocol, build):
+    build = f"import protocols, pytest; protocols.{protocol}(pytest.MonkeyPatch()); env = {build}"
     rng = random.Random(0)
     with start_script(PRELUDE + build + INTERRUPTED_LOOP, start_new_session=True) as caller:
         try:
