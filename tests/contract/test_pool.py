@@ -1,6 +1,7 @@
 import os
 import random
 import signal
+import threading
 import time
 from collections import Counter as Tallies
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from envs import Counter, Echo, Faulty, count_closed
 from gymnasium import spaces
-from helpers import assert_same, play, within
+from helpers import assert_same, eventually, play, within
 
 import gym3lite
 from gym3lite import EnvManager, EnvPool, SubprocError
@@ -192,9 +193,18 @@ def test_a_refused_reset_leaves_no_stale_rows():
 
 
 def test_close_drops_queued_steps():
-    with EnvPool(16, Faulty, {"pause": 0.5}, num_workers=1) as pool:
-        pool.send([0] * 16, pool.recv()[0])
-    assert count_closed() == 16
+    class Noting(Gated, Faulty):
+        def step(self, action):
+            Path(f"stepped-{id(self)}").touch()
+            return super().step(action)
+
+    opener = threading.Timer(1, Path("open").touch)  # ends the first step during close()
+    with EnvPool(16, Noting, num_workers=1) as pool:
+        pool.send([9] * 16, pool.recv()[0])
+        assert eventually(lambda: list(Path().glob("stepped-*")))
+        opener.start()
+    opener.join()
+    assert (len(list(Path().glob("stepped-*"))), count_closed()) == (1, 16)
 
 
 def test_manager_reset_recovers_from_a_failed_first_step():
