@@ -1,21 +1,17 @@
 """What happens when the caller exits, dies, forks, is interrupted or uses threads."""
 
-import linecache
 import os
-import random
 import signal
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import protocols
 import pytest
 from envs import Counter, count_closed
-from helpers import case, eventually, needs, run_script, start_script, within
+from helpers import eventually, needs, run_script, start_script, within
 
 from gym3lite import SubprocEnv, vectorize_gym
 
@@ -86,110 +82,6 @@ time.sleep(1000)"""
     assert eventually(lambda: not no_leaks.processes())
     assert segments
     assert not any(map(os.path.exists, segments))
-
-
-INTERRUPTED_LOOP = """
-armed, caught, steps, total = False, 0, 0, 0
-
-def on_interrupt(*_):
-    global armed
-    if armed:  # one interrupt per attempt, so that this script's own accounts stay whole
-        armed = False
-        raise KeyboardInterrupt
-
-signal.signal(signal.SIGINT, on_interrupt)
-print(flush=True)
-rng = np.random.default_rng(0)
-while caught < 2500:
-    value, returned, extra = int(rng.integers(1, 10)), False, rng.integers(4)
-    try:
-        armed = True
-        env.act(np.full(env.num, value))
-        returned = True
-        env.observe()
-        if extra == 0:
-            env.get_info()
-        elif extra == 1:
-            echoed = env.callmethod("add", [bytes(9000)] * env.num, [bytes([value])] * env.num)
-            assert echoed == [bytes(9000) + bytes([value])] * env.num
-        armed = False
-    except KeyboardInterrupt:
-        caught += 1
-        if returned and rng.integers(2):  # go straight on, with the step still in flight
-            steps, total = steps + 1, total + value
-            continue
-    (now,) = {info.get("steps", 0) for info in env.get_info()}
-    assert now == steps + 1 or (now == steps and not returned), (now, steps)
-    steps, total = now, total + value * (now - steps)
-    assert env.observe()[1][:, 1].tolist() == [total] * env.num
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-print("consistent")
-"""
-WORKERS = "gym3lite.vectorize_gym(5, envs.Counter, num_workers=3)"
-
-
-@pytest.mark.parametrize(
-    ("protocol", "build"),
-    [
-        *(case(force.__name__, WORKERS) for force in protocols.ALL),
-        case("fast_steps", "gym3lite.SubprocEnv(envs.Counter)", name="SubprocEnv"),
-        case("messages", WORKERS[:-1] + ", max_restarts=1)", name="restartable"),
-        case("messages", WORKERS[:-1] + ", use_subproc=False)", name="in process"),
-        case(
-            "fast_steps",
-            "gym3lite.ConcatEnv([gym3lite.SubprocEnv(envs.Counter) for _ in range(2)])",
-            name="ConcatEnv",
-        ),
-    ],
-)
-def test_thousands_of_interrupts(protocol, build):
-    build = f"import protocols, pytest; protocols.{protocol}(pytest.MonkeyPatch()); env = {build}"
-    rng = random.Random(0)
-    with start_script(PRELUDE + build + INTERRUPTED_LOOP, start_new_session=True) as caller:
-        try:
-            caller.stdout.readline()
-            while caller.poll() is None:
-                time.sleep(rng.uniform(0, 0.0006))
-                rng.choice([os.kill, os.killpg])(caller.pid, signal.SIGINT)
-            assert caller.communicate() == ("consistent\n", "")
-        finally:
-            caller.kill()
-
-
-def test_an_interrupt_at_every_line():
-    """Random signals rarely hit the narrowest windows, so raise at each line in turn."""
-
-    def interrupt_at(target):
-        lines = iter(range(10**6))
-
-        def trace(frame, event, arg):
-            # Python checks for no signal between a `with` block's last line and its exit.
-            source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
-            ours = "gym3lite" in frame.f_code.co_filename and not source.startswith("with ")
-            if event == "line" and ours and next(lines) == target:
-                raise KeyboardInterrupt
-            return trace
-
-        return trace
-
-    with vectorize_gym(4, Counter, num_workers=2) as env:
-        steps, outcomes = 0, set()
-        for target in range(600):
-            try:
-                sys.settrace(interrupt_at(target))
-                env.act([1] * 4)
-                env.observe()
-                env.get_info()
-                env.callmethod("add", ["x" * 9000] * 4, ["y"] * 4)
-            except KeyboardInterrupt:
-                pass
-            finally:
-                sys.settrace(None)
-            (now,) = set(env.observe()[1][:, 1])
-            outcomes.add(now - steps)
-            steps = now
-            assert [info.get("steps", 0) for info in env.get_info()] == [steps] * 4
-        assert outcomes == {0, 1}
 
 
 def test_an_interrupt_during_the_constructor_leaves_nothing(no_leaks):

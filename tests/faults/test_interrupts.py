@@ -1,0 +1,161 @@
+"""A caller may catch Ctrl-C anywhere, and go on."""
+
+import collections
+import linecache
+import os
+import random
+import signal
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import protocols
+import pytest
+from envs import Counter
+from helpers import case, start_script
+
+import gym3lite
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+PACKAGE = str(Path(gym3lite.__file__).parent)
+PRELUDE = "import signal, numpy as np, envs, gym3lite\n"
+INTERRUPTED_LOOP = """
+armed, caught, steps, total = False, 0, 0, 0
+
+def on_interrupt(*_):
+    global armed
+    if armed:  # one interrupt per attempt, so that this script's own accounts stay whole
+        armed = False
+        raise KeyboardInterrupt
+
+signal.signal(signal.SIGINT, on_interrupt)
+print(flush=True)
+rng = np.random.default_rng(0)
+while caught < 2500:
+    value, returned, extra = int(rng.integers(1, 10)), False, rng.integers(4)
+    try:
+        armed = True
+        env.act(np.full(env.num, value))
+        returned = True
+        env.observe()
+        if extra == 0:
+            env.get_info()
+        elif extra == 1:
+            echoed = env.callmethod("add", [bytes(9000)] * env.num, [bytes([value])] * env.num)
+            assert echoed == [bytes(9000) + bytes([value])] * env.num
+        armed = False
+    except KeyboardInterrupt:
+        caught += 1
+        if returned and rng.integers(2):  # go straight on, with the step still in flight
+            steps, total = steps + 1, total + value
+            continue
+    (now,) = {info.get("steps", 0) for info in env.get_info()}
+    assert now == steps + 1 or (now == steps and not returned), (now, steps)
+    steps, total = now, total + value * (now - steps)
+    assert env.observe()[1][:, 1].tolist() == [total] * env.num
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+print("consistent")
+"""
+WORKERS = "gym3lite.vectorize_gym(5, envs.Counter, num_workers=3)"
+
+
+@pytest.mark.parametrize(
+    ("protocol", "build"),
+    [
+        *(case(force.__name__, WORKERS) for force in protocols.ALL),
+        case("fast_steps", "gym3lite.SubprocEnv(envs.Counter)", name="SubprocEnv"),
+        case("messages", WORKERS[:-1] + ", max_restarts=1)", name="restartable"),
+        case("messages", WORKERS[:-1] + ", use_subproc=False)", name="in process"),
+        case(
+            "fast_steps",
+            "gym3lite.ConcatEnv([gym3lite.SubprocEnv(envs.Counter) for _ in range(2)])",
+            name="ConcatEnv",
+        ),
+    ],
+)
+def test_thousands_of_interrupts(protocol, build):
+    build = f"import protocols, pytest; protocols.{protocol}(pytest.MonkeyPatch()); env = {build}"
+    rng = random.Random(0)
+    with start_script(PRELUDE + build + INTERRUPTED_LOOP, start_new_session=True) as caller:
+        try:
+            caller.stdout.readline()
+            while caller.poll() is None:
+                time.sleep(rng.uniform(0, 0.0006))
+                rng.choice([os.kill, os.killpg])(caller.pid, signal.SIGINT)
+            assert caller.communicate() == ("consistent\n", "")
+        finally:
+            caller.kill()
+
+
+class LineInterrupter:
+    """Raises KeyboardInterrupt at the first line of ours where it has not done so yet.
+
+    Random signals rarely hit the narrowest windows. A line counts anew in each call of a series,
+    and for each of its first few turns in a loop.
+    """
+
+    TURNS = 4
+
+    def __init__(self):
+        self.places = set()
+
+    def interrupts(self, calls):
+        """Make the calls, and return whether there was a new place to interrupt them."""
+        try:
+            for index, call in enumerate(calls):
+                sys.settrace(partial(self._trace, index, collections.Counter()))
+                call()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    def _trace(self, index, turns, frame, event, arg):
+        code = frame.f_code
+        if not code.co_filename.startswith(PACKAGE):
+            return None
+        source = linecache.getline(code.co_filename, frame.f_lineno or 0).strip()
+        # Python checks for no signal between a `with` block's last line and its exit.
+        if event == "line" and not source.startswith("with "):
+            turns[code, frame.f_lineno] += 1
+            place = code.co_name, code, frame.f_lineno, index, turns[code, frame.f_lineno]
+            if place[-1] <= self.TURNS and place not in self.places:
+                self.places.add(place)
+                raise KeyboardInterrupt
+        return partial(self._trace, index, turns)
+
+    def functions(self):
+        return {name for name, *_ in self.places}
+
+
+@pytest.mark.parametrize("spill", [False, True], ids=["small", "large"])
+def test_an_interrupt_at_every_line(protocol, spill):
+    padding = "x" * (70_000 if spill else 1)
+
+    class Padded(Counter):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, {**info, "padding": padding}
+
+    interrupter, steps, outcomes, calm_runs = LineInterrupter(), 0, set(), 0
+    with gym3lite.vectorize_gym(4, Padded, num_workers=2) as env:
+        calls = [
+            partial(env.act, [1] * 4),
+            env.observe,
+            env.get_info,
+            partial(env.callmethod, "add", [padding] * 4, ["y"] * 4),
+        ]
+        while calm_runs < 20:  # some lines run only now and then
+            calm_runs = 0 if interrupter.interrupts(calls) else calm_runs + 1
+            (now,) = set(env.observe()[1][:, 1])
+            outcomes.add(now - steps)
+            steps = now
+            assert [info.get("steps", 0) for info in env.get_info()] == [steps] * 4
+            assert env.callmethod("add", [steps] * 4) == [steps] * 4
+    assert outcomes == {0, 1}
+    assert {"start_beat", "put", "_collect"} <= interrupter.functions()
+    if protocol is protocols.recalled_steps:
+        assert "_recall" in interrupter.functions()
