@@ -208,3 +208,42 @@ def make_dm(domain, task, **task_kwargs):
     from dm_control import suite
 
     return suite.load(domain, task, task_kwargs)
+
+
+class Traceable(gymnasium.Env):
+    """Observes [row, episode, step, last action, seed], so a stray value shows its source.
+
+    A seeded reset forgets everything. Episodes differ in length and in how they end.
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float64)
+    action_space = spaces.Discrete(10)
+
+    def __init__(self, row):
+        self.row, self.episode, self.seed, self.bonus = row, 0, -1, 0
+        self.ob, self.info = np.zeros(5), {}  # reused, as many envs do
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.episode, self.seed, self.bonus = 0, seed, 0
+        self.episode += 1
+        self.time = (options or {}).get("start", 0)
+        return self._show(-1, began=self.episode)
+
+    def step(self, action):
+        self.time += 1
+        over = self.time > (self.row + self.episode) % 4
+        ending = (self.row + self.episode) % 3
+        ob, info = self._show(action, time=self.time)
+        return ob, float(action + self.bonus), over and ending > 0, over and ending < 2, info
+
+    def _show(self, action, **info):
+        self.ob[:] = self.row, self.episode, self.time, action, self.seed
+        self.info.clear()
+        self.info.update(info)
+        return self.ob, self.info
+
+    def set_bonus(self, bonus):
+        self.bonus = bonus
+        return self.row, self.episode

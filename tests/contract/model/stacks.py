@@ -1,0 +1,96 @@
+"""The Envs under test, and what their tests share. Each is `NUM` rows of Traceable."""
+
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from envs import Traceable
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import run_state_machine_as_test
+
+import gym3lite
+
+NUM = 4
+ROWS = [{"row": row} for row in range(NUM)]
+
+action = st.integers(0, 9)
+actions = st.lists(action, min_size=NUM, max_size=NUM)
+seed = st.none() | st.integers(0, 99)
+seeds = seed | st.lists(seed, min_size=NUM, max_size=NUM)
+options = st.none() | st.fixed_dictionaries({"start": st.integers(0, 2)})
+masks = st.none() | st.lists(st.booleans(), min_size=NUM, max_size=NUM)
+
+
+def run(machine, *args):
+    """Workers take long to start, so all examples share them, and begin with a seeded reset."""
+    run_state_machine_as_test(
+        lambda: machine(*args), settings=settings(max_examples=12, stateful_step_count=50)
+    )
+
+
+def local(num=NUM):
+    return gym3lite.vectorize_gym(num, Traceable, ROWS[:num], use_subproc=False)
+
+
+def workers(num=NUM, **more):
+    return gym3lite.vectorize_gym(num, Traceable, ROWS[:num], num_workers=min(num, 2), **more)
+
+
+def single(row):
+    return gym3lite.FromGymEnv(Traceable(row))
+
+
+def joined(num=NUM, **more):
+    """One row in this process, and the others as one Env in a worker."""
+    others = [gym3lite.SubprocEnv(_rows_from_one, {"num": num})] if num > 1 else []
+    return gym3lite.ConcatEnv([single(0), *others], **more)
+
+
+def _rows_from_one(num):
+    return gym3lite.ConcatEnv([single(row) for row in range(1, num)])
+
+
+class Doubled(gym3lite.ObservationWrapper):
+    def observation(self, ob):
+        return 2 * ob
+
+
+def wrapped(num=NUM):
+    recorded = gym3lite.TrajectoryRecorderWrapper(gym3lite.AsynchronousWrapper(local(num)), "out")
+    return Doubled(gym3lite.EpisodeStatsWrapper(recorded))
+
+
+class Stack(NamedTuple):
+    build: Callable
+    scale: int = 1
+    has_stats: bool = False
+
+    def stats(self, row):
+        """What EpisodeStatsWrapper adds to the info of this row, which is at an episode's end."""
+        names = ["episode_return", "episode_length"] if self.has_stats else []
+        return {name: getattr(row, name) for name in names}
+
+
+STACKS = {
+    "in process": Stack(local),
+    "workers": Stack(workers),
+    "restartable": Stack(lambda num=NUM: workers(num, max_restarts=1)),
+    "of Envs": Stack(lambda num=NUM: gym3lite.vectorize_gym(num, single, ROWS[:num])),
+    "ConcatEnv": Stack(joined),
+    "padded": Stack(lambda num=NUM: joined(num, pad=True)),
+    "wrappers": Stack(wrapped, scale=2, has_stats=True),
+}
+
+
+def check_recorded_episodes():
+    """Each is one env's steps in one episode, in order, with the actions that it took."""
+    paths = list(Path("out").iterdir())
+    assert paths
+    for path in paths:
+        episode = pickle.loads(path.read_bytes())
+        obs = [*episode["ob"], episode["final_ob"]]
+        for before, ac, after in zip(obs[:-1], episode["act"], obs[1:], strict=True):
+            assert after.tolist() == [*before[:2], before[2] + 1, ac, before[4]]
+        assert episode["terminated"] or episode["truncated"]
