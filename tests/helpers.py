@@ -34,6 +34,10 @@ def case(*values, modules=(), name=None):
     )
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def assert_same(found, expected, where="value"):
     """Equal in structure, dtype and every bit."""
     if isinstance(expected, dict):

@@ -41,6 +41,7 @@ EXAMPLES = {
         for path in sorted(ROOT.glob("examples/*.py"))
     ],
 )
+@pytest.mark.slow
 def test_example(name):
     out = subprocess.check_output([sys.executable, ROOT / "examples" / f"{name}.py"], text=True)
     assert EXAMPLES[name][0](out), out

@@ -167,6 +167,7 @@ def test_restart_truncates_each_lost_env_once():
         assert truncations == {0: 3, 1: 3, 2: 3}
 
 
+@pytest.mark.slow
 def test_a_replacement_does_not_overwrite_a_step_that_waits_to_be_read():
     kwargs = [{}, {}, {"fault": "os._exit", "when": "step", "reset_pause": 2}]
     with EnvPool(3, Faulty, kwargs, batch_size=1, num_workers=1, max_restarts=1) as pool:

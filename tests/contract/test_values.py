@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from envs import Echo, Scripted
 from gymnasium import spaces
-from helpers import assert_same, needs
+from helpers import assert_same, needs, slow
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -124,7 +124,7 @@ TRANSPORTS = {
 }
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["in process", "workers", slow("SubprocEnv")])
 @pytest.mark.parametrize(
     ("space", "result", "complaint"),
     [

@@ -1,18 +1,12 @@
 import protocols
 import pytest
 from envs import Faulty
+from helpers import slow
 
 import gym3lite
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("SubprocEnv", marks=pytest.mark.slow),
-        "fast_steps",
-        pytest.param("messages", marks=pytest.mark.slow),
-        pytest.param("portable", marks=pytest.mark.slow),
-    ]
-)
+@pytest.fixture(params=["fast_steps", *map(slow, ["messages", "portable", "SubprocEnv"])])
 def make(request, monkeypatch):
     """Builds a batch whose last env gets `kwargs`, and shares its worker with another."""
     alone = request.param == "SubprocEnv"

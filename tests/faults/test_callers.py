@@ -15,7 +15,7 @@ from helpers import eventually, needs, run_script, start_script, within
 
 from gym3lite import SubprocEnv, vectorize_gym
 
-pytestmark = pytest.mark.usefixtures("no_leaks")
+pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 
 PRELUDE = "import os, signal, sys, time, numpy as np, envs, gym3lite\n"
 BUILDS = {

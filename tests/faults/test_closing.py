@@ -14,7 +14,7 @@ import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
 from gym3lite._engine import system
 
-pytestmark = pytest.mark.usefixtures("no_leaks")
+pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 
 
 @pytest.mark.parametrize(("fault", "when"), [("hang", "step"), ("gil", "step"), ("deaf", "close")])

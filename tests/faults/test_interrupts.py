@@ -17,7 +17,7 @@ from helpers import case, start_script
 
 import gym3lite
 
-pytestmark = pytest.mark.usefixtures("no_leaks")
+pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 
 PACKAGE = str(Path(gym3lite.__file__).parent)
 PRELUDE = "import signal, numpy as np, envs, gym3lite\n"

@@ -57,6 +57,7 @@ def test_nesting_up_to_the_limit_works():
         assert str(step(env)[1]).count("(") == 33
 
 
+@pytest.mark.slow
 def test_envs_that_would_outgrow_memory_are_refused_early():
     def heavy():
         env = Counter()

@@ -24,6 +24,7 @@ def kill(pid):
 @pytest.mark.parametrize(
     ("fault", "cause"), [("segfault", "SIGSEGV"), ("sys.exit", "exit code 3"), ("gil", "timed out")]
 )
+@pytest.mark.slow
 def test_a_lost_worker_is_replaced(fault, cause, caplog):
     kwargs = [{"length": 99}] * 3 + [{"fault": fault, "when": "step", "at_step": 3, "length": 99}]
     options = {"seed": 0, "num_workers": 2}

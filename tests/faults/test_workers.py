@@ -84,6 +84,7 @@ def test_death_while_busy_with_a_grandchild_holding_the_pipes(make, fault):
 
 @pytest.mark.parametrize("fault", ["raise", "segfault"])
 @pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.slow
 def test_failure_while_another_worker_is_busy(fault, failing):
     kwargs = [{"fault": fault if row == failing else "hang", "when": "step"} for row in (0, 1)]
     with vectorize_gym(2, Faulty, kwargs, num_workers=2) as env:
@@ -154,17 +155,20 @@ def test_a_step_that_hangs(make, fault):
         assert_fails_again(env, caught.value)
 
 
+@pytest.mark.slow
 def test_a_constructor_that_hangs(make):
     with pytest.raises(SubprocTimeoutError, match=f"^env {make.last} timed out in its constructor"):
         make(kwargs={"fault": "deaf", "when": "build"}, timeout=1)
 
 
+@pytest.mark.slow
 def test_the_timeout_is_per_env_and_ignores_the_callers_pauses():
     with vectorize_gym(12, Counter, {"pause": 0.25}, num_workers=1, timeout=2) as env:
         time.sleep(2.2)
         assert step(env)[0].tolist() == [1] * 12
 
 
+@pytest.mark.slow
 def test_large_messages_and_much_printing(make, capfd):
     def result():
         print("x" * 10_000_000)

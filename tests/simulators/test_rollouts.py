@@ -45,6 +45,7 @@ def unordered_as_ours(ob):
         case({**DOOM, "max_episode_steps": 15}, 40, modules=["vizdoom"], name="ViZDoom"),
     ],
 )
+@pytest.mark.slow
 def test_rollouts_equal_sync_vector_env(kwargs, steps):
     makers = [partial(gymnasium.make, **kwargs)] * NUM
     sync = gymnasium.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")

@@ -82,6 +82,7 @@ def assert_exact_replays(env_fn, saves=50, horizon=12):
         ),
     ],
 )
+@pytest.mark.slow
 def test_fifty_shuffled_restores(env_fn):
     assert any(first[0] for _, _, first, _ in assert_exact_replays(env_fn))
 

@@ -93,6 +93,7 @@ def test_ctrl_c_gives_the_summary_so_far(no_leaks):
     assert "Traceback" not in err
 
 
+@pytest.mark.slow
 def test_bench_names_a_setting_beside_the_limit(cli):
     header, *rows, verdict = cli("bench envs:Counter --num 2 --rounds 1").out.splitlines()
     shares = {row.split()[0]: float(row.split()[2]) for row in rows}
@@ -133,6 +134,7 @@ class GlobalGenerator(Counter):
         case("retro:Airstriker-Genesis", "ok ok n/a ok", modules=["stable_retro"]),
     ],
 )
+@pytest.mark.slow
 def test_check(cli, name, verdicts):
     lines = cli(f"check {name} --steps 30", status=int("FAIL" in verdicts)).out.splitlines()
     remedies = [line for line in lines if line.lstrip().startswith("remedy:")]

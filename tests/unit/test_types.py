@@ -98,6 +98,7 @@ def as_member(leaf, batch):
 
 @settings(max_examples=10, phases=[Phase.generate])  # shrinking would start hundreds of workers
 @given(st.lists(any_space, min_size=8, max_size=8).map(spaces.Tuple))
+@pytest.mark.slow
 def test_values_cross_a_worker_unchanged(space):
     with gym3lite.vectorize_gym(3, Echo, {"space": space}, num_workers=2) as env:
         ac = types_np.sample(env.ac_space, (3,), np.random.default_rng(0))

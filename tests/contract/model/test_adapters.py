@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
-from helpers import assert_same, needs
+from helpers import assert_same, needs, slow
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
@@ -14,7 +14,9 @@ from contract.model.plain_loop import column, reset_rows, seeded_rows
 from contract.model.stacks import NUM, STACKS
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
-each_stack = pytest.mark.parametrize("name", ["in process", "workers", "ConcatEnv", "wrappers"])
+each_stack = pytest.mark.parametrize(
+    "name", ["in process", "wrappers", *map(slow, ["workers", "ConcatEnv"])]
+)
 
 
 def info_of_row(batched, index):

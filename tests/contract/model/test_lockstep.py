@@ -89,7 +89,7 @@ class Lockstep(RuleBasedStateMachine):
         self.env.set_state([state for state, _ in self.saved[:NUM]])  # each env in its own row
 
 
-@pytest.mark.parametrize("name", sorted(STACKS.keys() - {"workers"}))
+@pytest.mark.parametrize("name", STACKS)
 def test_lockstep(name):
     with STACKS[name].build() as env:
         stacks.run(Lockstep, env, STACKS[name])
@@ -97,6 +97,7 @@ def test_lockstep(name):
         stacks.check_recorded_episodes()
 
 
+@pytest.mark.slow
 def test_lockstep_on_each_protocol(protocol):
     with stacks.workers() as env:
         stacks.run(Lockstep, env, STACKS["workers"])
