@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from envs import Counter, make_dm, make_retro
 from gymnasium import wrappers
-from helpers import CARTPOLE, TESTS, actions, assert_same, case, needs, play, run_script
+from helpers import CARTPOLE, actions, assert_same, case, needs, play, run_script
 
 import gym3lite
 from gym3lite import FromGymEnv, NotSupportedError, vectorize_gym
@@ -267,36 +267,3 @@ def test_envs_that_look_alike_are_told_apart(pair):
     one, other = (vectorize_gym(1, env_fn, use_subproc=False) for env_fn in pair)
     with pytest.raises(ValueError, match="another kind"):
         other.set_state(one.get_state())
-
-
-FIXTURES = {
-    "cartpole": lambda: gym3lite.EpisodeStatsWrapper(FromGymEnv(gym("CartPole-v1")(), seed=0)),
-    "hopper": lambda: FromGymEnv(gym("Hopper-v5")(), seed=0),
-    "reacher": lambda: gym3lite.FromDmEnv(make_dm("reacher", "easy", time_limit=0.6), seed=0),
-    "pong": lambda: FromGymEnv(gym("ale_py:ALE/Pong-v5")(), seed=0),
-    "airstriker": lambda: FromGymEnv(make_retro(), seed=0),
-}
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        case("cartpole"),
-        case("hopper", modules=["mujoco"]),
-        case("reacher", modules=["dm_control"]),
-        case("pong", modules=["ale_py"]),
-        case("airstriker", modules=["stable_retro"]),
-    ],
-)
-def test_version_1_states_still_open(name):
-    """Each fixture was saved 20 steps into this plan. Never write one again."""
-    with FIXTURES[name]() as env:
-        plan = actions(env, 50)
-        expected = play(env, plan)[20:]
-        env.set_state([(TESTS / "fixtures" / f"state-v1-{name}.bin").read_bytes()])
-        for found, wanted in zip(play(env, plan[20:]), expected, strict=True):
-            # Another processor may round physics differently from the one that saved the state.
-            close = gym3lite.types.multimap(np.allclose, found[:3], wanted[:3])
-            assert close == gym3lite.types.multimap(lambda _: True, close)
-            assert found[3][0].keys() == wanted[3][0].keys()
-            assert found[3][0].get("episode_length") == wanted[3][0].get("episode_length")

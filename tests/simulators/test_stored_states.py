@@ -1,0 +1,84 @@
+"""States that a release saved still open. Never write a fixture again."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from envs import make_dm, make_retro
+from helpers import TESTS, actions, assert_same, case, play
+
+import gym3lite
+from gym3lite import FromGymEnv, ToGymEnv, testing
+
+gym = partial(gymnasium.make, max_episode_steps=30)
+
+
+def stored(name):
+    return [(TESTS / "fixtures" / f"state-v1-{name}.bin").read_bytes()]
+
+
+FIXTURES = {
+    "cartpole": lambda: gym3lite.EpisodeStatsWrapper(FromGymEnv(gym("CartPole-v1"), seed=0)),
+    "hopper": lambda: FromGymEnv(gym("Hopper-v5"), seed=0),
+    "reacher": lambda: gym3lite.FromDmEnv(make_dm("reacher", "easy", time_limit=0.6), seed=0),
+    "pong": lambda: FromGymEnv(gym("ale_py:ALE/Pong-v5"), seed=0),
+    "airstriker": lambda: FromGymEnv(make_retro(), seed=0),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        case("cartpole"),
+        case("hopper", modules=["mujoco"]),
+        case("reacher", modules=["dm_control"]),
+        case("pong", modules=["ale_py"]),
+        case("airstriker", modules=["stable_retro"]),
+    ],
+)
+def test_version_1_states_still_open(name):
+    """Each fixture was saved 20 steps into this plan."""
+    with FIXTURES[name]() as env:
+        plan = actions(env, 50)
+        expected = play(env, plan)[20:]
+        env.set_state(stored(name))
+        for found, wanted in zip(play(env, plan[20:]), expected, strict=True):
+            # Another processor may round physics differently from the one that saved the state.
+            close = gym3lite.types.multimap(np.allclose, found[:3], wanted[:3])
+            assert close == gym3lite.types.multimap(lambda _: True, close)
+            assert found[3][0].keys() == wanted[3][0].keys()
+            assert found[3][0].get("episode_length") == wanted[3][0].get("episode_length")
+
+
+def test_a_state_from_an_episodes_last_step_in_next_step_mode():
+    def ended():
+        env = FromGymEnv(gym("CartPole-v1", max_episode_steps=3), seed=0)
+        adapter = gym3lite.ToGymVectorEnv(gym3lite.EpisodeStatsWrapper(env))
+        assert [adapter.step([1])[3][0] for _ in range(3)] == [False, False, True]
+        return adapter.env
+
+    restored, plan = ended(), [[0]] * 6
+    play(restored, plan[:2])
+    restored.set_state(stored("ended"))
+    for found, wanted in zip(play(restored, plan), play(ended(), plan), strict=True):
+        assert np.allclose(found[1], wanted[1])
+        assert_same(found[::2], wanted[::2])
+        assert found[3][0].get("episode_length") == wanted[3][0].get("episode_length")
+
+
+NATIVE_ENVS = {
+    "identity": lambda: gym3lite.EpisodeStatsWrapper(
+        testing.IdentityEnv(gym3lite.types.discrete_scalar(5), episode_len=4)
+    ),
+    "padded": lambda: gym3lite.ConcatEnv([testing.FixedSequenceEnv()], pad=True),
+}
+
+
+@pytest.mark.parametrize("name", NATIVE_ENVS)
+def test_a_state_that_holds_our_own_objects(name):
+    """An Env under ToGymEnv is saved by its attributes, so this state names private classes."""
+    original, restored = (FromGymEnv(ToGymEnv(NATIVE_ENVS[name]())) for _ in range(2))
+    expected = play(original, [[1]] * 120)[6:]
+    restored.set_state(stored(name))
+    assert_same(play(restored, [[1]] * 114), expected)
