@@ -8,11 +8,11 @@ from typing import Any
 import gymnasium
 from gymnasium.utils.env_checker import data_equivalence
 
-from gym3lite import _arguments
-from gym3lite._background import Background
-from gym3lite._interrupts import HeldInterrupts
-from gym3lite._values import detach
-from gym3lite.interop._spaces import space_to_type
+from gym3lite._spaces.conversion import space_to_type
+from gym3lite._util import arguments
+from gym3lite._util.background import Background
+from gym3lite._util.copying import detach
+from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.interop.to_gym import ToGymEnv
 from gym3lite.subproc import SubprocEnv
 
@@ -35,7 +35,7 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
     ) -> None:
         self.envs = list(envs)
         _check_instances(self.envs)
-        _arguments.whole_number(num_threads, "num_threads")
+        arguments.whole_number(num_threads, "num_threads")
         if "ProcessPool" in type(executor).__name__:
             raise TypeError("a process pool would reset copies: use CachedEnvWrapper.in_processes")
         first = self.envs[0]
@@ -53,7 +53,7 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
         cls, env_fn: Callable[..., Any] | None, size: int, env_kwargs: dict[str, Any] | None = None
     ) -> "CachedEnvWrapper":
         """Keep `size` instances in a worker each: for resets that hold the GIL, and for Retro."""
-        builders = Background(_arguments.whole_number(size, "size"))
+        builders = Background(arguments.whole_number(size, "size"))
         builds = [builders.submit(_in_worker, env_fn, env_kwargs) for _ in range(size)]
         with ExitStack() as on_error:
             wait(builds)

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite import _arguments, types_np
-from gym3lite._interrupts import HeldInterrupts
-from gym3lite._joining import join_types
-from gym3lite._padding import Padded, real_entries
-from gym3lite._values import Tree
+from gym3lite import types_np
+from gym3lite._spaces.joining import join_types
+from gym3lite._spaces.padding import Padded, real_entries
+from gym3lite._spaces.values import Tree
+from gym3lite._util import arguments
+from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
 from gym3lite.errors import SubprocError
 
@@ -82,7 +83,7 @@ class ConcatEnv(Env):
                 raise
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
-        calls = iter(_arguments.split_call(args, kwargs, self._spans))
+        calls = iter(arguments.split_call(args, kwargs, self._spans))
 
         results: list[Any] = []
         errors: list[Exception] = []
@@ -91,7 +92,7 @@ class ConcatEnv(Env):
             own_args, own_kwargs = next(calls)
             try:
                 returned = env.callmethod(method, *own_args, **own_kwargs)
-                results.extend(_arguments.method_results(returned, env.num, method))
+                results.extend(arguments.method_results(returned, env.num, method))
             except Exception as error:  # the other members still get the call
                 errors.append(
                     error._shifted(rows.start) if isinstance(error, SubprocError) else error
@@ -103,7 +104,7 @@ class ConcatEnv(Env):
         return results
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
-        seeds, row_options, chosen = _arguments.reset_arguments(seed, options, mask, self.num)
+        seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
 
         def reset_member(mask: list[bool], env: Env, rows: slice) -> None:
             if any(chosen[rows]) or not any(chosen):
@@ -118,7 +119,7 @@ class ConcatEnv(Env):
         return self._join(lambda env, rows: env.get_state())
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        states = _arguments.row_states(states, self.num)
+        states = arguments.row_states(states, self.num)
         before = iter(self._each(_state_unless_lost))
         with HeldInterrupts(), ExitStack() as undo:
 

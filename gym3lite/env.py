@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gym3lite._closing import Closing
+from gym3lite._util.closing import Closing
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 

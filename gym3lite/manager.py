@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gym3lite import _arguments
-from gym3lite._closing import Closing
-from gym3lite._interrupts import HeldInterrupts
-from gym3lite._values import Tree
+from gym3lite._spaces.values import Tree
+from gym3lite._util import arguments
+from gym3lite._util.closing import Closing
+from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.pool import EnvPool
 
 __all__ = ["EnvManager", "Timestep"]
@@ -38,9 +38,9 @@ class EnvManager(Closing):
         seed: Any = None,
         **pool_options: Any,
     ) -> None:
-        self.num = _arguments.whole_number(num, "num")
+        self.num = arguments.whole_number(num, "num")
         endless = episode_num is None or episode_num == math.inf
-        self._budget = math.inf if endless else _arguments.whole_number(episode_num, "episode_num")
+        self._budget = math.inf if endless else arguments.whole_number(episode_num, "episode_num")
         self._used = False
         self.seed(seed)
         self._pool = EnvPool(
@@ -84,9 +84,9 @@ class EnvManager(Closing):
         """Set the seeds for the next `reset`: an int, a list of `num`, or a dict by id."""
         if isinstance(seed, Mapping):
             for env_id in seed:
-                _arguments.whole_number(env_id, "an env id", 0, self.num - 1)
+                arguments.whole_number(env_id, "an env id", 0, self.num - 1)
             seed = [seed.get(env_id) for env_id in range(self.num)]
-        self._seeds = _arguments.row_seeds(seed, self.num)
+        self._seeds = arguments.row_seeds(seed, self.num)
 
     def reset(self) -> None:
         """Start a new episode in every env, with a full budget."""

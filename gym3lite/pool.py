@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite import _arguments
-from gym3lite._closing import Closing
-from gym3lite._interrupts import HeldInterrupts
-from gym3lite._launch import Placement, close_with, launch
-from gym3lite._values import write_rows
+from gym3lite._build.launch import Placement, close_with, launch
+from gym3lite._spaces.values import write_rows
+from gym3lite._util import arguments
+from gym3lite._util.closing import Closing
+from gym3lite._util.interrupts import HeldInterrupts
 
 __all__ = ["EnvPool"]
 
@@ -37,9 +37,9 @@ class EnvPool(Closing):
         backend: str = "process",
         ray_options: dict[str, Any] | None = None,
     ) -> None:
-        self.num = _arguments.whole_number(num, "num")
+        self.num = arguments.whole_number(num, "num")
         size = num if batch_size is None else batch_size
-        self.batch_size = _arguments.whole_number(size, "batch_size", most=num)
+        self.batch_size = arguments.whole_number(size, "batch_size", most=num)
         placement = Placement(use_subproc, num_workers, timeout, max_restarts, backend, ray_options)
         self._batch = batch = launch(
             num, env_fn, env_kwargs, placement, seed=seed, render_mode=render_mode, per_env=True
@@ -88,7 +88,7 @@ class EnvPool(Closing):
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
         """Restart envs like `Env.reset`, dropping their unread steps. They become outstanding."""
-        seeds, row_options, chosen = _arguments.reset_arguments(seed, options, mask, self.num)
+        seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
         with self._transport.lock:
             self._transport.recover(chosen)
             self._transport.wait()

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym3lite import _arguments
-from gym3lite._background import Background
-from gym3lite._closing import Closing
+from gym3lite._build.launch import Placement, close_with, launch
 from gym3lite._engine import simulation
 from gym3lite._engine.simulation import Job, Outcome
 from gym3lite._engine.transport import Request
-from gym3lite._launch import Placement, close_with, launch
-from gym3lite._values import write_rows
+from gym3lite._spaces.values import write_rows
+from gym3lite._util import arguments
+from gym3lite._util.background import Background
+from gym3lite._util.closing import Closing
 
 __all__ = ["BatchSimulator", "BatchStep", "Rollout"]
 
@@ -89,7 +89,7 @@ class BatchSimulator(Closing):
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[bytes, Any]:
         """Begin an episode. Return its state, which becomes the current one, and observation."""
-        (seed,), (options,), _ = _arguments.reset_arguments(seed, options, None, 1)
+        (seed,), (options,), _ = arguments.reset_arguments(seed, options, None, 1)
         with self._transport.lock:
             self._transport.wait()
             # Going on from the current state's generator keeps the result the same on any worker.
@@ -161,7 +161,7 @@ class BatchSimulator(Closing):
     def _leading_shape(self, actions: Any, axes: int) -> list[int]:
         part, shape = self._ac.flatten(actions)[0], []
         for _ in range(axes):
-            if not _arguments.is_list(part) and not getattr(part, "ndim", 0):
+            if not arguments.is_list(part) and not getattr(part, "ndim", 0):
                 raise ValueError(
                     f"actions need {('a batch axis', 'batch and time axes')[axes - 1]}"
                 )
@@ -172,22 +172,22 @@ class BatchSimulator(Closing):
     def _states(self, states: Any, size: int) -> list[bytes]:
         if states is None:
             return [self._state] * size
-        if _arguments.is_list(states) and len(states) != size:
+        if arguments.is_list(states) and len(states) != size:
             lacks = "state" if len(states) < size else "action"
             raise ValueError(
                 f"got {size} actions and {len(states)} states: "
                 f"index {min(size, len(states))} has no {lacks}"
             )
-        return _arguments.row_states(states, size)
+        return arguments.row_states(states, size)
 
     def _jobs(self, sequences: list[Any], states: Any, repeats: Any, size: int) -> list[Job]:
-        counts = _arguments.spread(repeats, size, "n_repeat_action")
+        counts = arguments.spread(repeats, size, "n_repeat_action")
         return [
             Job(
                 index,
                 state,
                 [leaf[index].copy() for leaf in sequences],
-                _arguments.whole_number(counts[index], f"n_repeat_action at index {index}"),
+                arguments.whole_number(counts[index], f"n_repeat_action at index {index}"),
             )
             for index, state in enumerate(self._states(states, size))
         ]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from gym3lite._launch import Placement, close_with, launch
-from gym3lite._lockstep import LockstepEnv
+from gym3lite._build.launch import Placement, close_with, launch
+from gym3lite._build.lockstep import LockstepEnv
 
 __all__ = ["SubprocEnv"]
 

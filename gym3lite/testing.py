@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite import _arguments, types, types_np
-from gym3lite._values import Tree
+from gym3lite import types, types_np
+from gym3lite._spaces.values import Tree
+from gym3lite._util import arguments
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
 
@@ -99,7 +100,7 @@ class IdentityEnv(Env):
             self._start_episode()
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
-        (own_seed,), _, (chosen,) = _arguments.reset_arguments(seed, options, mask, 1)
+        (own_seed,), _, (chosen,) = arguments.reset_arguments(seed, options, mask, 1)
         if chosen:
             if own_seed is not None:
                 self._rng = np.random.RandomState(own_seed)

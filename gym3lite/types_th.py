@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._extras import require
+from gym3lite._util.extras import require
 from gym3lite.types import TensorType, ValType, _map
 from gym3lite.types_np import split
 

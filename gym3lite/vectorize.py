@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gym3lite._launch import Placement, close_with, launch
-from gym3lite._lockstep import InProcessEnv, LockstepEnv
+from gym3lite._build.launch import Placement, close_with, launch
+from gym3lite._build.lockstep import InProcessEnv, LockstepEnv
 from gym3lite.env import Env
 
 __all__ = ["FromDmEnv", "FromGymEnv", "vectorize_gym"]

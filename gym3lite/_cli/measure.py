@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite import _sims, types_np
+from gym3lite import types_np
+from gym3lite._build import single_envs
 from gym3lite._cli.targets import Target
-from gym3lite._closing import Closing
-from gym3lite._values import Tree
+from gym3lite._spaces.values import Tree
+from gym3lite._util.closing import Closing
 from gym3lite.env import Env
 from gym3lite.testing import TimingEnv
 from gym3lite.types import ValType, discrete_scalar
@@ -89,7 +90,7 @@ class BareLoop(FreeRunner):
             raise TypeError(
                 "the limit is measured on a gymnasium, gym or dm_env env, not on an Env"
             )
-        self._sims = [_sims.adapt(env, None) for env in built]
+        self._sims = [single_envs.adapt(env, None) for env in built]
         for sim in self._sims:
             sim.reset(None, None)
         self._turns = zip(

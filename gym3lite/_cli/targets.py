@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from gym3lite._extras import require
-from gym3lite._recipes import find_spec
+from gym3lite._build.recipes import find_spec
+from gym3lite._util.extras import require
 
 # A hint in an id: the module that registers such ids, and the extra that installs it.
 _FAMILIES = {

@@ -16,8 +16,9 @@ from gym3lite._engine.members import Info
 from gym3lite._engine.remote import SETUP
 from gym3lite._engine.shard import WHOLE, Factory, Shard
 from gym3lite._engine.transport import Request, Transport
-from gym3lite._joining import join_types
-from gym3lite._values import detach, read_rows, write_rows
+from gym3lite._spaces.joining import join_types
+from gym3lite._spaces.values import read_rows, write_rows
+from gym3lite._util.copying import detach
 from gym3lite.errors import SubprocError
 
 _logger = logging.getLogger("gym3lite")

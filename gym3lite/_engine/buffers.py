@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite._engine import system
-from gym3lite._values import Leaf, Tree
+from gym3lite._spaces.values import Leaf, Tree
 from gym3lite.types import Discrete, Real, TensorType, ValType
 
 _CACHE_LINE = 64

@@ -9,8 +9,8 @@ from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.remote import SETUP, TICK, Death, Link, RemoteTransport
 from gym3lite._engine.shard import STARTING, WHOLE, Shard
 from gym3lite._engine.transport import Request
-from gym3lite._extras import require
-from gym3lite._interrupts import HeldInterrupts
+from gym3lite._util.extras import require
+from gym3lite._util.interrupts import HeldInterrupts
 
 _PLACEMENT_SECONDS = 60
 

@@ -6,9 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy import ndarray
 
-from gym3lite import _arguments
 from gym3lite._engine.buffers import Buffers
-from gym3lite._values import detach, write_rows
+from gym3lite._spaces.values import write_rows
+from gym3lite._util import arguments
+from gym3lite._util.copying import detach
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
@@ -140,7 +141,7 @@ class SimMember(Member):
             self._start_episode(seeds[0], options[0])
 
     def callmethod(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        ((args, kwargs),) = _arguments.split_call(args, kwargs, [slice(0, 1)])
+        ((args, kwargs),) = arguments.split_call(args, kwargs, [slice(0, 1)])
         self._info = detach(self._info)
         result = self.source.method(name)(
             *[values[0] for values in args], **{key: values[0] for key, values in kwargs.items()}
@@ -255,7 +256,7 @@ class EnvMember(Member):
 
     def infos(self) -> list[Info]:
         infos = self._loss[1] if self._loss else self._endings or self.source.get_info()
-        return [{**info} for info in _arguments.one_per_row(infos, self.num, "get_info()'s result")]
+        return [{**info} for info in arguments.one_per_row(infos, self.num, "get_info()'s result")]
 
     def reset(self, seeds: list[Any], options: list[Any], mask: list[bool]) -> None:
         if self._loss and any(mask) and not all(mask):

@@ -19,7 +19,7 @@ from gym3lite._engine.process_link import LAST_WORDS, ProcessLink, open_pipe
 from gym3lite._engine.remote import TICK, RemoteTransport
 from gym3lite._engine.shard import WHOLE
 from gym3lite._engine.transport import Receiver, Request
-from gym3lite._interrupts import HeldInterrupts
+from gym3lite._util.interrupts import HeldInterrupts
 
 _TURNS = 600  # about POLL_SECONDS, on a core of our own
 _DESCRIPTORS_PER_WORKER = 5

@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from gym3lite._engine import wire
 from gym3lite._engine.shard import STARTING
 from gym3lite._engine.transport import Request, Transport
-from gym3lite._interrupts import HeldInterrupts
+from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 
 TICK = 0.05  # the longest sleep between two looks at the shards' health

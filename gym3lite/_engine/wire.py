@@ -9,7 +9,8 @@ import cloudpickle
 import numpy as np
 
 from gym3lite._engine.shard import WHOLE, Refusal, Shard
-from gym3lite._values import read_rows, reduce_array, write_rows
+from gym3lite._spaces.values import read_rows, write_rows
+from gym3lite._util.copying import reduce_array
 
 # Request codes. The reply to SHOW or STEP tells what the rows now show; either may add WITH_INFOS.
 SHOW, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8

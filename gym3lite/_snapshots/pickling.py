@@ -12,9 +12,14 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from gym3lite._values import reduce_array
+from gym3lite._util.copying import reduce_array
 
 _HEAP_TYPE = 1 << 9
+# An Env under ToGymEnv is saved by its attributes, so older states name these modules.
+_MOVED = {
+    "gym3lite._padding": "gym3lite._spaces.padding",
+    "gym3lite._values": "gym3lite._spaces.values",
+}
 _known_classes: dict[tuple[str, str], type] = {}
 
 
@@ -47,7 +52,7 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, "_layer"):
             return self._shared.__getitem__
-        return super().find_class(module, name)
+        return super().find_class(_MOVED.get(module, module), name)
 
 
 def rebuilds_itself(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
-from gym3lite import _envelope
+from gym3lite._snapshots import envelope
 from gym3lite.errors import NotSupportedError
 
 # Descriptions. No step depends on them, and they belong to the env being restored.
@@ -29,7 +29,7 @@ class Saver:
     """Saves and restores one layer: a simulator, or a wrapper without what it wraps."""
 
     skipped: frozenset[str] = frozenset()
-    codec = _envelope.ZLIB
+    codec = envelope.ZLIB
     covers_inner_layers = False
 
     def __init__(self, layer: Any) -> None:

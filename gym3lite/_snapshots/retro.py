@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from gym3lite import _envelope
+from gym3lite._snapshots import envelope
 from gym3lite._snapshots.plain import Saver, unsupported
 
 
@@ -15,7 +15,7 @@ class RetroSaver(Saver):
         "_obs_type button_combos buttons data em gamename img initial_state movie movie_id "
         "movie_path num_buttons players ram statename system use_restricted_actions viewer".split()
     )
-    codec = _envelope.LZ4  # zlib takes three times as long as the emulator's step
+    codec = envelope.LZ4  # zlib takes three times as long as the emulator's step
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)

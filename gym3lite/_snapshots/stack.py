@@ -6,13 +6,14 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from gym3lite import _envelope
+from gym3lite._snapshots import envelope
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
 from gym3lite._snapshots.pickling import Pickler, Unpickler, rebuilds_itself
 from gym3lite._snapshots.plain import HookSaver, Saver, unsupported
 from gym3lite._snapshots.retro import RetroSaver
-from gym3lite._values import Tree, detach
+from gym3lite._spaces.values import Tree
+from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
@@ -81,13 +82,13 @@ class Snapshotter:
             body = self._pickle({"layers": layers, "shown": shown})
         except Exception:
             body = self._pickle({"layers": self._picklable(layers, shown), "shown": shown})
-        return _envelope.seal(self._kind, body, self._codec)
+        return envelope.seal(self._kind, body, self._codec)
 
     def check(self, state: bytes) -> None:
-        _envelope.check(state, self._kind)
+        envelope.check(state, self._kind)
 
     def load(self, state: bytes) -> dict[str, Any]:
-        file = io.BytesIO(_envelope.unseal(state, self._kind))
+        file = io.BytesIO(envelope.unseal(state, self._kind))
         python = file.read(16).rstrip().decode()
         if python not in ("", _PYTHON):
             raise ValueError(f"the state holds functions compiled for {python}, not {_PYTHON}")

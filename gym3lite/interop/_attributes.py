@@ -4,15 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import gymnasium
-
+from gym3lite._build.layers import find_attribute, layers_of, owner_of
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
-from gym3lite.wrapper import Wrapper
-
-
-def find_attribute(env: Any, name: str) -> Any:
-    return getattr(_owner(env, name), name)
 
 
 def apply(env: Env, function: Callable[[Any], Any], rows: Sequence[int]) -> list[Any]:
@@ -71,28 +65,17 @@ def render(env: Env, mode: str | None) -> list[Any]:
 
 
 def is_wrapped(wrapper_class: type, env: Any) -> bool:
-    return any(isinstance(layer, wrapper_class) for layer in _layers(env))
-
-
-def _layers(env: Any) -> list[Any]:
-    inner = isinstance(env, gymnasium.Wrapper | Wrapper)
-    return [env, *_layers(env.env)] if inner else [env]
-
-
-def _owner(env: Any, name: str) -> Any:
-    """The outermost layer that has the attribute, or else the innermost."""
-    layers = _layers(env)
-    return next((layer for layer in layers if hasattr(layer, name)), layers[-1])
+    return any(isinstance(layer, wrapper_class) for layer in layers_of(env))
 
 
 def _has(name: str, env: Any) -> bool:
-    return hasattr(_owner(env, name), name)
+    return hasattr(owner_of(env, name), name)
 
 
 def _set(name: str, value: Any, env: Any) -> None:
     if isinstance(env, Env) and env.num > 1:
         raise NotSupportedError(f"{type(env).__name__} cannot set {name!r} for each of its rows")
-    setattr(_owner(env, name), name, value)
+    setattr(owner_of(env, name), name, value)
 
 
 def _is_value(name: str, env: Any) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._values import Tree
+from gym3lite._spaces.values import Tree
 from gym3lite.env import Env
 from gym3lite.types import ValType
 

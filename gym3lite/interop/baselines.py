@@ -6,14 +6,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from gym3lite import _arguments
-from gym3lite._extras import require
-from gym3lite._values import detach
+from gym3lite._spaces.conversion import space_to_type, type_to_space
+from gym3lite._util import arguments
+from gym3lite._util.copying import detach
+from gym3lite._util.extras import require
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes, Info
-from gym3lite.interop._spaces import space_to_type, type_to_space
 from gym3lite.interop._stepped import SteppedEnv
 
 __all__ = ["FromBaselinesVecEnv", "ToBaselinesVecEnv"]
@@ -116,10 +116,10 @@ class FromBaselinesVecEnv(SteppedEnv):
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
         self._check_open()
-        seeds, row_options, chosen = _arguments.reset_arguments(seed, options, mask, self.num)
+        seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
         if not any(chosen):
             return
-        if not all(chosen) or seeds != _arguments.row_seeds(seeds[0], self.num):
+        if not all(chosen) or seeds != arguments.row_seeds(seeds[0], self.num):
             raise NotSupportedError("a VecEnv resets all rows at once, with consecutive seeds")
         if seeds[0] is not None:
             self.bv_env.seed(seeds[0])

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gym3lite._values import detach
-from gym3lite.interop._spaces import gym3_to_type
+from gym3lite._spaces.conversion import gym3_to_type
+from gym3lite._util.copying import detach
 from gym3lite.interop._stepped import SteppedEnv
 
 __all__ = ["FromGym3Env"]

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
-from gym3lite import _arguments
-from gym3lite._values import detach, write_rows
+from gym3lite._spaces.conversion import space_to_type
+from gym3lite._spaces.values import write_rows
+from gym3lite._util import arguments
+from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
-from gym3lite.interop._spaces import space_to_type
 from gym3lite.interop._stepped import SteppedEnv
 from gym3lite.interop._vector_infos import split_infos
 from gym3lite.interop.to_gym_vector import ToGymVectorEnv
@@ -57,9 +58,9 @@ class FromGymVectorEnv(SteppedEnv):
     def _reset_all(self, seed: Any, options: Any) -> tuple[Any, Any]:
         if seed is not None and self._is_envpool:
             raise NotSupportedError("envpool takes its seed only in envpool.make()")
-        if _arguments.is_list(seed) and self._is_ale:
+        if arguments.is_list(seed) and self._is_ale:
             seed = np.array([-1 if one is None else one for one in seed])
-        elif _arguments.is_list(seed) and self._is_cartpole:  # its rows share one generator
+        elif arguments.is_list(seed) and self._is_cartpole:  # its rows share one generator
             seed = seed[0]
         return self.vector_env.reset(seed=seed, options=options)  # type: ignore[no-any-return]
 
@@ -138,7 +139,7 @@ class FromGymVectorEnv(SteppedEnv):
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
         self._check_open()
-        seeds, row_options, chosen = _arguments.reset_arguments(seed, options, mask, self.num)
+        seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
         if any(one is not row_options[0] for one in row_options):
             raise NotSupportedError("a vector env takes the same options for all rows")
         seed, options = seeds if seeds != [None] * self.num else None, row_options[0]

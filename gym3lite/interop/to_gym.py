@@ -5,12 +5,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from gym3lite._values import Tree, detach
+from gym3lite._spaces.conversion import is_discrete_space, type_to_space
+from gym3lite._spaces.values import Tree
+from gym3lite._util.copying import detach
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
-from gym3lite.interop._spaces import is_discrete_space, type_to_space
 
 __all__ = ["ToGymEnv"]
 

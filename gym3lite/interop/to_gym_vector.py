@@ -6,13 +6,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from gym3lite import _arguments
-from gym3lite._values import write_rows
+from gym3lite._spaces.conversion import type_to_space
+from gym3lite._spaces.values import write_rows
+from gym3lite._util import arguments
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes, Info
-from gym3lite.interop._spaces import type_to_space
 from gym3lite.interop._vector_infos import batch_infos
 
 __all__ = ["ToGymVectorEnv"]
@@ -47,7 +47,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         options = None if options is None else dict(options)
         given_mask = options.pop("reset_mask", None) if options else None
-        mask = np.array(_arguments.row_mask(given_mask, self.num_envs))
+        mask = np.array(arguments.row_mask(given_mask, self.num_envs))
         episodes = self._episodes
         episodes.reset(seed, options, mask)
         self._ended &= ~mask
@@ -105,7 +105,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
         """Set an attribute of every env. A list or a tuple holds one value per env."""
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
-        values = _arguments.one_per_row(values, self.num_envs, "values")
+        values = arguments.one_per_row(values, self.num_envs, "values")
         self._episodes.unclaimed[:] = False
         _attributes.set_attribute(self.env, name, dict(enumerate(values)))
 

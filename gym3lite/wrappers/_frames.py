@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite import _arguments
+from gym3lite._util import arguments
 from gym3lite.env import Env
 
 
@@ -19,7 +19,7 @@ class FrameSource:
         self.rows = list(range(env.num))
         if env_index is not None:
             self.rows = [
-                self.rows[_arguments.whole_number(env_index, "env_index", -env.num, env.num - 1)]
+                self.rows[arguments.whole_number(env_index, "env_index", -env.num, env.num - 1)]
             ]
         self.frame(optional=True)  # so that a wrong choice fails now
 

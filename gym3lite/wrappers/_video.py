@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._extras import require
+from gym3lite._util.extras import require
 
 
 def require_encoder() -> Any:

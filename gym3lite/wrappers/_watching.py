@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite import _arguments
+from gym3lite._util import arguments
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
 
@@ -58,7 +58,7 @@ class StepWatcher(Wrapper):
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
         self._catch_up()
         super().reset(seed, options, mask)
-        rows = np.array(_arguments.row_mask(mask, self.num))
+        rows = np.array(arguments.row_mask(mask, self.num))
         self._waiting &= ~rows
         self._on_jump(rows)
 

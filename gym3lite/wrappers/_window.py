@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from gym3lite._extras import require
+from gym3lite._util.extras import require
 
 
 class Window:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
-from gym3lite._background import Background
-from gym3lite._values import Tree
+from gym3lite._spaces.values import Tree
+from gym3lite._util.background import Background
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
 

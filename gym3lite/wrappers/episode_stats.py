@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite import _arguments, _envelope
+from gym3lite._snapshots import envelope
+from gym3lite._util import arguments
 from gym3lite.env import Env
 from gym3lite.wrappers._watching import StepWatcher
 
@@ -49,15 +50,15 @@ class EpisodeStatsWrapper(StepWatcher):
         self._catch_up()
         rows = zip(self.env.get_state(), self._returns, self._lengths, self._ended, strict=True)
         return [
-            _envelope.seal(_KIND, _COUNTS.pack(*counts) + inner, _envelope.RAW)
+            envelope.seal(_KIND, _COUNTS.pack(*counts) + inner, envelope.RAW)
             for inner, *counts in rows
         ]
 
     def set_state(self, states: Sequence[bytes]) -> None:
         bodies = []
-        for row, state in enumerate(_arguments.row_states(states, self.num)):
+        for row, state in enumerate(arguments.row_states(states, self.num)):
             try:
-                bodies.append(_envelope.unseal(state, _KIND))
+                bodies.append(envelope.unseal(state, _KIND))
             except ValueError as error:
                 raise ValueError(f"env {row}: {error}") from None
         super().set_state([body[_COUNTS.size :] for body in bodies])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite import types
-from gym3lite._values import Tree, map_type
+from gym3lite._spaces.values import Tree, map_type
 from gym3lite.env import Env
 from gym3lite.types import DictType, TensorType, ValType
 from gym3lite.wrapper import Wrapper

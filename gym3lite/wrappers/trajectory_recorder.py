@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._values import Tree, detach
+from gym3lite._spaces.values import Tree
+from gym3lite._util.copying import detach
 from gym3lite.env import Env
 from gym3lite.wrappers._files import NumberedFiles
 from gym3lite.wrappers._watching import Recorder

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from gym3lite import _arguments
+from gym3lite._util import arguments
 from gym3lite.env import Env
 from gym3lite.wrappers._files import NumberedFiles
 from gym3lite.wrappers._frames import FrameSource
@@ -39,7 +39,7 @@ class VideoRecorderWrapper(Recorder):
     ) -> None:
         super().__init__(env)
         require_encoder()
-        self._fps, self._writer_kwargs = _arguments.positive_number(fps, "fps"), writer_kwargs
+        self._fps, self._writer_kwargs = arguments.positive_number(fps, "fps"), writer_kwargs
         self._source = FrameSource(env, env_index, ob_key, info_key)
         self._files = NumberedFiles(directory, prefix, 5, ".mp4")
         self._window = Window(768, 768) if render else None

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from gym3lite import _arguments
+from gym3lite._util import arguments
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
 from gym3lite.wrappers._frames import FrameSource
@@ -33,9 +33,9 @@ class ViewerWrapper(Wrapper):
         tps: float = 15,
     ) -> None:
         super().__init__(env)
-        self._period = 1 / _arguments.positive_number(tps, "tps")
+        self._period = 1 / arguments.positive_number(tps, "tps")
         self._source = FrameSource(env, env_index, ob_key, info_key)
-        size = _arguments.whole_number(width, "width"), _arguments.whole_number(height, "height")
+        size = arguments.whole_number(width, "width"), arguments.whole_number(height, "height")
         self._window = Window(*size)
         self._toggles = {"p": False, "f": False, "o": True}
         self._drawn_at = 0.0

@@ -9,10 +9,10 @@ import gymnasium
 
 from gym3lite import _snapshots
 from gym3lite._engine.members import Info
-from gym3lite._values import detach
+from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
-from gym3lite.interop._attributes import find_attribute
-from gym3lite.interop._spaces import space_to_type, spec_to_type
+from gym3lite._build.layers import find_attribute
+from gym3lite._spaces.conversion import space_to_type, spec_to_type
 from gym3lite.types import DictType, TupleType, ValType
 
 Step = tuple[Any, Any, Any, Any, Any]

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from gym3lite import _arguments
+from gym3lite._util import arguments
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.transport import StoppedError
-from gym3lite._interrupts import HeldInterrupts
-from gym3lite._values import write_rows
+from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._spaces.values import write_rows
 from gym3lite.env import Env
 from gym3lite.errors import SubprocError
 
@@ -50,9 +50,9 @@ class LockstepEnv(Env):
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         rows = [slice(row, row + 1) for row in range(self.num)]
-        calls = _arguments.split_call(args, kwargs, rows)
+        calls = arguments.split_call(args, kwargs, rows)
         results = self._call_members(method, calls)
-        return [_arguments.method_results(result, 1, method)[0] for result in results]
+        return [arguments.method_results(result, 1, method)[0] for result in results]
 
     def _call_members(self, method: str, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
         if not isinstance(method, str):
@@ -61,7 +61,7 @@ class LockstepEnv(Env):
         return self._each(name, "callmethod", lambda rows: (method, *calls[rows.start]), True)
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
-        seeds, row_options, chosen = _arguments.reset_arguments(seed, options, mask, self.num)
+        seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
         with self._transport.lock:
             if isinstance(self._transport.failure, StoppedError) and not any(chosen):
                 return  # ConcatEnv is asking whether we can reset
@@ -74,7 +74,7 @@ class LockstepEnv(Env):
         return [state for states in parts for state in states]
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        states = _arguments.row_states(states, self.num)
+        states = arguments.row_states(states, self.num)
         with self._transport.lock:
             self._each("set_state()", "check_state", lambda rows: (states[rows],))
             before = None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._values import fields, map_type
+from gym3lite._spaces.values import fields, map_type
 from gym3lite.types import DictType, OpaqueType, Real, TensorType, TupleType, ValType, _bounded
 
 

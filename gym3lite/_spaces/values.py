@@ -10,7 +10,6 @@ from gym3lite import types_np
 from gym3lite.types import DictType, Discrete, OpaqueType, TupleType, ValType, _outline
 
 _FEW = 64
-_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.float32, np.float64, np.int64})
 
 
 class Leaf:
@@ -208,41 +207,6 @@ def map_type(change: Callable[[Any], ValType], vt: ValType) -> ValType:
     if isinstance(vt, TupleType):
         return TupleType(*(map_type(change, field) for field in vt))
     return change(vt)
-
-
-def reduce_array(array: Any) -> Any:
-    """For a pickler: a small array in a form that is several times quicker than numpy's own."""
-    if (
-        array.nbytes > 4096
-        or not array.flags.c_contiguous
-        or array.dtype.isbuiltin != 1
-        or array.dtype.kind not in "biuf"
-    ):
-        return array.__reduce_ex__(5 if array.flags.writeable else 4)  # 5 would keep it read-only
-    return np.ndarray, (array.shape, array.dtype.char, bytearray(array.tobytes()))
-
-
-def detach(value: Any) -> Any:
-    """Copy the arrays and containers in `value`, which an env may reuse. Other objects are kept."""
-    try:
-        return _detach(value)
-    except RecursionError:
-        return copy.deepcopy(value)
-
-
-def _detach(value: Any) -> Any:
-    kind = type(value)
-    if kind in _IMMUTABLE:
-        return value
-    if isinstance(value, dict):
-        copied = value.copy()
-        for key, item in value.items():
-            if type(item) not in _IMMUTABLE:
-                copied[key] = _detach(item)
-        return copied
-    if isinstance(value, np.ndarray | set | bytearray):
-        return value.copy()
-    return kind(map(_detach, value)) if kind is list or kind is tuple else value
 
 
 def _as_numbers(value: Any, wanted: np.dtype[Any]) -> Any:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from gym3lite import _arguments
+from gym3lite._util import arguments
 from gym3lite._engine import system
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.cluster import RayTransport
 from gym3lite._engine.processes import ProcessTransport
 from gym3lite._engine.transport import InlineTransport, Transport
-from gym3lite._recipes import Factory, make_recipes
+from gym3lite._build.recipes import Factory, make_recipes
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 
 _logger = logging.getLogger("gym3lite")
@@ -36,11 +36,11 @@ class Placement:
     ray_options: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        _arguments.whole_number(self.max_restarts, "max_restarts", least=0)
+        arguments.whole_number(self.max_restarts, "max_restarts", least=0)
         if self.num_workers is not None:
-            _arguments.whole_number(self.num_workers, "num_workers")
+            arguments.whole_number(self.num_workers, "num_workers")
         if self.timeout is not None:
-            self.timeout = _arguments.positive_number(self.timeout, "timeout")
+            self.timeout = arguments.positive_number(self.timeout, "timeout")
         if self.backend not in ("process", "ray"):
             raise ValueError(f"backend must be 'process' or 'ray', got {self.backend!r}")
         if self.ray_options is not None and self.backend != "ray":
@@ -77,11 +77,11 @@ def launch(
     **options: Any,
 ) -> Batch:
     """Build and start a batch. `options` go to Batch."""
-    num = _arguments.whole_number(num, "num")
+    num = arguments.whole_number(num, "num")
     workers = placement.num_workers or min(num, placement.default_workers())
-    _arguments.whole_number(workers, "num_workers", most=num)
+    arguments.whole_number(workers, "num_workers", most=num)
     system.check_memory(num * _LEAST_BYTES_PER_ENV, f"{num} envs")
-    seeds = _arguments.row_seeds(seed, num)
+    seeds = arguments.row_seeds(seed, num)
     recipes = make_recipes(num, env_fn, env_kwargs, render_mode, placement.use_subproc)
     factory = Factory(render_mode, placement.use_subproc)
 

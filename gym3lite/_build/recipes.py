@@ -12,7 +12,9 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs import registration
 
-from gym3lite import _arguments, _sims, _snapshots
+from gym3lite._util import arguments
+from gym3lite._build import single_envs
+from gym3lite import _snapshots
 from gym3lite.env import Env
 
 Recipe = tuple[Callable[..., Any], dict[str, Any]]
@@ -23,8 +25,8 @@ def make_recipes(
 ) -> list[Any]:
     """One recipe per env. Pickled apart, so that envs in one worker share no state through them."""
     made: dict[tuple[int, int], Any] = {}
-    functions = _arguments.spread(env_fn, num, "env_fn")
-    pairs = list(zip(functions, _arguments.spread(env_kwargs, num, "env_kwargs"), strict=True))
+    functions = arguments.spread(env_fn, num, "env_fn")
+    pairs = list(zip(functions, arguments.spread(env_kwargs, num, "env_kwargs"), strict=True))
     for function, kwargs in pairs:
         if (id(function), id(kwargs)) not in made:
             recipe = _recipe(function, kwargs, render_mode)
@@ -43,14 +45,14 @@ class Factory:
         self._specs = _pickled_each(gymnasium.registry) if remote else {}
         self._built: set[int] = set()
 
-    def prepare(self, recipe: Recipe | bytes) -> Callable[[], _sims.BaseSim | Env]:
+    def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.BaseSim | Env]:
         _snapshots.hooks.update(self._snapshot_hooks)
         function, kwargs = pickle.loads(recipe) if isinstance(recipe, bytes) else recipe
         if not self._built:  # the caller may have registered an id again, to mean something else
             self._register(self._specs.keys() & gymnasium.registry.keys())
         return partial(self._build, partial(function, **kwargs))
 
-    def _build(self, make: Callable[[], Any]) -> _sims.BaseSim | Env:
+    def _build(self, make: Callable[[], Any]) -> single_envs.BaseSim | Env:
         try:
             env = make()
         except gymnasium.error.UnregisteredEnv:
@@ -64,7 +66,7 @@ class Factory:
         if isinstance(env, Env):
             return env
         try:
-            return _sims.adapt(env, self._render_mode)
+            return single_envs.adapt(env, self._render_mode)
         except BaseException:
             with contextlib.suppress(Exception):
                 env.close()

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._joining import corner
-from gym3lite._values import Leaf, Tree
+from gym3lite._spaces.joining import corner
+from gym3lite._spaces.values import Leaf, Tree
 from gym3lite.env import Env
 from gym3lite.types import Discrete, ValType
 from gym3lite.wrapper import Wrapper
