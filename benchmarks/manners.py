@@ -11,7 +11,7 @@ from benchmarks import common
 from benchmarks.common import CORES, print_table
 from benchmarks.footprint import workers_of
 from gym3lite._cli.measure import FreeRunner, Limit, compete, lockstep, ratio, sample_actions, timed
-from gym3lite._engine.processes import ProcessTransport
+from gym3lite._engine.process.transport import ProcessTransport
 
 
 def build(stack, polls, num=16, **options):

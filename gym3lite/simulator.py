@@ -11,7 +11,7 @@ import numpy as np
 from gym3lite._build.launch import Placement, close_with, launch
 from gym3lite._engine import simulation
 from gym3lite._engine.simulation import Job, Outcome
-from gym3lite._engine.transport import Request
+from gym3lite._engine.transports.base import Request
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments
 from gym3lite._util.background import Background

@@ -8,7 +8,8 @@ import itertools
 import os
 from unittest import mock
 
-from gym3lite._engine import polling, processes, system
+from gym3lite._engine import system
+from gym3lite._engine.process import polling, transport
 
 
 def _set_resting(patch, pattern):
@@ -18,7 +19,7 @@ def _set_resting(patch, pattern):
     class Forced(polling.Poller):
         resting = property(lambda self: next(answers), lambda self, value: None)
 
-    patch.setattr(processes, "Poller", Forced)
+    patch.setattr(transport, "Poller", Forced)
 
 
 def fast_steps(patch):
@@ -29,19 +30,19 @@ def fast_steps(patch):
 def only_fast_steps(patch):
     """The caller never gives up on a fast step, so it would not notice a hang or a death."""
     fast_steps(patch)
-    patch.setattr(processes, "_TURNS", 10**12)
+    patch.setattr(transport, "_TURNS", 10**12)
 
 
 def recalled_steps(patch):
     """Each step starts fast, and is finished by a message."""
     fast_steps(patch)
-    patch.setattr(processes, "RECALL_IT", mock.ANY)
+    patch.setattr(transport, "RECALL_IT", mock.ANY)
 
 
 def messages(patch):
     """Each step is a message, and both sides sleep while they wait."""
     _set_resting(patch, [True])
-    patch.setattr(processes.ProcessTransport, "polls", False)
+    patch.setattr(transport.ProcessTransport, "polls", False)
 
 
 def switching(patch):

@@ -12,9 +12,10 @@ from typing import Any
 from gym3lite._util import arguments
 from gym3lite._engine import system
 from gym3lite._engine.batch import Batch
-from gym3lite._engine.cluster import RayTransport
-from gym3lite._engine.processes import ProcessTransport
-from gym3lite._engine.transport import InlineTransport, Transport
+from gym3lite._engine.transports.ray import RayTransport
+from gym3lite._engine.process.transport import ProcessTransport
+from gym3lite._engine.transports.base import Transport
+from gym3lite._engine.transports.inline import InlineTransport
 from gym3lite._build.recipes import Factory, make_recipes
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 

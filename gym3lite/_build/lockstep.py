@@ -6,7 +6,7 @@ from typing import Any
 
 from gym3lite._util import arguments
 from gym3lite._engine.batch import Batch
-from gym3lite._engine.transport import StoppedError
+from gym3lite._engine.transports.base import StoppedError
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite._spaces.values import write_rows
 from gym3lite.env import Env

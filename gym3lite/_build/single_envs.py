@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 
 from gym3lite import _snapshots
-from gym3lite._engine.members import Info
+from gym3lite._engine.slots import Info
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 from gym3lite._build.layers import find_attribute

@@ -12,10 +12,10 @@ import numpy as np
 
 from gym3lite._engine import wire
 from gym3lite._engine.buffers import Buffers, Layout
-from gym3lite._engine.members import Info
-from gym3lite._engine.remote import SETUP
 from gym3lite._engine.shard import WHOLE, Factory, Shard
-from gym3lite._engine.transport import Request, Transport
+from gym3lite._engine.slots import Info
+from gym3lite._engine.transports.base import Request, Transport
+from gym3lite._engine.transports.remote import SETUP
 from gym3lite._spaces.joining import join_types
 from gym3lite._spaces.values import read_rows, write_rows
 from gym3lite._util.copying import detach

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from gym3lite._engine import system
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.members import EnvMember, Info, Sim, SimMember, step_sims
+from gym3lite._engine.slots import EnvMember, Info, Sim, SimMember, step_sims
 from gym3lite._spaces.joining import identical
 from gym3lite._spaces.values import write_rows
 from gym3lite.env import Env

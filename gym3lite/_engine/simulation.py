@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from gym3lite._engine.members import Info
 from gym3lite._engine.shard import Refusal, Shard
+from gym3lite._engine.slots import Info
 from gym3lite._spaces.values import read_rows, write_rows
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError

@@ -64,7 +64,7 @@ def test_actors_spread_and_take_resources(monkeypatch):
         assert eventually(lambda: ray.available_resources().get("seat") == 2)
         with pytest.raises(ValueError, match="room for 4 actors"):
             vectorize_gym(5, Scripted, num_workers=5, **options)
-        monkeypatch.setattr("gym3lite._engine.cluster._PLACEMENT_SECONDS", 3)
+        monkeypatch.setattr("gym3lite._engine.transports.ray._PLACEMENT_SECONDS", 3)
         with pytest.raises(SubprocError, match="no room"):  # the first batch has two of the seats
             vectorize_gym(3, Scripted, num_workers=3, **options)
 

@@ -7,7 +7,8 @@ from envs import Counter
 from helpers import step
 
 from gym3lite import vectorize_gym
-from gym3lite._engine import lanes, wire
+from gym3lite._engine import wire
+from gym3lite._engine.process import ring
 
 STEPS = 21
 
@@ -15,7 +16,7 @@ STEPS = 21
 def test_the_forced_protocol_is_used(protocol):
     with (
         vectorize_gym(1, Counter) as env,
-        mock.patch.object(lanes.Lane, "put", autospec=True, side_effect=lanes.Lane.put) as put,
+        mock.patch.object(ring.Lane, "put", autospec=True, side_effect=ring.Lane.put) as put,
     ):
         for _ in range(STEPS):
             step(env)

@@ -6,9 +6,9 @@ from typing import Any
 
 from gym3lite._engine import system, wire
 from gym3lite._engine.buffers import Buffers, Layout
-from gym3lite._engine.remote import SETUP, TICK, Death, Link, RemoteTransport
 from gym3lite._engine.shard import STARTING, WHOLE, Shard
-from gym3lite._engine.transport import Request
+from gym3lite._engine.transports.base import Request
+from gym3lite._engine.transports.remote import SETUP, TICK, Death, Link, RemoteTransport
 from gym3lite._util.extras import require
 from gym3lite._util.interrupts import HeldInterrupts
 

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
-from gym3lite._engine import lanes, wire
+from gym3lite._engine import wire
+from gym3lite._engine.process import ring
 from gym3lite._engine.shard import WHOLE, Shard
 
 # A beat is a count with the request code in its low bits.
@@ -26,10 +27,10 @@ _GLANCES = range(24)  # before the ordinary poll, which also looks for requests
 
 class Report:
     def __init__(self, control: Any, index: int) -> None:
-        start = index * lanes.BLOCK + lanes.REPORT
+        start = index * ring.BLOCK + ring.REPORT
         with memoryview(control) as whole:
             self.cells = whole[start : start + _TEXT].cast("q")
-            self.text = whole[start + _TEXT : (index + 1) * lanes.BLOCK]
+            self.text = whole[start + _TEXT : (index + 1) * ring.BLOCK]
 
     def release(self) -> None:
         self.cells.release()

@@ -11,14 +11,15 @@ import subprocess
 import time
 from typing import Any
 
-from gym3lite._engine import beats, lanes, system
-from gym3lite._engine.remote import TICK, Death, Link
+from gym3lite._engine import system
+from gym3lite._engine.process import fast_step, ring
 from gym3lite._engine.shard import STARTING, WHOLE
-from gym3lite._engine.transport import Request
+from gym3lite._engine.transports.base import Request
+from gym3lite._engine.transports.remote import TICK, Death, Link
 
 _BOOT = (
     "import json, sys; settings = json.loads(sys.argv.pop()); sys.path[:] = settings['path']; "
-    "from gym3lite._engine.worker import Worker; Worker(settings).run()"
+    "from gym3lite._engine.process.worker import Worker; Worker(settings).run()"
 )
 LAST_WORDS = 0.3  # seconds for a lost worker to close its envs
 
@@ -35,13 +36,13 @@ class ProcessLink(Link):
             reply_out, reply_in = map(on_error.enter_context, open_pipe())
             own = [request_spill, request_in, reply_spill, reply_out]
             self.files = [*own, request_out]  # while we hold the read end, no write gets SIGPIPE
-            self.cells, self.requests, self.replies = lanes.open_block(
+            self.cells, self.requests, self.replies = ring.open_block(
                 control, settings["index"], own, settings["ordered"]
             )
-            self.report = beats.Report(control, settings["index"])
+            self.report = fast_step.Report(control, settings["index"])
             for cells in self.cells, self.requests.cells, self.replies.cells:
                 cells[0] = cells[8] = 0
-            self.cells[lanes.STATUS_ROW] = STARTING
+            self.cells[ring.STATUS_ROW] = STARTING
             passed = [*shared, request_spill, request_out, reply_spill, reply_in]
             descriptors = [file.fileno() for file in passed]
             argument = json.dumps({**settings, "descriptors": descriptors})
@@ -52,8 +53,8 @@ class ProcessLink(Link):
     def flush(self) -> None:
         lane, answered = self.requests, self.answered
         for request in self.open:
-            if request.number > lane.cells[lanes.HEAD]:
-                if request.number > answered + lanes.WINDOW:
+            if request.number > lane.cells[ring.HEAD]:
+                if request.number > answered + ring.WINDOW:
                     return
                 lane.put(request.number, request.code, request.row, request.payload, answered)
 
@@ -63,7 +64,7 @@ class ProcessLink(Link):
         return self.replies.get(request.number)
 
     def status(self) -> tuple[int, int]:
-        return self.cells[lanes.STATUS_ROW], self.cells[lanes.STATUS_TICKS]
+        return self.cells[ring.STATUS_ROW], self.cells[ring.STATUS_TICKS]
 
     def death(self) -> Death | None:
         hung_up = select.poll()
@@ -87,14 +88,14 @@ class ProcessLink(Link):
         return self._written_stack()
 
     def _written_stack(self) -> str | None:
-        text = os.pread(self.replies.spill.fileno(), lanes.SPILL_START, 0).rstrip(b"\0")
+        text = os.pread(self.replies.spill.fileno(), ring.SPILL_START, 0).rstrip(b"\0")
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
     def ask_to_close(self) -> None:
         if not self.requests.bell.closed:
             if self.process.poll() is None:
                 self._strays |= system.descendants(self.process.pid)
-            self.cells[lanes.CLOSING] = 1
+            self.cells[ring.CLOSING] = 1
             self.requests.ring()
 
     def terminate(self) -> None:

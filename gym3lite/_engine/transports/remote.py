@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from gym3lite._engine import wire
 from gym3lite._engine.shard import STARTING
-from gym3lite._engine.transport import Request, Transport
+from gym3lite._engine.transports.base import Request, Transport
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 

@@ -11,14 +11,15 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
-from gym3lite._engine import beats, lanes, system, wire
-from gym3lite._engine.beats import DONE, LENGTH, RECALL_IT
+from gym3lite._engine import system, wire
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
-from gym3lite._engine.process_link import LAST_WORDS, ProcessLink, open_pipe
-from gym3lite._engine.remote import TICK, RemoteTransport
+from gym3lite._engine.process import fast_step, ring
+from gym3lite._engine.process.fast_step import DONE, LENGTH, RECALL_IT
+from gym3lite._engine.process.link import LAST_WORDS, ProcessLink, open_pipe
+from gym3lite._engine.process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
 from gym3lite._engine.shard import WHOLE
-from gym3lite._engine.transport import Receiver, Request
+from gym3lite._engine.transports.base import Receiver, Request
+from gym3lite._engine.transports.remote import TICK, RemoteTransport
 from gym3lite._util.interrupts import HeldInterrupts
 
 _TURNS = 600  # about POLL_SECONDS, on a core of our own
@@ -46,9 +47,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         # Nothing is ever written to the lifeline: each worker's guard waits for it to close.
         lifeline_out, lifeline_in = open_pipe(blocking=True)
         self._files = [system.anonymous_file(), system.anonymous_file(), lifeline_out, lifeline_in]
-        self._files[1].truncate(lanes.BLOCK * len(spans) + mmap.PAGESIZE)
+        self._files[1].truncate(ring.BLOCK * len(spans) + mmap.PAGESIZE)
         self._control = mmap.mmap(self._files[1].fileno(), 0)
-        self._beat = beats.open_beat(self._control)
+        self._beat = fast_step.open_beat(self._control)
         self._settled_beat = 0
         self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
         self._idle = True  # false if a request may be open
@@ -95,9 +96,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def start_beat(self, code: int) -> bool:
         if self._poller.resting or not self._reports:
             return False
-        self._beat[0] = (self._settled_beat | beats.STRIDE - 1) + 1 + code
+        self._beat[0] = (self._settled_beat | fast_step.STRIDE - 1) + 1 + code
         for link in self.links:
-            if link.requests.cells[lanes.ASLEEP]:
+            if link.requests.cells[ring.ASLEEP]:
                 link.requests.ring()
         return True
 
@@ -133,7 +134,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def _account_for(self, waited: float, gave_up: bool) -> None:
         """Tell the poller how much of a long beat the workers' own work does not explain."""
-        busy = [cells[beats.BUSY] / 1e9 for cells, _, _ in self._reports]
+        busy = [cells[fast_step.BUSY] / 1e9 for cells, _, _ in self._reports]
         lost = waited - max(*busy, sum(busy) / self._cores)
         if gave_up or lost > POLL_SECONDS:
             self._poller.stalled(max(lost, POLL_SECONDS))
@@ -149,12 +150,12 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         if self._poller.poll(arrived):
             return
         for one in busy:
-            one.replies.cells[lanes.ASLEEP] = 1
+            one.replies.cells[ring.ASLEEP] = 1
         os.sched_yield()  # a system call, so that the flags are out before we look again
         events = [] if arrived() else self._bells.poll(TICK * 1000)
         self.check()
         for one in busy:
-            one.replies.cells[lanes.ASLEEP] = 0
+            one.replies.cells[ring.ASLEEP] = 0
         ringing = dict(events)
         for one in self.links:
             if one.replies.bell.fileno() in ringing:

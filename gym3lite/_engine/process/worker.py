@@ -13,9 +13,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from gym3lite._engine import beats, lanes, system, wire
+from gym3lite._engine import system, wire
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.polling import Poller
+from gym3lite._engine.process import fast_step, ring
+from gym3lite._engine.process.polling import Poller
 from gym3lite._engine.shard import WHOLE, Shard
 
 
@@ -28,10 +29,13 @@ class Worker:
         self._data, control, lifeline, *own = settings["descriptors"]
         files = [io.FileIO(fd, mode) for fd, mode in zip(own, ("r", "r", "r+", "w"), strict=True)]
         memory = mmap.mmap(control, 0)
-        self._cells, self._requests, self._replies = lanes.open_block(
+        self._cells, self._requests, self._replies = ring.open_block(
             memory, settings["index"], files, settings["ordered"]
         )
-        self._beat, self._report = beats.open_beat(memory), beats.Report(memory, settings["index"])
+        self._beat, self._report = (
+            fast_step.open_beat(memory),
+            fast_step.Report(memory, settings["index"]),
+        )
         self._guard = system.start_guard(lifeline)
         atexit.register(self._end_group)  # registered first, so it runs last
         faulthandler.enable(self._replies.spill, all_threads=False)
@@ -64,12 +68,12 @@ class Worker:
 
         while self._poller.poll(has_work) or self._sleep_until(has_work):
             if beat_cell[0] != beat:
-                beat, outcome = beats.follow(shard, beat_cell, self._report, self._go_home)
+                beat, outcome = fast_step.follow(shard, beat_cell, self._report, self._go_home)
                 continue
             self._go_home()
             answered += 1
             code, row, payload, consumed = self._requests.get(answered)
-            if row != WHOLE and self._cells[lanes.CLOSING]:  # nobody will read a pool's queue now
+            if row != WHOLE and self._cells[ring.CLOSING]:  # nobody will read a pool's queue now
                 return
             code, payload = (
                 outcome if code == wire.RECALL else wire.serve(shard, code, row, payload)
@@ -83,14 +87,14 @@ class Worker:
     def _sleep_until(self, has_work: Callable[[], bool]) -> bool:
         """Block for a request. Return False if none will come."""
         lane = self._requests
-        lane.cells[lanes.ASLEEP] = 1
+        lane.cells[ring.ASLEEP] = 1
         # The caller may have read the flag just before we set it, so the first sleep is short.
         milliseconds = 5
         while True:
             lane.drain()
-            closing = self._cells[lanes.CLOSING]
+            closing = self._cells[ring.CLOSING]
             if has_work():
-                lane.cells[lanes.ASLEEP] = 0
+                lane.cells[ring.ASLEEP] = 0
                 return True
             if closing or os.getppid() != self._caller:
                 return False
@@ -128,7 +132,7 @@ class Worker:
         if self._guard:
             self._guard.kill()
             self._guard.wait()
-        if os.getppid() != self._caller or not self._cells[lanes.CLOSING]:
+        if os.getppid() != self._caller or not self._cells[ring.CLOSING]:
             system.kill_all(system.descendants(self._pid))  # nobody else may be left to do it
             if terminated and os.getppid() == self._caller:
                 _die_by(signal.SIGTERM)

@@ -1,0 +1,1 @@
+"""Shards in worker processes on this machine, over shared memory."""

@@ -1,0 +1,1 @@
+"""Where shards run. The transport for worker processes is in `process`."""
