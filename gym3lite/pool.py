@@ -76,15 +76,15 @@ class EnvPool(Closing):
         with self._transport.lock:
             rows = self._received_rows(ids)
             write_rows(self._batch.buffers.ac, rows, self._ac.actions(ac, len(rows)))
-            units = [self._batch.units[row] for row in rows]
+            groups = [self._batch.groups[row] for row in rows]
             with HeldInterrupts():
-                self._batch.step(units)
+                self._batch.step(groups)
                 self._received.difference_update(rows)
 
     def get_info(self, ids: Any) -> list[dict[str, Any]]:
         """The infos of envs that `recv` has returned, and that have not been sent since."""
         with self._transport.lock:
-            return self._batch.infos([self._batch.units[row] for row in self._received_rows(ids)])
+            return self._batch.infos([self._batch.groups[row] for row in self._received_rows(ids)])
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
         """Restart envs like `Env.reset`, dropping their unread steps. They become outstanding."""

@@ -34,4 +34,4 @@ class SubprocEnv(LockstepEnv):
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Pass the arguments to the env's own `callmethod`, and return its result, both as is."""
-        return self._call_members(method, [(args, kwargs)])[0]
+        return self._call_slots(method, [(args, kwargs)])[0]

@@ -41,20 +41,20 @@ class LockstepEnv(Env):
                 batch.buffers.ac[0][...] = self._ac.leaves[0].convert_actions(ac, (self.num,))
             else:
                 write_rows(batch.buffers.ac, ..., self._ac.actions(ac, self.num))
-            batch.step(batch.units)
+            batch.step(batch.groups)
 
     def get_info(self) -> list[dict[str, Any]]:
         with self._transport.lock:
             self._transport.wait()
-            return self._batch.infos(self._batch.units)
+            return self._batch.infos(self._batch.groups)
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         rows = [slice(row, row + 1) for row in range(self.num)]
         calls = arguments.split_call(args, kwargs, rows)
-        results = self._call_members(method, calls)
+        results = self._call_slots(method, calls)
         return [arguments.method_results(result, 1, method)[0] for result in results]
 
-    def _call_members(self, method: str, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
+    def _call_slots(self, method: str, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
         if not isinstance(method, str):
             raise TypeError(f"method must be a name, got {method!r}")
         name = f"callmethod({method!r})"
@@ -106,7 +106,7 @@ class LockstepEnv(Env):
         with self._transport.lock:
             self._transport.wait()
             return self._batch.each(
-                call, method, arguments, self._batch.units if changes_rows else ()
+                call, method, arguments, self._batch.groups if changes_rows else ()
             )
 
     def __reduce__(self) -> Any:

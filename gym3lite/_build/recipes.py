@@ -45,14 +45,14 @@ class Factory:
         self._specs = _pickled_each(gymnasium.registry) if remote else {}
         self._built: set[int] = set()
 
-    def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.BaseSim | Env]:
+    def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
         _snapshots.hooks.update(self._snapshot_hooks)
         function, kwargs = pickle.loads(recipe) if isinstance(recipe, bytes) else recipe
         if not self._built:  # the caller may have registered an id again, to mean something else
             self._register(self._specs.keys() & gymnasium.registry.keys())
         return partial(self._build, partial(function, **kwargs))
 
-    def _build(self, make: Callable[[], Any]) -> single_envs.BaseSim | Env:
+    def _build(self, make: Callable[[], Any]) -> single_envs.SingleEnvAdapter | Env:
         try:
             env = make()
         except gymnasium.error.UnregisteredEnv:

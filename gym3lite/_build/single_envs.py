@@ -18,7 +18,7 @@ from gym3lite.types import DictType, TupleType, ValType
 Step = tuple[Any, Any, Any, Any, Any]
 
 
-class BaseSim:
+class SingleEnvAdapter:
     """Adds rendering, methods and snapshots to a subclass's `_step` and `_reset`."""
 
     ob_space: ValType
@@ -76,7 +76,7 @@ class BaseSim:
             self.env.close()
 
 
-class GymSim(BaseSim):
+class GymnasiumAdapter(SingleEnvAdapter):
     def __init__(self, env: Any, render_mode: str | None) -> None:
         self.ob_space = space_to_type(env.observation_space)
         self.ac_space = space_to_type(env.action_space)
@@ -100,7 +100,7 @@ class GymSim(BaseSim):
         return None if self._render_mode == "human" else self.env.render()  # "human" draws itself
 
 
-class OldGymSim(BaseSim):
+class OldGymAdapter(SingleEnvAdapter):
     """Any release of gym. Its API changed piece by piece, so each piece is told by its shape."""
 
     def __init__(self, env: Any, render_mode: str | None) -> None:
@@ -139,7 +139,7 @@ class OldGymSim(BaseSim):
         return self.env.render()
 
 
-class DmSim(BaseSim):
+class DmEnvAdapter(SingleEnvAdapter):
     def __init__(self, env: Any, render_mode: str | None) -> None:
         if render_mode is not None and (render_mode != "rgb_array" or not hasattr(env, "physics")):
             raise ValueError("a dm_env can render only as 'rgb_array', through its `physics`")
@@ -171,14 +171,14 @@ class DmSim(BaseSim):
         return self.env.physics.render(camera_id=0 if self.env.physics.model.ncam else -1)
 
 
-def adapt(env: Any, render_mode: str | None) -> BaseSim:
+def adapt(env: Any, render_mode: str | None) -> SingleEnvAdapter:
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError(f"{env} is already a batch: adapt it with FromGymVectorEnv")
     if isinstance(env, gymnasium.Env) and inspect.signature(env.unwrapped.reset).parameters:
-        return GymSim(env, render_mode)
+        return GymnasiumAdapter(env, render_mode)
     if hasattr(env, "observation_space") and hasattr(env, "action_space"):
-        return OldGymSim(env, render_mode)
+        return OldGymAdapter(env, render_mode)
     if hasattr(env, "observation_spec"):
-        return DmSim(env, render_mode)
+        return DmEnvAdapter(env, render_mode)
     hint = ": adapt it with FromGym3Env" if hasattr(env, "ob_space") else ""
     raise TypeError(f"expected a gymnasium, gym or dm_env env, got {type(env).__name__}{hint}")

@@ -90,12 +90,12 @@ class BareLoop(FreeRunner):
             raise TypeError(
                 "the limit is measured on a gymnasium, gym or dm_env env, not on an Env"
             )
-        self._sims = [single_envs.adapt(env, None) for env in built]
-        for sim in self._sims:
-            sim.reset(None, None)
+        self._single_envs = [single_envs.adapt(env, None) for env in built]
+        for single in self._single_envs:
+            single.reset(None, None)
         self._turns = zip(
-            itertools.cycle([(sim.step, sim.env.reset) for sim in self._sims]),
-            itertools.cycle(sample_actions(self._sims[0].ac_space, ())),
+            itertools.cycle([(single.step, single.env.reset) for single in self._single_envs]),
+            itertools.cycle(sample_actions(self._single_envs[0].ac_space, ())),
         )
 
     def work_until(self, deadline: float) -> int:
@@ -111,8 +111,8 @@ class BareLoop(FreeRunner):
         return steps
 
     def close(self) -> None:
-        for sim in self._sims:
-            sim.close()
+        for single in self._single_envs:
+            single.close()
 
 
 class Limit(Closing):

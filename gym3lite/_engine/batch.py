@@ -27,7 +27,7 @@ _logger = logging.getLogger("gym3lite")
 _INFO_CREDIT = 3
 
 
-class Unit:
+class RowGroup:
     """Rows that step together: a whole shard in lockstep, or one env in a pool."""
 
     def __init__(self, batch: "Batch", shard: int, row: int, span: range) -> None:
@@ -39,9 +39,9 @@ class Unit:
 
     def accept(self, update: bytes) -> None:
         batch = self._batch
-        if batch.buffers.travelling_results:
+        if batch.buffers.pickled_results:
             results, update = batch.unpickle(update, self.rows, "an observation")
-            write_rows(batch.buffers.travelling_results, self.rows, results)
+            write_rows(batch.buffers.pickled_results, self.rows, results)
         self.infos = update
         if batch.restarts_left:  # a worker that dies leaves its rows half written
             self.last_good = read_rows(batch.buffers.results, self.rows)
@@ -92,8 +92,8 @@ class Batch:
         ac_space = join_types({f"env {row}": ac for row, _, ac, _ in found}, "ac")
         self.layout = Layout(ob_space, ac_space, self.num, rew_dtype)
         self.buffers: Buffers = transport.allocate(self.layout)
-        self.units = [
-            Unit(self, shard, row, span if row == WHOLE else range(row, row + 1))
+        self.groups = [
+            RowGroup(self, shard, row, span if row == WHOLE else range(row, row + 1))
             for shard, span in enumerate(transport.spans)
             for row in (span if per_env else [WHOLE])
         ]
@@ -101,15 +101,15 @@ class Batch:
             self.request(shard, SETUP, Shard.start, self.layout, self.seeds[span.start : span.stop])
             for shard, span in enumerate(self._recipe_spans)
         ]
-        self.run(starts, show=self.units)
+        self.run(starts, publish=self.groups)
         if self._total is None and self.restarts_left:
             # An Env seeds itself, so its first observation is the one thing to derive seeds from.
             plain = [array for array in self.buffers.ob if array.dtype != object]
             self.seeds = [zlib.crc32(b"".join(array.tobytes() for array in plain))]
         transport.replacer = self._replace
-        travels = self.buffers.travelling_results or self.buffers.travelling_actions
-        if not (per_env or travels or self.restarts_left):
-            transport.allow_beats(self.units)
+        is_pickled = self.buffers.pickled_results or self.buffers.pickled_actions
+        if not (per_env or is_pickled or self.restarts_left):
+            transport.allow_fast_steps(self.groups)
 
     def _build(self, shard: int) -> Request:
         span = self._recipe_spans[shard]
@@ -130,15 +130,19 @@ class Batch:
                 raise TypeError(f"the arguments of {call} cannot be pickled: {error}") from error
         return Request(shard, wire.CALL, WHOLE, payload, call, fatal or call == SETUP)
 
-    def run(self, requests: list[Request], show: Sequence[Unit] = ()) -> list[Any]:
+    def run(self, requests: list[Request], publish: Sequence[RowGroup] = ()) -> list[Any]:
         """Return each request's result. `show` names the units whose rows they may change."""
-        code = wire.SHOW | (wire.WITH_INFOS if self.restarts_left else 0)
+        code = wire.PUBLISH | (wire.WITH_INFOS if self.restarts_left else 0)
         call = requests[0].call if requests and requests[0].call != SETUP else "its first reset"
-        shows = [Request(one.shard, code, one.row, b"", call, True, one.accept) for one in show]
-        if not self.transport.remote:  # nothing runs after an exception, and a SHOW sends nothing
-            self.transport.submit([*shows, *requests])
+        publishes = [
+            Request(one.shard, code, one.row, b"", call, True, one.accept) for one in publish
+        ]
+        if (
+            not self.transport.remote
+        ):  # nothing runs after an exception, and a PUBLISH sends nothing
+            self.transport.submit([*publishes, *requests])
         else:
-            self.transport.submit([*requests, *shows])
+            self.transport.submit([*requests, *publishes])
         self.transport.wait()
         return [self.result(request) for request in requests]
 
@@ -164,7 +168,7 @@ class Batch:
         call: str,
         method: str,
         arguments: Callable[[slice], Any],
-        show: Sequence[Unit] = (),
+        publish: Sequence[RowGroup] = (),
         fatal: bool = False,
     ) -> list[Any]:
         """Call a method of every member with `arguments(its rows)`, and list the results."""
@@ -173,20 +177,20 @@ class Batch:
             size = 1 if self.transport.one_row_each else len(span)
             own = [arguments(slice(row, row + size)) for row in span[::size]]
             requests.append(self.request(shard, call, Shard.each, method, own, fatal=fatal))
-        return [result for results in self.run(requests, show) for result in results]
+        return [result for results in self.run(requests, publish) for result in results]
 
     def reset(self, seeds: list[Any], options: list[Any], mask: list[bool]) -> None:
-        def reset_members(chosen: list[bool], show: list[Unit]) -> None:
+        def reset_slots(chosen: list[bool], publish: list[RowGroup]) -> None:
             self.each(
                 "reset()",
                 "reset",
                 lambda rows: (seeds[rows], options[rows], chosen[rows]),
-                show,
+                publish,
                 fatal=True,
             )
 
-        reset_members([False] * self.num, [])  # a member that lacks reset says so before any moves
-        reset_members(mask, [unit for unit in self.units if any(mask[unit.rows])])
+        reset_slots([False] * self.num, [])  # a member that lacks reset says so before any moves
+        reset_slots(mask, [group for group in self.groups if any(mask[group.rows])])
         for row in range(len(self.seeds)):
             if mask[row] and seeds[row] is not None:
                 self.seeds[row] = seeds[row]
@@ -197,51 +201,53 @@ class Batch:
         self.each("its set-up", "set_autoreset", lambda rows: (enabled,))
         self.autoreset = enabled
 
-    def step(self, units: Sequence[Unit]) -> None:
+    def step(self, groups: Sequence[RowGroup]) -> None:
         """Step these units, which must be idle, with the actions that are in the buffers."""
         code = wire.STEP
         if self._info_credit or self.restarts_left:  # a dead worker cannot be asked for its infos
             self._info_credit -= self._info_credit > 0
             code |= wire.WITH_INFOS
-        if self.transport.start_beat(code):
+        if self.transport.start_fast_step(code):
             return
         requests = [
-            Request(one.shard, code, one.row, b"", "act()", True, one.accept) for one in units
+            Request(one.shard, code, one.row, b"", "act()", True, one.accept) for one in groups
         ]
-        if self.buffers.travelling_actions:
-            for unit, request in zip(units, requests, strict=True):
-                actions = read_rows(self.buffers.travelling_actions, unit.rows)
+        if self.buffers.pickled_actions:
+            for group, request in zip(groups, requests, strict=True):
+                actions = read_rows(self.buffers.pickled_actions, group.rows)
                 request.payload = cloudpickle.dumps(actions)
         self.transport.submit(requests)
 
-    def infos(self, units: Sequence[Unit]) -> list[Info]:
+    def infos(self, groups: Sequence[RowGroup]) -> list[Info]:
         """The infos of these units, which must be idle. Each dict is the caller's to change."""
         self._info_credit = self._full_info_credit
         infos: list[Info] = []
-        for unit in units:
-            if not unit.infos:
-                self._fetch_infos([one for one in units if not one.infos], verify=False)
-            if unit.infos == wire.NO_INFOS:
-                infos += map(dict.copy, unit.no_infos)
+        for group in groups:
+            if not group.infos:
+                self._fetch_infos([one for one in groups if not one.infos], verify=False)
+            if group.infos == wire.NO_INFOS:
+                infos += map(dict.copy, group.no_infos)
                 continue
-            if type(unit.infos) is bytes:
+            if type(group.infos) is bytes:
                 try:
-                    unit.infos = self.unpickle(unit.infos, unit.rows, "an info")
+                    group.infos = self.unpickle(group.infos, group.rows, "an info")
                 except SubprocError:
-                    self._fetch_infos([unit], verify=True)  # the worker may be able to name the key
+                    self._fetch_infos(
+                        [group], verify=True
+                    )  # the worker may be able to name the key
                     raise
-            infos += map(dict.copy, unit.infos)
+            infos += map(dict.copy, group.infos)
         return infos
 
-    def _fetch_infos(self, units: list[Unit], verify: bool) -> None:
+    def _fetch_infos(self, groups: list[RowGroup], verify: bool) -> None:
         function = wire.pickled_infos if self.transport.remote else _copied_infos
         requests = [
-            self.request(one.shard, "get_info()", function, one.row, verify) for one in units
+            self.request(one.shard, "get_info()", function, one.row, verify) for one in groups
         ]
         self.transport.submit(requests)
         self.transport.wait(lambda: all(one.finished for one in requests))
-        for unit, request in zip(units, requests, strict=True):
-            unit.infos = self.result(request)
+        for group, request in zip(groups, requests, strict=True):
+            group.infos = self.result(request)
 
     def _replace(self, shard: int, error: SubprocError) -> list[Request] | None:
         if not self.restarts_left:
@@ -249,9 +255,11 @@ class Batch:
         count = self._max_restarts - self.restarts_left + 1
         cause = str(error).partition("\n")[0]
         _logger.warning("restart %d of %d: %s", count, self._max_restarts, cause)
-        units = [unit for unit in self.units if unit.shard == shard]
-        results = list(map(np.concatenate, zip(*(unit.last_good for unit in units), strict=True)))
-        infos = [info for unit in units for info in _last_infos(unit)]
+        groups = [group for group in self.groups if group.shard == shard]
+        results = list(
+            map(np.concatenate, zip(*(group.last_good for group in groups), strict=True))
+        )
+        infos = [info for group in groups for info in _last_infos(group)]
         seeds = [_fresh_seed(self.seeds[row], count) for row in self._recipe_spans[shard]]
         setup = [
             self._build(shard),
@@ -268,17 +276,17 @@ class Batch:
         finally:  # the memory goes with its last view, which may be the user's
             for name in "buffers", "_factory":
                 vars(self).pop(name, None)
-            self.units, self._recipes = [], []
+            self.groups, self._recipes = [], []
 
 
 def _copied_infos(shard: Shard, row: int, verify: bool) -> Any:
     return [detach({**info}) if info else {} for info in shard.infos(row)]
 
 
-def _last_infos(unit: Unit) -> Any:
-    if unit.infos in (b"", wire.NO_INFOS):
-        return unit.no_infos
-    return pickle.loads(unit.infos) if isinstance(unit.infos, bytes) else unit.infos
+def _last_infos(group: RowGroup) -> Any:
+    if group.infos in (b"", wire.NO_INFOS):
+        return group.no_infos
+    return pickle.loads(group.infos) if isinstance(group.infos, bytes) else group.infos
 
 
 def _fresh_seed(seed: int | None, restart: int) -> int | None:
@@ -290,5 +298,5 @@ def _fresh_seed(seed: int | None, restart: int) -> int | None:
 def _take_over(shard: Shard, layout: Layout, seeds: list[Any], autoreset: bool, *lost: Any) -> None:
     shard.start(layout, seeds, replacing=True)
     if not autoreset:
-        shard.each("set_autoreset", [(False,)] * len(shard.members))
+        shard.each("set_autoreset", [(False,)] * len(shard.slots))
     shard.take_over(*lost)

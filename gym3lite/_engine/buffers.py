@@ -38,7 +38,7 @@ class Layout:
 class Buffers:
     """One side's view of the arrays. Those that the other side cannot see travel in messages."""
 
-    def __init__(self, layout: Layout, memory: Any, travels: Callable[[Leaf], bool]) -> None:
+    def __init__(self, layout: Layout, memory: Any, is_pickled: Callable[[Leaf], bool]) -> None:
         self.layout = layout
         block = np.zeros(layout.size, np.uint8) if memory is None else np.frombuffer(memory, "u1")
         arrays = [
@@ -50,9 +50,9 @@ class Buffers:
         edge = 2 + len(layout.ob.leaves)
         self.rew, self.first, self.ob, self.ac = arrays[0], arrays[1], arrays[2:edge], arrays[edge:]
         self.results = arrays[:edge]
-        moving = [index for index, leaf in enumerate(layout.leaves) if travels(leaf)]
-        self.travelling_results = [arrays[index] for index in moving if index < edge]
-        self.travelling_actions = [arrays[index] for index in moving if index >= edge]
+        moving = [index for index, leaf in enumerate(layout.leaves) if is_pickled(leaf)]
+        self.pickled_results = [arrays[index] for index in moving if index < edge]
+        self.pickled_actions = [arrays[index] for index in moving if index >= edge]
 
 
 def is_opaque(leaf: Leaf) -> bool:

@@ -42,11 +42,11 @@ def simulate(shard: Shard, jobs: list[Job]) -> list[Outcome]:
 
 
 def _play(shard: Shard, job: Job) -> Outcome:
-    member, buffers, status = shard.members[0], shard.buffers, shard.status
-    row = status[0] = member.row
+    slot, buffers, status = shard.slots[0], shard.buffers, shard.status
+    row = status[0] = slot.row
     shard.task = f"at index {job.position}"
     try:
-        member.set_state([job.state])
+        slot.set_state([job.state])
     except ValueError as error:
         raise Refusal(ValueError(f"state {job.position}: {error}")) from error
     except NotSupportedError as error:
@@ -60,7 +60,7 @@ def _play(shard: Shard, job: Job) -> Outcome:
         total = 0.0
         for _ in range(job.repeat):
             status[1] += 1
-            member.step(member.action())
+            slot.step(slot.action())
             total += buffers.rew.item(row)
             if ended := buffers.first.item(row):
                 break
@@ -70,18 +70,18 @@ def _play(shard: Shard, job: Job) -> Outcome:
 
 def _ending(shard: Shard) -> Info | None:
     """The info of the step that ended the episode, if no new one has begun."""
-    info = shard.members[0].infos()[0]
+    info = shard.slots[0].infos()[0]
     return info if "final_ob" in info and "reset_info" not in info else None
 
 
 def _outcome(shard: Shard, rewards: list[float]) -> Outcome:
-    member, ending = shard.members[0], _ending(shard)
-    info = detach(member.infos()[0])
+    slot, ending = shard.slots[0], _ending(shard)
+    info = detach(slot.infos()[0])
     terminated = truncated = False
     if ending:
         terminated, truncated = info.pop("terminated"), info.pop("truncated")
         del info["final_ob"]
     (state,) = shard.each("get_state", [()])[0]
     return Outcome(
-        state, read_rows(shard.buffers.ob, member.rows), rewards, terminated, truncated, info
+        state, read_rows(shard.buffers.ob, slot.rows), rewards, terminated, truncated, info
     )

@@ -21,7 +21,7 @@ class BadResultError(ValueError):
     """What an env returned does not fit its rows."""
 
 
-class Sim(Protocol):
+class SingleEnv(Protocol):
     """A single simulator that does not reset itself, whichever library it comes from."""
 
     ob_space: ValType
@@ -36,7 +36,7 @@ class Sim(Protocol):
     def close(self) -> None: ...
 
 
-class Member:
+class Slot:
     """What the two kinds of member share. Arguments and results are lists of one per row."""
 
     def __init__(self, source: Any, row: int, num: int) -> None:
@@ -44,7 +44,7 @@ class Member:
         self.row, self.num, self.rows = row, num, slice(row, row + num)
         self._autoreset = True
         # What the next step does in place of taking its action.
-        self._owed: Callable[[], None] | None = None
+        self._pending_reset: Callable[[], None] | None = None
         # Why the last worker was lost, and the infos that it left, until a step has reported it.
         self._loss: tuple[str, list[Info]] | None = None
 
@@ -53,7 +53,7 @@ class Member:
 
     def take_over(self, cause: str, infos: list[Info]) -> None:
         """Stand in for a lost env: show what it showed, and truncate at the next step."""
-        self._loss, self._owed = (cause, infos), self._report_loss
+        self._loss, self._pending_reset = (cause, infos), self._report_loss
 
     def _report_loss(self) -> None:
         raise NotImplementedError
@@ -66,12 +66,12 @@ class Member:
         self.source.close()
 
 
-class SimMember(Member):
-    source: Sim
+class SingleEnvSlot(Slot):
+    source: SingleEnv
 
-    def __init__(self, sim: Sim, row: int) -> None:
-        super().__init__(sim, row, 1)
-        self._step = sim.step
+    def __init__(self, single: SingleEnv, row: int) -> None:
+        super().__init__(single, row, 1)
+        self._step = single.step
         self._info: Info | None = None
         self._next_seed: int | None = None
 
@@ -93,7 +93,7 @@ class SimMember(Member):
 
     def step(self, action: Any) -> None:
         self._first[self.row] = False
-        step_sims([self], [action], [0])
+        step_single_envs([self], [action], [0])
 
     def _write(self, ob: Any) -> None:
         if type(ob) is ndarray and ob.dtype is self._dtype and ob.shape == self._shape:
@@ -104,18 +104,18 @@ class SimMember(Member):
         except ValueError as error:
             raise BadResultError(error) from None
 
-    def _shown_ob(self) -> Any:
+    def _published_ob(self) -> Any:
         return self._view.copy() if self._shape else self._ob.take(self._buffers.ob, self.row)
 
     def _end_episode(self, terminated: bool, truncated: bool, info: Any) -> None:
         self._first[self.row] = True
         self._info = info = detach({**info}) if info else {}
         info["terminated"], info["truncated"] = terminated, truncated
-        info["final_ob"] = self._shown_ob()
+        info["final_ob"] = self._published_ob()
         if self._autoreset:
             info["reset_info"] = self._reset(None, None)
         else:
-            self._owed = self._start_episode
+            self._pending_reset = self._start_episode
 
     def _reset(self, seed: int | None, options: Any) -> Info:
         ob, info = self.source.reset(self._next_seed if seed is None else seed, options)
@@ -126,10 +126,10 @@ class SimMember(Member):
     def _start_episode(self, seed: int | None = None, options: Any = None) -> None:
         self._info = self._reset(seed, options)
         self._rew[self.row], self._first[self.row] = 0.0, True  # type: ignore[call-overload]
-        self._owed = self._loss = None
+        self._pending_reset = self._loss = None
 
     def _report_loss(self) -> None:
-        cause, self._loss, self._owed = self._loss and self._loss[0], None, None
+        cause, self._loss, self._pending_reset = self._loss and self._loss[0], None, None
         self._buffers.rew[self.row] = 0.0
         self._end_episode(False, True, {"restarted": cause})
 
@@ -151,11 +151,11 @@ class SimMember(Member):
     def get_state(self) -> list[bytes]:
         self._refuse_if_lost()
         shown = {
-            "ob": self._shown_ob(),
+            "ob": self._published_ob(),
             "rew": self._rew[self.row],
             "first": self._first[self.row],
             "info": self._info,
-            "ended": self._owed is not None,
+            "ended": self._pending_reset is not None,
         }
         return [self.source.save(shown)]
 
@@ -167,36 +167,36 @@ class SimMember(Member):
         self._write(shown["ob"])
         self._rew[self.row], self._first[self.row] = shown["rew"], shown["first"]
         self._info = shown["info"]
-        self._owed = self._start_episode if shown["ended"] else None
+        self._pending_reset = self._start_episode if shown["ended"] else None
         self._loss = self._next_seed = None
 
     def set_autoreset(self, enabled: bool) -> None:
         self._autoreset = enabled
 
 
-def step_sims(members: Iterable[SimMember], actions: Iterable[Any], status: Any) -> None:
+def step_single_envs(slots: Iterable[SingleEnvSlot], actions: Iterable[Any], status: Any) -> None:
     """The hot loop. `first` must already be false in these rows."""
-    for member, action in zip(members, actions):  # noqa: B905
-        status[0] = row = member.row
-        if member._owed:
-            member._owed()
+    for slot, action in zip(slots, actions):  # noqa: B905
+        status[0] = row = slot.row
+        if slot._pending_reset:
+            slot._pending_reset()
             continue
-        ob, rew, terminated, truncated, info = member._step(action)
-        if type(ob) is ndarray and ob.dtype is member._dtype and ob.shape == member._shape:
-            member._view[...] = ob
+        ob, rew, terminated, truncated, info = slot._step(action)
+        if type(ob) is ndarray and ob.dtype is slot._dtype and ob.shape == slot._shape:
+            slot._view[...] = ob
         else:
-            member._write(ob)
+            slot._write(ob)
         try:
-            member._rew[row] = rew
+            slot._rew[row] = rew
         except TypeError:
-            member._rew[row] = _as_reward(rew)
+            slot._rew[row] = _as_reward(rew)
         if terminated or truncated:
-            member._end_episode(bool(terminated), bool(truncated), info)
-        elif info or member._info:
-            member._info = {**info} if info else None  # envs in one process may share a dict
+            slot._end_episode(bool(terminated), bool(truncated), info)
+        elif info or slot._info:
+            slot._info = {**info} if info else None  # envs in one process may share a dict
 
 
-class EnvMember(Member):
+class EnvSlot(Slot):
     """An Env, which resets itself and may have many rows."""
 
     source: Env
@@ -212,19 +212,19 @@ class EnvMember(Member):
         except NotSupportedError as error:
             if not replacing:
                 raise NotSupportedError(f"{error}, so it cannot be given a seed") from None
-        self._show()
+        self._publish()
 
     def action(self) -> Any:
         return self._ac.take(self._buffers.ac, self.rows)
 
     def step(self, action: Any) -> None:
         self._endings = None
-        if self._owed:
-            return self._owed()
+        if self._pending_reset:
+            return self._pending_reset()
         self.source.act(action)
-        return self._show()
+        return self._publish()
 
-    def _show(self) -> None:
+    def _publish(self) -> None:
         if self._loss:
             return
         rew, ob, first = self.source.observe()
@@ -243,16 +243,16 @@ class EnvMember(Member):
             {**ending, "final_ob": self._ob.take(self._buffers.ob, self.row + index)}
             for index in range(self.num)
         ]
-        self._loss, self._owed = None, self._show_start
+        self._loss, self._pending_reset = None, self._publish_start
         if self._autoreset:
             for info, reset_info in zip(self._endings, self.source.get_info(), strict=True):
                 info["reset_info"] = reset_info
-            self._show_start()
+            self._publish_start()
         self._buffers.rew[self.rows], self._buffers.first[self.rows] = 0.0, True
 
-    def _show_start(self) -> None:
-        self._owed = None
-        self._show()
+    def _publish_start(self) -> None:
+        self._pending_reset = None
+        self._publish()
 
     def infos(self) -> list[Info]:
         infos = self._loss[1] if self._loss else self._endings or self.source.get_info()
@@ -265,17 +265,17 @@ class EnvMember(Member):
             )
         self.source.reset(seed=seeds, options=options, mask=mask)
         if all(mask):
-            self._loss = self._owed = self._endings = None
+            self._loss = self._pending_reset = self._endings = None
         elif any(mask) and self._endings:
             pairs = zip(self.source.get_info(), self._endings, mask, strict=True)
             self._endings = [new if chosen else old for new, old, chosen in pairs]
-        self._show()
+        self._publish()
 
     def callmethod(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
             return self.source.callmethod(name, *args, **kwargs)
         finally:
-            self._show()
+            self._publish()
 
     def get_state(self) -> list[bytes]:
         self._refuse_if_lost()
@@ -286,8 +286,8 @@ class EnvMember(Member):
 
     def set_state(self, states: list[bytes]) -> None:
         self.source.set_state(states)
-        self._loss = self._owed = self._endings = None
-        self._show()
+        self._loss = self._pending_reset = self._endings = None
+        self._publish()
 
     def set_autoreset(self, enabled: bool) -> None:
         self.source._set_autoreset(enabled)

@@ -12,8 +12,8 @@ from gym3lite._engine.shard import WHOLE, Refusal, Shard
 from gym3lite._spaces.values import read_rows, write_rows
 from gym3lite._util.copying import reduce_array
 
-# Request codes. The reply to SHOW or STEP tells what the rows now show; either may add WITH_INFOS.
-SHOW, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
+# Request codes. The reply to PUBLISH or STEP tells what the rows show; either may add WITH_INFOS.
+PUBLISH, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
 # Reply codes.
 DONE, FAILED = 0, 1
 # In place of a list of empty infos, which is all that many envs have to say.
@@ -42,10 +42,10 @@ def serve(shard: Shard, code: int, row: int, payload: bytes) -> tuple[int, bytes
         else:
             if payload:
                 actions = pickle.loads(payload)
-                write_rows(shard.buffers.travelling_actions, _span(shard, row), actions)
+                write_rows(shard.buffers.pickled_actions, _span(shard, row), actions)
             if code & STEP:
                 shard.step(row)
-            plain = not (code & WITH_INFOS or shard.buffers.travelling_results)
+            plain = not (code & WITH_INFOS or shard.buffers.pickled_results)
             reply = DONE, b"" if plain else update(shard, row, code)
     except BaseException as error:
         return failed(shard, error)
@@ -67,10 +67,10 @@ def update(shard: Shard, row: int, code: int) -> bytes:
         infos = b"" if listed is None else dumps(listed) if any(listed) else NO_INFOS
     except Exception:  # reported if the caller does ask for these infos
         infos = b""
-    if not shard.buffers.travelling_results:
+    if not shard.buffers.pickled_results:
         return infos
     shard.status[0] = row
-    return dumps((read_rows(shard.buffers.travelling_results, _span(shard, row)), infos))
+    return dumps((read_rows(shard.buffers.pickled_results, _span(shard, row)), infos))
 
 
 def pickled_infos(shard: Shard, row: int, verify: bool) -> bytes:
@@ -94,8 +94,8 @@ def _dump_result(shard: Shard, result: Any) -> bytes:
         return dumps(result)
     except Exception:
         if isinstance(result, list):
-            for member, value in zip(shard.members, result, strict=False):
-                shard.status[0] = member.row
+            for slot, value in zip(shard.slots, result, strict=False):
+                shard.status[0] = slot.row
                 _check_round_trip(value, "the result")
         raise
 

@@ -23,7 +23,13 @@ class Episodes:
         self._previous: list[Any] = []
         self._observe()
         # Rows at the start of an episode that the caller has not asked for yet.
-        self.unclaimed = self.first.copy()
+        self.freshly_reset = self.first.copy()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Stored states may hold an Episodes, whose `freshly_reset` had another name."""
+        vars(self).update(state)
+        if "unclaimed" in state:
+            self.freshly_reset = vars(self).pop("unclaimed")
 
     def _observe(self) -> None:
         rew, ob, first = self.env.observe()
@@ -35,7 +41,7 @@ class Episodes:
         """Start an episode in the rows of `mask`. One that has just begun by itself will do."""
         chosen = np.ones(self.env.num, bool) if mask is None else mask
         demanding = seed is not None or bool(options)
-        needed = chosen if demanding else chosen & ~self.unclaimed
+        needed = chosen if demanding else chosen & ~self.freshly_reset
         if needed.any():
             try:
                 self.env.reset(seed=seed, options=options, mask=needed)
@@ -44,7 +50,7 @@ class Episodes:
                     wish = "with a seed or options" if demanding else "before its episode ends"
                     raise NotSupportedError(f"{error}, so it cannot be reset {wish}") from None
         self._observe()
-        self.unclaimed &= ~chosen
+        self.freshly_reset &= ~chosen
 
     def step(self, ac: Any) -> None:
         self.env.act(ac)
@@ -53,7 +59,7 @@ class Episodes:
     def finish_step(self) -> None:
         self._previous = self.leaves
         self._observe()
-        self.unclaimed[:] = False
+        self.freshly_reset[:] = False
 
     def ending(self, row: int) -> tuple[Any, bool, bool, Info]:
         """The final observation, terminated, truncated and last info of a row that just ended.

@@ -78,13 +78,13 @@ class ToBaselinesVecEnv:
         return _attributes.get_attribute(self.env, attr_name, self._rows(indices))
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
-        self._episodes.unclaimed[:] = False  # the next reset must see what this changes
+        self._episodes.freshly_reset[:] = False  # the next reset must see what this changes
         _attributes.set_attribute(self.env, attr_name, dict.fromkeys(self._rows(indices), value))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        self._episodes.unclaimed[:] = False
+        self._episodes.freshly_reset[:] = False
         rows = self._rows(indices)
         return _attributes.call_method(self.env, method_name, rows, method_args, method_kwargs)
 

@@ -54,7 +54,7 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         ob, terminated, truncated, info = self._shown(), False, False, episodes.infos[0]
         if episodes.first[0]:
             ob, terminated, truncated, info = episodes.ending(0)
-            self._over, episodes.unclaimed[0] = True, self._resets_itself
+            self._over, episodes.freshly_reset[0] = True, self._resets_itself
         return self._sample_form(ob), float(episodes.rew[0]), terminated, truncated, detach(info)
 
     def render(self) -> Any:

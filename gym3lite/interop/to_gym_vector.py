@@ -95,7 +95,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
         rows = range(self.num_envs)
         if _attributes.is_value(self.env, name):
             return tuple(_attributes.get_attribute(self.env, name, rows))
-        self._episodes.unclaimed[:] = False  # the next reset must see what this changes
+        self._episodes.freshly_reset[:] = False  # the next reset must see what this changes
         return tuple(_attributes.call_method(self.env, name, rows, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -106,7 +106,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         values = arguments.one_per_row(values, self.num_envs, "values")
-        self._episodes.unclaimed[:] = False
+        self._episodes.freshly_reset[:] = False
         _attributes.set_attribute(self.env, name, dict(enumerate(values)))
 
     @property  # type: ignore[misc]

@@ -156,6 +156,6 @@ def test_an_interrupt_at_every_line(protocol, spill):
             assert [info.get("steps", 0) for info in env.get_info()] == [steps] * 4
             assert env.callmethod("add", [steps] * 4) == [steps] * 4
     assert outcomes == {0, 1}
-    assert {"start_beat", "put", "_collect"} <= interrupter.functions()
+    assert {"start_fast_step", "put", "_collect"} <= interrupter.functions()
     if protocol is protocols.recalled_steps:
         assert "_recall" in interrupter.functions()

@@ -16,7 +16,9 @@ STEPS = 21
 def test_the_forced_protocol_is_used(protocol):
     with (
         vectorize_gym(1, Counter) as env,
-        mock.patch.object(ring.Lane, "put", autospec=True, side_effect=ring.Lane.put) as put,
+        mock.patch.object(
+            ring.MessageRing, "put", autospec=True, side_effect=ring.MessageRing.put
+        ) as put,
     ):
         for _ in range(STEPS):
             step(env)

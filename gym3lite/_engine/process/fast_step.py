@@ -2,7 +2,7 @@
 
 One store to a shared cell starts a step in every worker, and each reports in a cell of its own.
 Whatever is not quick and plain (a long wait, an error, large infos) is left to an ordinary RECALL
-request, which a worker answers with the outcome of its latest beat.
+request, which a worker answers with the outcome of its latest fast step.
 """
 
 import os
@@ -14,15 +14,15 @@ from gym3lite._engine import wire
 from gym3lite._engine.process import ring
 from gym3lite._engine.shard import WHOLE, Shard
 
-# A beat is a count with the request code in its low bits.
+# A fast step is a count with the request code in its low bits.
 STRIDE = 4
-# Cells of a report: the beat that is done, the length of its infos or RECALL_IT, and the
+# Cells of a report: the fast step that is done, the length of its infos or RECALL_IT, and the
 # nanoseconds that it took.
 DONE, LENGTH, BUSY = 0, 1, 2
 RECALL_IT = -1
 _TEXT = 24
 _HOMING_PERIOD = 8 * STRIDE
-_GLANCES = range(24)  # before the ordinary poll, which also looks for requests
+_QUICK_POLLS = range(24)  # before the ordinary poll, which also looks for requests
 
 
 class Report:
@@ -38,22 +38,22 @@ class Report:
 
 
 def follow(
-    shard: Shard, beat_cell: memoryview, report: Report, go_home: Callable[[], None]
+    shard: Shard, step_cell: memoryview, report: Report, go_home: Callable[[], None]
 ) -> tuple[int, tuple[int, bytes]]:
-    """In a worker: step for as long as beats come at once. Return the last, and its outcome."""
+    """In a worker: take fast steps while they come at once. Return the last, and its outcome."""
     cells, status, give_way = report.cells, shard.status, os.sched_yield
     while True:
-        beat = beat_cell[0]
-        if beat % _HOMING_PERIOD < STRIDE:
+        step = step_cell[0]
+        if step % _HOMING_PERIOD < STRIDE:
             go_home()
         started = monotonic_ns()
         try:
             shard.step(WHOLE)
-            infos = wire.update(shard, WHOLE, wire.WITH_INFOS) if beat & wire.WITH_INFOS else b""
+            infos = wire.update(shard, WHOLE, wire.WITH_INFOS) if step & wire.WITH_INFOS else b""
         except BaseException as error:
             outcome = wire.failed(shard, error)
-            cells[LENGTH], cells[DONE] = RECALL_IT, beat
-            return beat, outcome
+            cells[LENGTH], cells[DONE] = RECALL_IT, step
+            return step, outcome
         status[0], cells[BUSY] = WHOLE, monotonic_ns() - started
         if not infos:
             cells[LENGTH] = 0
@@ -61,16 +61,16 @@ def follow(
             report.text[: len(infos)], cells[LENGTH] = infos, len(infos)
         else:
             cells[LENGTH] = RECALL_IT
-        cells[DONE] = beat
-        for _ in _GLANCES:
+        cells[DONE] = step
+        for _ in _QUICK_POLLS:
             give_way()
-            if beat_cell[0] != beat:
+            if step_cell[0] != step:
                 break
         else:
-            return beat, (wire.DONE, infos)
+            return step, (wire.DONE, infos)
 
 
-def open_beat(control: Any) -> memoryview:
+def open_step_cell(control: Any) -> memoryview:
     """The cell that all workers watch. It follows their blocks."""
     with memoryview(control) as whole:
         return whole[-8:].cast("q")

@@ -15,19 +15,19 @@ from gym3lite._engine import system
 from gym3lite._engine.process import fast_step, ring
 from gym3lite._engine.shard import STARTING, WHOLE
 from gym3lite._engine.transports.base import Request
-from gym3lite._engine.transports.remote import TICK, Death, Link
+from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, Death, Link
 
 _BOOT = (
     "import json, sys; settings = json.loads(sys.argv.pop()); sys.path[:] = settings['path']; "
     "from gym3lite._engine.process.worker import Worker; Worker(settings).run()"
 )
-LAST_WORDS = 0.3  # seconds for a lost worker to close its envs
+EXIT_SECONDS = 0.3  # seconds for a lost worker to close its envs
 
 
 class ProcessLink(Link):
     def __init__(self, control: mmap.mmap, shared: list[io.FileIO], settings: dict[str, Any]):
         super().__init__()
-        self._strays: set[tuple[int, str]] = set()
+        self._descendants: set[tuple[int, str]] = set()
         self._terminated = False
         with contextlib.ExitStack() as on_error:
             request_spill = on_error.enter_context(system.anonymous_file())
@@ -51,12 +51,12 @@ class ProcessLink(Link):
             on_error.pop_all()
 
     def flush(self) -> None:
-        lane, answered = self.requests, self.answered
+        requests, answered = self.requests, self.answered
         for request in self.open:
-            if request.number > lane.cells[ring.HEAD]:
+            if request.number > requests.cells[ring.HEAD]:
                 if request.number > answered + ring.WINDOW:
                     return
-                lane.put(request.number, request.code, request.row, request.payload, answered)
+                requests.put(request.number, request.code, request.row, request.payload, answered)
 
     def reply(self, request: Request) -> tuple[Any, ...] | None:
         if self.replies.latest() < request.number:
@@ -68,13 +68,13 @@ class ProcessLink(Link):
 
     def death(self) -> Death | None:
         hung_up = select.poll()
-        hung_up.register(self.replies.bell, select.POLLIN)
+        hung_up.register(self.replies.wake_pipe, select.POLLIN)
         if any(event & select.POLLHUP for _, event in hung_up.poll(0)):
-            self._wait(LAST_WORDS)  # a dying process loses its pipes a moment before it is gone
+            self._wait(EXIT_SECONDS)  # a dying process loses its pipes a moment before it is gone
         code = self.process.poll()
         if code is None:
             if self.open:
-                self.requests.ring()  # in case a Ctrl-C came between a request and its bell
+                self.requests.wake()  # in case a Ctrl-C came between a request and its bell
             return None
         cause = f"exited with exit code {code}"
         if code < 0:
@@ -84,7 +84,7 @@ class ProcessLink(Link):
 
     def stack(self) -> str | None:
         self.process.send_signal(signal.SIGURG)
-        time.sleep(TICK)
+        time.sleep(HEALTH_CHECK_SECONDS)
         return self._written_stack()
 
     def _written_stack(self) -> str | None:
@@ -92,32 +92,32 @@ class ProcessLink(Link):
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
     def ask_to_close(self) -> None:
-        if not self.requests.bell.closed:
+        if not self.requests.wake_pipe.closed:
             if self.process.poll() is None:
-                self._strays |= system.descendants(self.process.pid)
+                self._descendants |= system.descendants(self.process.pid)
             self.cells[ring.CLOSING] = 1
-            self.requests.ring()
+            self.requests.wake()
 
     def terminate(self) -> None:
         if not self._terminated and self.process.poll() is None:
             self._terminated = True
-            self._strays |= system.descendants(self.process.pid)
+            self._descendants |= system.descendants(self.process.pid)
             self.process.terminate()
 
     def destroy(self) -> None:
-        if not self.requests.bell.closed:
+        if not self.requests.wake_pipe.closed:
             self.ask_to_close()
             if self.status()[0] != WHOLE:  # it is inside an env, and will not hear us
                 self.terminate()
-            self._wait(LAST_WORDS)
+            self._wait(EXIT_SECONDS)
             self.kill()
 
     def kill(self) -> None:
         """End the worker and all that it started, and free what it held."""
-        if not self.requests.bell.closed:
+        if not self.requests.wake_pipe.closed:
             system.signal_group(self.process.pid, signal.SIGKILL)
             self.process.kill()
-            system.kill_all(self._strays)
+            system.kill_all(self._descendants)
             self._wait(1.0)
             self.release()
 

@@ -13,29 +13,29 @@ WINDOW = 32  # the most requests that a worker has at once
 _HEADER = struct.Struct("5q")  # code, row, length, offset in the spill file, last number consumed
 _SLOT = 4096
 _INLINE = _SLOT - _HEADER.size
-_LANE = _SLOT * (1 + WINDOW)
-# One worker's share of the control memory: its cells, its two lanes, and its report on a beat.
-REPORT = _SLOT + 2 * _LANE
+_RING = _SLOT * (1 + WINDOW)
+# One worker's share of the control memory: its cells, its two rings, and its report on a fast step.
+REPORT = _SLOT + 2 * _RING
 BLOCK = REPORT + 16 * _SLOT
 
 # The spill file's head is kept for the stack that a crashing worker writes.
 SPILL_START = 1 << 16
 _SPILL_KEPT = 1 << 24
 
-# Cells of a lane, and of a block; those that different sides write have a cache line each.
+# Cells of a ring, and of a block; those that different sides write have a cache line each.
 HEAD, ASLEEP = 0, 8
 STATUS_ROW, STATUS_TICKS, CLOSING = 0, 1, 8
 
 
-class Lane:
+class MessageRing:
     """One direction: a ring of slots, a file for large payloads, and a pipe to wake the reader."""
 
-    def __init__(self, memory: memoryview, spill: io.FileIO, bell: io.FileIO, ordered: bool):
+    def __init__(self, memory: memoryview, spill: io.FileIO, wake_pipe: io.FileIO, ordered: bool):
         self._memory = memory
         self.cells = memory[:_SLOT].cast("q")
-        self.spill, self.bell = spill, bell
+        self.spill, self.wake_pipe = spill, wake_pipe
         self._ordered = ordered
-        self._rung = memoryview(bytearray(8)).cast("q")
+        self._announced = memoryview(bytearray(8)).cast("q")
         self._regions: dict[int, tuple[int, int]] = {}
         self._spilled = 0
 
@@ -49,20 +49,20 @@ class Lane:
         _HEADER.pack_into(self._memory, slot, code, row, length, offset, consumed)
         self.cells[HEAD] = number
         if self.cells[ASLEEP] or not self._ordered:
-            self.ring()
+            self.wake()
 
-    def ring(self) -> None:
-        self.bell.write(self.cells[:1].tobytes())
+    def wake(self) -> None:
+        self.wake_pipe.write(self.cells[:1].tobytes())
 
     def latest(self) -> int:
         """The number of the last message that can be read."""
         if self._ordered:
             return self.cells[HEAD]
         self.drain()  # only the pipe proves that the message's memory has reached this core
-        return self._rung[0]
+        return self._announced[0]
 
     def drain(self) -> None:
-        while self.bell.readinto(self._rung):
+        while self.wake_pipe.readinto(self._announced):
             pass
 
     def get(self, number: int) -> tuple[int, int, Any, int]:
@@ -103,9 +103,9 @@ class Lane:
 
 def open_block(
     control: Any, index: int, files: list[io.FileIO], ordered: bool
-) -> tuple[memoryview, Lane, Lane]:
-    """A worker's cells and its two lanes. `files` holds each lane's spill file and bell."""
+) -> tuple[memoryview, MessageRing, MessageRing]:
+    """A worker's cells and its two rings. `files` holds each ring's spill file and bell."""
     with memoryview(control) as whole, whole[index * BLOCK : (index + 1) * BLOCK] as block:
-        requests = Lane(block[_SLOT : _SLOT + _LANE], files[0], files[1], ordered)
-        replies = Lane(block[_SLOT + _LANE : REPORT], files[2], files[3], ordered)
+        requests = MessageRing(block[_SLOT : _SLOT + _RING], files[0], files[1], ordered)
+        replies = MessageRing(block[_SLOT + _RING : REPORT], files[2], files[3], ordered)
         return block[:_SLOT].cast("q"), requests, replies

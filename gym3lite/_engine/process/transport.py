@@ -15,11 +15,11 @@ from gym3lite._engine import system, wire
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.process import fast_step, ring
 from gym3lite._engine.process.fast_step import DONE, LENGTH, RECALL_IT
-from gym3lite._engine.process.link import LAST_WORDS, ProcessLink, open_pipe
+from gym3lite._engine.process.link import EXIT_SECONDS, ProcessLink, open_pipe
 from gym3lite._engine.process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
 from gym3lite._engine.shard import WHOLE
 from gym3lite._engine.transports.base import Receiver, Request
-from gym3lite._engine.transports.remote import TICK, RemoteTransport
+from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, RemoteTransport
 from gym3lite._util.interrupts import HeldInterrupts
 
 _TURNS = 600  # about POLL_SECONDS, on a core of our own
@@ -43,14 +43,14 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._ordered = system.ORDERED_MEMORY
         self._cores = len(system.allowed_cores())
         self._poller = Poller(self.polls)
-        self._bells = select.poll()
+        self._wake_pipes = select.poll()
         # Nothing is ever written to the lifeline: each worker's guard waits for it to close.
         lifeline_out, lifeline_in = open_pipe(blocking=True)
         self._files = [system.anonymous_file(), system.anonymous_file(), lifeline_out, lifeline_in]
         self._files[1].truncate(ring.BLOCK * len(spans) + mmap.PAGESIZE)
         self._control = mmap.mmap(self._files[1].fileno(), 0)
-        self._beat = fast_step.open_beat(self._control)
-        self._settled_beat = 0
+        self._step_cell = fast_step.open_step_cell(self._control)
+        self._finished_step = 0
         self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
         self._idle = True  # false if a request may be open
         _live.add(self)
@@ -75,9 +75,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             "core": cores[index % len(cores)] if len(self.spans) % len(cores) == 0 else None,
         }
         link = ProcessLink(self._control, self._files[:3], settings)
-        self._bells = select.poll()
+        self._wake_pipes = select.poll()
         for one in [*self.links[:index], link, *self.links[index + 1 :]]:
-            self._bells.register(one.replies.bell, select.POLLIN)
+            self._wake_pipes.register(one.replies.wake_pipe, select.POLLIN)
         return link
 
     def allocate(self, layout: Layout) -> Buffers:
@@ -88,43 +88,43 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._idle = False
         super().submit(requests)
 
-    def allow_beats(self, receivers: Sequence[Receiver]) -> None:
+    def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:
         if self._ordered:
             pairs = zip(self.links, receivers, strict=True)
             self._reports = [(link.report.cells, link.report.text, one) for link, one in pairs]
 
-    def start_beat(self, code: int) -> bool:
+    def start_fast_step(self, code: int) -> bool:
         if self._poller.resting or not self._reports:
             return False
-        self._beat[0] = (self._settled_beat | fast_step.STRIDE - 1) + 1 + code
+        self._step_cell[0] = (self._finished_step | fast_step.STRIDE - 1) + 1 + code
         for link in self.links:
             if link.requests.cells[ring.ASLEEP]:
-                link.requests.ring()
+                link.requests.wake()
         return True
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:
         if self.failure:
             self.check()
-        beat = self._beat[0]
-        if beat != self._settled_beat:
+        step = self._step_cell[0]
+        if step != self._finished_step:
             # Turns, not time: one yield may last a whole step of the worker that shares our core.
             started, turns = monotonic(), _TURNS
             for cells, text, receiver in self._reports:
-                while cells[DONE] != beat and turns:
+                while cells[DONE] != step and turns:
                     os.sched_yield()
                     turns -= 1
-                if cells[DONE] != beat or cells[LENGTH] == RECALL_IT:
+                if cells[DONE] != step or cells[LENGTH] == RECALL_IT:
                     self._recall(receiver)
                 else:
                     receiver.infos = text[: cells[LENGTH]].tobytes() if cells[LENGTH] else b""
-            self._settled_beat = beat
+            self._finished_step = step
             waited = monotonic() - started
             if waited > POLL_SECONDS or not turns:
                 self._account_for(waited, gave_up=not turns)
             elif self._idle:
                 self._poller.balance += WAKE_UP_SECONDS
                 return
-        if not self._idle or monotonic() > self._next_glance:
+        if not self._idle or monotonic() > self._next_hang_up_check:
             super().wait(enough)
             self._idle = not any(link.open for link in self.links)
 
@@ -133,7 +133,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self.submit([request])
 
     def _account_for(self, waited: float, gave_up: bool) -> None:
-        """Tell the poller how much of a long beat the workers' own work does not explain."""
+        """Tell the poller how much of a long fast step the workers' own work does not explain."""
         busy = [cells[fast_step.BUSY] / 1e9 for cells, _, _ in self._reports]
         lost = waited - max(*busy, sum(busy) / self._cores)
         if gave_up or lost > POLL_SECONDS:
@@ -152,17 +152,17 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         for one in busy:
             one.replies.cells[ring.ASLEEP] = 1
         os.sched_yield()  # a system call, so that the flags are out before we look again
-        events = [] if arrived() else self._bells.poll(TICK * 1000)
+        events = [] if arrived() else self._wake_pipes.poll(HEALTH_CHECK_SECONDS * 1000)
         self.check()
         for one in busy:
             one.replies.cells[ring.ASLEEP] = 0
         ringing = dict(events)
         for one in self.links:
-            if one.replies.bell.fileno() in ringing:
+            if one.replies.wake_pipe.fileno() in ringing:
                 one.replies.drain()
 
-    def _suspects(self) -> bool:
-        return any(event & select.POLLHUP for _, event in self._bells.poll(0))
+    def _some_link_hung_up(self) -> bool:
+        return any(event & select.POLLHUP for _, event in self._wake_pipes.poll(0))
 
     def begin_close(self) -> None:
         if self._closed or self._asked_at is not None:
@@ -180,18 +180,18 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 if self._closed:
                     return
                 if hurry:
-                    self._asked_at = monotonic() - system.TERMINATE_AFTER + LAST_WORDS
+                    self._asked_at = monotonic() - system.TERMINATE_AFTER + EXIT_SECONDS
                 try:
-                    while self._press():
+                    while self._terminate_if_due():
                         for other in list(_live):  # those closing with us share the time limit
-                            other._press()
+                            other._terminate_if_due()
                         time.sleep(0.002)
                 finally:
                     for link in self.links:
                         link.kill()
                     self._release()
 
-    def _press(self) -> bool:
+    def _terminate_if_due(self) -> bool:
         """Send SIGTERM when it is due. Return whether the workers deserve more time."""
         if self._asked_at is None:
             return False
@@ -207,7 +207,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         _live.discard(self)
         for file in self._files:
             file.close()
-        self._beat.release()
+        self._step_cell.release()
         with contextlib.suppress(BufferError):  # a traceback still holds a view
             self._control.close()
 

@@ -32,8 +32,8 @@ class Worker:
         self._cells, self._requests, self._replies = ring.open_block(
             memory, settings["index"], files, settings["ordered"]
         )
-        self._beat, self._report = (
-            fast_step.open_beat(memory),
+        self._step_cell, self._report = (
+            fast_step.open_step_cell(memory),
             fast_step.Report(memory, settings["index"]),
         )
         self._guard = system.start_guard(lifeline)
@@ -46,8 +46,8 @@ class Worker:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         self._poller = Poller(settings["polls"])
         self._go_home = system.homing(settings["core"])
-        self._bell = select.poll()
-        self._bell.register(self._requests.bell, select.POLLIN)
+        self._wake_pipe = select.poll()
+        self._wake_pipe.register(self._requests.wake_pipe, select.POLLIN)
         self._shard = Shard(self._cells, self._open_buffers)  # type: ignore[arg-type]
 
     def run(self) -> None:
@@ -59,16 +59,16 @@ class Worker:
             self._close_envs()
 
     def _serve(self) -> None:
-        shard, beat_cell, latest = self._shard, self._beat, self._requests.latest
-        answered = beat = 0
+        shard, step_cell, latest = self._shard, self._step_cell, self._requests.latest
+        answered = step = 0
         outcome = wire.DONE, b""
 
         def has_work() -> bool:
-            return beat_cell[0] != beat or latest() > answered
+            return step_cell[0] != step or latest() > answered
 
         while self._poller.poll(has_work) or self._sleep_until(has_work):
-            if beat_cell[0] != beat:
-                beat, outcome = fast_step.follow(shard, beat_cell, self._report, self._go_home)
+            if step_cell[0] != step:
+                step, outcome = fast_step.follow(shard, step_cell, self._report, self._go_home)
                 continue
             self._go_home()
             answered += 1
@@ -80,25 +80,25 @@ class Worker:
             )
             self._replies.put(answered, code, row, payload, consumed)
             if code == wire.FAILED:  # the caller may be asleep on another worker
-                self._replies.ring()
+                self._replies.wake()
             if latest() > answered:
                 os.sched_yield()  # a caller that waits for this core can now keep our queue full
 
     def _sleep_until(self, has_work: Callable[[], bool]) -> bool:
         """Block for a request. Return False if none will come."""
-        lane = self._requests
-        lane.cells[ring.ASLEEP] = 1
+        requests = self._requests
+        requests.cells[ring.ASLEEP] = 1
         # The caller may have read the flag just before we set it, so the first sleep is short.
         milliseconds = 5
         while True:
-            lane.drain()
+            requests.drain()
             closing = self._cells[ring.CLOSING]
             if has_work():
-                lane.cells[ring.ASLEEP] = 0
+                requests.cells[ring.ASLEEP] = 0
                 return True
             if closing or os.getppid() != self._caller:
                 return False
-            if any(event & select.POLLHUP for _, event in self._bell.poll(milliseconds)):
+            if any(event & select.POLLHUP for _, event in self._wake_pipe.poll(milliseconds)):
                 return False
             milliseconds = 1000
 

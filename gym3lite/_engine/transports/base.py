@@ -83,10 +83,10 @@ class Transport:
         """Send all of these or, after a Ctrl-C, perhaps none."""
         raise NotImplementedError
 
-    def allow_beats(self, receivers: Sequence[Receiver]) -> None:
+    def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:
         """Name each shard's receiver, for a lockstep batch in which nothing travels or restarts."""
 
-    def start_beat(self, code: int) -> bool:
+    def start_fast_step(self, code: int) -> bool:
         """Step every shard, all of them idle, by a shortcut. Return False if there is none now."""
         return False
 

@@ -8,7 +8,13 @@ from gym3lite._engine import system, wire
 from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.shard import STARTING, WHOLE, Shard
 from gym3lite._engine.transports.base import Request
-from gym3lite._engine.transports.remote import SETUP, TICK, Death, Link, RemoteTransport
+from gym3lite._engine.transports.remote import (
+    HEALTH_CHECK_SECONDS,
+    SETUP,
+    Death,
+    Link,
+    RemoteTransport,
+)
 from gym3lite._util.extras import require
 from gym3lite._util.interrupts import HeldInterrupts
 
@@ -151,7 +157,7 @@ class RayTransport(RemoteTransport[RayLink]):
             self.fail(RuntimeError("Ray was shut down while this env was in use"))
         busy = {one.awaited(): one for one in self.links if one.open}
         with HeldInterrupts():
-            ready, _ = self._ray.wait(list(busy), timeout=TICK)
+            ready, _ = self._ray.wait(list(busy), timeout=HEALTH_CHECK_SECONDS)
             if ready and len(busy) > 1 and link is None:  # else the first in the list always wins
                 ready, _ = self._ray.wait(list(busy), num_returns=len(busy), timeout=0)
         for reference in ready:

@@ -17,9 +17,9 @@ from gym3lite._engine.transports.base import Request, Transport
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 
-TICK = 0.05  # the longest sleep between two looks at the shards' health
+HEALTH_CHECK_SECONDS = 0.05  # the longest sleep between two looks at the shards' health
 SETUP = "its constructor"
-_GLANCE = 0.001
+_HANG_UP_CHECK_SECONDS = 0.001
 _STARTUP_GRACE = 30.0  # added to `timeout` while an interpreter starts and imports
 
 
@@ -72,7 +72,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         self.links: list[LinkT] = []
         self._timeout = timeout or math.inf
         self._outbox: deque[Request] = deque()
-        self._next_glance = self._next_inspection = 0.0
+        self._next_hang_up_check = self._next_inspection = 0.0
 
     def _connect(self, index: int) -> LinkT:
         raise NotImplementedError
@@ -81,7 +81,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         """Wait, for at most a TICK, for a reply from `link` or, given None, from any link."""
         raise NotImplementedError
 
-    def _suspects(self) -> bool:
+    def _some_link_hung_up(self) -> bool:
         """A cheap hint that some shard has died."""
         return False
 
@@ -107,8 +107,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
         if self._outbox:
             self._dispatch()
         while True:
-            if monotonic() > self._next_glance:
-                self._look_after_health()
+            if monotonic() > self._next_hang_up_check:
+                self._check_health()
             awaited = None
             for link in self.links:
                 if link.open:
@@ -157,13 +157,13 @@ class RemoteTransport(Transport, Generic[LinkT]):
                 self.fail(request.error)
         return False
 
-    def _look_after_health(self) -> None:
+    def _check_health(self) -> None:
         now = monotonic()
-        if now > self._next_inspection or self._suspects():
+        if now > self._next_inspection or self._some_link_hung_up():
             for index in range(len(self.links)):
                 self._inspect(index)
-            self._next_inspection = now + TICK
-        self._next_glance = now + _GLANCE
+            self._next_inspection = now + HEALTH_CHECK_SECONDS
+        self._next_hang_up_check = now + _HANG_UP_CHECK_SECONDS
 
     def _inspect(self, index: int) -> None:
         link = self.links[index]
