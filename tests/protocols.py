@@ -6,10 +6,11 @@ running the code that it is about.
 
 import itertools
 import os
+from pathlib import Path
 from unittest import mock
 
-from gym3lite._engine import system
-from gym3lite._engine.process import polling, transport
+from gym3lite._engine import limits
+from gym3lite._engine.process import polling, posix, transport
 
 
 def _set_resting(patch, pattern):
@@ -30,13 +31,13 @@ def fast_steps(patch):
 def only_fast_steps(patch):
     """The caller never gives up on a fast step, so it would not notice a hang or a death."""
     fast_steps(patch)
-    patch.setattr(transport, "_TURNS", 10**12)
+    patch.setattr(transport, "_SPINS", 10**12)
 
 
 def recalled_steps(patch):
     """Each step starts fast, and is finished by a message."""
     fast_steps(patch)
-    patch.setattr(transport, "RECALL_IT", mock.ANY)
+    patch.setattr(transport, "NEEDS_RECALL", mock.ANY)
 
 
 def messages(patch):
@@ -54,8 +55,8 @@ def portable(patch):
     """As on an ARM Mac: no memfd, no /proc, no affinity, and no order among stores."""
     patch.delattr(os, "memfd_create")
     patch.delattr(os, "sched_getaffinity")
-    patch.setattr(system, "_PROC", system._PROC / "nowhere")
-    patch.setattr(system, "ORDERED_MEMORY", False)
+    patch.setattr(limits, "_OWN_CGROUPS", Path("/nowhere"))
+    patch.setattr(posix, "ORDERED_MEMORY", False)
 
 
 ALL = [only_fast_steps, recalled_steps, messages, switching, portable]

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from gym3lite._util import arguments
-from gym3lite._engine import system
+from gym3lite._engine import limits
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.transports.ray import RayTransport
 from gym3lite._engine.process.transport import ProcessTransport
@@ -56,7 +56,7 @@ class Placement:
             return 1
         if self.backend == "ray":
             return RayTransport.capacity(self.ray_options)
-        return system.usable_cores()
+        return limits.usable_cores()
 
     def transport(self, num: int, workers: int) -> Transport:
         if not self.use_subproc:
@@ -81,7 +81,7 @@ def launch(
     num = arguments.whole_number(num, "num")
     workers = placement.num_workers or min(num, placement.default_workers())
     arguments.whole_number(workers, "num_workers", most=num)
-    system.check_memory(num * _LEAST_BYTES_PER_ENV, f"{num} envs")
+    limits.check_memory(num * _LEAST_BYTES_PER_ENV, f"{num} envs")
     seeds = arguments.row_seeds(seed, num)
     recipes = make_recipes(num, env_fn, env_kwargs, render_mode, placement.use_subproc)
     factory = Factory(render_mode, placement.use_subproc)

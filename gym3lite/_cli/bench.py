@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from gym3lite._cli.measure import BareLoop, Contestant, Limit, compete, lockstep, ratio
 from gym3lite._cli.targets import Target
-from gym3lite._engine.system import usable_cores
+from gym3lite._engine.limits import usable_cores
 from gym3lite.vectorize import vectorize_gym
 
 

@@ -270,9 +270,9 @@ class Batch:
         self.restarts_left -= 1
         return setup
 
-    def close(self, hurry: bool = False) -> None:
+    def close(self, *, hurry: bool = False) -> None:
         try:
-            self.transport.close(hurry)
+            self.transport.close(hurry=hurry)
         finally:  # the memory goes with its last view, which may be the user's
             for name in "buffers", "_factory":
                 vars(self).pop(name, None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._engine import system
+from gym3lite._engine import limits
 from gym3lite._spaces.values import Leaf, Tree
 from gym3lite.types import Discrete, Real, TensorType, ValType
 
@@ -28,7 +28,7 @@ class Layout:
             size = 0 if leaf.opaque else num * math.prod(leaf.shape) * leaf.dtype.itemsize
             self.offsets.append(self.offsets[-1] + -(-size // _CACHE_LINE) * _CACHE_LINE)
         self.size = self.offsets[-1]
-        system.check_memory(self.size, f"the observations and actions of {num} envs")
+        limits.check_memory(self.size, f"the observations and actions of {num} envs")
 
     def __reduce__(self) -> Any:
         # Unpickled dtypes are copies, and the fast paths compare dtypes by identity.

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
 
-from gym3lite._engine import system
+from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.slots import EnvSlot, Info, SingleEnv, SingleEnvSlot, step_single_envs
 from gym3lite._spaces.joining import identical
@@ -46,7 +46,7 @@ class Shard:
         `total` is the size of the whole batch, or None if the one recipe decides it.
         """
         spaces: list[tuple[int, ValType, ValType, int]] = []
-        gauge = _MemoryGauge(total or 0)
+        gauge = limits.MemoryGauge(total or 0, len(recipes))
         for row, recipe in enumerate(recipes, first_row):
             self.status[0] = STARTING
             try:
@@ -152,20 +152,3 @@ def _action_reader(layout: Layout, actions: Any) -> Callable[[], Iterable[Any]]:
     # Made once, not per step.
     scalars = {choice: leaf.dtype.type(choice) for choice in leaf.choices}
     return partial(map, scalars.__getitem__, actions.data)
-
-
-class _MemoryGauge:
-    """Refuses early when the memory that the first envs took would not do for them all."""
-
-    _FROM, _TO = 32, 128  # the first few also pay for imports and caches
-
-    def __init__(self, total: int) -> None:
-        self._total, self._count, self._before = total, 0, 0
-
-    def count_env(self) -> None:
-        self._count += 1
-        if self._count == self._FROM:
-            self._before = system.resident_bytes()
-        elif self._count == self._TO:
-            each = (system.resident_bytes() - self._before) / (self._TO - self._FROM)
-            system.check_memory(each * self._total, f"{self._total} envs")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from gym3lite._engine.protocol import Terminated
 from gym3lite._engine.shard import WHOLE, Refusal, Shard
 from gym3lite._spaces.values import read_rows, write_rows
 from gym3lite._util.copying import reduce_array
@@ -18,10 +19,6 @@ PUBLISH, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
 DONE, FAILED = 0, 1
 # In place of a list of empty infos, which is all that many envs have to say.
 NO_INFOS = b"-"
-
-
-class Terminated(BaseException):
-    """Unwinds a worker that got SIGTERM, so that its envs are still closed."""
 
 
 class Failure(NamedTuple):

@@ -15,7 +15,8 @@ from helpers import CARTPOLE, assert_same, needs, python_environment, run_script
 
 import gym3lite
 from gym3lite import SubprocEnv, vectorize_gym
-from gym3lite._engine import system
+from gym3lite._engine import limits
+from gym3lite._engine.process import posix, startup
 
 
 def test_three_acts_are_all_applied():
@@ -93,7 +94,7 @@ def test_an_id_registered_again_means_the_same_in_workers(monkeypatch):
 
 def test_default_worker_count():
     with vectorize_gym(64, Counter) as env:
-        assert len(set(env.callmethod("pid")) - {os.getpid()}) == min(64, system.usable_cores())
+        assert len(set(env.callmethod("pid")) - {os.getpid()}) == min(64, limits.usable_cores())
 
 
 @pytest.mark.parametrize(
@@ -112,17 +113,17 @@ def test_cgroup_quota_limits_the_cores(line, files, cores, tmp_path, monkeypatch
     for name, text in {**files, "self/cgroup": line}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text + "\n")
-    monkeypatch.setattr(system, "_PROC", tmp_path)
-    monkeypatch.setattr(system, "_CGROUP", tmp_path)
-    monkeypatch.setattr(system, "allowed_cores", lambda: list(range(8)))
-    assert system.usable_cores() == cores
+    monkeypatch.setattr(limits, "_OWN_CGROUPS", tmp_path / "self/cgroup")
+    monkeypatch.setattr(limits, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(posix, "allowed_cores", lambda: list(range(8)))
+    assert limits.usable_cores() == cores
 
 
 def test_workers_cap_threads_unless_told_otherwise_and_are_not_pinned(monkeypatch):
     def settings():
         return os.environ["OMP_NUM_THREADS"], os.sched_getaffinity(0)
 
-    for name in system._THREAD_LIMITS:
+    for name in startup.THREAD_LIMITS:
         monkeypatch.delenv(name, raising=False)
     for expected in "1", "3":
         with vectorize_gym(2, Scripted) as env:

@@ -12,7 +12,7 @@ from helpers import step, within
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
-from gym3lite._engine import system
+from gym3lite._engine import protocol
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 
@@ -46,8 +46,8 @@ def test_hung_members_share_one_time_limit():
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_close_returns_as_soon_as_the_workers_are_gone(make, killed, monkeypatch):
-    monkeypatch.setattr(system, "TERMINATE_AFTER", 30)
-    monkeypatch.setattr(system, "KILL_AFTER", 31)
+    monkeypatch.setattr(protocol, "TERMINATE_AFTER", 30)
+    monkeypatch.setattr(protocol, "KILL_AFTER", 31)
     env = make()
     for pid in set(env.callmethod("pid")) if killed else ():
         os.kill(pid, signal.SIGKILL)

@@ -1,76 +1,69 @@
 """A shortcut for lockstep, where queues and headers would cost as much as a cheap env's step.
 
-One store to a shared cell starts a step in every worker, and each reports in a cell of its own.
-Whatever is not quick and plain (a long wait, an error, large infos) is left to an ordinary RECALL
-request, which a worker answers with the outcome of its latest fast step.
+    caller                                        each worker
+      write the actions
+      step cell = next number  ────────────────▶  sees the new number, and steps its envs
+      wake those that sleep
+      spin on each report      ◀────────────────  report = infos, time taken, and last the number
+
+      If a report is late, or says NEEDS_RECALL:
+      RECALL, as a message     ────────────────▶  (finishes the step first)
+      wait as for any message  ◀────────────────  the step's infos, or its failure
+
+So whatever is not quick and plain (a long wait, an error, a death, large infos) takes the path of
+protocol.py, and is handled only there. The one store that starts a step also commits it: after a
+Ctrl-C, the caller sees that the cell is ahead of the last step that it finished.
+
+This relies on other cores seeing stores in order, so it is used only on x86. The caller's half is
+in transport.py.
 """
 
-import os
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import Any
 
 from gym3lite._engine import wire
-from gym3lite._engine.process import ring
+from gym3lite._engine.process.control import ControlBlock
+from gym3lite._engine.process.posix import yield_core
 from gym3lite._engine.shard import WHOLE, Shard
 
-# A fast step is a count with the request code in its low bits.
-STRIDE = 4
-# Cells of a report: the fast step that is done, the length of its infos or RECALL_IT, and the
-# nanoseconds that it took.
-DONE, LENGTH, BUSY = 0, 1, 2
-RECALL_IT = -1
-_TEXT = 24
-_HOMING_PERIOD = 8 * STRIDE
-_QUICK_POLLS = range(24)  # before the ordinary poll, which also looks for requests
+# A step's number is a count, with the request code in the bits below this.
+COUNT_UNIT = 4
+# The cells of a report.
+NUMBER, INFOS_LENGTH, NANOSECONDS = 0, 1, 2
+NEEDS_RECALL = -1  # in place of a length
+
+_CORE_CHECK_PERIOD = 8 * COUNT_UNIT
+_QUICK_POLLS = range(24)  # before the ordinary poll, which also looks for messages
 
 
-class Report:
-    def __init__(self, control: Any, index: int) -> None:
-        start = index * ring.BLOCK + ring.REPORT
-        with memoryview(control) as whole:
-            self.cells = whole[start : start + _TEXT].cast("q")
-            self.text = whole[start + _TEXT : (index + 1) * ring.BLOCK]
-
-    def release(self) -> None:
-        self.cells.release()
-        self.text.release()
-
-
-def follow(
-    shard: Shard, step_cell: memoryview, report: Report, go_home: Callable[[], None]
+def serve(
+    shard: Shard, step_cell: memoryview, block: ControlBlock, move_to_core: Callable[[], None]
 ) -> tuple[int, tuple[int, bytes]]:
-    """In a worker: take fast steps while they come at once. Return the last, and its outcome."""
-    cells, status, give_way = report.cells, shard.status, os.sched_yield
+    """Step for as long as the next number comes at once. Return the last, and its RECALL reply."""
+    report, report_infos, status = block.report, block.report_infos, shard.status
     while True:
-        step = step_cell[0]
-        if step % _HOMING_PERIOD < STRIDE:
-            go_home()
+        number = step_cell[0]
+        if number % _CORE_CHECK_PERIOD < COUNT_UNIT:
+            move_to_core()
         started = monotonic_ns()
         try:
             shard.step(WHOLE)
-            infos = wire.update(shard, WHOLE, wire.WITH_INFOS) if step & wire.WITH_INFOS else b""
+            infos = wire.update(shard, WHOLE, wire.WITH_INFOS) if number & wire.WITH_INFOS else b""
         except BaseException as error:
-            outcome = wire.failed(shard, error)
-            cells[LENGTH], cells[DONE] = RECALL_IT, step
-            return step, outcome
-        status[0], cells[BUSY] = WHOLE, monotonic_ns() - started
+            reply = wire.failed(shard, error)
+            report[INFOS_LENGTH], report[NUMBER] = NEEDS_RECALL, number
+            return number, reply
+        status[0], report[NANOSECONDS] = WHOLE, monotonic_ns() - started
         if not infos:
-            cells[LENGTH] = 0
-        elif len(infos) <= len(report.text):
-            report.text[: len(infos)], cells[LENGTH] = infos, len(infos)
+            report[INFOS_LENGTH] = 0
+        elif len(infos) <= len(report_infos):
+            report_infos[: len(infos)], report[INFOS_LENGTH] = infos, len(infos)
         else:
-            cells[LENGTH] = RECALL_IT
-        cells[DONE] = step
+            report[INFOS_LENGTH] = NEEDS_RECALL
+        report[NUMBER] = number
         for _ in _QUICK_POLLS:
-            give_way()
-            if step_cell[0] != step:
+            yield_core()
+            if step_cell[0] != number:
                 break
         else:
-            return step, (wire.DONE, infos)
-
-
-def open_step_cell(control: Any) -> memoryview:
-    """The cell that all workers watch. It follows their blocks."""
-    with memoryview(control) as whole:
-        return whole[-8:].cast("q")
+            return number, (wire.DONE, infos)

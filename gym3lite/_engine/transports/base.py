@@ -97,7 +97,7 @@ class Transport:
     def begin_close(self) -> None:
         self.failure = RuntimeError("the env is closed")
 
-    def close(self, hurry: bool = False) -> None:
+    def close(self, *, hurry: bool = False) -> None:
         raise NotImplementedError
 
     def check(self) -> None:

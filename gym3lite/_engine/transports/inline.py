@@ -48,7 +48,7 @@ class InlineTransport(Transport):
     def wait(self, enough: Callable[[], bool] | None = None) -> None:
         self.check()
 
-    def close(self, hurry: bool = False) -> None:
+    def close(self, *, hurry: bool = False) -> None:
         with self.lock:
             self.begin_close()
             self.shard.close()

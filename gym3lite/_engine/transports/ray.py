@@ -4,7 +4,7 @@ import contextlib
 import time
 from typing import Any
 
-from gym3lite._engine import system, wire
+from gym3lite._engine import protocol, wire
 from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.shard import STARTING, WHOLE, Shard
 from gym3lite._engine.transports.base import Request
@@ -167,11 +167,11 @@ class RayTransport(RemoteTransport[RayLink]):
         super().begin_close()
         with self.lock:
             if self._deadline is None and self._ray.is_initialized():
-                self._deadline = time.monotonic() + system.TERMINATE_AFTER
+                self._deadline = time.monotonic() + protocol.TERMINATE_AFTER
                 for link in self.links:
                     link.ask_to_close()
 
-    def close(self, hurry: bool = False) -> None:
+    def close(self, *, hurry: bool = False) -> None:
         self.begin_close()
         with self.lock:
             links, self.links = self.links, []

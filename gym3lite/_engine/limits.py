@@ -1,0 +1,80 @@
+"""How many cores and how much memory this process may use, and refusing what exceeds that."""
+
+import contextlib
+import errno
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from gym3lite._engine.process import posix
+
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """The cores that affinity and the cgroup's quota leave us."""
+    quotas = [*_cgroup_numbers("", "cpu.max")]
+    quotas += _cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    allowed = len(posix.allowed_cores())
+    return min([allowed, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def check_memory(needed: float, purpose: str) -> None:
+    quotas = [*_cgroup_numbers("", "memory.max")]
+    quotas += _cgroup_numbers("memory", "memory.limit_in_bytes")
+    limit = min([posix.physical_memory(), *(quota for (quota,) in quotas)])
+    if needed > limit:
+        raise MemoryError(
+            f"{purpose} would need about {needed / 2**30:,.1f} GiB of memory, "
+            f"but the limit here is {limit / 2**30:,.1f} GiB"
+        )
+
+
+def check_descriptors(needed: int, purpose: str) -> None:
+    used, limit = posix.descriptor_use()
+    if needed > limit - used:
+        raise OSError(
+            errno.EMFILE,
+            f"{purpose} would need {needed} file descriptors, but only {limit - used} of the "
+            f"limit of {limit} are free: use fewer workers, or raise `ulimit -n`",
+        )
+
+
+class MemoryGauge:
+    """Refuses early when the memory that the first envs took would not do for all `total`."""
+
+    _FROM, _TO = 32, 128  # the first few also pay for imports and caches
+
+    def __init__(self, total: int, built_here: int) -> None:
+        self._total, self._count, self._before = total, 0, 0
+        self._enabled = built_here >= self._TO
+
+    def count_env(self) -> None:
+        self._count += self._enabled
+        if self._count == self._FROM:
+            self._before = _resident_bytes()
+        elif self._count == self._TO:
+            each = (_resident_bytes() - self._before) / (self._TO - self._FROM)
+            check_memory(each * self._total, f"{self._total} envs")
+
+
+def _resident_bytes() -> int:
+    import psutil  # most workers never need it, and start sooner without it
+
+    return psutil.Process().memory_info().rss
+
+
+def _cgroup_numbers(controller: str, *names: str) -> Iterator[list[int]]:
+    """The limits in these files, for our cgroup and each one above it."""
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            if controller not in controllers.split(","):
+                continue
+            for group in (Path(own), *Path(own).parents):
+                folder = _CGROUP_ROOT / controller / str(group).lstrip("/")
+                with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                    words = " ".join((folder / name).read_text() for name in names).split()
+                    if min(map(int, words)) > 0:
+                        yield list(map(int, words))

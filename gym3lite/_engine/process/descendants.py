@@ -1,0 +1,37 @@
+"""Find and end what a worker started, even if that has left the worker's process group."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+
+def find(pids: Collection[int]) -> "dict[int, list[Process]]":
+    """The processes below each of these, which are this process or below it."""
+    import psutil  # most workers never need it, and start sooner without it
+
+    if not pids:
+        return {}
+    children = defaultdict(list)
+    with contextlib.suppress(psutil.Error, OSError):
+        # One search serves all of them, because each search reads every process of the machine.
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                children[process.ppid()].append(process)
+
+    def below(pid: int) -> "list[Process]":
+        return [one for child in children[pid] for one in (child, *below(child.pid))]
+
+    return {pid: below(pid) for pid in pids}
+
+
+def kill(processes: "Iterable[Process]") -> None:
+    """Kill in the order that `find` gave: a shell that outlives its child reports the kill."""
+    import psutil
+
+    for process in processes:
+        with contextlib.suppress(psutil.Error):  # it has ended, or its id has gone to a stranger
+            process.kill()

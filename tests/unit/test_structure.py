@@ -1,0 +1,33 @@
+"""Rules of the layout that the linters cannot state."""
+
+import ast
+from pathlib import Path
+
+import gym3lite
+
+PACKAGE = Path(gym3lite.__file__).parent
+MODULES = {
+    path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
+    for path in PACKAGE.rglob("*.py")
+}
+
+POSIX_MODULES = set("ctypes faulthandler fcntl resource select signal subprocess".split())
+PORTABLE_OS_NAMES = set("PathLike environ fspath getcwd getpid link listdir".split())
+
+
+def uses_posix(node):
+    if isinstance(node, ast.Import):
+        return any(alias.name in POSIX_MODULES for alias in node.names)
+    if isinstance(node, ast.ImportFrom):
+        return node.module in POSIX_MODULES | {"os"}
+    is_of_os = isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "os"
+    return is_of_os and node.attr not in PORTABLE_OS_NAMES
+
+
+def test_only_the_platform_file_makes_posix_calls():
+    users = [name for name, tree in MODULES.items() if any(map(uses_posix, ast.walk(tree)))]
+    assert users == ["_engine/process/posix.py"]
+
+
+def test_the_root_holds_no_private_module():
+    assert [path.name for path in PACKAGE.glob("_[!_]*.py")] == []
