@@ -1,6 +1,8 @@
 """Give gymnasium, old gym and dm_env envs the one shape that the engine steps."""
 
+import contextlib
 import inspect
+from pathlib import Path
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -11,7 +13,7 @@ from gym3lite import _snapshots
 from gym3lite._engine.slots import Info
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
-from gym3lite._build.layers import find_attribute
+from gym3lite._build.layers import find_attribute, layers_of
 from gym3lite._spaces.conversion import space_to_type, spec_to_type
 from gym3lite.types import DictType, TupleType, ValType
 
@@ -171,7 +173,15 @@ class DmEnvAdapter(SingleEnvAdapter):
         return self.env.physics.render(camera_id=0 if self.env.physics.model.ncam else -1)
 
 
+def _prepare_vizdoom(env: object) -> None:
+    """Each game makes this folder at its first reset, and crashes if another has just made it."""
+    if any(kind.__name__ == "VizdoomEnv" for kind in type(layers_of(env)[-1]).__mro__):
+        with contextlib.suppress(OSError):
+            Path("_vizdoom").mkdir(exist_ok=True)
+
+
 def adapt(env: Any, render_mode: str | None) -> SingleEnvAdapter:
+    _prepare_vizdoom(env)
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError(f"{env} is already a batch: adapt it with FromGymVectorEnv")
     if isinstance(env, gymnasium.Env) and inspect.signature(env.unwrapped.reset).parameters:

@@ -1,6 +1,7 @@
 """Real simulators give the same trajectories through us as through gymnasium."""
 
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -155,3 +156,16 @@ def test_dm_control_equals_native_and_a_time_limit_is_truncation():
             step = native.reset()
         assert_same(row(ob, 0), dict(step.observation))
     assert sum(first[0] for _, _, first, _ in shown) == 2
+
+
+@needs("vizdoom")
+def test_vizdoom_games_do_not_race_to_make_their_folder():
+    """The loser of that race crashes, in about one first run of three."""
+
+    class Watching(gymnasium.Wrapper):
+        def reset(self, **kwargs):
+            found = Path("_vizdoom").is_dir()
+            return super().reset(**kwargs)[0], {"found": found}
+
+    with gym3lite.vectorize_gym(1, lambda: Watching(gymnasium.make(**DOOM))) as env:
+        assert env.get_info() == [{"found": True}]
