@@ -1,5 +1,6 @@
 """Start-up time and memory, and how speed holds up with many envs."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -23,7 +24,7 @@ print(flush=True)
 
 
 def workers_of(env):
-    workers = [psutil.Process(link.process.pid) for link in env._transport.links]
+    workers = map(psutil.Process, set(env.call_on_envs([lambda _: os.getpid()] * env.num)))
     return [one for worker in workers for one in (worker, *worker.children())]
 
 

@@ -40,7 +40,7 @@ def first_ready(pool, think=lambda: None):
     def contestant(seconds):
         run(0.3 * seconds)  # uses up the steps that finished while others had their turn
         rate = run(seconds)
-        pool._transport.wait()  # and leaves the cores to the next contestant
+        pool._batch.wait()  # and leaves the cores to the next contestant
         return rate
 
     return contestant

@@ -102,7 +102,7 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
         running = [reset for reset in self._resets if reset and not reset.cancel()]
         for env in self.envs:
             if isinstance(env, ToGymEnv):
-                env.env._begin_close()
+                env.env.begin_close()
         wait(running, _PATIENCE)
         with ExitStack() as closing:
             if self._background:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,12 +12,15 @@ from gym3lite import types_np
 from gym3lite._spaces.joining import join_types
 from gym3lite._spaces.padding import Padded, real_entries
 from gym3lite._spaces.values import Tree
-from gym3lite._util import arguments
+from gym3lite._util import arguments, rollback
+from gym3lite._util.aliases import Array, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
-from gym3lite.errors import SubprocError
+from gym3lite.errors import NotSupportedError, SubprocError
 
 __all__ = ["ConcatEnv"]
+
+_T = TypeVar("_T")
 
 
 class ConcatEnv(Env):
@@ -30,43 +33,45 @@ class ConcatEnv(Env):
     def __init__(self, envs: Sequence[Env], *, pad: bool = False) -> None:
         self.envs = list(envs)
         _check_members(self.envs)
-        labelled = {f"member {index}": env for index, env in enumerate(self.envs)}
-        ob_space = join_types({key: env.ob_space for key, env in labelled.items()}, "ob", pad)
-        ac_space = join_types({key: env.ac_space for key, env in labelled.items()}, "ac", pad)
+        named = {f"member {index}": env for index, env in enumerate(self.envs)}
+        ob_space = join_types({name: env.ob_space for name, env in named.items()}, "ob", pad=pad)
+        ac_space = join_types({name: env.ac_space for name, env in named.items()}, "ac", pad=pad)
         edges = [0, *accumulate(env.num for env in self.envs)]
         super().__init__(ob_space, ac_space, edges[-1])
         self._spans = [slice(*pair) for pair in pairwise(edges)]
         self._members = [Padded(env, ob_space, ac_space) if pad else env for env in self.envs]
         self._ob, self._ac = Tree(ob_space, "ob"), Tree(ac_space, "ac")
-        self._out_of_step: str | None = None
+        self._out_of_step: str | None = None  # why some members have moved and others not
         self._closed = False
 
     @cached_property
     def ob_mask(self) -> Any:
         """Bools shaped like an observation batch: true for real entries, false for padding."""
-        masks = [real_entries(env.ob_space, self.ob_space, env.num, False) for env in self.envs]
-        return types_np.concat(masks)
+        return types_np.concat(
+            [real_entries(env.ob_space, self.ob_space, env.num, choices=False) for env in self.envs]
+        )
 
     @cached_property
     def ac_mask(self) -> Any:
         """Like `ob_mask`, for actions. A discrete leaf has one more axis: a bool per choice."""
-        masks = [real_entries(env.ac_space, self.ac_space, env.num, True) for env in self.envs]
-        return types_np.concat(masks)
+        return types_np.concat(
+            [real_entries(env.ac_space, self.ac_space, env.num, choices=True) for env in self.envs]
+        )
 
-    def observe(self) -> tuple[Any, Any, Any]:
+    def observe(self) -> Observed:
         rews, obs, firsts = zip(*self._each(self._observe_member), strict=True)
         self._check_in_step()
         ob = self._ob.unflatten([np.concatenate(parts) for parts in zip(*obs, strict=True)])
         return np.concatenate(rews, dtype=np.float32), ob, np.concatenate(firsts, dtype=bool)
 
-    def _observe_member(self, env: Env, rows: slice) -> tuple[Any, Any, Any]:
+    def _observe_member(self, env: Env, rows: slice) -> tuple[Array, list[Array], Array]:
         rew, ob, first = env.observe()
         try:
             return rew, self._ob.observations(ob, env.num), np.asarray(first, bool)
         except ValueError as error:
             raise ValueError(f"member {self._spans.index(rows)}: {error}") from None
 
-    def get_info(self) -> list[dict[str, Any]]:
+    def get_info(self) -> list[Info]:
         infos = self._join(lambda env, rows: env.get_info())
         self._check_in_step()
         return infos
@@ -83,75 +88,94 @@ class ConcatEnv(Env):
                 raise
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
-        calls = iter(arguments.split_call(args, kwargs, self._spans))
+        calls = iter(arguments.split_call(arguments.MethodArguments(args, kwargs), self._spans))
 
-        results: list[Any] = []
-        errors: list[Exception] = []
+        def call(env: Env, rows: slice) -> list[object]:
+            own = next(calls)
+            results = env.callmethod(method, *own.args, **own.kwargs)
+            return arguments.method_results(results, env.num, method)
 
-        def call(env: Env, rows: slice) -> None:
-            own_args, own_kwargs = next(calls)
-            try:
-                returned = env.callmethod(method, *own_args, **own_kwargs)
-                results.extend(arguments.method_results(returned, env.num, method))
-            except Exception as error:  # the other members still get the call
-                errors.append(
-                    error._shifted(rows.start) if isinstance(error, SubprocError) else error
+        return self._join_despite_errors(call)
+
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
+        functions = arguments.one_per_row(functions, self.num, "functions")
+        return self._join_despite_errors(lambda env, rows: env.call_on_envs(functions[rows]))
+
+    @property
+    def can_reset(self) -> bool:
+        return all(env.can_reset for env in self.envs)
+
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
+        given = arguments.reset_arguments(seed, options, mask, self.num)
+        for index, (env, rows) in enumerate(zip(self.envs, self._spans, strict=True)):
+            if not env.can_reset and given.concerns(rows):
+                raise NotSupportedError(f"member {index}: {env} does not implement reset()")
+
+        def reset_member(env: Env, rows: slice) -> None:
+            if any(given.mask[rows]):
+                env.reset(
+                    seed=given.seeds[rows], options=given.options[rows], mask=given.mask[rows]
                 )
 
-        self._each(call)
-        if errors:
-            raise errors[0]
-        return results
-
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
-        seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
-
-        def reset_member(mask: list[bool], env: Env, rows: slice) -> None:
-            if any(chosen[rows]) or not any(chosen):
-                env.reset(seed=seeds[rows], options=row_options[rows], mask=mask[rows])
-
-        self._each(partial(reset_member, [False] * self.num))  # refuse before any row moves
-        self._each(partial(reset_member, chosen))
-        if all(chosen):
+        self._each(reset_member)
+        if all(given.mask):
             self._out_of_step = None
+
+    @property
+    def can_defer_resets(self) -> bool:
+        return all(env.can_defer_resets for env in self.envs)
+
+    def defer_resets(self, *, enabled: bool = True) -> None:
+        for index, env in enumerate(self.envs):
+            if enabled and not env.can_defer_resets:
+                raise NotSupportedError(f"member {index}: {env} cannot defer its resets")
+        self._each(lambda env, rows: env.defer_resets(enabled=enabled))
+        super().defer_resets(enabled=enabled)
 
     def get_state(self) -> list[bytes]:
         return self._join(lambda env, rows: env.get_state())
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        states = arguments.row_states(states, self.num)
-        before = iter(self._each(_state_unless_lost))
-        with HeldInterrupts(), ExitStack() as undo:
+        checked = arguments.row_states(states, self.num)
 
-            def restore(env: Env, rows: slice) -> None:
-                try:
-                    env.set_state(states[rows])
-                except ValueError as error:
-                    raise ValueError(f"member {self._spans.index(rows)}: {error}") from error
-                own = next(before)
-                undo.callback(partial(env.set_state, own) if own else self._lose_step)
+        def part(env: Env, rows: slice) -> rollback.Part:
+            restore = partial(self._restore_member, env, rows)
+            return rollback.Part(
+                restore,
+                checked[rows],
+                rollback.states_unless_lost(env.get_state),
+                all_or_nothing=True,
+            )
 
-            self._each(restore)
-            undo.pop_all()
+        rollback.set_states(self._each(part), self._lose_step)
         self._out_of_step = None
+
+    def _restore_member(self, env: Env, rows: slice, states: list[bytes]) -> None:
+        try:
+            env.set_state(states)
+        except ValueError as error:
+            raise ValueError(f"member {self._spans.index(rows)}: {error}") from error
+        except SubprocError as error:
+            raise _shifted(error, rows) from None
+
+    def begin_close(self) -> None:
+        for env in self.envs:
+            env.begin_close()
 
     def close(self) -> None:
         if not self._closed:
-            self._begin_close()
+            self.begin_close()
             self._closed = True
             with ExitStack() as closing:  # reaches every member even if one raises
                 for env in reversed(self.envs):
                     closing.callback(env.close)
 
-    def _begin_close(self) -> None:
-        for env in self.envs:
-            env._begin_close()
+    def __repr__(self) -> str:
+        shown = [*map(repr, self.envs[:3]), *["..."] * (len(self.envs) > 3)]
+        return f"{type(self).__name__}([{', '.join(shown)}], num={self.num})"
 
-    def _set_autoreset(self, enabled: bool) -> None:
-        self._each(lambda env, rows: env._set_autoreset(True))  # refuse before any member changes
-        self._each(lambda env, rows: env._set_autoreset(enabled))
-
-    def _each(self, call: Callable[[Env, slice], Any]) -> list[Any]:
+    def _each(self, call: Callable[[Env, slice], _T]) -> list[_T]:
+        """The result of `call(member, its rows)` for each member."""
         if self._closed:
             raise RuntimeError("the env is closed")
         results = []
@@ -159,13 +183,29 @@ class ConcatEnv(Env):
             try:
                 results.append(call(env, rows))
             except SubprocError as error:
-                raise error._shifted(rows.start) from None
+                raise _shifted(error, rows) from None
         return results
 
-    def _join(self, call: Callable[[Env, slice], Any]) -> list[Any]:
+    def _join(self, call: Callable[[Env, slice], list[_T]]) -> list[_T]:
         return [item for items in self._each(call) for item in items]
 
-    def _lose_step(self) -> None:
+    def _join_despite_errors(self, call: Callable[[Env, slice], list[_T]]) -> list[_T]:
+        """Every member gets the call, and only then is the first error raised."""
+        errors: list[Exception] = []
+
+        def attempt(env: Env, rows: slice) -> list[_T]:
+            try:
+                return call(env, rows)
+            except Exception as error:
+                errors.append(_shifted(error, rows) if isinstance(error, SubprocError) else error)
+                return []
+
+        results = self._join(attempt)
+        if errors:
+            raise errors[0]
+        return results
+
+    def _lose_step(self, error: BaseException) -> None:
         self._out_of_step = "set_state() was refused partway"
 
     def _check_in_step(self) -> None:
@@ -173,11 +213,10 @@ class ConcatEnv(Env):
             raise RuntimeError(f"an earlier {self._out_of_step}: reset() all rows")
 
 
-def _state_unless_lost(env: Env, rows: slice) -> list[bytes] | None:
-    try:
-        return env.get_state()
-    except SubprocError:  # a row that was just restarted has none
-        return None
+def _shifted(error: SubprocError, rows: slice) -> SubprocError:
+    """A member's error, with its rows counted as the whole batch does."""
+    indices = [rows.start + index for index in error.env_indices]
+    return type(error)(error.args[0], indices, error.exitcode, error.remote_traceback)
 
 
 def _check_members(envs: list[Env]) -> None:

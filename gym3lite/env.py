@@ -1,8 +1,9 @@
 """The interface that every batch of environments offers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.closing import Closing
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
@@ -11,18 +12,34 @@ __all__ = ["Env"]
 
 
 class Env(Closing):
-    """A batch of `num` environments that reset themselves.
+    """A batch of `num` environments, called rows, that step together and reset themselves.
 
-    Subclasses implement `observe` and `act`. `ob_space` and `ac_space` describe one row; batched
-    values have `num` in front of each leaf's shape.
+    `ob_space` and `ac_space` describe one row. Observations and actions have `num` in front.
+    This is one row whose episodes take two steps, and observe 0, 1 and finally 2:
+
+        call      rew   ob   first   info
+                  0     0    True
+        act(a)    r1    1    False
+        act(a)    r2    0    True    terminated, truncated, final_ob=2, reset_info
+
+    gymnasium's next-step mode needs the last step and the reset apart. After `defer_resets()`:
+
+        act(a)    r1    1    False
+        act(a)    r2    2    False   terminated, truncated, final_ob=2
+        act(_)    0     0    True    the reset's info; the action is ignored
+
+    Either way, `first` is true once per episode. A subclass implements `observe` and `act`, and
+    the rest is optional. docs/writing-envs.md has examples.
     """
+
+    _resets_deferred = False
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
         self.ob_space = ob_space
         self.ac_space = ac_space
         self.num = num
 
-    def observe(self) -> tuple[Any, Any, Any]:
+    def observe(self) -> Observed:
         """Return `(rew, ob, first)` for the latest step. Calling it again changes nothing.
 
         `rew` is float32 and `first` is bool, both of shape `(num,)`. Where `first` is true, `ob`
@@ -34,11 +51,11 @@ class Env(Closing):
         """Apply one action per row. It need not wait; calls in a row are all applied, in order."""
         raise NotImplementedError
 
-    def get_info(self) -> list[dict[str, Any]]:
+    def get_info(self) -> list[Info]:
         """Return one dict per row for the latest step.
 
         A row whose episode just ended has the last step's info plus `terminated`, `truncated`,
-        `final_ob` and `reset_info`.
+        `final_ob` and, if it has been reset, `reset_info`.
         """
         return [{} for _ in range(self.num)]
 
@@ -46,12 +63,37 @@ class Env(Closing):
         """Call a method of the underlying envs. Each argument and the result is a list of `num`."""
         return getattr(self, method)(*args, **kwargs)
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
+        """Call `functions[i]` on the env behind row `i`, wherever that runs. None skips a row."""
+        return [function(self) if function else None for function in functions]
+
+    @property
+    def can_reset(self) -> bool:
+        """Whether `reset` is implemented."""
+        return type(self).reset is not Env.reset
+
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         """Optional. Restart the rows where `mask` is true (default all), and no others.
 
         An int `seed` gives row `i` the seed `seed + i`. `seed` and `options` may be lists of `num`.
         """
         raise NotSupportedError(f"{type(self).__name__} does not implement reset()")
+
+    @property
+    def can_defer_resets(self) -> bool:
+        """Set this to True in a subclass whose `act` honours `resets_deferred`."""
+        return False
+
+    @property
+    def resets_deferred(self) -> bool:
+        """Whether a row whose episode ends waits for the next `act` or `reset` to start another."""
+        return self._resets_deferred
+
+    def defer_resets(self, *, enabled: bool = True) -> None:
+        """Set `resets_deferred`. The adapters to gymnasium call this."""
+        if enabled and not self.can_defer_resets:
+            raise NotSupportedError(f"{self} cannot defer its resets")
+        self._resets_deferred = enabled
 
     def get_state(self) -> list[bytes]:
         """Optional. Return an exact snapshot of each row."""
@@ -61,16 +103,12 @@ class Env(Closing):
         """Optional. Restore one snapshot into each row."""
         raise NotSupportedError(f"{type(self).__name__} does not implement set_state()")
 
+    def begin_close(self) -> None:
+        """Optional. Start to close without waiting, so that several envs share one time limit."""
+
     def close(self) -> None:
         """Close every underlying env. Calling it again changes nothing."""
 
-    def _apply(self, functions: Sequence[Callable[[Any], Any] | None]) -> list[Any]:
-        """Run a function on the object behind each row. Adapters reach this by `callmethod`."""
-        return [function(self) if function else None for function in functions]
-
-    def _set_autoreset(self, enabled: bool) -> None:
-        """When disabled, an ended row keeps its final observation, and its next `act` resets it."""
-        raise NotSupportedError(f"{type(self).__name__} cannot put off its resets")
-
-    def _begin_close(self) -> None:
-        """Start closing without waiting, so that several envs can share one time limit."""
+    def __repr__(self) -> str:
+        spaces = f"ob_space={self.ob_space}, ac_space={self.ac_space}"
+        return f"{type(self).__name__}(num={self.num}, {spaces})"

@@ -41,11 +41,6 @@ class SubprocError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.args[0], self.env_indices, self.exitcode, self.remote_traceback)
 
-    def _shifted(self, offset: int) -> "SubprocError":
-        """The same error, as seen from a batch in which these rows start at `offset`."""
-        rows = [row + offset for row in self.env_indices]
-        return type(self)(self.args[0], rows, self.exitcode, self.remote_traceback)
-
 
 class SubprocTimeoutError(SubprocError, TimeoutError):
     """An env took longer than `timeout` over one call."""

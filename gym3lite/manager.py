@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gym3lite._build.launch import Placement, close_with, launch
+from gym3lite._engine.batch import PoolBatch
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
 from gym3lite._util.closing import Closing
 from gym3lite._util.interrupts import HeldInterrupts
-from gym3lite.pool import EnvPool
 
 __all__ = ["EnvManager", "Timestep"]
 
@@ -36,18 +37,22 @@ class EnvManager(Closing):
         *,
         episode_num: int | None = None,
         seed: Any = None,
-        **pool_options: Any,
+        use_subproc: bool = True,
+        render_mode: str | None = None,
+        **options: Any,
     ) -> None:
         self.num = arguments.whole_number(num, "num")
         endless = episode_num is None or episode_num == math.inf
         self._budget = math.inf if endless else arguments.whole_number(episode_num, "episode_num")
         self._used = False
         self.seed(seed)
-        self._pool = EnvPool(
-            num, env_fn, env_kwargs, batch_size=num, seed=self._seeds, **pool_options
+        placement = Placement(use_subproc, **options)
+        self._batch = launch(
+            PoolBatch, num, env_fn, env_kwargs, placement, seed=self._seeds, render_mode=render_mode
         )
-        self.ob_space, self.ac_space = self._pool.ob_space, self._pool.ac_space
-        self._ob, self._ac = Tree(self.ob_space, "ob"), Tree(self.ac_space, "action")
+        close_with(self, self._batch)
+        self._ob, self._ac = self._batch.ob, Tree(self._batch.ac.type, "action")
+        self.ob_space, self.ac_space = self._ob.type, self._ac.type
         self._begin()
 
     @property
@@ -75,7 +80,9 @@ class EnvManager(Closing):
         batch = self._ac.unflatten(self._ac.stack(list(actions.values())))
         with HeldInterrupts():
             self._used = True
-            self._pool.send(batch, list(actions))
+            self._batch.send(
+                batch, [arguments.whole_number(one, "an env id", 0) for one in actions]
+            )
             self._stepping = bool(actions)
         steps = self._collect()
         return {int(env_id): steps[env_id] for env_id in actions}
@@ -93,15 +100,15 @@ class EnvManager(Closing):
         with HeldInterrupts():
             # The constructor's seeds would be lost by resetting envs that have not been used.
             if self._used or any(seed is not None for seed in self._seeds):
-                self._pool.reset(seed=self._seeds)
+                self._batch.reset(arguments.reset_arguments(self._seeds, None, None, self.num))
                 self._begin()
             self._used = True
 
     def close(self) -> None:
-        self._pool.close()
+        self._batch.close()
 
     def _begin(self) -> None:
-        ids, _, ob, _ = self._pool.recv()
+        ids, _, ob, _ = self._batch.receive(self.num)
         leaves = self._ob.flatten(ob)
         self._obs = {int(ids[index]): self._ob.take(leaves, index) for index in ids.argsort()}
         self._returns, self._episodes = [0.0] * self.num, [0] * self.num
@@ -110,12 +117,12 @@ class EnvManager(Closing):
 
     def _collect(self) -> dict[int, Timestep]:
         """Take in the step that is under way, even one whose call was interrupted."""
-        self._pool._transport.wait()
+        self._batch.wait()
         steps: dict[int, Timestep] = {}
         if not self._stepping:
             return steps
         with HeldInterrupts():
-            ids, rew, ob, first = self._pool.recv()
+            ids, rew, ob, first = self._batch.receive(self.num)
             self._stepping = False
             leaves = self._ob.flatten(ob)
             for index, env_id in enumerate(ids.tolist()):
@@ -129,7 +136,9 @@ class EnvManager(Closing):
                     self._episodes[env_id] += 1
                 if self._episodes[env_id] >= self._budget:
                     del self._obs[env_id]
-        for (env_id, step), info in zip(steps.items(), self._pool.get_info(ids), strict=True):
+        for (env_id, step), info in zip(
+            steps.items(), self._batch.get_info(ids.tolist()), strict=True
+        ):
             # An Env that keeps no final observation ends on the one before.
             obs = info.get("final_ob", step.obs) if step.done else self._obs[env_id]
             steps[env_id] = step._replace(obs=obs, info={**info, **step.info})

@@ -1,25 +1,21 @@
 """Step many actions from saved states, for planners."""
 
-import math
-from collections import deque
+import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gym3lite._build.launch import Placement, close_with, launch
-from gym3lite._engine import simulation
-from gym3lite._engine.simulation import Job, Outcome
-from gym3lite._engine.transports.base import Request
+from gym3lite._engine.batch import Job, Outcome, SimulatorBatch
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments
 from gym3lite._util.background import Background
 from gym3lite._util.closing import Closing
 
 __all__ = ["BatchSimulator", "BatchStep", "Rollout"]
-
-_LARGEST_SHARE = 16  # jobs per request, which keeps messages of frames small enough to reuse memory
 
 
 class BatchStep(NamedTuple):
@@ -69,19 +65,15 @@ class BatchSimulator(Closing):
         self.num_workers = (use_subproc and num_workers) or placement.default_workers()
         placement.num_workers = self.num_workers
         self._batch = launch(
-            self.num_workers,
-            env_fn,
-            env_kwargs,
-            placement,
-            render_mode=render_mode,
-            rew_dtype="float64",
+            SimulatorBatch, self.num_workers, env_fn, env_kwargs, placement, render_mode=render_mode
         )
         close_with(self, self._batch)
-        self._transport = self._batch.transport
-        self._ob, self._ac = self._batch.layout.ob, self._batch.layout.ac
+        self._ob, self._ac = self._batch.ob, self._batch.ac
         self.ob_space, self.ac_space = self._ob.type, self._ac.type
+        self._state = b""
+        self._state_lock = threading.RLock()
         try:
-            self._batch.set_autoreset(False)
+            self._batch.defer_resets(enabled=True)
             self.reset()  # an env that cannot be saved is refused here
         except BaseException:
             self.close()
@@ -90,13 +82,10 @@ class BatchSimulator(Closing):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[bytes, Any]:
         """Begin an episode. Return its state, which becomes the current one, and observation."""
         (seed,), (options,), _ = arguments.reset_arguments(seed, options, None, 1)
-        with self._transport.lock:
-            self._transport.wait()
+        with self._changing_state():
             # Going on from the current state's generator keeps the result the same on any worker.
-            state = getattr(self, "_state", None)
-            request = self._batch.request(0, "reset()", simulation.begin, state, seed, options)
-            (outcome,) = self._batch.run([request])
-            self._state: bytes = outcome.state
+            outcome = self._batch.begin_episode(self._state, seed, options)
+            self._state = outcome.state
         return outcome.state, self._ob.take(outcome.ob, 0)
 
     def get_state(self) -> bytes:
@@ -104,8 +93,8 @@ class BatchSimulator(Closing):
 
     def set_state(self, state: bytes) -> None:
         """Make `state` the current one."""
-        with self._transport.lock:
-            self._play("set_state()", [Job(0, self._states([state], 1)[0], [], 1)])
+        with self._changing_state():
+            self._batch.play("set_state()", [Job(0, self._states([state], 1)[0], [], 1)])
             self._state = state
 
     def step(
@@ -113,7 +102,7 @@ class BatchSimulator(Closing):
     ) -> tuple[bytes, Any, float, bool, bool, dict[str, Any]]:
         """Take one action and make the result current. Return BatchStep's fields, unbatched."""
         actions = self._ac.unflatten(self._ac.stack([action]))
-        with self._transport.lock:
+        with self._changing_state():
             result = self.step_batch(actions, None if state is None else [state], n_repeat_action)
             self._state = result.states[0]
         ob = self._ob.take(self._ob.flatten(result.ob), 0)
@@ -143,19 +132,24 @@ class BatchSimulator(Closing):
         """Play each sequence, shaped (batch, time, ...), until it or its episode ends."""
         size, horizon = self._leading_shape(action_sequences, 2)
         jobs = self._jobs(self._ac.actions(action_sequences, size, horizon), states, 1, size)
-        return self._gather(self._play("rollout()", jobs), horizon)
+        return self._gather(self._batch.play("rollout()", jobs), horizon)
 
     def close(self) -> None:
         self._batch.close()
         if "_background" in vars(self):
             self._background.stop(patience=1.0)
 
+    def _changing_state(self) -> AbstractContextManager[object]:
+        """Makes threads take turns with the current state."""
+        self._batch.check()  # in a fork, nobody would ever release the lock
+        return self._state_lock
+
     @cached_property
     def _background(self) -> Background:
         return Background(1)
 
     def _step_batch(self, jobs: list[Job]) -> BatchStep:
-        states, ob, rew, _, *rest = self._gather(self._play("step_batch()", jobs), 1)
+        states, ob, rew, _, *rest = self._gather(self._batch.play("step_batch()", jobs), 1)
         return BatchStep(states, ob, rew[:, 0], *rest)
 
     def _leading_shape(self, actions: Any, axes: int) -> list[int]:
@@ -191,36 +185,6 @@ class BatchSimulator(Closing):
             )
             for index, state in enumerate(self._states(states, size))
         ]
-
-    def _play(self, call: str, jobs: list[Job]) -> list[Outcome]:
-        """Deal the jobs out in shrinking shares, two per worker at a time, so that none idles."""
-        transport, outcomes = self._transport, {}
-        running: list[deque[tuple[int, Request]]] = [deque() for _ in transport.spans]
-
-        def some_finished() -> bool:
-            return any(own and own[0][1].finished for own in running)
-
-        with transport.lock:
-            transport.wait()
-            start = 0
-            while start < len(jobs) or any(running):
-                for depth in 0, 1:
-                    for shard, own in enumerate(running):
-                        # The last jobs wait for whichever worker is free first.
-                        if len(own) == depth and start + depth * len(running) < len(jobs):
-                            share = math.ceil((len(jobs) - start) / (3 * len(running)))
-                            chunk = jobs[start : start + min(share, _LARGEST_SHARE)]
-                            request = self._batch.request(shard, call, simulation.simulate, chunk)
-                            request.env_calls = sum(job.env_calls for job in chunk)
-                            transport.submit([request])
-                            own.append((start, request))
-                            start += len(chunk)
-                transport.wait(some_finished)
-                for own in running:
-                    while own and own[0][1].finished:
-                        first, request = own.popleft()
-                        outcomes[first] = self._batch.result(request)
-        return [outcome for first in sorted(outcomes) for outcome in outcomes[first]]
 
     def _gather(self, outcomes: list[Outcome], horizon: int) -> Rollout:
         obs = [np.empty((len(outcomes), *leaf.shape), leaf.dtype) for leaf in self._ob.leaves]

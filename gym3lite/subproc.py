@@ -1,10 +1,13 @@
 """Run one env in a process of its own."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 from gym3lite._build.launch import Placement, close_with, launch
 from gym3lite._build.lockstep import LockstepEnv
+from gym3lite._engine.batch import LockstepBatch
+from gym3lite._util.arguments import MethodArguments
 
 __all__ = ["SubprocEnv"]
 
@@ -28,10 +31,15 @@ class SubprocEnv(LockstepEnv):
         max_restarts: int = 0,
     ) -> None:
         placement = Placement(timeout=timeout, max_restarts=max_restarts)
-        batch = launch(1, env_fn, env_kwargs, placement, any_size=True)
+        batch = launch(LockstepBatch, 1, env_fn, env_kwargs, placement, max_rows=None)
         close_with(self, batch)
-        super().__init__(batch, copy)
+        super().__init__(batch, copy=copy)
+        if max_restarts:
+            # The env seeds itself, so its first observation is all that new seeds can derive from.
+            arrays = batch.ob.flatten(batch.observe()[1])
+            content = b"".join(array.tobytes() for array in arrays if array.dtype != object)
+            batch.derive_restart_seeds_from([zlib.crc32(content)])
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Pass the arguments to the env's own `callmethod`, and return its result, both as is."""
-        return self._call_slots(method, [(args, kwargs)])[0]
+        return self._batch.callmethod(method, [MethodArguments(args, kwargs)])[0]

@@ -4,6 +4,7 @@ from typing import Any
 
 from gym3lite._build.launch import Placement, close_with, launch
 from gym3lite._build.lockstep import InProcessEnv, LockstepEnv
+from gym3lite._engine.batch import LockstepBatch
 from gym3lite.env import Env
 
 __all__ = ["FromDmEnv", "FromGymEnv", "vectorize_gym"]
@@ -39,8 +40,10 @@ def vectorize_gym(
     :param ray_options: passed to each Ray actor's `options()`, such as `num_cpus` or `resources`
     """
     placement = Placement(use_subproc, num_workers, timeout, max_restarts, backend, ray_options)
-    batch = launch(num, env_fn, env_kwargs, placement, seed=seed, render_mode=render_mode)
-    env = LockstepEnv(batch, copy) if use_subproc else InProcessEnv(batch, copy)
+    batch = launch(
+        LockstepBatch, num, env_fn, env_kwargs, placement, seed=seed, render_mode=render_mode
+    )
+    env = LockstepEnv(batch, copy=copy) if use_subproc else InProcessEnv(batch, copy=copy)
     close_with(env, batch)
     return env
 
@@ -49,7 +52,9 @@ class _FromBuiltEnv(LockstepEnv):
     def __init__(self, env: Any, render_mode: str | None, seed: Any) -> None:
         in_process = Placement(use_subproc=False)
         super().__init__(
-            launch(1, lambda: env, None, in_process, seed=seed, render_mode=render_mode)
+            launch(
+                LockstepBatch, 1, lambda: env, None, in_process, seed=seed, render_mode=render_mode
+            )
         )
         self.render_mode = render_mode
 

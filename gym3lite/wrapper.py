@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.kinds import is_overridden
 from gym3lite.env import Env
 from gym3lite.types import ValType
 
@@ -10,7 +12,10 @@ __all__ = ["Wrapper", "unwrap"]
 
 
 class Wrapper(Env):
-    """Forwards every call to `env`. The spaces default to those of `env`."""
+    """Forwards every call to `env`. The spaces default to those of `env`.
+
+    To change observations, subclass ObservationWrapper. To see every step, subclass StepWatcher.
+    """
 
     def __init__(
         self, env: Env, ob_space: ValType | None = None, ac_space: ValType | None = None
@@ -22,20 +27,42 @@ class Wrapper(Env):
         )
         self.env = env
 
-    def observe(self) -> tuple[Any, Any, Any]:
+    def observe(self) -> Observed:
         return self.env.observe()
 
     def act(self, ac: Any) -> None:
         self.env.act(ac)
 
-    def get_info(self) -> list[dict[str, Any]]:
+    def get_info(self) -> list[Info]:
         return self.env.get_info()
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return self.env.callmethod(method, *args, **kwargs)
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
+        if self.num != self.env.num:  # only the subclass knows which row is which
+            return super().call_on_envs(functions)
+        return self.env.call_on_envs(functions)
+
+    @property
+    def can_reset(self) -> bool:
+        """A `reset` from outside this library may well work without that of `env`."""
+        return self.env.can_reset or is_overridden(type(self).reset)
+
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self.env.reset(seed=seed, options=options, mask=mask)
+
+    @property
+    def can_defer_resets(self) -> bool:
+        return self.env.can_defer_resets
+
+    @property
+    def resets_deferred(self) -> bool:
+        return self.env.resets_deferred
+
+    def defer_resets(self, *, enabled: bool = True) -> None:
+        super().defer_resets(enabled=enabled)  # a subclass may refuse what `env` can do
+        self.env.defer_resets(enabled=enabled)
 
     def get_state(self) -> list[bytes]:
         return self.env.get_state()
@@ -43,15 +70,15 @@ class Wrapper(Env):
     def set_state(self, states: Sequence[bytes]) -> None:
         self.env.set_state(states)
 
+    def begin_close(self) -> None:
+        if type(self).close is Wrapper.close:  # another close() may still need the env
+            self.env.begin_close()
+
     def close(self) -> None:
         self.env.close()
 
-    def _set_autoreset(self, enabled: bool) -> None:
-        self.env._set_autoreset(enabled)
-
-    def _begin_close(self) -> None:
-        if type(self).close is Wrapper.close:  # another close() may still need the env
-            self.env._begin_close()
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.env!r})"
 
 
 def unwrap(env: Env) -> Env:

@@ -155,4 +155,4 @@ class Resources:
                 process.kill()
         assert not left
         grown = {name: count for name, count in self.held().items() if count > self._before[name]}
-        assert not grown
+        assert not grown, grown

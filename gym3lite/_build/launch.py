@@ -7,10 +7,12 @@ import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from gym3lite._util import arguments
 from gym3lite._engine import limits
+from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.transports.ray import RayTransport
 from gym3lite._engine.process.transport import ProcessTransport
@@ -18,6 +20,8 @@ from gym3lite._engine.transports.base import Transport
 from gym3lite._engine.transports.inline import InlineTransport
 from gym3lite._build.recipes import Factory, make_recipes
 from gym3lite.errors import SubprocError, SubprocTimeoutError
+
+_BatchT = TypeVar("_BatchT", bound=Batch)
 
 _logger = logging.getLogger("gym3lite")
 _LEAST_BYTES_PER_ENV = 2048
@@ -61,13 +65,13 @@ class Placement:
     def transport(self, num: int, workers: int) -> Transport:
         if not self.use_subproc:
             return InlineTransport(num)
-        spans = [range(*pair) for pair in pairwise(num * k // workers for k in range(workers + 1))]
         if self.backend == "ray":
-            return RayTransport(spans, self.timeout, self.ray_options)
-        return ProcessTransport(spans, self.timeout)
+            return RayTransport(RowMap(num, workers), self.timeout, self.ray_options)
+        return ProcessTransport(RowMap(num, workers), self.timeout)
 
 
 def launch(
+    kind: type[_BatchT],
     num: int,
     env_fn: Any,
     env_kwargs: Any,
@@ -75,34 +79,32 @@ def launch(
     *,
     seed: Any = None,
     render_mode: str | None = None,
-    **options: Any,
-) -> Batch:
-    """Build and start a batch. `options` go to Batch."""
+    max_rows: int | None = 1,
+) -> _BatchT:
+    """Build and start a batch of `num` envs, each of at most `max_rows` rows."""
     num = arguments.whole_number(num, "num")
     workers = placement.num_workers or min(num, placement.default_workers())
     arguments.whole_number(workers, "num_workers", most=num)
     limits.check_memory(num * _LEAST_BYTES_PER_ENV, f"{num} envs")
     seeds = arguments.row_seeds(seed, num)
-    recipes = make_recipes(num, env_fn, env_kwargs, render_mode, placement.use_subproc)
-    factory = Factory(render_mode, placement.use_subproc)
+    recipes = make_recipes(num, env_fn, env_kwargs, render_mode, remote=placement.use_subproc)
+    factory = Factory(render_mode, max_rows, remote=placement.use_subproc)
 
-    def start(transport: Transport, rows: slice = slice(None)) -> Batch:
-        return Batch(
-            transport, factory, recipes[rows], seeds[rows], placement.max_restarts, **options
-        )
+    def start(transport: Transport, envs: slice = slice(None)) -> _BatchT:
+        return kind(transport, Blueprint(factory, recipes[envs], seeds[envs], placement.max_restarts))
 
     transport = placement.transport(num, workers)
     try:
         return start(transport)
     except SubprocError as error:
-        if placement.num_workers or not _may_need_isolation(error, transport):
+        if placement.num_workers or not transport.may_need_isolation(error):
             raise
-        row = error.env_indices[0]
+        index = error.env_indices[0]
         try:  # one process tells a crowded env from a broken one, before we start `num` of them
-            start(placement.transport(1, 1), slice(row, row + 1)).close()
+            start(placement.transport(1, 1), slice(index, index + 1)).close()
         except SubprocError:
             raise error from None
-    _logger.info("env %d cannot share a process, so each env gets its own", row)
+    _logger.info("env %d cannot share a process, so each env gets its own", index)
     return start(placement.transport(num, num))
 
 
@@ -122,14 +124,7 @@ def _close_all() -> None:
     ours = [batch for batch, pid in list(_unclosed.items()) if pid == os.getpid()]
     with ExitStack() as closing:
         for batch in ours:
-            batch.transport.begin_close()  # all are asked before any is waited for
+            batch.begin_close()  # all are asked before any is waited for
             closing.callback(batch.close)
 
 
-def _may_need_isolation(error: SubprocError, transport: Transport) -> bool:
-    if not transport.remote or isinstance(error, SubprocTimeoutError) or not error.env_indices:
-        return False
-    if "MemoryError" in error.args[0] or "Too many open files" in error.args[0]:
-        return False
-    firsts = {span.start for span in transport.spans}
-    return len(error.env_indices) == 1 and error.env_indices[0] not in firsts

@@ -1,125 +1,77 @@
 """The Env over a batch whose rows all step together."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
+from gym3lite._engine.batch import LockstepBatch
 from gym3lite._util import arguments
-from gym3lite._engine.batch import Batch
-from gym3lite._engine.transports.base import StoppedError
+from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.interrupts import HeldInterrupts
-from gym3lite._spaces.values import write_rows
 from gym3lite.env import Env
-from gym3lite.errors import SubprocError
 
 
 class LockstepEnv(Env):
-    def __init__(self, batch: Batch, copy: bool = True) -> None:
-        super().__init__(batch.layout.ob.type, batch.layout.ac.type, batch.num)
-        self._batch, self._transport = batch, batch.transport
-        self._ob, self._ac = batch.layout.ob, batch.layout.ac
-        self._copy = copy
-        self._copies_plainly = copy and not any(leaf.opaque for leaf in self._ob.leaves)
+    """Checks the arguments of each call, and passes it on to the batch."""
 
-    def observe(self) -> tuple[Any, Any, Any]:
-        with self._transport.lock:
-            self._transport.wait()
-            buffers = self._batch.buffers
-            rew = buffers.rew.copy()
-            if self._copies_plainly and self._ob.is_leaf:
-                return rew, buffers.ob[0].copy(), buffers.first.copy()
-            if self._copy:
-                return rew, self._ob.take(buffers.ob, ...), buffers.first.copy()
-            ob = self._ob.unflatten([_read_only(array) for array in buffers.ob])
-            return _read_only(rew), ob, _read_only(buffers.first)
+    def __init__(self, batch: LockstepBatch, *, copy: bool = True) -> None:
+        super().__init__(batch.ob.type, batch.ac.type, batch.num)
+        self._batch, self._copy = batch, copy
+
+    def observe(self) -> Observed:
+        return self._batch.observe() if self._copy else self._batch.observe_views()
 
     def act(self, ac: Any) -> None:
-        with self._transport.lock:
-            self._transport.wait()
-            batch = self._batch
-            if self._ac.is_leaf:
-                batch.buffers.ac[0][...] = self._ac.leaves[0].convert_actions(ac, (self.num,))
-            else:
-                write_rows(batch.buffers.ac, ..., self._ac.actions(ac, self.num))
-            batch.step(batch.groups)
+        self._batch.act(ac)
 
-    def get_info(self) -> list[dict[str, Any]]:
-        with self._transport.lock:
-            self._transport.wait()
-            return self._batch.infos(self._batch.groups)
+    def get_info(self) -> list[Info]:
+        return self._batch.get_info()
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        rows = [slice(row, row + 1) for row in range(self.num)]
-        calls = arguments.split_call(args, kwargs, rows)
-        results = self._call_slots(method, calls)
-        return [arguments.method_results(result, 1, method)[0] for result in results]
+        spans = self._batch.slot_rows
+        per_slot = arguments.split_call(arguments.MethodArguments(args, kwargs), spans)
+        return [
+            result
+            for rows, results in zip(spans, self._batch.callmethod(method, per_slot), strict=True)
+            for result in arguments.method_results(results, rows.stop - rows.start, method)
+        ]
 
-    def _call_slots(self, method: str, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
-        if not isinstance(method, str):
-            raise TypeError(f"method must be a name, got {method!r}")
-        name = f"callmethod({method!r})"
-        return self._each(name, "callmethod", lambda rows: (method, *calls[rows.start]), True)
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
+        return self._batch.call_on_envs(arguments.one_per_row(functions, self.num, "functions"))
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
-        seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
-        with self._transport.lock:
-            if isinstance(self._transport.failure, StoppedError) and not any(chosen):
-                return  # ConcatEnv is asking whether we can reset
-            self._transport.recover(chosen)
-            self._transport.wait()
-            self._batch.reset(seeds, row_options, chosen)
+    @property
+    def can_reset(self) -> bool:
+        return self._batch.can_reset
+
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
+        self._batch.reset(arguments.reset_arguments(seed, options, mask, self.num))
+
+    @property
+    def can_defer_resets(self) -> bool:
+        return self._batch.can_defer_resets
+
+    def defer_resets(self, *, enabled: bool = True) -> None:
+        self._batch.defer_resets(enabled=enabled)
+        super().defer_resets(enabled=enabled)
 
     def get_state(self) -> list[bytes]:
-        parts = self._each("get_state()", "get_state", lambda rows: ())
-        return [state for states in parts for state in states]
+        return self._batch.get_state()
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        states = arguments.row_states(states, self.num)
-        with self._transport.lock:
-            self._each("set_state()", "check_state", lambda rows: (states[rows],))
-            before = None
-            with suppress(SubprocError):  # a row that was just restarted has no state to keep
-                before = self.get_state()
-            with HeldInterrupts():
-                try:
-                    self._each("set_state()", "set_state", lambda rows: (states[rows],), True)
-                except Exception as error:
-                    if before is None:
-                        self._transport.fail(error)
-                    self._each("set_state()", "set_state", lambda rows: (before[rows],), True)  # type: ignore[index]
-                    raise
+        self._batch.set_state(arguments.row_states(states, self.num))
+
+    def begin_close(self) -> None:
+        self._batch.begin_close()
 
     def close(self) -> None:
         self._batch.close()
 
-    def _begin_close(self) -> None:
-        self._transport.begin_close()
-
-    def _set_autoreset(self, enabled: bool) -> None:
-        with self._transport.lock:
-            self._transport.wait()
-            self._batch.set_autoreset(enabled)
-
-    def _each(
-        self, call: str, method: str, arguments: Any, changes_rows: bool = False
-    ) -> list[Any]:
-        with self._transport.lock:
-            self._transport.wait()
-            return self._batch.each(
-                call, method, arguments, self._batch.groups if changes_rows else ()
-            )
-
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a running batch cannot be pickled or copied: use get_state()")
 
 
 class InProcessEnv(LockstepEnv):
+    """A batch in the caller's process, where Ctrl-C could else land between two rows."""
+
     def act(self, ac: Any) -> None:
-        with HeldInterrupts():  # so that Ctrl-C does not land between two rows
-            super().act(ac)
-
-
-def _read_only(array: Any) -> Any:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+        with HeldInterrupts():
+            self._batch.act(ac)

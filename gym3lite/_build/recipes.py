@@ -21,7 +21,7 @@ Recipe = tuple[Callable[..., Any], dict[str, Any]]
 
 
 def make_recipes(
-    num: int, env_fn: Any, env_kwargs: Any, render_mode: str | None, remote: bool
+    num: int, env_fn: Any, env_kwargs: Any, render_mode: str | None, *, remote: bool
 ) -> list[Any]:
     """One recipe per env. Pickled apart, so that envs in one worker share no state through them."""
     made: dict[tuple[int, int], Any] = {}
@@ -37,10 +37,10 @@ def make_recipes(
 class Factory:
     """Builds envs from recipes, with what the caller's process has registered."""
 
-    def __init__(self, render_mode: str | None, remote: bool) -> None:
+    def __init__(self, render_mode: str | None, max_rows: int | None, *, remote: bool) -> None:
         if render_mode is not None and not isinstance(render_mode, str):
             raise TypeError(f"render_mode must be a string or None, got {render_mode!r}")
-        self._render_mode = render_mode
+        self._render_mode, self._max_rows = render_mode, max_rows
         self._snapshot_hooks = dict(_snapshots.hooks)
         self._specs = _pickled_each(gymnasium.registry) if remote else {}
         self._built: set[int] = set()
@@ -63,10 +63,12 @@ class Factory:
         if id(env) in self._built:
             raise ValueError("env_fn returned the same object twice: it must build a new env")
         self._built.add(id(env))
-        if isinstance(env, Env):
-            return env
         try:
-            return single_envs.adapt(env, self._render_mode)
+            if not isinstance(env, Env):
+                return single_envs.adapt(env, self._render_mode)
+            if self._max_rows and env.num > self._max_rows:
+                raise ValueError(f"env_fn must return one env, but its Env has num={env.num}")
+            return env
         except BaseException:
             with contextlib.suppress(Exception):
                 env.close()

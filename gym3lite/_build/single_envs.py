@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 
 from gym3lite import _snapshots
-from gym3lite._engine.slots import Info
+from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 from gym3lite._build.layers import find_attribute, layers_of
@@ -54,8 +54,6 @@ class SingleEnvAdapter:
         return {**(info or {}), "rgb": detach(frame)}
 
     def method(self, name: str) -> Any:
-        if name == "_apply":
-            return lambda function: function(self.env) if function else None
         if name in ("step", "reset"):
             raise ValueError(f"observe() would not show this {name}(): use act() or reset()")
         return find_attribute(self.env, name)

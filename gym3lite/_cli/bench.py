@@ -1,5 +1,6 @@
 """`gym3lite bench`"""
 
+import os
 import statistics
 from contextlib import ExitStack
 
@@ -14,7 +15,7 @@ def bench(target: Target, num: int, rounds: int) -> int:
     cores = min(num, usable_cores())
     with ExitStack() as closing:
         default = closing.enter_context(vectorize_gym(num, *target))
-        workers = len(default._transport.spans)  # type: ignore[attr-defined]
+        workers = len(set(default.call_on_envs([lambda env: os.getpid()] * num)))
         contestants: dict[str, Contestant] = {
             "limit": closing.enter_context(Limit(workers, BareLoop, target=target)),
             f"num_workers={workers}": lockstep(default),

@@ -1,7 +1,145 @@
-"""What the caller and a shard agree on."""
+"""What the caller and a shard say to each other, and how that survives Ctrl-C.
+
+    caller                                    shard
+      CALL build(recipes)      ─────────────▶ builds an env for each of its slots
+                               ◀───────────── each env's spaces, number of rows and abilities
+      join the spaces, size the arrays
+      CALL start(rows, seeds)  ─────────────▶ maps the arrays, resets its envs
+      PUBLISH                  ─────────────▶
+                               ◀───────────── what its rows show
+
+      act: write the actions
+      STEP                     ─────────────▶ steps its envs, which write straight into their rows
+      observe: copy the rows   ◀───────────── what its rows show
+
+      CALL function(args)      ─────────────▶ function(shard, args): a reset, a method, a snapshot
+      PUBLISH, if rows may change ──────────▶
+                               ◀───────────── the result; then what its rows show
+
+      close                    ─────────────▶ closes its envs and exits
+
+Requests to one shard are numbered and answered in order, each by DONE or FAILED. "What its rows
+show" is usually an empty message, because the arrays are shared. It holds the arrays that are not
+shared (opaque leaves, and all of them on Ray) and, after a request WITH_INFOS, the infos.
+
+In lockstep, worker processes usually replace STEP by the shortcut in process/fast_step.py.
+
+Ctrl-C
+------
+A user may catch KeyboardInterrupt and go on, and Python can raise it between any two lines. After
+it, a call must have happened for all envs or for none. There are two ways to ensure that.
+
+1. Make the operation repeatable. This is the rule wherever we wait or time matters: sending,
+   receiving and fast steps. One atomic action commits the call (appending its requests to the
+   outbox, or storing the step's number). Every later stage may run twice, reading a reply consumes
+   nothing, and the next call first finishes whatever was cut short.
+
+2. Hold Ctrl-C until the operation ends, with HeldInterrupts. This is for what cannot be repeated:
+   running envs in this process, starting or ending a worker, calls into Ray, and changes that span
+   several objects, such as a rollback or a ConcatEnv's act(). A second Ctrl-C, a second later,
+   still breaks in.
+
+Holding it everywhere would be simpler. But it costs two system calls per call, and a user could
+not interrupt the wait for a slow env.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# Request codes. PUBLISH and STEP may add WITH_INFOS. RECALL asks how the latest fast step went.
+PUBLISH, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
+# Reply codes.
+DONE, FAILED = 0, 1
+# In place of a list of empty infos, which is all that many envs have to say.
+NO_INFOS = b"-"
+
+# A shard's status has two cells, which the caller reads to name a hung or crashed env: the slot
+# that is running now, and a count that shows progress within a long request.
+RUNNING_SLOT, PROGRESS = 0, 1
+# In place of a slot. In a status, WHOLE_SHARD means that no env is running.
+IMPORTING, WHOLE_SHARD = -2, -1
 
 # A worker that is asked to close is terminated after the first delay and killed after the second.
 TERMINATE_AFTER, KILL_AFTER = 2.5, 3.5
+
+
+class Operation(NamedTuple):
+    """What a request is for.
+
+    :param name: what error messages call it
+    :param fatal: if an env raises, its rows are in an unknown state, and the batch is unusable
+    :param is_setup: it prepares a new shard, so a replacement gets its own and not this one again
+    """
+
+    name: str
+    fatal: bool = False
+    is_setup: bool = False
+
+
+SETUP = Operation("its constructor", fatal=True, is_setup=True)
+ACT = Operation("act()", fatal=True)
+GET_INFO = Operation("get_info()")
+
+
+class Request:
+    """One message to a shard, and later its reply or its error.
+
+    :param on_reply: takes the reply of a PUBLISH or a STEP. It may run twice after a Ctrl-C.
+    """
+
+    __slots__ = (
+        "code",
+        "env_calls",
+        "error",
+        "number",
+        "on_reply",
+        "operation",
+        "payload",
+        "reply",
+        "shard",
+        "slot",
+        "workers_lost",
+    )
+
+    def __init__(
+        self,
+        shard: int,
+        code: int,
+        slot: int,
+        payload: Any,
+        operation: Operation,
+        on_reply: Callable[[bytes], None] | None = None,
+    ) -> None:
+        self.shard, self.code, self.slot, self.payload = shard, code, slot, payload
+        self.operation, self.on_reply = operation, on_reply
+        self.number = self.workers_lost = 0
+        self.env_calls = 0  # the most that it can make, where that is not one per slot
+        self.reply: Any = None
+        self.error: Exception | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.reply is not None or self.error is not None
+
+
+class Failure(NamedTuple):
+    """The payload of a FAILED reply."""
+
+    slot: int
+    text: str = ""
+    task: str = ""  # which part of a long request was running
+    traceback: str | None = None
+    exitcode: int | None = None  # set if the env called sys.exit()
+    out_of_resources: bool = False
+    refusal: Exception | None = None
+
+
+class Refusal(Exception):  # noqa: N818
+    """Carries an error that the user should get as it is, because it is no failure of an env."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
 
 
 class Terminated(BaseException):

@@ -3,152 +3,214 @@
 from collections.abc import Callable, Iterable, MutableSequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.slots import EnvSlot, Info, SingleEnv, SingleEnvSlot, step_single_envs
+from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
+from gym3lite._engine.row_map import as_slice
+from gym3lite._engine.slots.base import Slot
+from gym3lite._engine.slots.batched import EnvSlot
+from gym3lite._engine.slots.single import SingleEnv, SingleEnvSlot
 from gym3lite._spaces.joining import identical
 from gym3lite._spaces.values import write_rows
+from gym3lite._util.aliases import Array, EnvVisitor, Info
+from gym3lite._util.arguments import MethodArguments, ResetArguments
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
-# A status is [row, ticks]: the env that is running now, and a count that shows progress within it.
-# In place of a row:
-STARTING, WHOLE = -2, -1
-
-_NOTHING: Info = {}  # one object pickles once, and the caller copies each info anyway
+_T = TypeVar("_T")
 
 
 class Factory(Protocol):
+    """Builds envs. What a recipe is, is its own business."""
+
     def prepare(self, recipe: Any) -> Callable[[], SingleEnv | Env]:
         """Do the imports that a recipe needs, and return the function that builds its env."""
 
 
-class Refusal(Exception):  # noqa: N818
-    """Carries an error that the caller should get as it is, not as a failure of an env."""
+class BuiltEnvs(NamedTuple):
+    """What the caller learns about a shard's envs. The dicts are by slot."""
+
+    sizes: list[int]
+    spaces: dict[int, tuple[ValType, ValType]]  # wherever they differ from the slot before
+    cannot_reset: dict[int, str]  # with a description of the env
+    cannot_defer_resets: dict[int, str]
 
 
 class Shard:
-    def __init__(self, status: MutableSequence[int], open_buffers: Callable[[Layout], Buffers]):
+    """The slots that one worker runs. Lists have an entry for each of its rows, or of its slots.
+
+    :param status: its RUNNING_SLOT and PROGRESS cells, which the caller may be watching
+    """
+
+    def __init__(
+        self, status: MutableSequence[int], open_buffers: Callable[[Layout], Buffers]
+    ) -> None:
         self.status = status
-        self.slots: list[SingleEnvSlot | EnvSlot] = []
-        self.rows = slice(0, 0)
+        self.slots: list[Slot] = []
         self.task = ""  # which part of a long request is running, for error messages
         self._open_buffers = open_buffers
 
     def build(
-        self, factory: Factory, recipes: list[Any], first_row: int, total: int | None
-    ) -> list[tuple[int, ValType, ValType, int]]:
-        """Build the envs. Return `(row, ob_space, ac_space, num)` wherever the spaces change.
-
-        `total` is the size of the whole batch, or None if the one recipe decides it.
-        """
-        spaces: list[tuple[int, ValType, ValType, int]] = []
-        gauge = limits.MemoryGauge(total or 0, len(recipes))
-        for row, recipe in enumerate(recipes, first_row):
-            self.status[0] = STARTING
-            try:
-                make = factory.prepare(recipe)
-            finally:
-                self.status[0] = row
-            built = make()
-            slot = EnvSlot(built, row) if isinstance(built, Env) else SingleEnvSlot(built, row)
+        self, factory: Factory, recipes: list[object], first_slot: int, slots_in_batch: int
+    ) -> BuiltEnvs:
+        built = BuiltEnvs([], {}, {}, {})
+        gauge = limits.MemoryGauge(slots_in_batch, len(recipes))
+        previous: tuple[ValType, ValType] | None = None
+        for index, recipe in enumerate(recipes, first_slot):
+            env = self._build_env(index, factory, recipe)
+            slot = EnvSlot(index, env) if isinstance(env, Env) else SingleEnvSlot(index, env)
             self.slots.append(slot)
-            if total and slot.num != 1:
-                raise ValueError(f"env_fn must return one env, but its Env has num={slot.num}")
-            own = built.ob_space, built.ac_space
-            try:
-                if not spaces or not all(map(identical, spaces[-1][1:3], own)):
-                    Layout(*own, total or slot.num)
-                    spaces.append((row, *own, slot.num))
+            built.sizes.append(slot.num)
+            if isinstance(env, Env) and not env.can_reset:
+                built.cannot_reset[index] = str(env)
+            if isinstance(env, Env) and not env.can_defer_resets:
+                built.cannot_defer_resets[index] = str(env)
+            spaces = slot.ob_space, slot.ac_space
+            try:  # rather than build envs until the machine is full
+                if not previous or not all(map(identical, previous, spaces)):
+                    Layout(*spaces, slots_in_batch * slot.num)
+                    built.spaces[index] = previous = spaces
                 gauge.count_env()
             except MemoryError as error:
                 raise Refusal(error) from None
-        self.rows = slice(first_row, self.slots[-1].rows.stop)
-        return spaces
+        return built
 
-    def start(self, layout: Layout, seeds: list[Any], replacing: bool = False) -> None:
-        self.buffers = buffers = self._open_buffers(layout)
+    def _build_env(self, index: int, factory: Factory, recipe: object) -> SingleEnv | Env:
+        self.status[RUNNING_SLOT] = IMPORTING
+        try:
+            make = factory.prepare(recipe)
+        finally:
+            self.status[RUNNING_SLOT] = index
+        return make()
+
+    def start(
+        self, layout: Layout, rows: range, seeds: list[int | None], *, replacing: bool = False
+    ) -> None:
+        """Give each slot its rows, and begin its first episode."""
+        if (size := sum(slot.num for slot in self.slots)) != len(rows):
+            raise ValueError(f"env_fn has now built {size} rows, in place of {len(rows)}")
+        self.buffers, self.rows = self._open_buffers(layout), as_slice(rows)
         self._replacing = replacing
-        plain = layout.ac.is_leaf and not layout.ac.leaves[0].opaque
-        self._single_envs = [slot for slot in self.slots if isinstance(slot, SingleEnvSlot)]
-        plain = plain and len(self._single_envs) == len(self.slots)
-        self._first = buffers.first[self.rows].view("u1").data
-        self._none_first = bytes(len(self._first))
-        self._plain_actions = _action_reader(layout, buffers.ac[0][self.rows]) if plain else None
+        self._prepare_hot_loop()
         # A pool may be reading the rows that a replacement takes over.
         scratch = Buffers(layout, None, is_opaque) if replacing else None
+        row = rows.start
         for slot, seed in zip(self.slots, seeds, strict=True):
-            self.status[0] = slot.row
-            slot.attach(scratch or buffers)
-            slot.start(seed, replacing)
+            self.status[RUNNING_SLOT] = slot.index
+            slot.attach(scratch or self.buffers, row)
+            slot.start(seed, replacing=replacing)
             if scratch:
-                slot.attach(buffers)
+                slot.attach(self.buffers, row)
+            row += slot.num
 
-    def take_over(self, cause: str, results: list[Any], infos: list[Info]) -> None:
+    def _prepare_hot_loop(self) -> None:
+        """Single envs whose action is one array can all be stepped by one tight loop."""
+        ac = self.buffers.layout.ac
+        self._single_slots = [slot for slot in self.slots if isinstance(slot, SingleEnvSlot)]
+        self._read_actions: Callable[[], Iterable[object]] | None = None
+        if len(self._single_slots) < len(self.slots) or not ac.is_leaf or ac.leaves[0].opaque:
+            return
+        self._first = self.buffers.first[self.rows].view("u1").data
+        self._none_first = bytes(len(self._first))
+        leaf, actions = ac.leaves[0], self.buffers.ac[0][self.rows]
+        # An env may keep its action, so it gets a copy, or a scalar that is made only once.
+        scalars = {choice: leaf.dtype.type(choice) for choice in leaf.choices}
+        self._read_actions = (
+            partial(map, scalars.__getitem__, actions.data) if scalars else actions.copy
+        )
+
+    def take_over(self, cause: str, results: list[Array], infos: list[Info]) -> None:
         """Show what the shard that this one replaces last showed."""
         write_rows(self.buffers.results, self.rows, results)
         for slot in self.slots:
-            start = slot.row - self.rows.start
-            slot.take_over(cause, infos[start : start + slot.num])
+            slot.take_over(cause, infos[self._own_rows(slot)])
 
-    def step(self, row: int) -> None:
-        if row == WHOLE and self._plain_actions is not None:
+    def step(self, which: int) -> None:
+        """Step one slot, or the WHOLE_SHARD."""
+        if which == WHOLE_SHARD and self._read_actions is not None:
             self._first[:] = self._none_first
-            step_single_envs(self._single_envs, self._plain_actions(), self.status)
+            SingleEnvSlot.step_all(self._single_slots, self._read_actions(), self.status)
             return
-        for slot in self._select(row):
-            self.status[0] = slot.row
-            slot.step(slot.action())
+        for slot in self.select(which):
+            self.status[RUNNING_SLOT] = slot.index
+            slot.step()
 
-    def infos(self, row: int) -> list[Info]:
-        if row == WHOLE and self._plain_actions is not None and not self._replacing:
-            return [slot._info or _NOTHING for slot in self._single_envs]
+    def infos(self, which: int) -> list[Info]:
+        if which == WHOLE_SHARD and self._read_actions is not None and not self._replacing:
+            return SingleEnvSlot.infos_of_all(self._single_slots)
         infos: list[Info] = []
-        for slot in self._select(row):
-            self.status[0] = slot.row
+        for slot in self.select(which):
+            self.status[RUNNING_SLOT] = slot.index
             infos += slot.infos()
         return infos
 
-    def each(self, method: str, arguments: list[Any]) -> list[Any]:
-        """Call every member even if one raises, so that the outcome is the same on any split."""
-        results, failure = [], None
-        for slot, own in zip(self.slots, arguments, strict=True):
-            self.status[0] = slot.row
-            try:
-                results.append(getattr(slot, method)(*own))
-            except Exception as error:
-                failure = failure or (slot.row, error)
-        if failure is None:
-            return results
-        self.status[0], cause = failure
-        if isinstance(cause, NotSupportedError) and method != "callmethod":
-            raise Refusal(NotSupportedError(f"env {self.status[0]}: {cause}")) from cause
-        if isinstance(cause, ValueError) and method in ("check_state", "set_state"):
-            raise Refusal(ValueError(f"env {self.status[0]}: {cause}")) from cause
-        raise cause
+    def reset(self, given: ResetArguments) -> None:
+        def reset_slot(slot: Slot) -> None:
+            own = given.of_rows(self._own_rows(slot))
+            if any(own.mask):
+                slot.reset(own)
+
+        self._each(reset_slot, refusals=(NotSupportedError,))
+
+    def callmethod(self, name: str, per_slot: list[MethodArguments]) -> list[object]:
+        given = iter(per_slot)
+        return self._each(lambda slot: slot.callmethod(name, next(given)))
+
+    def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[list[object]]:
+        return self._each(lambda slot: slot.call_on_envs(functions[self._own_rows(slot)]))
+
+    def defer_resets(self, *, enabled: bool) -> None:
+        self._each(lambda slot: slot.defer_resets(enabled=enabled), refusals=(NotSupportedError,))
+
+    def get_state(self) -> list[list[bytes]]:
+        return self._each(lambda slot: slot.get_state(), refusals=(NotSupportedError,))
+
+    def check_state(self, states: list[bytes]) -> None:
+        refusals = NotSupportedError, ValueError
+        self._each(lambda slot: slot.check_state(states[self._own_rows(slot)]), refusals)
+
+    def set_state(self, states: list[bytes]) -> None:
+        refusals = NotSupportedError, ValueError
+        self._each(lambda slot: slot.set_state(states[self._own_rows(slot)]), refusals)
 
     def close(self) -> None:
         with ExitStack() as closing:  # reaches every env, even if one raises or is interrupted
             while self.slots:
                 closing.callback(self.slots.pop().close)
 
-    def rows_of(self, row: int) -> slice:
-        """The rows of the member at `row`, or of the whole shard."""
-        found = [slot.rows for slot in self.slots if slot.row == row]
-        return self.rows if row < 0 else found[0] if found else slice(row, row + 1)
+    def select(self, which: int) -> list[Slot]:
+        return self.slots if which == WHOLE_SHARD else [self.slots[which - self.slots[0].index]]
 
-    def _select(self, row: int) -> list[SingleEnvSlot | EnvSlot]:
-        return self.slots if row == WHOLE else [self.slots[row - self.rows.start]]
+    def rows_of(self, which: int) -> slice:
+        return self.rows if which == WHOLE_SHARD else self.slots[which - self.slots[0].index].rows
 
+    def _own_rows(self, slot: Slot) -> slice:
+        """Where a slot's entries are in a list that has one for each row of this shard."""
+        return slice(slot.rows.start - self.rows.start, slot.rows.stop - self.rows.start)
 
-def _action_reader(layout: Layout, actions: Any) -> Callable[[], Iterable[Any]]:
-    """A function that gives each row's action, as a value that its env may keep."""
-    leaf = layout.ac.leaves[0]
-    if not leaf.choices:
-        return actions.copy  # type: ignore[no-any-return]
-    # Made once, not per step.
-    scalars = {choice: leaf.dtype.type(choice) for choice in leaf.choices}
-    return partial(map, scalars.__getitem__, actions.data)
+    def _each(
+        self, call: Callable[[Slot], _T], refusals: tuple[type[Exception], ...] = ()
+    ) -> list[_T]:
+        """Call every slot even if one raises, so that the outcome is the same on any split.
+
+        :param refusals: the errors that mean the user's request was wrong, and not the env
+        """
+        results: list[_T] = []
+        failure: tuple[Slot, Exception] | None = None
+        for slot in self.slots:
+            self.status[RUNNING_SLOT] = slot.index
+            try:
+                results.append(call(slot))
+            except Exception as error:
+                failure = failure or (slot, error)
+        if failure is None:
+            return results
+        slot, cause = failure
+        self.status[RUNNING_SLOT] = slot.index
+        for kind in refusals:
+            if isinstance(cause, kind):
+                raise Refusal(kind(f"env {slot.rows.start}: {cause}")) from cause
+        raise cause

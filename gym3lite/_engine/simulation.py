@@ -1,49 +1,59 @@
-"""Play actions from saved states, on a shard that has one env."""
+"""Play actions from saved states, on a shard that has one env and defers its resets."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gym3lite._engine.shard import Refusal, Shard
-from gym3lite._engine.slots import Info
+from gym3lite._engine.protocol import PROGRESS, RUNNING_SLOT, Refusal
+from gym3lite._engine.shard import Shard
 from gym3lite._spaces.values import read_rows, write_rows
+from gym3lite._util.aliases import Array, Info, Options
+from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 
 
 class Job(NamedTuple):
-    position: int  # in the caller's batch
+    """Restore a state, take each action `repeat` times, and save."""
+
+    position: int  # in the user's batch
     state: bytes
-    actions: list[Any]  # per leaf, with time in front
+    actions: list[Array]  # per leaf, with time in front
     repeat: int
+
+    @property
+    def length(self) -> int:
+        return len(self.actions[0]) if self.actions else 0
 
     @property
     def env_calls(self) -> int:
         """The most that it can make: its steps, and one for restoring and saving."""
-        return 1 + self.repeat * (len(self.actions[0]) if self.actions else 0)
+        return 1 + self.repeat * self.length
 
 
 class Outcome(NamedTuple):
+    """Where a job led."""
+
     state: bytes
-    ob: list[Any]  # per leaf, as a batch of one
+    ob: list[Array]  # per leaf, as a batch of one
     rewards: list[float]
     terminated: bool
     truncated: bool
     info: Info
 
 
-def begin(shard: Shard, state: bytes | None, seed: int | None, options: Any) -> Outcome:
+def begin_episode(shard: Shard, state: bytes | None, seed: int | None, options: Options) -> Outcome:
     if state:
-        shard.each("set_state", [([state],)])
-    shard.each("reset", [([seed], [options], [True])])
+        shard.set_state([state])
+    shard.reset(ResetArguments([seed], [options], [True]))
     return _outcome(shard, [])
 
 
-def simulate(shard: Shard, jobs: list[Job]) -> list[Outcome]:
-    return [_play(shard, job) for job in jobs]
+def play(shard: Shard, jobs: list[Job]) -> list[Outcome]:
+    return [_play_one(shard, job) for job in jobs]
 
 
-def _play(shard: Shard, job: Job) -> Outcome:
+def _play_one(shard: Shard, job: Job) -> Outcome:
     slot, buffers, status = shard.slots[0], shard.buffers, shard.status
-    row = status[0] = slot.row
+    row, status[RUNNING_SLOT] = slot.rows.start, slot.index
     shard.task = f"at index {job.position}"
     try:
         slot.set_state([job.state])
@@ -52,36 +62,29 @@ def _play(shard: Shard, job: Job) -> Outcome:
     except NotSupportedError as error:
         raise Refusal(error) from None
     rewards: list[float] = []
-    ended = _ending(shard) is not None
-    for time in range(len(job.actions[0]) if job.actions else 0):
+    ended = slot.episode_is_over()
+    for time in range(job.length):
         if ended:
             break
         write_rows(buffers.ac, row, [actions[time] for actions in job.actions])
         total = 0.0
         for _ in range(job.repeat):
-            status[1] += 1
-            slot.step(slot.action())
+            status[PROGRESS] += 1
+            slot.step()
             total += buffers.rew.item(row)
-            if ended := buffers.first.item(row):
+            if ended := slot.episode_is_over() or buffers.first.item(row):
                 break
         rewards.append(total)
     return _outcome(shard, rewards)
 
 
-def _ending(shard: Shard) -> Info | None:
-    """The info of the step that ended the episode, if no new one has begun."""
-    info = shard.slots[0].infos()[0]
-    return info if "final_ob" in info and "reset_info" not in info else None
-
-
 def _outcome(shard: Shard, rewards: list[float]) -> Outcome:
-    slot, ending = shard.slots[0], _ending(shard)
+    slot = shard.slots[0]
     info = detach(slot.infos()[0])
     terminated = truncated = False
-    if ending:
+    if slot.episode_is_over():
         terminated, truncated = info.pop("terminated"), info.pop("truncated")
         del info["final_ob"]
-    (state,) = shard.each("get_state", [()])[0]
-    return Outcome(
-        state, read_rows(shard.buffers.ob, slot.rows), rewards, terminated, truncated, info
-    )
+    ((state,),) = shard.get_state()
+    ob = read_rows(shard.buffers.ob, slot.rows)
+    return Outcome(state, ob, rewards, terminated, truncated, info)

@@ -9,14 +9,14 @@ from gym3lite._spaces.values import fields, map_type
 from gym3lite.types import DictType, OpaqueType, Real, TensorType, TupleType, ValType, _bounded
 
 
-def join_types(members: Mapping[str, ValType], name: str, pad: bool = False) -> ValType:
+def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) -> ValType:
     """Join the types of labelled members, or raise an error that names the member and the leaf.
 
     `name` starts with "ob" or "ac". Without `pad`, only real-valued bounds may differ.
     """
     (first_label, first), *others = members.items()
     for label, other in others:
-        if not _can_join(first, other, name, pad):
+        if not _can_join(first, other, name, pad=pad):
             paddable = _can_join(first, other, name, pad=True)
             hint = "; ConcatEnv(pad=True) joins these" if paddable else ""
             raise ValueError(
@@ -33,7 +33,7 @@ def join_types(members: Mapping[str, ValType], name: str, pad: bool = False) -> 
             by_key.setdefault(key, {})[label] = field
     joined = {}
     for key, owners in by_key.items():
-        joined[key] = join_types(owners, f"{name}[{key!r}]", pad)
+        joined[key] = join_types(owners, f"{name}[{key!r}]", pad=pad)
         if len(owners) < len(members) and name.startswith("ob"):
             joined[key] = map_type(_with_zeros, joined[key])
     return DictType(joined) if isinstance(first, DictType) else TupleType(*joined.values())
@@ -53,7 +53,7 @@ def corner(shape: tuple[int, ...]) -> tuple[Any, ...]:
     return (*map(slice, shape), ...)
 
 
-def _can_join(first: Any, other: Any, name: str, pad: bool) -> bool:
+def _can_join(first: Any, other: Any, name: str, *, pad: bool) -> bool:
     if type(first) is not type(other):
         return False
     if isinstance(first, DictType):

@@ -47,7 +47,7 @@ class Padded(Wrapper):
         return self._ob.take(self._ob.flatten(self._pad(parts, 1)), 0)
 
 
-def real_entries(own_type: ValType, joined_type: ValType, num: int, choices: bool) -> Any:
+def real_entries(own_type: ValType, joined_type: ValType, num: int, *, choices: bool) -> Any:
     """Which entries of `joined_type` a member has; with `choices`, which discrete values too."""
     own, joined = Tree(own_type, ""), Tree(joined_type, "")
     own_leaves = _by_name(own, own.leaves)

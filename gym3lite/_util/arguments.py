@@ -3,21 +3,45 @@
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from gym3lite._util.aliases import Array, Mask, Options, RowOptions, Seed
 
-def whole_number(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
+
+class ResetArguments(NamedTuple):
+    """Those of `Env.reset`, with one entry per row."""
+
+    seeds: list[int | None]
+    options: list[Options]
+    mask: list[bool]
+
+    def concerns(self, rows: slice) -> bool:
+        """Whether the env of these rows must have a `reset`. An empty mask concerns every env."""
+        return any(self.mask[rows]) or not any(self.mask)
+
+    def of_rows(self, rows: slice) -> "ResetArguments":
+        return ResetArguments(self.seeds[rows], self.options[rows], self.mask[rows])
+
+
+class MethodArguments(NamedTuple):
+    """Those of `Env.callmethod`, after the name."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+def whole_number(value: object, name: str, least: int = 1, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an int, got {value!r}")
-    if not least <= value <= most:
+    if not least <= int(value) <= most:
         limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {limits}, got {value}")
     return int(value)
 
 
-def positive_number(value: Any, name: str) -> float:
+def positive_number(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not float(value) > 0:
@@ -25,13 +49,13 @@ def positive_number(value: Any, name: str) -> float:
     return float(value)
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> TypeGuard[Sequence[Any] | Array]:
     if isinstance(value, np.ndarray):
         return value.ndim > 0
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
 
 
-def one_per_row(values: Any, num: int, name: str) -> list[Any]:
+def one_per_row(values: object, num: int, name: str) -> list[Any]:
     if not is_list(values):
         raise TypeError(f"{name} must be a list of {num}, got {type(values).__name__}")
     if len(values) != num:
@@ -39,12 +63,12 @@ def one_per_row(values: Any, num: int, name: str) -> list[Any]:
     return list(values)
 
 
-def spread(value: Any, num: int, name: str) -> list[Any]:
+def spread(value: object, num: int, name: str) -> list[Any]:
     """A list of `num` as it is, and anything else `num` times."""
     return one_per_row(value, num, name) if is_list(value) else [value] * num
 
 
-def row_seeds(seed: Any, num: int) -> list[int | None]:
+def row_seeds(seed: Seed, num: int) -> list[int | None]:
     if seed is None or is_list(seed):
         seeds = spread(seed, num, "seed")
         return [None if one is None else whole_number(one, "seed", least=0) for one in seeds]
@@ -52,7 +76,7 @@ def row_seeds(seed: Any, num: int) -> list[int | None]:
     return [base + row for row in range(num)]
 
 
-def row_mask(mask: Any, num: int) -> list[bool]:
+def row_mask(mask: Mask, num: int) -> list[bool]:
     if mask is None:
         return [True] * num
     array = np.asarray(mask)
@@ -63,16 +87,15 @@ def row_mask(mask: Any, num: int) -> list[bool]:
     return list(array.tolist())
 
 
-def reset_arguments(seed: Any, options: Any, mask: Any, num: int) -> list[list[Any]]:
-    """The seeds, options and mask of `Env.reset`, each as a list of `num`."""
+def reset_arguments(seed: Seed, options: RowOptions, mask: Mask, num: int) -> ResetArguments:
     row_options = spread(options, num, "options")
     for one in row_options:
         if one is not None and not isinstance(one, Mapping):
             raise TypeError(f"options must be a dict, got {one!r}")
-    return [row_seeds(seed, num), row_options, row_mask(mask, num)]
+    return ResetArguments(row_seeds(seed, num), row_options, row_mask(mask, num))
 
 
-def row_states(states: Any, num: int) -> list[bytes]:
+def row_states(states: object, num: int) -> list[bytes]:
     checked = one_per_row(states, num, "states")
     for index, state in enumerate(checked):
         if not isinstance(state, bytes):
@@ -80,18 +103,19 @@ def row_states(states: Any, num: int) -> list[bytes]:
     return checked
 
 
-def split_call(
-    args: Sequence[Any], kwargs: Mapping[str, Any], spans: Sequence[slice]
-) -> list[tuple[list[Any], dict[str, Any]]]:
-    """Cut the arguments of `callmethod` into the `(args, kwargs)` of each span of rows."""
+def split_call(call: MethodArguments, spans: Sequence[slice]) -> list[MethodArguments]:
+    """Cut arguments that have one entry per row into those of each span of rows."""
+    args, kwargs = call
     for name, values in [*enumerate(args), *kwargs.items()]:
         one_per_row(values, spans[-1].stop, f"callmethod argument {name}")
     return [
-        ([values[span] for values in args], {key: values[span] for key, values in kwargs.items()})
+        MethodArguments(
+            [values[span] for values in args], {key: values[span] for key, values in kwargs.items()}
+        )
         for span in spans
     ]
 
 
-def method_results(results: Any, num: int, method: str) -> list[Any]:
-    """What one member adds to a joined `callmethod` result. A method may return nothing."""
+def method_results(results: object, num: int, method: str) -> list[Any]:
+    """What one env adds to a joined `callmethod` result. A method may return nothing."""
     return [None] * num if results is None else one_per_row(results, num, f"{method}()'s result")

@@ -1,4 +1,4 @@
-"""Reach the attributes of the env behind each row, through `callmethod` and so through wrappers."""
+"""Reach the attributes of the env behind each row, through any wrappers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,9 +12,7 @@ from gym3lite.errors import NotSupportedError
 def apply(env: Env, function: Callable[[Any], Any], rows: Sequence[int]) -> list[Any]:
     """Run a function on the env behind each of these rows, wherever that env lives."""
     chosen = set(rows)
-    results = env.callmethod(
-        "_apply", [function if row in chosen else None for row in range(env.num)]
-    )
+    results = env.call_on_envs([function if row in chosen else None for row in range(env.num)])
     return [results[row] for row in rows]
 
 
@@ -30,7 +28,7 @@ def get_attribute(env: Env, name: str, rows: Sequence[int]) -> list[Any]:
 
 def set_attribute(env: Env, name: str, values: dict[int, Any]) -> None:
     setters = {row: partial(_set, name, value) for row, value in values.items()}
-    env.callmethod("_apply", [setters.get(row) for row in range(env.num)])
+    env.call_on_envs([setters.get(row) for row in range(env.num)])
 
 
 def is_value(env: Env, name: str) -> bool:
@@ -48,10 +46,7 @@ def call_method(env: Env, name: str, rows: Sequence[int], args: Any, kwargs: Any
 
 def describe_rendering(env: Env) -> tuple[str | None, dict[str, Any]]:
     """The render mode and the metadata for an adapter to declare."""
-    try:
-        ((mode, metadata),) = apply(env, _rendering, [0])
-    except (AttributeError, NotImplementedError):  # an Env with a `callmethod` of its own
-        mode, metadata = None, {}
+    ((mode, metadata),) = apply(env, _rendering, [0])
     if "rgb" in env.get_info()[0]:
         mode = "rgb_array"
     return mode, {**metadata, "render_modes": [mode] if mode else []}

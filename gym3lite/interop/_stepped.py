@@ -43,7 +43,7 @@ class SteppedEnv(Env):
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the adapted batch itself, with the arguments as they are."""
         self._check_open()
-        return getattr(self if method == "_apply" else self._source, method)(*args, **kwargs)
+        return getattr(self._source, method)(*args, **kwargs)
 
     def close(self) -> None:
         if not self._closed:

@@ -1,8 +1,10 @@
 """An env written against OpenAI's gym3 package as an Env."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from gym3lite._spaces.conversion import gym3_to_type
+from gym3lite._util.aliases import EnvVisitor
 from gym3lite._util.copying import detach
 from gym3lite.interop._stepped import SteppedEnv
 
@@ -32,6 +34,8 @@ class FromGym3Env(SteppedEnv):
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         self._check_open()
-        if method == "_apply":
-            return [function(self.gym3_env) if function else None for function in args[0]]
         return self.gym3_env.callmethod(method, *args, **kwargs)
+
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
+        self._check_open()
+        return [function(self.gym3_env) if function else None for function in functions]

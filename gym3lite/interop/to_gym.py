@@ -9,7 +9,6 @@ from gym3lite._spaces.conversion import is_discrete_space, type_to_space
 from gym3lite._spaces.values import Tree
 from gym3lite._util.copying import detach
 from gym3lite.env import Env
-from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
 
@@ -29,11 +28,9 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         self.observation_space = type_to_space(env.ob_space)
         self.action_space = type_to_space(env.ac_space)
         self.render_mode, self.metadata = _attributes.describe_rendering(env)
-        try:  # so that render() can still show an episode's end
-            env._set_autoreset(False)
-            self._resets_itself = False
-        except NotSupportedError:
-            self._resets_itself = True
+        self._resets_itself = not env.can_defer_resets
+        if env.can_defer_resets:  # so that render() can still show an episode's end
+            env.defer_resets()
         self._over = False
         self._episodes = Episodes(env)
         self._ac = Tree(env.ac_space, "action")

@@ -29,12 +29,11 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
         self.env, self.num_envs = env, env.num
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         try:
-            env._set_autoreset(self.autoreset_mode is AutoresetMode.SAME_STEP)
+            env.defer_resets(enabled=self.autoreset_mode is not AutoresetMode.SAME_STEP)
         except NotSupportedError as error:
-            if self.autoreset_mode is not AutoresetMode.SAME_STEP:
-                raise NotSupportedError(
-                    f"{error}, so it supports only autoreset_mode=AutoresetMode.SAME_STEP"
-                ) from None
+            raise NotSupportedError(
+                f"{error}, so it supports only autoreset_mode=AutoresetMode.SAME_STEP"
+            ) from None
         self.single_observation_space = type_to_space(env.ob_space)
         self.single_action_space = type_to_space(env.ac_space)
         self.observation_space = batch_space(self.single_observation_space, env.num)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite._util import arguments
+from gym3lite._util.aliases import EnvVisitor
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
 
@@ -19,7 +20,6 @@ class StepWatcher(Wrapper):
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self._unseen = False
-        self._autoreset = True
         # With autoreset off, the rows whose next `act` is their reset rather than a step.
         self._waiting = np.zeros(env.num, bool)
 
@@ -35,7 +35,7 @@ class StepWatcher(Wrapper):
         if self._unseen:
             stepped = ~self._waiting
             ended = np.asarray(self.env.observe()[2], bool) & stepped
-            self._unseen, self._waiting = False, ended & (not self._autoreset)
+            self._unseen, self._waiting = False, ended & self.resets_deferred
             self._on_step(stepped, ended)
 
     def act(self, ac: Any) -> None:
@@ -69,10 +69,13 @@ class StepWatcher(Wrapper):
         self._waiting = np.array(["final_ob" in one and "reset_info" not in one for one in infos])
         self._on_jump(np.ones(self.num, bool))
 
-    def _set_autoreset(self, enabled: bool) -> None:
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
         self._catch_up()
-        super()._set_autoreset(enabled)
-        self._autoreset = enabled
+        return super().call_on_envs(functions)
+
+    def defer_resets(self, *, enabled: bool = True) -> None:
+        self._catch_up()
+        super().defer_resets(enabled=enabled)
 
 
 class Recorder(StepWatcher):

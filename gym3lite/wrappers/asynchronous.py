@@ -5,6 +5,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import EnvVisitor
 from gym3lite._util.background import Background
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
@@ -61,9 +62,13 @@ class AsynchronousWrapper(Wrapper):
         self._finish()
         super().set_state(states)
 
-    def _set_autoreset(self, enabled: bool) -> None:
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
         self._finish()
-        super()._set_autoreset(enabled)
+        return super().call_on_envs(functions)
+
+    def defer_resets(self, *, enabled: bool = True) -> None:
+        self._finish()
+        super().defer_resets(enabled=enabled)
 
     def close(self) -> None:
         self._background.stop(patience=1.0)

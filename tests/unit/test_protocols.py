@@ -7,8 +7,8 @@ from envs import Counter
 from helpers import step
 
 from gym3lite import vectorize_gym
-from gym3lite._engine import wire
 from gym3lite._engine.process import ring
+from gym3lite._engine.protocol import RECALL, STEP
 
 STEPS = 21
 
@@ -25,8 +25,8 @@ def test_the_forced_protocol_is_used(protocol):
         assert env.observe()[1][0, 1] == STEPS
     codes = [call.args[2] for call in put.call_args_list]
     if protocol is protocols.switching:
-        assert 0 < codes.count(wire.STEP) < STEPS
+        assert 0 < codes.count(STEP) < STEPS
     elif protocol is protocols.only_fast_steps:
         assert codes == []
     else:
-        assert codes == [wire.RECALL if protocol is protocols.recalled_steps else wire.STEP] * STEPS
+        assert codes == [RECALL if protocol is protocols.recalled_steps else STEP] * STEPS

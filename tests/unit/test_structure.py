@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 
 import gym3lite
+from gym3lite._engine import batch
 
 PACKAGE = Path(gym3lite.__file__).parent
 MODULES = {
@@ -31,3 +32,18 @@ def test_only_the_platform_file_makes_posix_calls():
 
 def test_the_root_holds_no_private_module():
     assert [path.name for path in PACKAGE.glob("_[!_]*.py")] == []
+
+
+def imported_modules(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_front_ends_enter_the_engine_only_through_a_batch():
+    doors = {f"gym3lite._engine.batch.{name}" for name in batch.__all__}
+    for name, tree in MODULES.items():
+        if not name.startswith(("_engine/", "_build/launch", "_build/options", "_cli/bench")):
+            assert {one for one in imported_modules(tree) if "._engine" in one} <= doors, name

@@ -21,10 +21,16 @@ in transport.py.
 from collections.abc import Callable
 from time import monotonic_ns
 
-from gym3lite._engine import wire
+from gym3lite._engine import serving
 from gym3lite._engine.process.control import ControlBlock
 from gym3lite._engine.process.posix import yield_core
-from gym3lite._engine.shard import WHOLE, Shard
+from gym3lite._engine.protocol import (
+    DONE,
+    RUNNING_SLOT,
+    WHOLE_SHARD,
+    WITH_INFOS,
+)
+from gym3lite._engine.shard import Shard
 
 # A step's number is a count, with the request code in the bits below this.
 COUNT_UNIT = 4
@@ -47,13 +53,13 @@ def serve(
             move_to_core()
         started = monotonic_ns()
         try:
-            shard.step(WHOLE)
-            infos = wire.update(shard, WHOLE, wire.WITH_INFOS) if number & wire.WITH_INFOS else b""
+            shard.step(WHOLE_SHARD)
+            infos = serving.infos_if_they_pickle(shard, WHOLE_SHARD) if number & WITH_INFOS else b""
         except BaseException as error:
-            reply = wire.failed(shard, error)
+            reply = serving.failure_reply(shard, error)
             report[INFOS_LENGTH], report[NUMBER] = NEEDS_RECALL, number
             return number, reply
-        status[0], report[NANOSECONDS] = WHOLE, monotonic_ns() - started
+        status[RUNNING_SLOT], report[NANOSECONDS] = WHOLE_SHARD, monotonic_ns() - started
         if not infos:
             report[INFOS_LENGTH] = 0
         elif len(infos) <= len(report_infos):
@@ -66,4 +72,4 @@ def serve(
             if step_cell[0] != number:
                 break
         else:
-            return number, (wire.DONE, infos)
+            return number, (DONE, infos)

@@ -8,8 +8,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gym3lite._engine.process import control, descendants, posix, ring, startup
-from gym3lite._engine.shard import STARTING, WHOLE
-from gym3lite._engine.transports.base import Request
+from gym3lite._engine.protocol import (
+    IMPORTING,
+    PROGRESS,
+    RUNNING_SLOT,
+    WHOLE_SHARD,
+    Request,
+)
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, Death, Link
 
 if TYPE_CHECKING:
@@ -41,7 +46,7 @@ class ProcessLink(Link):
             self.requests, self.replies = self.block.requests, self.block.replies
             self.requests.clear()
             self.replies.clear()
-            self.block.cells[0], self.block.cells[control.CLOSING] = STARTING, 0
+            self.block.cells[RUNNING_SLOT], self.block.cells[control.CLOSING] = IMPORTING, 0
             self._reply_pipe = posix.PipeWatcher([reply_reader])
             passed = [*shared_files, *theirs]
             settings = settings._replace(descriptors=tuple(file.fileno() for file in passed))
@@ -57,15 +62,16 @@ class ProcessLink(Link):
             if request.number > requests.cells[ring.LATEST]:
                 if request.number > answered + ring.WINDOW:
                     return
-                requests.put(request.number, request.code, request.row, request.payload, answered)
+                requests.put(request.number, request.code, request.slot, request.payload, answered)
 
-    def reply(self, request: Request) -> tuple[int, int, bytes, int] | None:
+    def reply(self, request: Request) -> tuple[int, bytes] | None:
         if self.replies.latest() < request.number:
             return None
-        return self.replies.get(request.number)
+        code, _, payload, _ = self.replies.get(request.number)
+        return code, payload
 
     def status(self) -> tuple[int, int]:
-        return self.block.cells[0], self.block.cells[1]
+        return self.block.cells[RUNNING_SLOT], self.block.cells[PROGRESS]
 
     def is_running(self) -> bool:
         return not self._released and self.process.exit_code() is None
@@ -111,7 +117,7 @@ class ProcessLink(Link):
         if not self._released:
             self.note_descendants([self])
             self.ask_to_close()
-            if self.status()[0] != WHOLE:  # it is inside an env, and will not hear us
+            if self.status()[0] != WHOLE_SHARD:  # it is inside an env, and will not hear us
                 self.terminate()
             self.process.wait(EXIT_SECONDS)
             self.kill()

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
-from gym3lite._engine import limits, protocol, wire
+from gym3lite._engine import limits, protocol
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.process import control, posix
 from gym3lite._engine.process.fast_step import (
@@ -24,8 +24,14 @@ from gym3lite._engine.process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poll
 from gym3lite._engine.process.posix import yield_core
 from gym3lite._engine.process.ring import READER_ASLEEP
 from gym3lite._engine.process.startup import WorkerSettings
-from gym3lite._engine.shard import WHOLE
-from gym3lite._engine.transports.base import Receiver, Request
+from gym3lite._engine.protocol import (
+    ACT,
+    RECALL,
+    WHOLE_SHARD,
+    Request,
+)
+from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.transports.base import Receiver
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, RemoteTransport
 from gym3lite._util.interrupts import HeldInterrupts
 
@@ -43,12 +49,13 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     polls = True
 
-    def __init__(self, spans: list[range], timeout: float | None) -> None:
-        super().__init__(spans, timeout)
+    def __init__(self, row_map: RowMap, timeout: float | None) -> None:
+        super().__init__(row_map, timeout)
+        workers = len(row_map.shard_slots)
         posix.require_workers()
-        purpose = f"{len(spans)} workers"
-        limits.check_descriptors(16 + _DESCRIPTORS_PER_WORKER * len(spans), purpose)
-        limits.check_memory(_BYTES_PER_WORKER * len(spans), purpose)
+        purpose = f"{workers} workers"
+        limits.check_descriptors(16 + _DESCRIPTORS_PER_WORKER * workers, purpose)
+        limits.check_memory(_BYTES_PER_WORKER * workers, purpose)
         self._ordered_memory = posix.ORDERED_MEMORY
         self._cores = len(posix.allowed_cores())
         self._poller = Poller(enabled=self.polls)
@@ -56,7 +63,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         # Only we hold the writing end, so it closes when we die.
         caller_pipe, self._caller_pipe_writer = posix.open_pipe(blocking=True)
         self._shared_files = [self._arrays_file, control_file, caller_pipe]
-        control_file.truncate(control.size_for(len(spans)))
+        control_file.truncate(control.size_for(workers))
         self._control = posix.map_file(control_file)
         self._step_cell = control.open_step_cell(self._control)
         self._finished_step = 0
@@ -66,27 +73,29 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._closed = False
         _live.add(self)
         try:
-            for index in range(len(spans)):
+            for shard in range(workers):
                 with HeldInterrupts():
-                    self.links.append(self._connect(index))
+                    self.links.append(self._connect(shard))
         except BaseException:
             self.close(hurry=True)
             raise
 
-    def _connect(self, index: int) -> ProcessLink:
+    def _connect(self, shard: int) -> ProcessLink:
         # With a worker per core and the caller as well, the kernel finds two workers on one core
         # as balanced as any other placement, and leaves them there.
         cores = posix.allowed_cores()
         settings = WorkerSettings(
-            block_index=index,
+            block_index=shard,
             caller_pid=os.getpid(),
             path=[os.fspath(entry) for entry in sys.path],
             ordered_memory=self._ordered_memory,
             polls=self.polls,
-            core=cores[index % len(cores)] if len(self.spans) % len(cores) == 0 else None,
+            core=cores[shard % len(cores)]
+            if len(self.row_map.shard_slots) % len(cores) == 0
+            else None,
         )
         link = ProcessLink(self._control, self._shared_files, settings)
-        links = [*self.links[:index], link, *self.links[index + 1 :]]
+        links = [*self.links[:shard], link, *self.links[shard + 1 :]]
         self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
         return link
 
@@ -142,7 +151,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             self._no_open_requests = not any(link.open for link in self.links)
 
     def _recall(self, receiver: Receiver) -> None:
-        request = Request(receiver.shard, wire.RECALL, WHOLE, b"", "act()", True, receiver.accept)
+        request = Request(receiver.shard, RECALL, WHOLE_SHARD, b"", ACT, receiver.accept)
         self.submit([request])
 
     def _judge_slow_step(self, waited: float, *, gave_up: bool) -> None:

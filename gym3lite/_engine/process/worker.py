@@ -5,14 +5,20 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from gym3lite._engine import wire
+from gym3lite._engine import serving
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.process import control, fast_step, posix
 from gym3lite._engine.process.polling import Poller
 from gym3lite._engine.process.ring import READER_ASLEEP
 from gym3lite._engine.process.startup import WorkerSettings
-from gym3lite._engine.protocol import Terminated
-from gym3lite._engine.shard import WHOLE, Shard
+from gym3lite._engine.protocol import (
+    DONE,
+    FAILED,
+    RECALL,
+    WHOLE_SHARD,
+    Terminated,
+)
+from gym3lite._engine.shard import Shard
 
 _FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0
 
@@ -54,7 +60,7 @@ class Worker:
         shard, step_cell, block = self._shard, self._step_cell, self._block
         requests, replies = block.requests, block.replies
         answered = last_fast_step = 0
-        recall_reply = wire.DONE, b""
+        recall_reply = DONE, b""
 
         def has_work() -> bool:
             return step_cell[0] != last_fast_step or requests.latest() > answered
@@ -68,13 +74,15 @@ class Worker:
             self._move_to_core()
             answered += 1
             code, slot, payload, consumed = requests.get(answered)
-            if slot != WHOLE and block.cells[control.CLOSING]:  # nobody will read a pool's steps
+            if (
+                slot != WHOLE_SHARD and block.cells[control.CLOSING]
+            ):  # nobody will read a pool's steps
                 return
             code, payload = (
-                recall_reply if code == wire.RECALL else wire.serve(shard, code, slot, payload)
+                recall_reply if code == RECALL else serving.serve(shard, code, slot, payload)
             )
             replies.put(answered, code, slot, payload, consumed)
-            if code == wire.FAILED:  # the caller may be asleep on another worker
+            if code == FAILED:  # the caller may be asleep on another worker
                 replies.wake()
             if requests.latest() > answered:
                 posix.yield_core()  # a caller that waits for this core can now keep our queue full

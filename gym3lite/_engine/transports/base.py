@@ -1,119 +1,103 @@
-"""The seam: a transport owns shards, sends them requests and waits for replies."""
+"""The seam between a batch and the place where its shards run."""
 
 import copy
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from gym3lite._engine.buffers import Buffers, Layout
+from gym3lite._engine.protocol import Operation, Request
+from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.shard import Shard
+from gym3lite._util.aliases import Info
 from gym3lite.errors import SubprocError
 
-
-class Request:
-    """`call` is the user's name for it. A `fatal` one that fails leaves rows in an unknown state.
-
-    `on_reply` may run twice if a Ctrl-C cuts in.
-    """
-
-    __slots__ = (
-        "call",
-        "code",
-        "env_calls",
-        "error",
-        "fatal",
-        "losses",
-        "number",
-        "on_reply",
-        "payload",
-        "reply",
-        "row",
-        "shard",
-    )
-
-    def __init__(
-        self,
-        shard: int,
-        code: int,
-        row: int,
-        payload: Any,
-        call: str,
-        fatal: bool,
-        on_reply: Callable[[Any], None] | None = None,
-    ) -> None:
-        self.shard, self.code, self.row, self.payload = shard, code, row, payload
-        self.call, self.fatal, self.on_reply = call, fatal, on_reply
-        self.number = self.losses = self.env_calls = 0
-        self.reply: Any = None
-        self.error: Exception | None = None
-
-    @property
-    def finished(self) -> bool:
-        return self.reply is not None or self.error is not None
+ShardFunction: TypeAlias = Callable[[Shard], object]
+# Given a lost shard and the cause: the requests that set up its replacement, or None to fail.
+Replacer: TypeAlias = Callable[[int, SubprocError], list[Request] | None]
 
 
 class Receiver(Protocol):
-    """Takes in what a shard shows. With nothing travelling, that is just its pickled infos."""
+    """Takes in what a shard's rows show. After a fast step, that is just their pickled infos."""
 
     shard: int
-    infos: Any
+    infos: bytes | list[Info]
 
-    def accept(self, update: bytes) -> None: ...
-
-
-# Given a lost shard and the cause: the requests that set up its replacement, or None to fail.
-Replacer = Callable[[int, SubprocError], "list[Request] | None"]
+    def accept(self, reply: bytes) -> None: ...
 
 
-class Transport:
-    """`spans` holds each shard's rows. Hold `lock` around any use."""
+class Transport(ABC):
+    """Owns the shards of a batch, sends them requests and waits for their replies.
 
-    remote = True
+    It is not thread-safe, but for `begin_close`, which ends another thread's `wait`.
 
-    def __init__(self, spans: list[range]) -> None:
-        self.spans = spans
+    :ivar failure: once set, every call raises it
+    """
+
+    def __init__(self, row_map: RowMap) -> None:
+        self.row_map = row_map
         self.lock = threading.RLock()
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
         self.replacer: Replacer | None = None
-        self.one_row_each = True  # false if the one env is itself a batch
 
+    @abstractmethod
     def allocate(self, layout: Layout) -> Buffers:
-        raise NotImplementedError
+        """The caller's view of the batch's arrays."""
 
+    @abstractmethod
+    def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
+        """A request to run `function` where the shard is."""
+
+    @abstractmethod
+    def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
+        """A request whose result is these infos: a list that is ours to keep, or its pickle.
+
+        :param verify: the last pickle did not load, so let the shard look for the key at fault
+        """
+
+    @abstractmethod
+    def result(self, request: Request) -> Any:
+        """What a finished call returned. Raises its error if it failed."""
+
+    @abstractmethod
     def submit(self, requests: Iterable[Request]) -> None:
         """Send all of these or, after a Ctrl-C, perhaps none."""
-        raise NotImplementedError
 
-    def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:
-        """Name each shard's receiver, for a lockstep batch in which nothing travels or restarts."""
+    @abstractmethod
+    def wait(self, enough: Callable[[], bool] | None = None) -> None:
+        """Take in replies until `enough()`, or until none is outstanding."""
+
+    @abstractmethod
+    def close(self, *, hurry: bool = False) -> None:
+        """Close the envs and end the shards. With `hurry`, busy ones get hardly any time."""
+
+    def submit_with_publishes(self, calls: list[Request], publishes: list[Request]) -> None:
+        """Submit calls that may change rows. Those rows are published even if a call fails."""
+        self.submit([*calls, *publishes])
+
+    def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:  # noqa: B027
+        """Name each shard's receiver, in a lockstep batch with shared arrays and no restarts."""
 
     def start_fast_step(self, code: int) -> bool:
         """Step every shard, all of them idle, by a shortcut. Return False if there is none now."""
         return False
 
-    def wait(self, enough: Callable[[], bool] | None = None) -> None:
-        """Take in replies until `enough()`, or until none is outstanding."""
-        raise NotImplementedError
+    def recover(self) -> None:  # noqa: B027
+        """All rows are about to be reset: forget any failure that this mends."""
+
+    def may_need_isolation(self, error: SubprocError) -> bool:
+        """Whether an env may have failed to start only because it shares its process."""
+        return False
 
     def begin_close(self) -> None:
         self.failure = RuntimeError("the env is closed")
-
-    def close(self, *, hurry: bool = False) -> None:
-        raise NotImplementedError
 
     def check(self) -> None:
         if self.failure:
             # A copy: a traceback on the stored error would keep its frames, and so the env, alive.
             raise copy.copy(self.failure)
 
-    def recover(self, mask: list[bool]) -> None:
-        """Forget a failure that resetting these rows will mend."""
-        if isinstance(self.failure, StoppedError) and all(mask):
-            self.failure = None
-
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
         self.check()
-
-
-class StoppedError(RuntimeError):
-    """An in-process batch stopped between two rows. A full reset mends it."""

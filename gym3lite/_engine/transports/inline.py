@@ -1,54 +1,84 @@
-"""A shard in the caller's own process."""
+"""The transport whose one shard is in the caller's process."""
 
 from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
-from gym3lite._engine import wire
+from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Buffers, Layout
-from gym3lite._engine.shard import WHOLE, Refusal, Shard
-from gym3lite._engine.slots import BadResultError
-from gym3lite._engine.transports.base import Request, StoppedError, Transport
+from gym3lite._engine.protocol import CALL, STEP, WHOLE_SHARD, Operation, Request
+from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.shard import Shard
+from gym3lite._engine.slots.base import BadResultError
+from gym3lite._engine.transports.base import ShardFunction, Transport
+from gym3lite._util.aliases import Info
+from gym3lite._util.copying import detach
+
+
+class _StoppedError(RuntimeError):
+    """The batch stopped between two rows. A reset of all rows mends it."""
 
 
 class InlineTransport(Transport):
-    """One shard in the caller's process. Nothing is pickled, and errors propagate as they are."""
+    """Runs each request as it is submitted. Nothing is pickled, and errors pass as they are."""
 
-    remote = False
-
-    def __init__(self, num: int) -> None:
-        super().__init__([range(num)])
+    def __init__(self, num_slots: int) -> None:
+        super().__init__(RowMap(num_slots, 1))
         self._buffers: Buffers
-        self.shard = Shard([WHOLE, 0], lambda layout: self._buffers)
+        self._shard = Shard([WHOLE_SHARD, 0], lambda layout: self._buffers)
 
     def allocate(self, layout: Layout) -> Buffers:
         self._buffers = Buffers(layout, None, lambda leaf: False)
         return self._buffers
 
+    def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
+        return Request(shard, CALL, WHOLE_SHARD, function, operation)
+
+    def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
+        def copied_infos(shard: Shard) -> list[Info]:
+            return [detach({**info}) if info else {} for info in shard.infos(which)]
+
+        return self.call(shard, protocol.GET_INFO, copied_infos)
+
+    def result(self, request: Request) -> Any:
+        return request.reply
+
+    def submit_with_publishes(self, calls: list[Request], publishes: list[Request]) -> None:
+        # Nothing runs after an exception. A PUBLISH carries no data here, so it can go first.
+        self.submit([*publishes, *calls])
+
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:
             try:
-                if request.code == wire.CALL:
-                    function, args = request.payload
-                    request.reply = function(self.shard, *args)
-                elif request.code & wire.STEP:
-                    self.shard.step(request.row)
-            except Refusal as refusal:
-                raise refusal.args[0] from refusal.__cause__
+                if request.code == CALL:
+                    request.reply = request.payload(self._shard)
+                elif request.code & STEP:
+                    self._shard.step(request.slot)
             except BaseException as error:
-                if request.fatal:
-                    self.failure = StoppedError(
-                        f"an earlier {request.call} stopped at env {self.shard.status[0]} "
-                        f"with {type(error).__name__}: reset() all rows"
-                    )
-                if isinstance(error, BadResultError):
-                    raise ValueError(f"env {self.shard.status[0]}: {error}") from None
-                raise
+                self._raise(request.operation, error)
             if request.on_reply:
                 request.on_reply(b"")
+
+    def _raise(self, operation: Operation, error: BaseException) -> NoReturn:
+        if isinstance(error, protocol.Refusal):
+            raise error.error from error.__cause__
+        row = self.row_map.rows(0, self._shard.status[protocol.RUNNING_SLOT]).start
+        if operation.fatal:
+            self.failure = _StoppedError(
+                f"an earlier {operation.name} stopped at env {row} "
+                f"with {type(error).__name__}: reset() all rows"
+            )
+        if isinstance(error, BadResultError):
+            raise ValueError(f"env {row}: {error}") from None
+        raise error
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:
         self.check()
 
+    def recover(self) -> None:
+        if isinstance(self.failure, _StoppedError):
+            self.failure = None
+
     def close(self, *, hurry: bool = False) -> None:
         with self.lock:
             self.begin_close()
-            self.shard.close()
+            self._shard.close()

@@ -4,13 +4,17 @@ import contextlib
 import time
 from typing import Any
 
-from gym3lite._engine import protocol, wire
+from gym3lite._engine import protocol, serving
 from gym3lite._engine.buffers import Buffers, Layout
-from gym3lite._engine.shard import STARTING, WHOLE, Shard
-from gym3lite._engine.transports.base import Request
+from gym3lite._engine.protocol import (
+    IMPORTING,
+    WHOLE_SHARD,
+    Request,
+)
+from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.shard import Shard
 from gym3lite._engine.transports.remote import (
     HEALTH_CHECK_SECONDS,
-    SETUP,
     Death,
     Link,
     RemoteTransport,
@@ -26,12 +30,13 @@ def _private_buffers(layout: Layout) -> Buffers:
 
 
 class ShardActor:
-    def __init__(self) -> None:
-        self._shard = Shard([WHOLE, 0], _private_buffers)
+    """A shard, as Ray runs it."""
 
-    def serve(self, code: int, row: int, payload: bytes) -> tuple[int, int, bytes]:
-        code, payload = wire.serve(self._shard, code, row, payload)
-        return code, row, payload
+    def __init__(self) -> None:
+        self._shard = Shard([WHOLE_SHARD, 0], _private_buffers)
+
+    def serve(self, code: int, slot: int, payload: bytes) -> tuple[int, bytes]:
+        return serving.serve(self._shard, code, slot, payload)
 
     def ping(self) -> None:
         """Answers as soon as Ray has placed the actor."""
@@ -41,6 +46,8 @@ class ShardActor:
 
 
 class RayLink(Link):
+    """Places one actor, and keeps the reference to each of its open calls."""
+
     def __init__(self, ray: Any, options: dict[str, Any], size: int) -> None:
         super().__init__()
         self._ray, self._options, self._size = ray, options, size
@@ -68,21 +75,23 @@ class RayLink(Link):
         for request in self.open:
             if request.number not in self._references:
                 with HeldInterrupts():  # Ray would run a call that is sent again twice
-                    reference = self._actor.serve.remote(request.code, request.row, request.payload)
+                    reference = self._actor.serve.remote(
+                        request.code, request.slot, request.payload
+                    )
                     self._references[request.number] = reference
 
     def awaited(self) -> Any:
         self.flush()
         return self._references[self.open[0].number]
 
-    def reply(self, request: Request) -> tuple[Any, ...] | None:
+    def reply(self, request: Request) -> tuple[int, bytes] | None:
         self._references.pop(request.number - 1, None)
         reference = self._references.get(request.number)
         if self._death or reference not in self.ready:
             return None
         try:
             with HeldInterrupts():
-                reply: tuple[Any, ...] = self._ray.get(reference)
+                reply: tuple[int, bytes] = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
             if not self.answered and self._placements_left and self._never_ran():
                 self._place()  # Ray chose a node whose death it had not noticed yet
@@ -93,11 +102,12 @@ class RayLink(Link):
 
     def status(self) -> tuple[int, int]:
         if not self.open:
-            return WHOLE, 0
-        return STARTING if self.open[0].call == SETUP and not self.answered else self.open[0].row, 0
+            return WHOLE_SHARD, 0
+        is_starting = self.open[0].operation.is_setup and not self.answered
+        return IMPORTING if is_starting else self.open[0].slot, 0
 
     def calls_unseen(self) -> int:
-        return self.open[0].env_calls or (self._size if self.open[0].row == WHOLE else 1)
+        return self.open[0].env_calls or (self._size if self.open[0].slot == WHOLE_SHARD else 1)
 
     def death(self) -> Death | None:
         overdue = not self.answered and time.monotonic() > self._placement_deadline
@@ -114,17 +124,20 @@ class RayLink(Link):
 
 
 class RayTransport(RemoteTransport[RayLink]):
+    """Runs shards on the cluster that this program is connected to. No memory is shared."""
+
     def __init__(
-        self, spans: list[range], timeout: float | None, options: dict[str, Any] | None
+        self, row_map: RowMap, timeout: float | None, options: dict[str, Any] | None
     ) -> None:
-        super().__init__(spans, timeout)
+        super().__init__(row_map, timeout)
+        workers = len(row_map.shard_slots)
         self._ray = _connected_ray()
         # With no CPU reserved, an env that needs a process to itself never waits for a free one.
         self._options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(options or {})}
         self._options["max_restarts"] = 0  # Ray's own restart would lose the envs silently
         self._deadline: float | None = None
-        self._refuse_unless_room(len(spans))
-        self.links = [self._connect(index) for index in range(len(spans))]
+        self._refuse_unless_room(workers)
+        self.links = [self._connect(shard) for shard in range(workers)]
 
     @staticmethod
     def capacity(options: dict[str, Any] | None) -> int:
@@ -146,8 +159,8 @@ class RayTransport(RemoteTransport[RayLink]):
                     f"the Ray cluster has room for {room} actors that need {needs}, not {count}"
                 )
 
-    def _connect(self, index: int) -> RayLink:
-        return RayLink(self._ray, self._options, len(self.spans[index]))
+    def _connect(self, shard: int) -> RayLink:
+        return RayLink(self._ray, self._options, len(self.row_map.shard_slots[shard]))
 
     def allocate(self, layout: Layout) -> Buffers:
         return _private_buffers(layout)

@@ -1,92 +1,128 @@
 """What the process and Ray transports share: queues, failures, time-outs and restarts.
 
-Ctrl-C can land between any two lines here. So one atomic append commits a set of requests, and
-every later stage is safe to repeat.
+Ctrl-C can land between any two lines here, so each stage is safe to repeat. protocol.py says how.
 """
 
 import math
 import pickle
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from gym3lite._engine import wire
-from gym3lite._engine.shard import STARTING
-from gym3lite._engine.transports.base import Request, Transport
+import cloudpickle
+
+from gym3lite._engine import protocol, serving
+from gym3lite._engine.protocol import DONE, Failure, Operation, Request
+from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 
-HEALTH_CHECK_SECONDS = 0.05  # the longest sleep between two looks at the shards' health
-SETUP = "its constructor"
+HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep
 _HANG_UP_CHECK_SECONDS = 0.001
-_STARTUP_GRACE = 30.0  # added to `timeout` while an interpreter starts and imports
+_IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
 
 
 class Death(NamedTuple):
+    """How a shard ended."""
+
     cause: str
     exitcode: int | None = None
     stack: str | None = None
 
 
-class Link:
-    """The caller's end of one remote shard."""
+class Link(ABC):
+    """The caller's end of one remote shard.
+
+    :ivar open: the requests that have no reply yet, oldest first
+    :ivar answered: the number of the last request that has one
+    """
 
     def __init__(self) -> None:
         self.open: deque[Request] = deque()
         self.answered = 0
-        self.progress: tuple[Any, float] = (None, 0.0)
+        self._progress: tuple[int, int, int] | None = None
+        self._progress_time = 0.0
 
+    @abstractmethod
     def flush(self) -> None:
         """Send whichever open requests have not gone yet."""
-        raise NotImplementedError
 
-    def reply(self, request: Request) -> tuple[Any, ...] | None:
-        """The `(code, row, payload, ...)` for the oldest open request, if it has come."""
-        raise NotImplementedError
+    @abstractmethod
+    def reply(self, request: Request) -> tuple[int, bytes] | None:
+        """The code and the payload that answer the oldest open request, if they have come."""
 
+    @abstractmethod
     def status(self) -> tuple[int, int]:
-        raise NotImplementedError
+        """The shard's RUNNING_SLOT and PROGRESS, as far as we can see them."""
+
+    @abstractmethod
+    def death(self) -> Death | None: ...
+
+    @abstractmethod
+    def destroy(self) -> None:
+        """End the shard now. It writes nothing after this returns."""
 
     def calls_unseen(self) -> int:
         """How many env calls can pass with no change in `status`."""
         return 1
 
-    def death(self) -> Death | None:
-        raise NotImplementedError
-
     def stack(self) -> str | None:
+        """Where a hung shard is."""
         return None
 
-    def destroy(self) -> None:
-        """End the shard now. It writes nothing after this returns."""
-        raise NotImplementedError
+    def seconds_without_progress(self) -> float:
+        now, progress = monotonic(), (self.answered, *self.status())
+        if progress != self._progress:
+            self._progress_time, self._progress = now, progress
+        return now - self._progress_time
 
 
 LinkT = TypeVar("LinkT", bound=Link)
 
 
 class RemoteTransport(Transport, Generic[LinkT]):
-    def __init__(self, spans: list[range], timeout: float | None) -> None:
-        super().__init__(spans)
+    """Queues requests on a link per shard, collects replies, and replaces lost shards."""
+
+    def __init__(self, row_map: RowMap, timeout: float | None) -> None:
+        super().__init__(row_map)
         self.links: list[LinkT] = []
         self._timeout = timeout or math.inf
         self._outbox: deque[Request] = deque()
-        self._next_hang_up_check = self._next_inspection = 0.0
+        self._next_hang_up_check = self._next_health_check = 0.0
+        self._out_of_resources = False
 
-    def _connect(self, index: int) -> LinkT:
-        raise NotImplementedError
+    @abstractmethod
+    def _connect(self, shard: int) -> LinkT:
+        """Start a new, empty shard."""
 
+    @abstractmethod
     def _pause(self, link: LinkT | None) -> None:
-        """Wait, for at most a TICK, for a reply from `link` or, given None, from any link."""
-        raise NotImplementedError
+        """Wait up to HEALTH_CHECK_SECONDS for a reply from `link` or, given None, from any."""
 
     def _some_link_hung_up(self) -> bool:
         """A cheap hint that some shard has died."""
         return False
 
+    # Sending
+
+    def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
+        try:
+            payload = cloudpickle.dumps(function)
+        except Exception as error:
+            text = f"the arguments of {operation.name} cannot be pickled: {error}"
+            raise TypeError(text) from error
+        return Request(shard, protocol.CALL, protocol.WHOLE_SHARD, payload, operation)
+
+    def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
+        function = partial(serving.pickled_infos, which=which, verify=verify)
+        return self.call(shard, protocol.GET_INFO, function)
+
     def submit(self, requests: Iterable[Request]) -> None:
-        self._outbox.extend(requests)
+        self._outbox.extend(requests)  # atomic, given a list: this commits them
         self._dispatch()
 
     def _dispatch(self) -> None:
@@ -95,11 +131,13 @@ class RemoteTransport(Transport, Generic[LinkT]):
             request = outbox[0]
             link = self.links[request.shard]
             queue = link.open
-            if not queue or queue[-1] is not request:
+            if not queue or queue[-1] is not request:  # else a Ctrl-C came after the append
                 request.number = (queue[-1].number if queue else link.answered) + 1
                 queue.append(request)
             link.flush()
             outbox.popleft()
+
+    # Receiving
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:
         if self.failure:
@@ -127,83 +165,110 @@ class RemoteTransport(Transport, Generic[LinkT]):
             reply = link.reply(request)
             if reply is None:
                 return link
-            if reply[0] != wire.DONE:
-                if self._take_failure(request, pickle.loads(reply[2])):
+            code, payload = reply
+            if code != DONE:
+                self._take_failure(request, pickle.loads(payload))
+                if link is not self.links[request.shard]:
                     return self.links[request.shard]
             elif request.on_reply:
-                request.on_reply(reply[2])
+                request.on_reply(payload)
             else:
-                request.reply = reply[2]
+                request.reply = payload
             link.answered = request.number
             queue.popleft()
             if queue:
                 link.flush()
         return None
 
-    def _take_failure(self, request: Request, failure: wire.Failure) -> bool:
-        """Return whether the shard was replaced."""
-        rows = failure.rows or self.spans[request.shard]
-        place = f"{request.call}, {failure.task}" if failure.task else request.call
+    def result(self, request: Request) -> Any:
+        if request.error:
+            raise request.error
+        rows = self.row_map.rows(request.shard)
+        return unpickle(request.reply, rows, f"a {request.operation.name} result")
+
+    # Failures
+
+    def _take_failure(self, request: Request, failure: Failure) -> None:
+        rows = self.row_map.rows(request.shard, failure.slot)
+        place = ", ".join(filter(None, [request.operation.name, failure.task]))
+        self._out_of_resources |= failure.out_of_resources
         if failure.refusal:
             request.error = failure.refusal
         elif failure.exitcode is not None:
             text = f"exited in {place} with exit code {failure.exitcode} ({failure.text})"
             self._lose(request.shard, SubprocError(text, rows, failure.exitcode, failure.traceback))
-            return True
         else:
             text = f"raised in {place}: {failure.text}"
             request.error = SubprocError(text, rows, None, failure.traceback)
-            if request.fatal:
+            if request.operation.fatal:
                 self.fail(request.error)
-        return False
 
     def _check_health(self) -> None:
         now = monotonic()
-        if now > self._next_inspection or self._some_link_hung_up():
-            for index in range(len(self.links)):
-                self._inspect(index)
-            self._next_inspection = now + HEALTH_CHECK_SECONDS
+        if now > self._next_health_check or self._some_link_hung_up():
+            for shard in range(len(self.links)):
+                self._check_shard(shard)
+            self._next_health_check = now + HEALTH_CHECK_SECONDS
         self._next_hang_up_check = now + _HANG_UP_CHECK_SECONDS
 
-    def _inspect(self, index: int) -> None:
-        link = self.links[index]
+    def _check_shard(self, shard: int) -> None:
+        link = self.links[shard]
         death = link.death()
         self._collect(link)  # what it finished before it died still counts
-        if link is not self.links[index] or not (death or link.open):
+        if link is not self.links[shard] or not (death or link.open):
             return
-        now, (row, ticks) = monotonic(), link.status()
-        span = self.spans[index]
-        rows = [row] if row >= 0 and link.open and self.one_row_each else span
-        place = f"in {link.open[0].call}" if link.open else "while idle"
+        slot = link.status()[0] if link.open else protocol.WHOLE_SHARD
+        rows = self.row_map.rows(shard, slot)
+        place = f"in {link.open[0].operation.name}" if link.open else "while idle"
         if death:
             text = f"died {place}: {death.cause}"
-            return self._lose(index, SubprocError(text, rows, death.exitcode, death.stack))
-        link.flush()
-        mark = link.answered, row, ticks
-        if link.progress[0] != mark:
-            link.progress = mark, now
-        allowed = self._timeout * link.calls_unseen() + (_STARTUP_GRACE if row == STARTING else 0)
-        if now - link.progress[1] > allowed:
+            self._lose(shard, SubprocError(text, rows, death.exitcode, death.stack))
+            return
+        link.flush()  # in case a Ctrl-C came before a request was sent
+        allowed = self._timeout * link.calls_unseen()
+        if slot == protocol.IMPORTING:
+            allowed += _IMPORT_SECONDS
+        if link.seconds_without_progress() > allowed:
             text = f"timed out {place} after {self._timeout:g} s"
-            self._lose(index, SubprocTimeoutError(text, rows, None, link.stack()))
-        return None
+            self._lose(shard, SubprocTimeoutError(text, rows, None, link.stack()))
 
-    def _lose(self, index: int, error: SubprocError) -> None:
+    def _lose(self, shard: int, error: SubprocError) -> None:
+        """End a shard, and replace it or raise `error`."""
         with HeldInterrupts():
-            old = self.links[index]
-            setup = self.replacer(index, error) if self.replacer else None
+            old = self.links[shard]
+            setup = self.replacer(shard, error) if self.replacer else None
             # From here until the replacement stands, any exception leaves the batch failed.
             earlier, self.failure = self.failure, self.failure or error
             old.destroy()
             if setup is None or earlier:
                 self.check()
                 return
-            self.links[index] = self._connect(index)
-            unfinished = [request for request in old.open if request.call != SETUP]
-            if unfinished and unfinished[0] is old.open[0] and not unfinished[0].on_reply:
-                unfinished[0].losses += 1
-                if unfinished[0].losses > 1:  # this call would kill every replacement
-                    unfinished.pop(0).error = error
-            self.submit([*setup, *unfinished])
+            self.links[shard] = self._connect(shard)
+            self.submit([*setup, *_requests_to_repeat(old, error)])
             if self.failure is error:
                 self.failure = None
+
+    def may_need_isolation(self, error: SubprocError) -> bool:
+        if isinstance(error, SubprocTimeoutError) or self._out_of_resources:
+            return False
+        shards = range(len(self.row_map.shard_slots))
+        first_in_shard = {self.row_map.rows(shard).start for shard in shards}
+        return len(error.env_indices) == 1 and error.env_indices[0] not in first_in_shard
+
+
+def _requests_to_repeat(lost: Link, error: SubprocError) -> list[Request]:
+    requests = [request for request in lost.open if not request.operation.is_setup]
+    if requests and requests[0] is lost.open[0] and requests[0].code == protocol.CALL:
+        requests[0].workers_lost += 1
+        if requests[0].workers_lost > 1:  # this call would kill every replacement
+            requests.pop(0).error = error
+    return requests
+
+
+def unpickle(pickled: bytes, rows: range, name: str) -> Any:
+    """Load what the shard of these rows sent."""
+    try:
+        return pickle.loads(pickled)
+    except Exception as error:
+        text = f"sent {name} that cannot be unpickled: {type(error).__name__}: {error}"
+        raise SubprocError(text, rows) from None

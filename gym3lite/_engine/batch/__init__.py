@@ -1,0 +1,9 @@
+"""The only way into the engine: a Batch, in one of three ways of waiting on it."""
+
+from gym3lite._engine.batch.base import Batch
+from gym3lite._engine.batch.lockstep import LockstepBatch
+from gym3lite._engine.batch.pool import PoolBatch
+from gym3lite._engine.batch.simulator import SimulatorBatch
+from gym3lite._engine.simulation import Job, Outcome
+
+__all__ = ["Batch", "Job", "LockstepBatch", "Outcome", "PoolBatch", "SimulatorBatch"]

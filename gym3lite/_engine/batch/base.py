@@ -1,0 +1,221 @@
+"""What every way of waiting on a batch shares: its start, its calls, its infos and its end."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from gym3lite._engine import protocol
+from gym3lite._engine.buffers import Layout
+from gym3lite._engine.protocol import ACT, NO_INFOS, WHOLE_SHARD, Operation, Request
+from gym3lite._engine.row_groups import RowGroup
+from gym3lite._engine.row_map import as_slice
+from gym3lite._engine.setup import Blueprint, ShardSetup
+from gym3lite._engine.shard import BuiltEnvs, Shard
+from gym3lite._engine.transports.base import ShardFunction, Transport
+from gym3lite._spaces.joining import join_types
+from gym3lite._spaces.values import read_rows
+from gym3lite._util.aliases import Info
+from gym3lite._util.arguments import ResetArguments
+from gym3lite.errors import NotSupportedError, SubprocError
+
+
+class Batch:
+    """The caller's side of some envs, on any transport. Each call takes the lock and does the
+    waiting that it needs, so a front end only checks arguments and shapes results.
+
+    If the envs cannot be started, the transport is closed.
+
+    :ivar ob, ac: the trees of one row's observation and action
+    :ivar slot_rows: the rows of each env
+    """
+
+    _REW_DTYPE = "float32"
+
+    def __init__(self, transport: Transport, blueprint: Blueprint) -> None:
+        self._transport = transport
+        self._setup = ShardSetup(transport, blueprint)
+        self._shards = range(len(transport.row_map.shard_slots))
+        self._groups: list[RowGroup] = []
+        self._steps_with_infos = 0
+        self.num_workers = len(self._shards)
+        self.resets_deferred = False
+        try:
+            self._build()
+            self._start()
+        except BaseException:
+            self.close(hurry=True)
+            raise
+
+    def _build(self) -> None:
+        built: list[BuiltEnvs] = self._run([self._setup.build(shard) for shard in self._shards])
+        row_map = self._transport.row_map
+        row_map.set_sizes(size for one in built for size in one.sizes)
+        self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
+        self._cannot_reset = {slot: env for one in built for slot, env in one.cannot_reset.items()}
+        self._cannot_defer_resets = {
+            slot: env for one in built for slot, env in one.cannot_defer_resets.items()
+        }
+        spaces = {f"env {slot}": pair for one in built for slot, pair in one.spaces.items()}
+        ob_space = join_types({name: ob for name, (ob, _) in spaces.items()}, "ob")
+        ac_space = join_types({name: ac for name, (_, ac) in spaces.items()}, "ac")
+        self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE)
+        self.ob, self.ac = self._layout.ob, self._layout.ac
+        self._buffers = self._transport.allocate(self._layout)
+
+    def _start(self) -> None:
+        self._groups = self._make_groups()
+        for group in self._groups:
+            group.last_good = [] if self._setup.restarts_left else None
+        starts = [self._setup.start(shard, self._layout) for shard in self._shards]
+        self._run(starts, self._groups, "its first reset")
+        self._transport.replacer = self._replace
+
+    def _make_groups(self) -> list[RowGroup]:
+        rows = self._transport.row_map.rows
+        return [
+            RowGroup(self._buffers, shard, WHOLE_SHARD, rows(shard), None) for shard in self._shards
+        ]
+
+    def check(self) -> None:
+        """Raise if the batch has failed, is closed, or belongs to another process."""
+        self._transport.check()
+
+    def wait(self) -> None:
+        """Wait until no step is under way."""
+        with self._transport.lock:
+            self._transport.wait()
+
+    @property
+    def can_reset(self) -> bool:
+        return not self._cannot_reset
+
+    def reset(self, given: ResetArguments) -> None:
+        for slot, env in self._cannot_reset.items():
+            if given.concerns(rows := self.slot_rows[slot]):
+                raise NotSupportedError(f"env {rows.start}: {env} does not implement reset()")
+        with self._transport.lock:
+            if all(given.mask):
+                self._transport.recover()
+            self._transport.wait()
+            self._reset(given)
+
+    def _reset(self, given: ResetArguments) -> None:
+        self._call_shards(
+            Operation("reset()", fatal=True),
+            lambda rows, slots: partial(Shard.reset, given=given.of_rows(rows)),
+            changes=[group for group in self._groups if any(given.mask[group.rows])],
+        )
+        first_rows = (rows.start for rows in self.slot_rows)
+        self._setup.note_seeds(
+            [given.seeds[row] if given.mask[row] else None for row in first_rows]
+        )
+
+    @property
+    def can_defer_resets(self) -> bool:
+        return not self._cannot_defer_resets
+
+    def defer_resets(self, *, enabled: bool) -> None:
+        if enabled:
+            for slot, env in self._cannot_defer_resets.items():
+                row = self.slot_rows[slot].start
+                raise NotSupportedError(f"env {row}: {env} cannot defer its resets")
+        with self._transport.lock:
+            defer = partial(Shard.defer_resets, enabled=enabled)
+            self._call_shards(Operation("defer_resets()"), lambda rows, slots: defer)
+            self.resets_deferred = enabled
+
+    def derive_restart_seeds_from(self, seeds: list[int | None]) -> None:
+        """For envs that seed themselves, and would else repeat their episodes after a restart."""
+        self._setup.note_seeds(seeds)
+
+    def begin_close(self) -> None:
+        self._transport.begin_close()
+
+    def close(self, *, hurry: bool = False) -> None:
+        try:
+            self._transport.close(hurry=hurry)
+        finally:  # the memory goes with its last view, which may be the user's
+            while self._groups:
+                self._groups.pop().release()
+            for name in "_buffers", "_setup":
+                vars(self).pop(name, None)
+
+    # The rest needs the lock to be held.
+
+    def _call_shards(
+        self,
+        operation: Operation,
+        function_for: Callable[[slice, slice], ShardFunction],
+        changes: Sequence[RowGroup] = (),
+    ) -> list[Any]:
+        """Run `function_for(its rows, its slots)` in each shard, and list the results."""
+        self._transport.wait()
+        row_map, calls = self._transport.row_map, []
+        for shard, slots in enumerate(row_map.shard_slots):
+            function = function_for(as_slice(row_map.rows(shard)), as_slice(slots))
+            calls.append(self._transport.call(shard, operation, function))
+        return self._run(calls, changes, operation.name)
+
+    def _run(
+        self, calls: list[Request], changes: Sequence[RowGroup] = (), name: str = ""
+    ) -> list[Any]:
+        """Return each call's result. They may change the rows of the groups in `changes`."""
+        code = protocol.PUBLISH | (protocol.WITH_INFOS if self._setup.restarts_left else 0)
+        operation = Operation(name, fatal=True)
+        publishes = [
+            Request(group.shard, code, group.slot, b"", operation, group.accept)
+            for group in changes
+        ]
+        self._transport.submit_with_publishes(calls, publishes)
+        self._transport.wait()
+        return [self._transport.result(call) for call in calls]
+
+    def _step(self, groups: Sequence[RowGroup]) -> None:
+        """Step these groups, which must be idle, with the actions that are in the buffers."""
+        code = protocol.STEP
+        # A dead worker cannot be asked for its infos, so a restart needs them from every step.
+        if self._steps_with_infos or self._setup.restarts_left:
+            self._steps_with_infos -= self._steps_with_infos > 0
+            code |= protocol.WITH_INFOS
+        if self._transport.start_fast_step(code):
+            return
+        requests = [Request(one.shard, code, one.slot, b"", ACT, one.accept) for one in groups]
+        if self._buffers.pickled_actions:
+            for group, request in zip(groups, requests, strict=True):
+                actions = read_rows(self._buffers.pickled_actions, group.rows)
+                request.payload = cloudpickle.dumps(actions)
+        self._transport.submit(requests)
+
+    def _infos(self, groups: Sequence[RowGroup]) -> list[Info]:
+        """The infos of these groups, which must be idle. Each dict is the user's to change."""
+        infos: list[Info] = []
+        for group in groups:
+            if not group.infos:
+                self._fetch_infos([one for one in groups if not one.infos], verify=False)
+            try:
+                own = group.no_infos if group.infos == NO_INFOS else group.load_infos()
+            except SubprocError:
+                self._fetch_infos([group], verify=True)  # the worker may be able to name the key
+                raise
+            infos += map(dict.copy, own)
+        return infos
+
+    def _fetch_infos(self, groups: list[RowGroup], *, verify: bool) -> None:
+        transport = self._transport
+        calls = [transport.call_for_infos(one.shard, one.slot, verify=verify) for one in groups]
+        transport.submit(calls)
+        transport.wait(lambda: all(call.finished for call in calls))
+        for group, call in zip(groups, calls, strict=True):
+            group.infos = transport.result(call)
+
+    def _replace(self, shard: int, error: SubprocError) -> list[Request] | None:
+        if not self._setup.restarts_left:
+            return None
+        lost = [group for group in self._groups if group.shard == shard]
+        setup = self._setup.replace(lost, error, self._layout, resets_deferred=self.resets_deferred)
+        if not self._setup.restarts_left:
+            for group in self._groups:
+                group.last_good = None
+        return setup

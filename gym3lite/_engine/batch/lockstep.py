@@ -1,0 +1,113 @@
+"""Wait for all rows at once."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TypeVar
+
+from gym3lite._engine.batch.base import Batch
+from gym3lite._engine.protocol import Operation
+from gym3lite._engine.shard import Shard
+from gym3lite._spaces.values import write_rows
+from gym3lite._util import rollback
+from gym3lite._util.aliases import Array, EnvVisitor, Info, Observed
+from gym3lite._util.arguments import MethodArguments
+
+_T = TypeVar("_T")
+
+# After a get_info(), this many steps bring their infos along, which saves a round trip.
+_STEPS_WITH_INFOS = 3
+
+
+class LockstepBatch(Batch):
+    """A batch whose rows all step together."""
+
+    def _start(self) -> None:
+        super()._start()
+        buffers = self._buffers
+        if not (buffers.pickled_results or buffers.pickled_actions or self._setup.restarts_left):
+            self._transport.allow_fast_steps(self._groups)
+        self._ob_is_one_array = self.ob.is_leaf and not self.ob.leaves[0].opaque
+
+    def observe(self) -> Observed:
+        with self._transport.lock:
+            self._transport.wait()
+            buffers = self._buffers
+            ob = buffers.ob[0].copy() if self._ob_is_one_array else self.ob.take(buffers.ob, ...)
+            return buffers.rew.copy(), ob, buffers.first.copy()
+
+    def observe_views(self) -> Observed:
+        """Like `observe`, but read-only, and valid only until the next step."""
+        with self._transport.lock:
+            self._transport.wait()
+            buffers = self._buffers
+            ob = self.ob.unflatten([_read_only(array) for array in buffers.ob])
+            return _read_only(buffers.rew.copy()), ob, _read_only(buffers.first)
+
+    def act(self, ac: object) -> None:
+        with self._transport.lock:
+            self._transport.wait()
+            if self.ac.is_leaf:
+                self._buffers.ac[0][...] = self.ac.leaves[0].convert_actions(ac, (self.num,))
+            else:
+                write_rows(self._buffers.ac, ..., self.ac.actions(ac, self.num))
+            self._step(self._groups)
+
+    def get_info(self) -> list[Info]:
+        with self._transport.lock:
+            self._transport.wait()
+            self._steps_with_infos = _STEPS_WITH_INFOS
+            return self._infos(self._groups)
+
+    def callmethod(self, name: str, per_slot: list[MethodArguments]) -> list[object]:
+        """Each slot's result."""
+        if not isinstance(name, str):
+            raise TypeError(f"method must be a name, got {name!r}")
+        with self._transport.lock:
+            per_shard = self._call_shards(
+                Operation(f"callmethod({name!r})"),
+                lambda rows, slots: partial(Shard.callmethod, name=name, per_slot=per_slot[slots]),
+                changes=self._groups,
+            )
+        return _joined(per_shard)
+
+    def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]:
+        with self._transport.lock:
+            per_shard = self._call_shards(
+                Operation("call_on_envs()"),
+                lambda rows, slots: partial(Shard.call_on_envs, functions=functions[rows]),
+                changes=self._groups,
+            )
+        return _joined(_joined(per_shard))
+
+    def get_state(self) -> list[bytes]:
+        with self._transport.lock:
+            per_shard = self._call_shards(Operation("get_state()"), lambda *_: Shard.get_state)
+        return _joined(_joined(per_shard))
+
+    def set_state(self, states: list[bytes]) -> None:
+        operation = Operation("set_state()")
+
+        def restore(states: list[bytes]) -> None:
+            self._call_shards(
+                operation,
+                lambda rows, slots: partial(Shard.set_state, states=states[rows]),
+                changes=self._groups,
+            )
+
+        with self._transport.lock:
+            self._call_shards(
+                operation, lambda rows, slots: partial(Shard.check_state, states=states[rows])
+            )
+            now = rollback.states_unless_lost(self.get_state)
+            whole = rollback.Part(restore, states, now, all_or_nothing=False)
+            rollback.set_states([whole], cannot_undo=self._transport.fail)
+
+
+def _joined(lists: Sequence[Sequence[_T]]) -> list[_T]:
+    return [item for items in lists for item in items]
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

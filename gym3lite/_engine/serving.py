@@ -1,0 +1,150 @@
+"""Answer requests that come as bytes, for a shard outside the caller's process."""
+
+import errno
+import io
+import pickle
+import traceback
+
+import cloudpickle
+import numpy as np
+
+from gym3lite._engine import protocol
+from gym3lite._engine.protocol import (
+    CALL,
+    DONE,
+    FAILED,
+    RUNNING_SLOT,
+    STEP,
+    WHOLE_SHARD,
+    WITH_INFOS,
+    Failure,
+)
+from gym3lite._engine.shard import Shard
+from gym3lite._spaces.values import read_rows, write_rows
+from gym3lite._util.copying import reduce_array
+
+
+def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, bytes]:
+    """The code and the payload of the reply. An env's exception, whatever it is, becomes one."""
+    try:
+        if code == CALL:
+            reply = _pickle_result(shard, pickle.loads(payload)(shard))
+        else:
+            if payload:
+                actions = pickle.loads(payload)
+                write_rows(shard.buffers.pickled_actions, shard.rows_of(which), actions)
+            if code & STEP:
+                shard.step(which)
+            reply = infos_if_they_pickle(shard, which) if code & WITH_INFOS else b""
+            if shard.buffers.pickled_results:
+                shard.status[RUNNING_SLOT] = which
+                rows = shard.rows_of(which)
+                reply = dumps((read_rows(shard.buffers.pickled_results, rows), reply))
+    except BaseException as error:
+        return failure_reply(shard, error)
+    shard.status[RUNNING_SLOT], shard.task = WHOLE_SHARD, ""
+    return DONE, reply
+
+
+def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
+    if isinstance(error, protocol.Terminated):
+        raise error
+    failure = _describe(error, shard.status[RUNNING_SLOT], shard.task)
+    shard.status[RUNNING_SLOT], shard.task = WHOLE_SHARD, ""
+    return FAILED, pickle.dumps(failure)
+
+
+def infos_if_they_pickle(shard: Shard, which: int) -> bytes:
+    """Otherwise nothing, so that only a user who asks for these infos gets the error."""
+    try:
+        infos = shard.infos(which)
+        return dumps(infos) if any(infos) else protocol.NO_INFOS
+    except Exception:
+        return b""
+
+
+def pickled_infos(shard: Shard, which: int, *, verify: bool) -> bytes:
+    """The infos as bytes, or an error that names the key that cannot make the trip."""
+    infos = shard.infos(which)
+    try:
+        pickled = dumps(infos)
+        if verify:
+            pickle.loads(pickled)
+        return pickled
+    except Exception:
+        for slot in shard.select(which):
+            shard.status[RUNNING_SLOT] = slot.index
+            for info in slot.infos():
+                for key, value in info.items():
+                    _check_round_trip(value, f"info[{key!r}]")
+        raise
+
+
+def _pickle_result(shard: Shard, result: object) -> bytes:
+    try:
+        return dumps(result)
+    except Exception:
+        if isinstance(result, list):  # one entry per slot, so we can name the env
+            for slot, value in zip(shard.slots, result, strict=False):
+                shard.status[RUNNING_SLOT] = slot.index
+                _check_round_trip(value, "the result")
+        raise
+
+
+def _check_round_trip(value: object, name: str) -> None:
+    try:
+        pickle.loads(dumps(value))
+    except Exception as error:
+        raise TypeError(f"{name} cannot be pickled: {error}") from None
+
+
+def _describe(error: BaseException, slot: int, task: str) -> Failure:
+    if isinstance(error, protocol.Refusal):
+        return Failure(slot, refusal=error.error)
+    try:
+        text = f"{type(error).__name__}: {error}"
+    except Exception:
+        text = type(error).__name__
+    exitcode = None
+    if isinstance(error, SystemExit):
+        exitcode = int(error.code or 0) if isinstance(error.code, int | None) else 1
+    lines = traceback.format_exception(error)
+    return Failure(slot, text, task, "".join(lines), exitcode, _is_out_of_resources(error))
+
+
+def _is_out_of_resources(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, is a lack of memory or of file descriptors."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        code = error.errno if isinstance(error, OSError) else None
+        if isinstance(error, MemoryError) or code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+class _Pickler(pickle.Pickler):
+    """Infos are full of numpy scalars and small arrays, which numpy pickles slowly."""
+
+    dispatch_table = {  # noqa: RUF012
+        np.ndarray: reduce_array,
+        np.float64: lambda value: (np.float64, (float(value),)),
+        np.int64: lambda value: (np.int64, (int(value),)),
+    }
+
+
+_file = io.BytesIO()
+_pickler = _Pickler(_file, 5)  # kept, because making one costs as much as a small info
+
+
+def dumps(value: object) -> bytes:
+    try:
+        _pickler.dump(value)
+        return _file.getvalue()
+    except Exception:  # such as an instance of a class from the caller's __main__
+        return bytes(cloudpickle.dumps(value))
+    finally:
+        _pickler.clear_memo()
+        _file.seek(0)
+        _file.truncate()

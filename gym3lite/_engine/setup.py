@@ -1,0 +1,95 @@
+"""The requests that set up a shard, at the start and after a loss."""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from gym3lite._engine.buffers import Layout
+from gym3lite._engine.protocol import SETUP, Request
+from gym3lite._engine.row_groups import RowGroup
+from gym3lite._engine.row_map import as_slice
+from gym3lite._engine.shard import Factory, Shard
+from gym3lite._engine.transports.base import Transport
+from gym3lite.errors import SubprocError
+
+_logger = logging.getLogger("gym3lite")
+
+
+@dataclass
+class Blueprint:
+    """All that it takes to build a batch's envs, and to build them again.
+
+    :param recipes: one for each slot
+    :param seeds: each slot's latest seed, from which its seed after a restart derives
+    """
+
+    factory: Factory
+    recipes: list[object]
+    seeds: list[int | None]
+    max_restarts: int = 0
+
+
+class ShardSetup:
+    """Makes the requests that build and start each shard, and counts the restarts."""
+
+    def __init__(self, transport: Transport, blueprint: Blueprint) -> None:
+        self._transport, self._blueprint = transport, blueprint
+        self.restarts_left = blueprint.max_restarts
+
+    def build(self, shard: int) -> Request:
+        recipes, slots = self._blueprint.recipes, self._transport.row_map.shard_slots[shard]
+        build = partial(
+            Shard.build,
+            factory=self._blueprint.factory,
+            recipes=recipes[as_slice(slots)],
+            first_slot=slots.start,
+            slots_in_batch=len(recipes),
+        )
+        return self._transport.call(shard, SETUP, build)
+
+    def start(self, shard: int, layout: Layout, restart: int = 0) -> Request:
+        row_map = self._transport.row_map
+        seeds = self._blueprint.seeds[as_slice(row_map.shard_slots[shard])]
+        if restart:
+            seeds = [_seed_after_restart(seed, restart) for seed in seeds]
+        rows = row_map.rows(shard)
+        start = partial(Shard.start, layout=layout, rows=rows, seeds=seeds, replacing=restart > 0)
+        return self._transport.call(shard, SETUP, start)
+
+    def note_seeds(self, seeds: list[int | None]) -> None:
+        """These slots have been given new seeds, but for those with None."""
+        for slot, seed in enumerate(seeds):
+            if seed is not None:
+                self._blueprint.seeds[slot] = seed
+
+    def replace(
+        self, groups: list[RowGroup], error: SubprocError, layout: Layout, *, resets_deferred: bool
+    ) -> list[Request]:
+        """Spend a restart on the shard of these groups. The new one shows what they last showed."""
+        shard, most = groups[0].shard, self._blueprint.max_restarts
+        restart, cause = most - self.restarts_left + 1, str(error).partition("\n")[0]
+        _logger.warning("restart %d of %d: %s", restart, most, cause)
+        arrays = zip(*(group.last_good or () for group in groups), strict=True)
+        take_over = partial(
+            Shard.take_over,
+            cause=cause,
+            results=[np.concatenate(parts) for parts in arrays],
+            infos=[info for group in groups for info in group.load_infos()],
+        )
+        then = (
+            [partial(Shard.defer_resets, enabled=True), take_over]
+            if resets_deferred
+            else [take_over]
+        )
+        requests = [self.build(shard), self.start(shard, layout, restart)]
+        requests += [self._transport.call(shard, SETUP, function) for function in then]
+        self.restarts_left -= 1
+        return requests
+
+
+def _seed_after_restart(seed: int | None, restart: int) -> int | None:
+    if seed is None:
+        return None
+    return int(np.random.SeedSequence([seed, restart]).generate_state(1)[0] >> 1)

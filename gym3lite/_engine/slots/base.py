@@ -1,0 +1,87 @@
+"""What a shard asks of each of its slots."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from gym3lite._engine.buffers import Buffers
+from gym3lite._util.aliases import EnvVisitor, Info
+from gym3lite._util.arguments import MethodArguments, ResetArguments
+from gym3lite.types import ValType
+
+
+class BadResultError(ValueError):
+    """What an env returned does not fit its rows."""
+
+
+class Slot(ABC):
+    """One env, and its `num` rows. Every list here has one entry for each of those rows.
+
+    :param index: its place among the slots of the whole batch
+    """
+
+    def __init__(self, index: int, ob_space: ValType, ac_space: ValType, num: int) -> None:
+        self.index, self.ob_space, self.ac_space, self.num = index, ob_space, ac_space, num
+        self._resets_deferred = False
+        # What the next step does in place of taking its action.
+        self._pending_reset: Callable[[], None] | None = None
+        # In a replacement, until a step has reported the loss: its cause, and the last infos.
+        self._loss_cause: str | None = None
+        self._infos_before_loss: list[Info] = []
+
+    def attach(self, buffers: Buffers, first_row: int) -> None:
+        self.rows = slice(first_row, first_row + self.num)
+        self._buffers, self._ob, self._ac = buffers, buffers.layout.ob, buffers.layout.ac
+
+    def take_over(self, cause: str, infos: list[Info]) -> None:
+        """Stand in for an env that was lost: show what it showed, and truncate at the next step."""
+        self._loss_cause, self._infos_before_loss = cause, infos
+        self._pending_reset = self._report_loss
+
+    def defer_resets(self, *, enabled: bool) -> None:
+        self._resets_deferred = enabled
+
+    def _refuse_if_lost(self) -> None:
+        if self._loss_cause:
+            raise RuntimeError("its state was lost in a restart: act() or reset() first")
+
+    @abstractmethod
+    def _report_loss(self) -> None:
+        """End the lost episodes as truncated."""
+
+    @abstractmethod
+    def start(self, seed: int | None, *, replacing: bool) -> None:
+        """Begin the first episode."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Take the actions that are in the buffers."""
+
+    @abstractmethod
+    def episode_is_over(self) -> bool:
+        """Whether the first row shows an episode's last step, and waits for its reset."""
+
+    @abstractmethod
+    def infos(self) -> list[Info]: ...
+
+    @abstractmethod
+    def reset(self, given: ResetArguments) -> None: ...
+
+    @abstractmethod
+    def callmethod(self, name: str, given: MethodArguments) -> Any: ...
+
+    @abstractmethod
+    def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]: ...
+
+    @abstractmethod
+    def get_state(self) -> list[bytes]: ...
+
+    @abstractmethod
+    def check_state(self, states: list[bytes]) -> None:
+        """Raise ValueError for a state that `set_state` would refuse, if that is easy to tell."""
+
+    @abstractmethod
+    def set_state(self, states: list[bytes]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,124 @@
+"""The slot of an Env, which has any number of rows and resets itself."""
+
+from typing import Any
+
+from gym3lite._engine.slots.base import BadResultError, Slot
+from gym3lite._spaces.values import write_rows
+from gym3lite._util.aliases import EnvVisitor, Info
+from gym3lite._util.arguments import MethodArguments, ResetArguments, one_per_row
+from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError
+
+
+class EnvSlot(Slot):
+    """Passes each call on to an Env, and then copies what that shows into the batch."""
+
+    def __init__(self, index: int, env: Env) -> None:
+        super().__init__(index, env.ob_space, env.ac_space, env.num)
+        self._env = env
+        # The infos of the step that reports a loss, of which the new Env knows nothing.
+        self._loss_report: list[Info] | None = None
+
+    def start(self, seed: int | None, *, replacing: bool) -> None:
+        try:
+            if seed is not None:
+                self._env.reset(seed=seed)
+        except NotSupportedError as error:
+            if not replacing:
+                raise NotSupportedError(f"{error}, so it cannot be given a seed") from None
+        self._publish()
+
+    def step(self) -> None:
+        self._loss_report = None
+        if self._pending_reset:
+            self._pending_reset()
+        else:
+            self._env.act(self._ac.take(self._buffers.ac, self.rows))
+            self._publish()
+
+    def _publish(self) -> None:
+        if self._loss_cause:  # the rows go on showing the lost Env
+            return
+        rew, ob, first = self._env.observe()
+        buffers, size = self._buffers, (self.num,)
+        try:
+            buffers.rew[self.rows] = buffers.layout.rew.convert(rew, size)
+            buffers.first[self.rows] = buffers.layout.first.convert(first, size)
+            write_rows(buffers.ob, self.rows, self._ob.observations(ob, self.num))
+        except ValueError as error:
+            raise BadResultError(error) from None
+
+    def _report_loss(self) -> None:
+        ending = {"restarted": self._loss_cause, "terminated": False, "truncated": True}
+        self._loss_report = [
+            {**ending, "final_ob": self._ob.take(self._buffers.ob, row)}
+            for row in range(self.rows.start, self.rows.stop)
+        ]
+        self._loss_cause, self._pending_reset = None, self._publish_new_env
+        if not self._resets_deferred:
+            for info, reset_info in zip(self._loss_report, self._env.get_info(), strict=True):
+                info["reset_info"] = reset_info
+            self._publish_new_env()
+        self._buffers.rew[self.rows], self._buffers.first[self.rows] = 0.0, True
+
+    def _publish_new_env(self) -> None:
+        self._pending_reset = None
+        self._publish()
+
+    def episode_is_over(self) -> bool:
+        info = self.infos()[0]
+        return "final_ob" in info and "reset_info" not in info
+
+    def infos(self) -> list[Info]:
+        if self._loss_cause:
+            return self._infos_before_loss
+        infos = self._loss_report or self._env.get_info()
+        return [{**info} for info in one_per_row(infos, self.num, "get_info()'s result")]
+
+    def reset(self, given: ResetArguments) -> None:
+        seeds, options, mask = given
+        if self._loss_cause and not all(mask):
+            raise NotSupportedError(
+                "all its rows were lost in a restart: act(), or reset() them all"
+            )
+        self._env.reset(seed=seeds, options=options, mask=mask)
+        if all(mask):
+            self._forget_loss()
+        elif self._loss_report:
+            rows = zip(self._env.get_info(), self._loss_report, mask, strict=True)
+            self._loss_report = [new if chosen else old for new, old, chosen in rows]
+        self._publish()
+
+    def _forget_loss(self) -> None:
+        self._loss_cause = self._pending_reset = self._loss_report = None
+
+    def callmethod(self, name: str, given: MethodArguments) -> Any:
+        try:
+            return self._env.callmethod(name, *given.args, **given.kwargs)
+        finally:
+            self._publish()
+
+    def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]:
+        try:
+            return self._env.call_on_envs(functions)
+        finally:
+            self._publish()
+
+    def defer_resets(self, *, enabled: bool) -> None:
+        self._env.defer_resets(enabled=enabled)
+        super().defer_resets(enabled=enabled)
+
+    def get_state(self) -> list[bytes]:
+        self._refuse_if_lost()
+        return self._env.get_state()
+
+    def check_state(self, states: list[bytes]) -> None:
+        """Only the Env knows its format. If it refuses a state, the batch is rolled back."""
+
+    def set_state(self, states: list[bytes]) -> None:
+        self._env.set_state(states)
+        self._forget_loss()
+        self._publish()
+
+    def close(self) -> None:
+        self._env.close()

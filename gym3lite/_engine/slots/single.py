@@ -1,0 +1,187 @@
+"""The slot of a single env, which has one row and does not reset itself."""
+
+from collections.abc import Callable, Iterable, MutableSequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy import ndarray
+
+from gym3lite._engine.buffers import Buffers
+from gym3lite._engine.slots.base import BadResultError, Slot
+from gym3lite._spaces.values import write_rows
+from gym3lite._util.aliases import EnvVisitor, Info, Options
+from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
+from gym3lite._util.copying import detach
+from gym3lite.types import ValType
+
+# `(ob, rew, terminated, truncated, info)` as an env returned them, not checked yet.
+StepResult: TypeAlias = tuple[Any, Any, Any, Any, Info | None]
+
+_NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
+
+
+class SingleEnv(Protocol):
+    """An env with gymnasium's `step` and `reset`, whichever library it comes from."""
+
+    env: Any
+    ob_space: ValType
+    ac_space: ValType
+    step: Callable[[object], StepResult]
+
+    def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]: ...
+    def method(self, name: str) -> Callable[..., object]: ...
+    def save(self, shown: Info) -> bytes: ...
+    def check(self, state: bytes) -> None: ...
+    def load(self, state: bytes) -> Info: ...
+    def close(self) -> None: ...
+
+
+class SingleEnvSlot(Slot):
+    """Steps a single env, checks what it returns, and resets it when its episode ends."""
+
+    def __init__(self, index: int, env: SingleEnv) -> None:
+        super().__init__(index, env.ob_space, env.ac_space, 1)
+        self._env, self._step_env = env, env.step
+        self._info: Info | None = None
+        self._next_seed: int | None = None
+
+    def attach(self, buffers: Buffers, first_row: int) -> None:
+        super().attach(buffers, first_row)
+        self._row = first_row
+        # For one value, a memoryview is quicker than numpy.
+        self._rew: Any = buffers.rew.data
+        self._first: Any = buffers.first.data
+        # An observation that is one array of exactly this dtype and shape needs no other check.
+        self._ob_row: Any = None
+        self._dtype = self._shape = None
+        if self._ob.is_leaf and not self._ob.leaves[0].opaque:
+            self._ob_row = buffers.ob[0][first_row, ...]
+            self._dtype, self._shape = self._ob_row.dtype, self._ob_row.shape
+
+    def start(self, seed: int | None, *, replacing: bool) -> None:
+        self._start_episode(seed)
+        self._next_seed = seed if replacing else None  # reporting the loss resets it again
+
+    def step(self) -> None:
+        self._first[self._row] = False
+        self.step_all([self], [self._ac.take(self._buffers.ac, self._row)], [0])
+
+    @staticmethod
+    def step_all(
+        slots: Iterable["SingleEnvSlot"], actions: Iterable[object], status: MutableSequence[int]
+    ) -> None:
+        """The hot loop, so it makes few calls. `first` must already be false in these rows."""
+        for slot, action in zip(slots, actions):  # noqa: B905
+            status[0] = slot.index  # the RUNNING_SLOT cell
+            if slot._pending_reset:
+                slot._pending_reset()
+                continue
+            ob, rew, terminated, truncated, info = slot._step_env(action)
+            if type(ob) is ndarray and ob.dtype is slot._dtype and ob.shape == slot._shape:
+                slot._ob_row[...] = ob
+            else:
+                slot._write_ob(ob)
+            try:
+                slot._rew[slot._row] = rew
+            except TypeError:
+                slot._rew[slot._row] = _as_reward(rew)
+            if terminated or truncated:
+                slot._end_episode(info, terminated=bool(terminated), truncated=bool(truncated))
+            elif info or slot._info:
+                slot._info = {**info} if info else None  # envs in one process may share a dict
+
+    @staticmethod
+    def infos_of_all(slots: Iterable["SingleEnvSlot"]) -> list[Info]:
+        """A quicker `infos`, for slots that have replaced no others."""
+        return [slot._info or _NO_INFO for slot in slots]
+
+    def _write_ob(self, ob: object) -> None:
+        if type(ob) is ndarray and ob.dtype is self._dtype and ob.shape == self._shape:
+            self._ob_row[...] = ob
+            return
+        try:
+            write_rows(self._buffers.ob, self._row, self._ob.observations(ob))
+        except ValueError as error:
+            raise BadResultError(error) from None
+
+    def _read_ob(self) -> object:
+        return self._ob_row.copy() if self._shape else self._ob.take(self._buffers.ob, self._row)
+
+    def _end_episode(self, info: Info | None, *, terminated: bool, truncated: bool) -> None:
+        self._first[self._row] = True
+        self._info = ending = detach({**info}) if info else {}
+        ending["terminated"], ending["truncated"] = terminated, truncated
+        ending["final_ob"] = self._read_ob()
+        if self._resets_deferred:
+            self._pending_reset = self._start_episode
+        else:
+            ending["reset_info"] = self._reset_env(None, None)
+
+    def _reset_env(self, seed: int | None, options: Options) -> Info:
+        ob, info = self._env.reset(self._next_seed if seed is None else seed, options)
+        self._next_seed = None
+        self._write_ob(ob)
+        return {**info} if info else {}
+
+    def _start_episode(self, seed: int | None = None, options: Options = None) -> None:
+        self._info = self._reset_env(seed, options)
+        self._rew[self._row], self._first[self._row] = 0.0, True
+        self._pending_reset = self._loss_cause = None
+
+    def _report_loss(self) -> None:
+        cause, self._loss_cause, self._pending_reset = self._loss_cause, None, None
+        self._rew[self._row] = 0.0
+        self._end_episode({"restarted": cause}, terminated=False, truncated=True)
+
+    def episode_is_over(self) -> bool:
+        return self._pending_reset is not None
+
+    def infos(self) -> list[Info]:
+        return self._infos_before_loss if self._loss_cause else [self._info or {}]
+
+    def reset(self, given: ResetArguments) -> None:
+        self._start_episode(given.seeds[0], given.options[0])
+
+    def callmethod(self, name: str, given: MethodArguments) -> list[object]:
+        ((args, kwargs),) = split_call(given, [slice(0, 1)])
+        self._info = detach(self._info)  # the method may change what the info holds
+        result = self._env.method(name)(
+            *[values[0] for values in args], **{key: values[0] for key, values in kwargs.items()}
+        )
+        return [result]
+
+    def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]:
+        self._info = detach(self._info)
+        return [function(self._env.env) if function else None for function in functions]
+
+    def get_state(self) -> list[bytes]:
+        self._refuse_if_lost()
+        shown = {
+            "ob": self._read_ob(),
+            "rew": self._rew[self._row],
+            "first": self._first[self._row],
+            "info": self._info,
+            "ended": self.episode_is_over(),
+        }
+        return [self._env.save(shown)]
+
+    def check_state(self, states: list[bytes]) -> None:
+        self._env.check(states[0])
+
+    def set_state(self, states: list[bytes]) -> None:
+        shown = self._env.load(states[0])
+        self._write_ob(shown["ob"])
+        self._rew[self._row], self._first[self._row] = shown["rew"], shown["first"]
+        self._info = shown["info"]
+        self._pending_reset = self._start_episode if shown["ended"] else None
+        self._loss_cause = self._next_seed = None
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _as_reward(value: object) -> float:
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise BadResultError(f"the reward must be one number, got {value!r}")
+    return float(array.item())

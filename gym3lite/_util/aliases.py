@@ -1,0 +1,23 @@
+"""Names for the types that many signatures share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]  # its dtype depends on the env
+Bools: TypeAlias = NDArray[np.bool_]
+Info: TypeAlias = dict[str, Any]
+# `(rew, ob, first)`. The observation is an array, a dict or a tuple, as the env's space says.
+Observed: TypeAlias = tuple[NDArray[np.float32], Any, Bools]
+
+# The arguments of `reset`, for all rows or for each.
+Seed: TypeAlias = int | np.integer[Any] | Sequence[int | None] | Array | None
+Options: TypeAlias = Mapping[str, Any] | None
+RowOptions: TypeAlias = Options | Sequence[Options]
+Mask: TypeAlias = Sequence[bool] | Bools | None
+
+EnvFn: TypeAlias = Callable[..., object]
+# Takes an env of whichever library.
+EnvVisitor: TypeAlias = Callable[[Any], object]

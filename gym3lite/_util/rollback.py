@@ -1,0 +1,49 @@
+"""Restore the states of several parts of a batch: all of them, or none."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite.errors import SubprocError
+
+
+class Part(NamedTuple):
+    """Rows that one call restores.
+
+    :param states_now: None if a restart has lost them
+    :param all_or_nothing: whether `set_state` changes no row when it raises
+    """
+
+    set_state: Callable[[list[bytes]], None]
+    new_states: list[bytes]
+    states_now: list[bytes] | None
+    all_or_nothing: bool
+
+
+def states_unless_lost(get_state: Callable[[], list[bytes]]) -> list[bytes] | None:
+    try:
+        return get_state()
+    except SubprocError:  # a row that was just restarted has none
+        return None
+
+
+def set_states(parts: Sequence[Part], cannot_undo: Callable[[BaseException], None]) -> None:
+    """If a part refuses, put back those that may have changed, or else call `cannot_undo`."""
+    changed: list[Part] = []
+    with HeldInterrupts():
+        try:
+            for part in parts:
+                if not part.all_or_nothing:
+                    changed.append(part)
+                part.set_state(part.new_states)
+                if part.all_or_nothing:
+                    changed.append(part)
+        except BaseException as error:
+            with ExitStack() as undo:  # reaches every part, even if one raises
+                for part in changed:
+                    if part.states_now is None:
+                        undo.callback(cannot_undo, error)
+                    else:
+                        undo.callback(part.set_state, part.states_now)
+            raise
