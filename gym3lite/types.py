@@ -1,10 +1,14 @@
 """Types that describe observations and actions. They hold any gymnasium space without loss."""
 
 import math
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import Any
+from collections.abc import Callable, Collection, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from gym3lite._util import bounds
+from gym3lite._util.trees import DictLike, TupleLike, Walk, check_depth, map_leaves
 
 __all__ = [
     "DictType",
@@ -19,7 +23,10 @@ __all__ = [
     "multimap",
 ]
 
-_MAX_DEPTH = 32
+_SORTED = Walk(
+    visit_sorted=True,
+    make_dict=lambda fields: {key: fields[key] for key in sorted(fields, key=str)},
+)
 
 
 class ScalarType:
@@ -28,12 +35,11 @@ class ScalarType:
     dtype_name: str
     low: Any
     high: Any
+    n: Any  # only a Discrete has this and `start`
+    start: Any
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self}>"
-
-    def _same_bounds(self, other: "ScalarType") -> bool:
-        return np.array_equal(self.low, other.low) and np.array_equal(self.high, other.high)
 
 
 class Real(ScalarType):
@@ -42,18 +48,24 @@ class Real(ScalarType):
     A Real made without bounds equals every Real of its dtype, as in gym3, which had no bounds.
     """
 
-    def __init__(self, dtype_name: str = "float32", *, low: Any = None, high: Any = None) -> None:
+    def __init__(
+        self,
+        dtype_name: str = "float32",
+        *,
+        low: ArrayLike | None = None,
+        high: ArrayLike | None = None,
+    ) -> None:
         self.dtype_name = _dtype_name(dtype_name, "f", "Real needs a floating-point dtype")
         self._has_bounds = low is not None or high is not None
-        self.low = _collapse(np.array(-np.inf if low is None else low, self.dtype_name))
-        self.high = _collapse(np.array(np.inf if high is None else high, self.dtype_name))
+        self.low = bounds.collapse(np.array(-np.inf if low is None else low, self.dtype_name))
+        self.high = bounds.collapse(np.array(np.inf if high is None else high, self.dtype_name))
         if not np.all(self.low <= self.high):
-            raise ValueError(f"low must not exceed high, got low={low}, high={high}")
+            raise ValueError(f"low must not exceed high, got low={low!s}, high={high!s}")
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Real) or self.dtype_name != other.dtype_name:
             return False
-        return not (self._has_bounds and other._has_bounds) or self._same_bounds(other)
+        return not (self._has_bounds and other._has_bounds) or bounds.are_equal(self, other)
 
     def __str__(self) -> str:
         return "R"
@@ -62,25 +74,25 @@ class Real(ScalarType):
 class Discrete(ScalarType):
     """An integer element in [start, start + n). Either may be an array, one per element."""
 
-    def __init__(self, n: Any, dtype_name: str = "int64", *, start: Any = 0) -> None:
+    def __init__(self, n: ArrayLike, dtype_name: str = "int64", *, start: ArrayLike = 0) -> None:
         self.dtype_name = _dtype_name(dtype_name, "iub", "Discrete needs an integer or bool dtype")
-        counts, starts = _exact_integers(n, "n"), _exact_integers(start, "start")
+        counts, starts = bounds.exact_integers(n, "n"), bounds.exact_integers(start, "start")
         if np.any(counts < 1):
-            raise ValueError(f"n must be at least 1, got {n}")
+            raise ValueError(f"n must be at least 1, got {n!s}")
         last = starts + counts - 1
         limits = None if self.dtype_name == "bool" else np.iinfo(self.dtype_name)
         least, most = (limits.min, limits.max) if limits else (0, 1)
         if np.any(starts < least) or np.any(last > most):
-            raise ValueError(f"{n} values from {start} do not fit in {self.dtype_name}")
-        self.n: Any = _narrow(counts, "int64" if np.all(counts < 2**63) else "object")
-        self.start = self.low = _narrow(starts, self.dtype_name)
-        self.high = _narrow(last, self.dtype_name)
+            raise ValueError(f"{n!s} values from {start!s} do not fit in {self.dtype_name}")
+        self.n = bounds.narrow(counts, "int64" if np.all(counts < 2**63) else "object")
+        self.start = self.low = bounds.narrow(starts, self.dtype_name)
+        self.high = bounds.narrow(last, self.dtype_name)
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Discrete)
             and self.dtype_name == other.dtype_name
-            and self._same_bounds(other)
+            and bounds.are_equal(self, other)
         )
 
     def __str__(self) -> str:
@@ -89,15 +101,41 @@ class Discrete(ScalarType):
 
 
 class ValType:
-    """The type of one env's observation or action."""
+    """The type of one env's observation or action.
 
+    Which kind an env has is known only when it runs. So, for type checkers, this class declares
+    what any of its kinds has.
+    """
+
+    eltype: ScalarType
+    shape: tuple[int, ...]
     _depth = 0
+
+    if TYPE_CHECKING:
+
+        @property
+        def ndim(self) -> int: ...
+        @property
+        def size(self) -> int: ...
+        def keys(self) -> KeysView[Any]: ...
+        def values(self) -> ValuesView["ValType"]: ...
+        def items(self) -> ItemsView[Any, "ValType"]: ...
+        def __getitem__(self, key: Any) -> "ValType": ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def __len__(self) -> int: ...
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self}>"
 
     def __str__(self) -> str:
         return "?"
+
+    @staticmethod
+    def _depth_above(fields: Collection["ValType"]) -> int:
+        for field in fields:
+            if not isinstance(field, ValType):
+                raise TypeError(f"a field must be a ValType, got {field!r}")
+        return check_depth(1 + max((field._depth for field in fields), default=0))
 
 
 class TensorType(ValType):
@@ -158,12 +196,12 @@ class OpaqueType(ValType):
         return f"Opaque({self.space})"
 
 
-class DictType(ValType):
+class DictType(ValType, DictLike):
     """Named fields, in order. Pass a mapping for keys that are not strings."""
 
     def __init__(self, mapping: Mapping[Any, ValType] | None = None, /, **fields: ValType) -> None:
         self._fields: dict[Any, ValType] = {**(mapping or {}), **fields}
-        self._depth = _depth_above(list(self._fields.values()))
+        self._depth = self._depth_above(self._fields.values())
 
     def keys(self) -> KeysView[Any]:
         return self._fields.keys()
@@ -190,12 +228,12 @@ class DictType(ValType):
         return f"Dict({', '.join(f'{key}={field}' for key, field in self.items())})"
 
 
-class TupleType(ValType):
+class TupleType(ValType, TupleLike):
     """Fields by position. Its values are tuples."""
 
     def __init__(self, *fields: ValType) -> None:
         self._fields = fields
-        self._depth = _depth_above(list(fields))
+        self._depth = self._depth_above(fields)
 
     def __getitem__(self, index: int) -> ValType:
         return self._fields[index]
@@ -223,59 +261,7 @@ def multimap(f: Callable[..., Any], *trees: Any) -> Any:
 
     Dicts, plain tuples, DictTypes and TupleTypes are branches. Dict keys come out sorted.
     """
-    return _map(f, trees, sort=True)
-
-
-def _map(f: Callable[..., Any], trees: Any, sort: bool = False) -> Any:
-    """`multimap`, by default in the first tree's key order. Leaves are always visited sorted."""
-    if len(trees) == 0:
-        raise ValueError("need at least one tree")
-    first = trees[0]
-    if isinstance(first, dict | DictType):
-        for tree in trees:
-            if not isinstance(tree, Mapping | DictType) or tree.keys() != first.keys():
-                raise ValueError(f"expected a dict with keys {list(first)}, got {_outline(tree)}")
-        keys = sorted(first, key=str)
-        results = {key: _map(f, [tree[key] for tree in trees], sort) for key in keys}
-        return results if sort else {key: results[key] for key in first}
-    if type(first) is tuple or isinstance(first, TupleType):
-        for tree in trees:
-            if not isinstance(tree, tuple | list | TupleType) or len(tree) != len(first):
-                raise ValueError(f"expected a tuple of {len(first)}, got {_outline(tree)}")
-        return tuple(_map(f, fields, sort) for fields in zip(*trees, strict=True))
-    return f(*trees)
-
-
-def _bounded(
-    low: Any, high: Any, dtype: np.dtype[Any], shape: tuple[int, ...], origin: str | None
-) -> TensorType:
-    """The tensor type with these inclusive bounds."""
-    if dtype.kind == "f":
-        return TensorType(Real(dtype.name, low=low, high=high), shape, origin=origin)
-    start = _exact_integers(low, "low")
-    counts = _exact_integers(high, "high") - start + 1
-    return TensorType(Discrete(counts, dtype.name, start=start), shape, origin=origin)
-
-
-def _outline(value: Any) -> str:
-    if isinstance(value, Mapping | DictType):
-        return f"keys {list(value)}"
-    if isinstance(value, tuple | list):
-        return f"a {type(value).__name__} of {len(value)}"
-    return type(value).__name__
-
-
-def _check_depth(depth: int) -> int:
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"the space is nested too deeply: the limit is {_MAX_DEPTH} levels")
-    return depth
-
-
-def _depth_above(fields: list[ValType]) -> int:
-    for field in fields:
-        if not isinstance(field, ValType):
-            raise TypeError(f"a field must be a ValType, got {field!r}")
-    return _check_depth(1 + max((field._depth for field in fields), default=0))
+    return map_leaves(f, trees, _SORTED)
 
 
 def _dtype_name(name: str, kinds: str, complaint: str) -> str:
@@ -283,23 +269,3 @@ def _dtype_name(name: str, kinds: str, complaint: str) -> str:
     if dtype.kind not in kinds:
         raise ValueError(f"{complaint}, got {name}")
     return dtype.name
-
-
-def _collapse(array: Any) -> Any:
-    """One number in place of an array that repeats it, so that image bounds stay small."""
-    if array.size == 0:
-        return 1  # valid as a count, a start and either bound
-    return array.item(0) if (array == array.flat[0]).all() else array
-
-
-def _exact_integers(value: Any, name: str) -> Any:
-    """Python ints, because the count of a full 64-bit range overflows every numpy integer."""
-    array = np.asarray(value)
-    if array.dtype.kind not in "iubO" and not np.all(array == np.floor(array)):
-        raise ValueError(f"{name} must be whole, got {value}")
-    return np.frompyfunc(int, 1, 1)(_collapse(array))
-
-
-def _narrow(integers: Any, dtype_name: str) -> Any:
-    integers = _collapse(np.asarray(integers, object))
-    return integers.astype(dtype_name) if isinstance(integers, np.ndarray) else integers

@@ -1,31 +1,35 @@
 """Make and rearrange trees of numpy arrays."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from gym3lite.types import Discrete, OpaqueType, TensorType, ValType, _map
+from gym3lite._util.aliases import Array
+from gym3lite._util.trees import Path, Walk, map_leaves
+from gym3lite.types import Discrete, OpaqueType, TensorType, ValType
 
 __all__ = ["concat", "dtype", "sample", "split", "stack", "zeros"]
+
+_IN_GYM3_ORDER = Walk(visit_sorted=True)  # so that a seed draws the same values as there
 
 
 def concat(xs: Sequence[Any], axis: int = 0) -> Any:
     """Concatenate the matching leaves of the trees `xs`."""
-    return _map(lambda *leaves: np.concatenate(leaves, axis), xs)
+    return map_leaves(lambda *leaves: np.concatenate(leaves, axis), xs)
 
 
 def stack(xs: Sequence[Any], axis: int = 0) -> Any:
     """Stack the matching leaves of the trees `xs` on a new axis."""
-    return _map(lambda *leaves: np.stack(leaves, axis), xs)
+    return map_leaves(lambda *leaves: np.stack(leaves, axis), xs)
 
 
 def split(x: Any, sections: Sequence[int]) -> list[Any]:
     """Cut every leaf of `x` into one tree per section. `sections` holds the index of each end."""
-    return [_map(itemgetter(slice(*span)), [x]) for span in pairwise([0, *sections])]
+    return [map_leaves(itemgetter(slice(*span)), [x]) for span in pairwise([0, *sections])]
 
 
 def dtype(tt: ValType) -> np.dtype[Any]:
@@ -40,11 +44,11 @@ def dtype(tt: ValType) -> np.dtype[Any]:
 def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:
     """A tree of zeros (None for opaque leaves) with `bshape` before each leaf's shape."""
 
-    def leaf_zeros(leaf: Any) -> Any:
+    def leaf_zeros(leaf: ValType) -> Array:
         make = np.empty if isinstance(leaf, OpaqueType) else np.zeros
         return make((*bshape, *leaf.shape), dtype(leaf))
 
-    return _map(leaf_zeros, [vt])
+    return map_leaves(leaf_zeros, [vt])
 
 
 def sample(
@@ -57,9 +61,11 @@ def sample(
     Bounded elements are uniform and unbounded ones normal. `rng` defaults to numpy's global one.
     """
     source: Any = np.random if rng is None else rng
-    integers = source.integers if isinstance(source, np.random.Generator) else source.randint
+    integers: Callable[..., Array] = (
+        source.integers if isinstance(source, np.random.Generator) else source.randint
+    )
 
-    def sample_leaf(leaf: Any) -> Any:
+    def sample_leaf(path: Path, leaf: ValType) -> Array:
         leaf_dtype, shape = dtype(leaf), (*bshape, *leaf.shape)
         if isinstance(leaf, OpaqueType):
             return _sample_objects(leaf.space, shape, seed=int(integers(2**31 - 1)))
@@ -71,10 +77,10 @@ def sample(
         generator = np.random.default_rng(integers(2**31 - 1))  # RandomState has no `endpoint`
         return generator.integers(low, high, shape, leaf_dtype, endpoint=True)
 
-    return _map(sample_leaf, [vt])
+    return _IN_GYM3_ORDER.map(sample_leaf, [vt])
 
 
-def _sample_objects(space: Any, shape: tuple[int, ...], seed: int) -> Any:
+def _sample_objects(space: Any, shape: tuple[int, ...], seed: int) -> Array:
     space = copy.deepcopy(space)  # the env may draw from the original's generator
     space.seed(seed)
     values = np.empty(shape, object)
@@ -83,7 +89,13 @@ def _sample_objects(space: Any, shape: tuple[int, ...], seed: int) -> Any:
     return values
 
 
-def _sample_reals(source: Any, shape: tuple[int, ...], low: Any, high: Any, out: Any) -> Any:
+def _sample_reals(
+    source: np.random.Generator,
+    shape: tuple[int, ...],
+    low: Array,
+    high: Array,
+    out: np.dtype[np.generic],
+) -> Array:
     has_low, has_high = np.isfinite(low), np.isfinite(high)
     values = source.standard_normal(shape)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -7,7 +7,8 @@ import numpy as np
 
 from gym3lite import types_np
 from gym3lite._util.extras import require
-from gym3lite.types import TensorType, ValType, _map
+from gym3lite._util.trees import map_leaves
+from gym3lite.types import TensorType, ValType
 from gym3lite.types_np import split
 
 __all__ = ["concat", "dtype", "sample", "split", "stack", "zeros"]
@@ -15,12 +16,12 @@ __all__ = ["concat", "dtype", "sample", "split", "stack", "zeros"]
 
 def concat(xs: Sequence[Any], dim: int = 0) -> Any:
     """Concatenate the matching leaves of the trees `xs`."""
-    return _map(lambda *leaves: _torch().cat(leaves, dim), xs)
+    return map_leaves(lambda *leaves: _torch().cat(leaves, dim), xs)
 
 
 def stack(xs: Sequence[Any], dim: int = 0) -> Any:
     """Stack the matching leaves of the trees `xs` on a new dimension."""
-    return _map(lambda *leaves: _torch().stack(leaves, dim), xs)
+    return map_leaves(lambda *leaves: _torch().stack(leaves, dim), xs)
 
 
 def dtype(tt: ValType) -> Any:
@@ -32,7 +33,7 @@ def dtype(tt: ValType) -> Any:
 
 def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:
     """A tree of zero tensors with `bshape` before each leaf's shape."""
-    return _map(lambda leaf: _torch().zeros((*bshape, *leaf.shape), dtype=dtype(leaf)), [vt])
+    return map_leaves(lambda leaf: _torch().zeros((*bshape, *leaf.shape), dtype=dtype(leaf)), [vt])
 
 
 def sample(vt: ValType, bshape: tuple[int, ...], rng: Any = None) -> Any:
@@ -40,7 +41,7 @@ def sample(vt: ValType, bshape: tuple[int, ...], rng: Any = None) -> Any:
     torch = _torch()
     source = np.random.default_rng(int(torch.randint(2**62, (), generator=rng)))
     values = types_np.sample(vt, bshape, source)
-    return _map(lambda leaf, array: torch.as_tensor(array, dtype=dtype(leaf)), [vt, values])
+    return map_leaves(lambda leaf, array: torch.as_tensor(array, dtype=dtype(leaf)), [vt, values])
 
 
 def _torch() -> Any:

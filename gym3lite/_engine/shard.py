@@ -12,7 +12,7 @@ from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.slots.base import Slot
 from gym3lite._engine.slots.batched import EnvSlot
 from gym3lite._engine.slots.single import SingleEnv, SingleEnvSlot
-from gym3lite._spaces.joining import identical
+from gym3lite._spaces.type_trees import identical
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.arguments import MethodArguments, ResetArguments

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym3lite import types
-from gym3lite.types import DictType, Discrete, OpaqueType, TensorType, TupleType, ValType
+from gym3lite._spaces.type_trees import bounded_type
+from gym3lite._util.trees import check_depth
+from gym3lite.types import DictType, Discrete, OpaqueType, Real, TensorType, TupleType, ValType
 
 
 def space_to_type(space: Any, depth: int = 1) -> ValType:
@@ -18,16 +19,16 @@ def space_to_type(space: Any, depth: int = 1) -> ValType:
         if kind.__module__.startswith(("gym.spaces", "gymnasium.spaces"))
     }
     if "Dict" in kinds:
-        below = types._check_depth(depth) + 1
+        below = check_depth(depth) + 1
         return DictType({key: space_to_type(one, below) for key, one in space.spaces.items()})
     if "Tuple" in kinds:
-        below = types._check_depth(depth) + 1
+        below = check_depth(depth) + 1
         return TupleType(*(space_to_type(one, below) for one in space.spaces))
     if "Box" in kinds:
         # An integer Box stores infinite bounds as the limits of its dtype.
         unbounded = space.dtype.kind == "i" and not getattr(space, "is_bounded", bool)()
         origin = "unbounded Box" if unbounded else "Box"
-        return types._bounded(space.low, space.high, space.dtype, tuple(space.shape), origin)
+        return bounded_type(space.low, space.high, space.dtype, tuple(space.shape), origin)
     if "MultiBinary" in kinds:
         origin = "MultiBinary" if np.ndim(space.n) == 0 else "shaped MultiBinary"
         return TensorType(Discrete(2, space.dtype.name), tuple(space.shape), origin=origin)
@@ -76,10 +77,10 @@ def is_discrete_space(vt: Any) -> bool:
 def spec_to_type(spec: Any, depth: int = 1) -> ValType:
     """The type of a dm_env spec."""
     if isinstance(spec, Mapping):
-        below = types._check_depth(depth) + 1
+        below = check_depth(depth) + 1
         return DictType({key: spec_to_type(one, below) for key, one in spec.items()})
     if isinstance(spec, tuple | list):
-        below = types._check_depth(depth) + 1
+        below = check_depth(depth) + 1
         return TupleType(*(spec_to_type(one, below) for one in spec))
     dtype, shape = np.dtype(spec.dtype), tuple(spec.shape)
     if hasattr(spec, "num_values"):
@@ -91,7 +92,7 @@ def spec_to_type(spec: Any, depth: int = 1) -> ValType:
         widest = np.iinfo(dtype).min, np.iinfo(dtype).max
     low = np.broadcast_to(getattr(spec, "minimum", widest[0]), shape)
     high = np.broadcast_to(getattr(spec, "maximum", widest[1]), shape)
-    return types._bounded(low, high, dtype, shape, "Box")
+    return bounded_type(low, high, dtype, shape, "Box")
 
 
 def gym3_to_type(vt: Any) -> ValType:
@@ -100,4 +101,4 @@ def gym3_to_type(vt: Any) -> ValType:
     eltype = vt.eltype
     if hasattr(eltype, "n"):
         return TensorType(Discrete(eltype.n, eltype.dtype_name), vt.shape)
-    return TensorType(types.Real(eltype.dtype_name), vt.shape)
+    return TensorType(Real(eltype.dtype_name), vt.shape)

@@ -1,12 +1,13 @@
 """Work out the one type that describes a batch of members."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from types import EllipsisType
+from typing import cast
 
 import numpy as np
 
-from gym3lite._spaces.values import fields, map_type
-from gym3lite.types import DictType, OpaqueType, Real, TensorType, TupleType, ValType, _bounded
+from gym3lite._spaces.type_trees import LeafType, bounded_type, identical, map_type
+from gym3lite.types import DictType, OpaqueType, Real, TensorType, TupleType, ValType
 
 
 def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) -> ValType:
@@ -26,10 +27,10 @@ def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) 
     if not others or isinstance(first, OpaqueType):
         return first
     if isinstance(first, TensorType):
-        return _join_tensors(members, name)
-    by_key: dict[Any, dict[str, ValType]] = {}
+        return _join_tensors(cast(Mapping[str, TensorType], members), name)
+    by_key: dict[Hashable, dict[str, ValType]] = {}
     for label, member in members.items():
-        for key, field in fields(member):
+        for key, field in member.items() if isinstance(member, DictType) else enumerate(member):
             by_key.setdefault(key, {})[label] = field
     joined = {}
     for key, owners in by_key.items():
@@ -39,49 +40,38 @@ def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) 
     return DictType(joined) if isinstance(first, DictType) else TupleType(*joined.values())
 
 
-def identical(one: Any, other: Any) -> bool:
-    """Equal, and with equal bounds even where one side has none."""
-    if one != other:
-        return False
-    if isinstance(one, TensorType):
-        return one.eltype._same_bounds(other.eltype)
-    return all(identical(field, other[key]) for key, field in fields(one))
-
-
-def corner(shape: tuple[int, ...]) -> tuple[Any, ...]:
+def corner(shape: tuple[int, ...]) -> tuple[slice | EllipsisType, ...]:
     """The index of the part of a padded array that holds a smaller one."""
     return (*map(slice, shape), ...)
 
 
-def _can_join(first: Any, other: Any, name: str, *, pad: bool) -> bool:
+def _can_join(first: ValType, other: ValType, name: str, *, pad: bool) -> bool:
     if type(first) is not type(other):
         return False
     if isinstance(first, DictType):
         return pad or first.keys() == other.keys()
     if isinstance(first, TupleType):
         return len(first) == len(other)
-    if isinstance(first, OpaqueType):
+    if isinstance(first, OpaqueType) and isinstance(other, OpaqueType):
         return type(first.space) is type(other.space) if pad else first == other
     if pad:
         same_kind = type(first.eltype) is type(other.eltype)
         return first.ndim == other.ndim and (same_kind or name.startswith("ob"))
     if isinstance(first.eltype, Real):
-        return bool(
-            (first.shape, first.eltype.dtype_name) == (other.shape, other.eltype.dtype_name)
-        )
-    return bool(first == other)
+        return (first.shape, first.eltype.dtype_name) == (other.shape, other.eltype.dtype_name)
+    return first == other
 
 
 def _describe(vt: ValType) -> str:
     return f"{vt} ({vt.eltype.dtype_name})" if isinstance(vt, TensorType) else str(vt)
 
 
-def _join_tensors(members: Mapping[str, Any], name: str) -> ValType:
+def _join_tensors(members: Mapping[str, TensorType], name: str) -> ValType:
     tensors = list(members.values())
     shape = tuple(map(max, zip(*(tensor.shape for tensor in tensors), strict=True)))
     dtype = np.result_type(*{tensor.eltype.dtype_name for tensor in tensors})
     if all(identical(tensor, tensors[0]) for tensor in tensors):
-        return tensors[0]  # type: ignore[no-any-return]
+        return tensors[0]
     for label, tensor in members.items():
         largest = (
             max(-int(np.min(tensor.eltype.low)), np.max(tensor.eltype.high))
@@ -96,12 +86,12 @@ def _join_tensors(members: Mapping[str, Any], name: str) -> ValType:
         highs[(row, *corner(tensor.shape))] = tensor.eltype.high
     origins = {tensor.origin for tensor in tensors}
     origin = origins.pop() if len(origins) == 1 else None
-    return _bounded(lows.min(0), highs.max(0), dtype, shape, origin)
+    return bounded_type(lows.min(0), highs.max(0), dtype, shape, origin)
 
 
-def _with_zeros(vt: Any) -> ValType:
+def _with_zeros(vt: LeafType) -> ValType:
     """The type widened to hold the zeros of the members that lack it."""
     if isinstance(vt, OpaqueType):
         return vt
     low, high = np.minimum(vt.eltype.low, 0), np.maximum(vt.eltype.high, 0)
-    return _bounded(low, high, np.dtype(vt.eltype.dtype_name), vt.shape, vt.origin)
+    return bounded_type(low, high, np.dtype(vt.eltype.dtype_name), vt.shape, vt.origin)

@@ -6,9 +6,10 @@ import numpy as np
 
 from gym3lite import types_np
 from gym3lite._spaces.joining import corner
-from gym3lite._spaces.values import Leaf, Tree
+from gym3lite._spaces.leaves import Leaf
+from gym3lite._spaces.values import Tree
 from gym3lite.env import Env
-from gym3lite.types import Discrete, ValType
+from gym3lite.types import Discrete, OpaqueType, ValType
 from gym3lite.wrapper import Wrapper
 
 
@@ -65,7 +66,7 @@ def real_entries(own_type: ValType, joined_type: ValType, num: int, *, choices: 
 
 def _has_choices(leaf: Leaf) -> bool:
     """An integer Box is a quantity rather than a choice, and its range may be vast."""
-    if leaf.opaque or not isinstance(leaf.type.eltype, Discrete):
+    if isinstance(leaf.type, OpaqueType) or not isinstance(leaf.type.eltype, Discrete):
         return False
     return "Box" not in (leaf.type.origin or "")
 

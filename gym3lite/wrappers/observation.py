@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite import types
-from gym3lite._spaces.values import Tree, map_type
+from gym3lite._spaces.type_trees import bounded_type, map_type
+from gym3lite._spaces.values import Tree
+from gym3lite._util.trees import map_leaves
 from gym3lite.env import Env
 from gym3lite.types import DictType, TensorType, ValType
 from gym3lite.wrapper import Wrapper
@@ -58,7 +59,7 @@ class ChannelsFirstWrapper(ObservationWrapper):
         super().__init__(env, ob_space=map_type(_channels_first_type, env.ob_space))
 
     def observation(self, ob: Any) -> Any:
-        return types._map(_channels_first, [ob])
+        return map_leaves(_channels_first, [ob])
 
 
 def _channels_first(batch: Any) -> Any:
@@ -70,4 +71,4 @@ def _channels_first_type(leaf: ValType) -> ValType:
         return leaf
     bounds = leaf.eltype.low, leaf.eltype.high
     low, high = (np.broadcast_to(bound, leaf.shape).transpose(2, 0, 1) for bound in bounds)
-    return types._bounded(low, high, np.dtype(leaf.eltype.dtype_name), low.shape, leaf.origin)
+    return bounded_type(low, high, np.dtype(leaf.eltype.dtype_name), low.shape, leaf.origin)

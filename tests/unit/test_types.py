@@ -88,7 +88,7 @@ def test_space_round_trip_is_equal_and_samples_fit(space):
     assert pickle.loads(pickle.dumps(vt)) == vt
     for rng in np.random.default_rng(0), np.random.RandomState(0):
         batch = types_np.sample(vt, (2,), rng)
-        value = types._map(as_member, [vt, batch])
+        value = types.multimap(as_member, vt, batch)
         assert space.contains(value)
 
 

@@ -1,0 +1,39 @@
+"""The bounds of an element type, each one number or an array with a number per element."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from gym3lite._util.aliases import Array
+
+
+class Bounded(Protocol):
+    """An element type."""
+
+    low: Any
+    high: Any
+
+
+def are_equal(one: Bounded, other: Bounded) -> bool:
+    return np.array_equal(one.low, other.low) and np.array_equal(one.high, other.high)
+
+
+def collapse(array: Array) -> Any:
+    """One number in place of an array that repeats it, so that image bounds stay small."""
+    if array.size == 0:
+        return 1  # valid as a count, a start and either bound
+    return array.item(0) if (array == array.flat[0]).all() else array
+
+
+def exact_integers(value: object, name: str) -> Any:
+    """Python ints, because the count of a full 64-bit range overflows every numpy integer."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "iubO" and not np.all(array == np.floor(array)):
+        raise ValueError(f"{name} must be whole, got {value}")
+    return np.frompyfunc(int, 1, 1)(collapse(array))
+
+
+def narrow(integers: object, dtype_name: str) -> Any:
+    """Exact integers as an array of this dtype, or as one Python int if all are equal."""
+    collapsed = collapse(np.asarray(integers, object))
+    return collapsed.astype(dtype_name) if isinstance(collapsed, np.ndarray) else collapsed
