@@ -25,6 +25,7 @@ from gym3lite.wrappers.observation import (
     ExtractDictObWrapper,
     ObservationWrapper,
 )
+from gym3lite.wrappers.step_watcher import Step, StepWatcher
 from gym3lite.wrappers.trajectory_recorder import TrajectoryRecorderWrapper
 from gym3lite.wrappers.video_recorder import VideoRecorderWrapper
 from gym3lite.wrappers.viewer import ViewerWrapper
@@ -51,6 +52,8 @@ __all__ = [
     "NotSupportedError",
     "ObservationWrapper",
     "Rollout",
+    "Step",
+    "StepWatcher",
     "SubprocEnv",
     "SubprocError",
     "SubprocTimeoutError",

@@ -5,30 +5,32 @@ from typing import Any
 import numpy as np
 
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import Array, Bools, Info, RowOptions, Seed
+from gym3lite._util.endings import ENDING_KEYS
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 
-ENDING_KEYS = ("terminated", "truncated", "final_ob", "reset_info")
-
-Info = dict[str, Any]
-
 
 class Episodes:
-    """Reads an Env as episodes that a caller starts and sees the end of."""
+    """Reads an Env as episodes that a caller starts and sees the end of. It observes once a step.
+
+    :ivar leaves: those of the latest observation, as copies
+    :ivar freshly_reset: the rows that may be at the start of an episode which the caller has not
+        asked for yet. A plain reset just returns that start.
+    """
 
     def __init__(self, env: Env) -> None:
         self.env = env
         self.tree = Tree(env.ob_space, "ob")
         self._final = Tree(env.ob_space, "info['final_ob']")
-        self._previous: list[Any] = []
-        self._observe()
-        # Rows at the start of an episode that the caller has not asked for yet.
-        self.freshly_reset = self.first.copy()
+        self._previous: list[Array] = []
+        self.leaves: list[Array] = []
+        self.freshly_reset = np.ones(env.num, bool)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Stored states may hold an Episodes, whose `freshly_reset` had another name."""
-        vars(self).update(state)
-        if "unclaimed" in state:
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Older stored states have another name for `freshly_reset`."""
+        vars(self).update(attributes)
+        if "unclaimed" in attributes:
             self.freshly_reset = vars(self).pop("unclaimed")
 
     def _observe(self) -> None:
@@ -37,47 +39,67 @@ class Episodes:
         self.infos = self.env.get_info()
         self.leaves = [part.copy() for part in self.tree.observations(ob, self.env.num)]
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
-        """Start an episode in the rows of `mask`. One that has just begun by itself will do."""
+    def reset(
+        self, seed: Seed = None, options: RowOptions = None, mask: Bools | None = None
+    ) -> None:
+        """Start an episode in the rows of `mask`."""
         chosen = np.ones(self.env.num, bool) if mask is None else mask
-        demanding = seed is not None or bool(options)
-        needed = chosen if demanding else chosen & ~self.freshly_reset
-        if needed.any():
-            try:
-                self.env.reset(seed=seed, options=options, mask=needed)
-            except NotSupportedError as error:
-                if demanding or not self.first[needed].all():
-                    wish = "with a seed or options" if demanding else "before its episode ends"
-                    raise NotSupportedError(f"{error}, so it cannot be reset {wish}") from None
-        self._observe()
-        self.freshly_reset &= ~chosen
+        if seed is not None or options:
+            self._reset_rows(chosen, seed, options)
+            self._observe()
+        else:
+            self._reset_plainly(chosen)
+        self.freshly_reset &= self.first & ~chosen
 
-    def step(self, ac: Any) -> None:
+    def _reset_plainly(self, chosen: Bools) -> None:
+        is_current = not self.leaves
+        if is_current:
+            self._observe()
+        needed = chosen & ~(self.freshly_reset & self.first)
+        if needed.any():
+            self._reset_rows(needed, None, None)
+        if needed.any() or not is_current:
+            self._observe()
+
+    def _reset_rows(self, rows: Bools, seed: Seed, options: RowOptions) -> None:
+        try:
+            if rows.any():
+                self.env.reset(seed=seed, options=options, mask=rows)
+        except NotSupportedError as error:
+            if seed is not None or options:
+                wish = "with a seed or options"
+            elif self.first[rows].all():  # they have just reset themselves
+                return
+            else:
+                wish = "before its episode ends"
+            raise NotSupportedError(f"{error}, so it cannot be reset {wish}") from None
+
+    def start_step(self, ac: object) -> None:
+        if not self.leaves:
+            self._observe()
         self.env.act(ac)
-        self.finish_step()
 
     def finish_step(self) -> None:
         self._previous = self.leaves
         self._observe()
         self.freshly_reset[:] = False
 
-    def ending(self, row: int) -> tuple[Any, bool, bool, Info]:
-        """The final observation, terminated, truncated and last info of a row that just ended.
-
-        An Env that does not tell counts as terminated, on the observation before its last.
-        """
-        info = self.infos[row]
-        last_info = dict(info)
-        for key in ENDING_KEYS:
-            last_info.pop(key, None)
-        if "final_ob" in info:
-            final = self._final.own(info["final_ob"])
-        else:
-            final = self.tree.take(self._previous, row)
+    def ending(self, row: int) -> tuple[bool, bool, Info]:
+        """Terminated, truncated and the last info. If an Env does not tell, it is terminated."""
+        info = dict(self.infos[row])
         truncated = bool(info.get("truncated", False))
-        return final, bool(info.get("terminated", not truncated)), truncated, last_info
+        terminated = bool(info.get("terminated", not truncated))
+        for key in ENDING_KEYS:
+            info.pop(key, None)
+        return terminated, truncated, info
+
+    def final_ob(self, row: int) -> object:
+        """For a row that has already reset. If its Env does not tell, the observation before."""
+        if "final_ob" in self.infos[row]:
+            return self._final.own(self.infos[row]["final_ob"])
+        return self.tree.take(self._previous, row)
 
     def reset_info(self, row: int) -> Info:
         """The info that goes with the first observation, for a row that is showing one."""
         info = self.infos[row]
-        return dict(info.get("reset_info", {}) if "final_ob" in info else info)
+        return dict(info.get("reset_info", {} if "final_ob" in info else info))

@@ -8,12 +8,13 @@ import numpy as np
 
 from gym3lite._spaces.conversion import space_to_type, type_to_space
 from gym3lite._util import arguments
+from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach
 from gym3lite._util.extras import require
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
-from gym3lite.interop._episodes import Episodes, Info
+from gym3lite.interop._episodes import Episodes
 from gym3lite.interop._stepped import SteppedEnv
 
 __all__ = ["FromBaselinesVecEnv", "ToBaselinesVecEnv"]
@@ -50,16 +51,16 @@ class ToBaselinesVecEnv:
         return episodes.tree.unflatten(episodes.leaves)
 
     def step_async(self, actions: Any) -> None:
-        self.env.act(actions)
+        self._episodes.start_step(actions)
 
     def step_wait(self) -> tuple[Any, Any, Any, list[Info]]:
         episodes = self._episodes
         episodes.finish_step()
         infos = [{**info, "TimeLimit.truncated": False} for info in episodes.infos]
         for row in np.flatnonzero(episodes.first).tolist():
-            final, terminated, truncated, infos[row] = episodes.ending(row)
+            terminated, truncated, infos[row] = episodes.ending(row)
             infos[row]["TimeLimit.truncated"] = truncated and not terminated
-            infos[row]["terminal_observation"] = final
+            infos[row]["terminal_observation"] = episodes.final_ob(row)
             self.reset_infos[row] = episodes.reset_info(row)
         return episodes.tree.unflatten(episodes.leaves), episodes.rew, episodes.first.copy(), infos
 

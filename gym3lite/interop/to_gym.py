@@ -7,7 +7,9 @@ import numpy as np
 
 from gym3lite._spaces.conversion import is_discrete_space, type_to_space
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach
+from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
@@ -28,8 +30,7 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         self.observation_space = type_to_space(env.ob_space)
         self.action_space = type_to_space(env.ac_space)
         self.render_mode, self.metadata = _attributes.describe_rendering(env)
-        self._resets_itself = not env.can_defer_resets
-        if env.can_defer_resets:  # so that render() can still show an episode's end
+        if env.can_defer_resets:  # so that wrappers and render() see an episode's last step
             env.defer_resets()
         self._over = False
         self._episodes = Episodes(env)
@@ -37,21 +38,24 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[Any, Info]:
         super().reset(seed=seed)
         self._episodes.reset(seed, options)
         self._over = False
         return self._sample_form(self._shown()), detach(self._episodes.reset_info(0))
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
         episodes = self._episodes
         if self._over:
             raise gymnasium.error.ResetNeeded("the episode is over: call reset() before step()")
-        episodes.step(self._ac.unflatten(self._ac.stack([action])))
+        episodes.start_step(self._ac.unflatten(self._ac.stack([action])))
+        episodes.finish_step()
         ob, terminated, truncated, info = self._shown(), False, False, episodes.infos[0]
-        if episodes.first[0]:
-            ob, terminated, truncated, info = episodes.ending(0)
-            self._over, episodes.freshly_reset[0] = True, self._resets_itself
+        if episodes.first[0]:  # it has reset itself
+            ob, episodes.freshly_reset[0] = episodes.final_ob(0), True
+        if episodes.first[0] or ("final_ob" in info and waiting_rows(episodes.first, [info])):
+            terminated, truncated, info = episodes.ending(0)
+            self._over = True
         return self._sample_form(ob), float(episodes.rew[0]), terminated, truncated, detach(info)
 
     def render(self) -> Any:
@@ -62,10 +66,10 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self.env.close()
 
-    def _shown(self) -> Any:
+    def _shown(self) -> object:
         return self._episodes.tree.take(self._episodes.leaves, 0)
 
-    def _sample_form(self, ob: Any) -> Any:
+    def _sample_form(self, ob: object) -> object:
         """gymnasium wants a scalar from Discrete, but an array of shape () from any other space."""
         tree = self._episodes.tree
         parts = [

@@ -1,18 +1,22 @@
 """An Env as a gymnasium vector env."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from numpy.typing import NDArray
 
 from gym3lite._spaces.conversion import type_to_space
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments
+from gym3lite._util.aliases import Bools, Info
+from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
-from gym3lite.interop._episodes import Episodes, Info
+from gym3lite.interop._episodes import Episodes
 from gym3lite.interop._vector_infos import batch_infos
 
 __all__ = ["ToGymVectorEnv"]
@@ -24,6 +28,8 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
     Every Env supports SAME_STEP. The other modes need envs that gym3lite resets itself, as those
     of `vectorize_gym` are.
     """
+
+    _has_warned = False
 
     def __init__(self, env: Env, autoreset_mode: Any = AutoresetMode.NEXT_STEP) -> None:
         self.env, self.num_envs = env, env.num
@@ -50,37 +56,50 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
         episodes = self._episodes
         episodes.reset(seed, options, mask)
         self._ended &= ~mask
-        for row in np.flatnonzero(self._ended).tolist():
-            self._show_final(row, episodes.ending(row)[0])
         infos = [episodes.reset_info(row) if mask[row] else {} for row in range(self.num_envs)]
         return self._observations(), batch_infos(infos)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+    def step(self, actions: Any) -> tuple[Any, NDArray[np.float64], Bools, Bools, Info]:
         mode, episodes = self.autoreset_mode, self._episodes
         if mode is AutoresetMode.DISABLED and self._ended.any():
             rows = np.flatnonzero(self._ended).tolist()
             raise ValueError(
                 f"envs {rows} have ended: reset them with options={{'reset_mask': ...}}"
             )
-        episodes.step(actions)
+        episodes.start_step(actions)
+        episodes.finish_step()
         terminated, truncated = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, bool)
         infos = list(episodes.infos)
-        for row in episodes.first.nonzero()[0].tolist():
-            if self._ended[row] and "final_ob" not in infos[row]:  # this step was its reset
-                continue
-            final, terminated[row], truncated[row], info = episodes.ending(row)
-            if mode is AutoresetMode.SAME_STEP:
-                info = {"final_obs": final, "final_info": info, **infos[row].get("reset_info", {})}
-            else:
-                self._show_final(row, final)
-            infos[row] = info
-        if mode is not AutoresetMode.SAME_STEP:
+        if mode is AutoresetMode.SAME_STEP:
+            for row in episodes.first.nonzero()[0].tolist():
+                terminated[row], truncated[row], info = episodes.ending(row)
+                final = {"final_obs": episodes.final_ob(row), "final_info": info}
+                infos[row] = {**final, **infos[row].get("reset_info", {})}
+        else:
+            for row in self._rows_that_ended():
+                terminated[row], truncated[row], infos[row] = episodes.ending(row)
             self._ended = terminated | truncated
         rewards = episodes.rew.astype(np.float64)
         return self._observations(), rewards, terminated, truncated, batch_infos(infos)
 
-    def _show_final(self, row: int, final: Any) -> None:
-        write_rows(self._episodes.leaves, row, self._episodes.tree.flatten(final))
+    def _rows_that_ended(self) -> list[int]:
+        """While resets are deferred, `first` should mark just the rows that had ended before."""
+        episodes = self._episodes
+        rows = waiting_rows(episodes.first, episodes.infos)
+        if episodes.first.tobytes() == self._ended.tobytes():
+            return rows
+        unannounced = np.flatnonzero(episodes.first & ~self._ended).tolist()
+        never_began = set(np.flatnonzero(self._ended & ~episodes.first).tolist()) - set(rows)
+        if (unannounced or never_began) and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"a wrapper in {self.env} changes where episodes begin, so steps around those "
+                "places are wrong: use autoreset_mode=AutoresetMode.SAME_STEP",
+                stacklevel=3,
+            )
+        for row in unannounced:
+            write_rows(episodes.leaves, row, episodes.tree.flatten(episodes.final_ob(row)))
+        return rows + unannounced
 
     def _observations(self) -> Any:
         tree, leaves = self._episodes.tree, self._episodes.leaves

@@ -2,14 +2,14 @@
 
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from gym3lite._snapshots import envelope
 from gym3lite._util import arguments
+from gym3lite._util.aliases import Bools, Info
 from gym3lite.env import Env
-from gym3lite.wrappers._watching import StepWatcher
+from gym3lite.wrappers.step_watcher import Step, StepWatcher
 
 __all__ = ["EpisodeStatsWrapper"]
 
@@ -26,17 +26,17 @@ class EpisodeStatsWrapper(StepWatcher):
         self._lengths = np.zeros(env.num, np.int64)
         self._ended = np.zeros(env.num, bool)
 
-    def _on_step(self, stepped: Any, ended: Any) -> None:
-        self._on_jump(self._ended)
-        self._returns += np.where(stepped, self.env.observe()[0], 0)
-        self._lengths += stepped
-        self._ended = ended
+    def on_step(self, step: Step) -> None:
+        self.on_reset(self._ended)
+        self._returns += np.where(step.stepped, step.rew, 0)
+        self._lengths += step.stepped
+        self._ended = step.ended
 
-    def _on_jump(self, rows: Any) -> None:
+    def on_reset(self, rows: Bools) -> None:
         self._returns[rows] = self._lengths[rows] = 0
         self._ended = self._ended & ~rows
 
-    def get_info(self) -> list[dict[str, Any]]:
+    def get_info(self) -> list[Info]:
         infos = list(super().get_info())
         for row in np.flatnonzero(self._ended):
             infos[row] = {
@@ -47,8 +47,7 @@ class EpisodeStatsWrapper(StepWatcher):
         return infos
 
     def get_state(self) -> list[bytes]:
-        self._catch_up()
-        rows = zip(self.env.get_state(), self._returns, self._lengths, self._ended, strict=True)
+        rows = zip(super().get_state(), self._returns, self._lengths, self._ended, strict=True)
         return [
             envelope.seal(_KIND, _COUNTS.pack(*counts) + inner, envelope.RAW)
             for inner, *counts in rows

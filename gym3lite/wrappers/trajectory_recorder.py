@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import Bools, Info
 from gym3lite._util.copying import detach
 from gym3lite.env import Env
 from gym3lite.wrappers._files import NumberedFiles
-from gym3lite.wrappers._watching import Recorder
+from gym3lite.wrappers._recorder import Recorder
+from gym3lite.wrappers.step_watcher import Step
 
 __all__ = ["TrajectoryRecorderWrapper"]
 
@@ -44,21 +46,20 @@ class TrajectoryRecorderWrapper(Recorder):
         ]
         super().act(ac)
 
-    def _on_step(self, stepped: Any, ended: Any) -> None:
-        rew = self.env.observe()[0]
-        for row in np.flatnonzero(stepped):
-            self._steps[row].append((*self._before[row], rew[row]))
-        finished = [(row, self._steps[row]) for row in np.flatnonzero(ended)]
-        self._on_jump(ended)
-        infos = self.env.get_info()
+    def on_step(self, step: Step) -> None:
+        for row in np.flatnonzero(step.stepped):
+            self._steps[row].append((*self._before[row], step.rew[row]))
+        finished = [(row, self._steps[row]) for row in np.flatnonzero(step.ended)]
+        self.on_reset(step.ended)
+        infos = self.env.get_info() if finished else []
         for row, steps in finished:
             self._write(steps, dict(infos[row]))
 
-    def _on_jump(self, rows: Any) -> None:
+    def on_reset(self, rows: Bools) -> None:
         for row in np.flatnonzero(rows):
             self._steps[row] = []
 
-    def _write(self, steps: list[tuple[Any, ...]], last_info: dict[str, Any]) -> None:
+    def _write(self, steps: list[tuple[Any, ...]], last_info: Info) -> None:
         obs, actions, infos, rewards = zip(*steps, strict=True)
         last_info.pop("reset_info", None)
         episode = {
@@ -79,4 +80,4 @@ class TrajectoryRecorderWrapper(Recorder):
             draft.unlink(missing_ok=True)
 
     def _finish(self) -> None:
-        self._on_jump(np.ones(self.num, bool))
+        self.on_reset(np.ones(self.num, bool))

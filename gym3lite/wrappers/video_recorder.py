@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from gym3lite._util import arguments
+from gym3lite._util.aliases import Bools
 from gym3lite.env import Env
 from gym3lite.wrappers._files import NumberedFiles
 from gym3lite.wrappers._frames import FrameSource
+from gym3lite.wrappers._recorder import Recorder
 from gym3lite.wrappers._video import VideoFile, require_encoder
-from gym3lite.wrappers._watching import Recorder
 from gym3lite.wrappers._window import Window
+from gym3lite.wrappers.step_watcher import Step
 
 __all__ = ["VideoRecorderWrapper"]
 
@@ -55,16 +57,16 @@ class VideoRecorderWrapper(Recorder):
         self._opening_frame = self._source.frame(optional=True) if opening else None
         super().act(ac)
 
-    def _on_step(self, stepped: Any, ended: Any) -> None:
+    def on_step(self, step: Step) -> None:
         row = self._source.rows[0]
         if self._opening_frame is not None:
             self._append(self._opening_frame)
-        if ended[row]:
+        if step.ended[row]:
             self._end_video()
-        elif stepped[row]:
+        elif step.stepped[row]:
             self._append(self._source.frame())
 
-    def _on_jump(self, rows: Any) -> None:
+    def on_reset(self, rows: Bools) -> None:
         if rows[self._source.rows[0]]:
             self._end_video()
 

@@ -213,3 +213,16 @@ def test_wrapper_keeps_an_empty_space_and_unwraps():
     wrapped = gym3lite.Wrapper(gym3lite.Wrapper(base), ob_space=types.DictType())
     assert wrapped.ob_space == types.DictType()
     assert gym3lite.unwrap(wrapped) is base
+
+
+@pytest.mark.parametrize("make", [local, lambda: gym3lite.SubprocEnv(local)])
+def test_what_a_wrapper_sees_while_resets_are_deferred(make):
+    with make() as env:
+        env.defer_resets()
+        shown = play(env, [[1]] * 7)
+    assert [ob[0, 0] for _, ob, _, _ in shown] == [0, 1, 2, 3, 4, 5, 0, 1]
+    assert [first[0] for _, _, first, _ in shown] == [True, *[False] * 5, True, False]
+    assert [rew[0] for rew, _, _, _ in shown] == [0, 1, 1, 1, 1, 1, 0, 1]
+    (last,), (reset,) = shown[5][3], shown[6][3]
+    assert (last["terminated"], last["truncated"], "reset_info" in last) == (False, True, False)
+    assert reset == {"began": True}

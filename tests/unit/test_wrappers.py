@@ -85,3 +85,31 @@ def test_an_original_gym3_env_in_a_worker():
         env.act(env.observe()[1])
         assert env.observe()[0].tolist() == [1, 1]
         assert env.callmethod("twice", [1, 2]) == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("deferred", "expected"),
+    [
+        (False, ["step", "end", "step", "end", "step"]),
+        (True, ["step", "end", "idle", "step", "end"]),
+    ],
+)
+def test_a_step_watcher_sees_each_step_and_each_reset_once(deferred, expected):
+    seen = []
+
+    class Watcher(gym3lite.StepWatcher):
+        def on_step(self, step):
+            assert step.rew[0] == 3 * step.stepped[0]
+            seen.append("end" if step.ended[0] else "step" if step.stepped[0] else "idle")
+
+        def on_reset(self, rows):
+            seen.append(rows.tolist())
+
+    env = Watcher(vectorize_gym(2, Counter, {"length": 2}, use_subproc=False))
+    env.defer_resets(enabled=deferred)
+    for _ in range(3):
+        env.act([3, 3])
+    play(env, [[3, 3]] * 2)
+    env.reset(mask=[False, True])
+    env.set_state(env.get_state())
+    assert seen == [*expected, [False, True], [True, True]]

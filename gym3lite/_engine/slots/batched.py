@@ -6,6 +6,7 @@ from gym3lite._engine.slots.base import BadResultError, Slot
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import EnvVisitor, Info
 from gym3lite._util.arguments import MethodArguments, ResetArguments, one_per_row
+from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 
@@ -59,15 +60,15 @@ class EnvSlot(Slot):
             for info, reset_info in zip(self._loss_report, self._env.get_info(), strict=True):
                 info["reset_info"] = reset_info
             self._publish_new_env()
-        self._buffers.rew[self.rows], self._buffers.first[self.rows] = 0.0, True
+        self._buffers.rew[self.rows] = 0.0
+        self._buffers.first[self.rows] = not self._resets_deferred
 
     def _publish_new_env(self) -> None:
         self._pending_reset = None
         self._publish()
 
     def episode_is_over(self) -> bool:
-        info = self.infos()[0]
-        return "final_ob" in info and "reset_info" not in info
+        return bool(waiting_rows(self._buffers.first[self.rows], self.infos()[:1]))
 
     def infos(self) -> list[Info]:
         if self._loss_cause:

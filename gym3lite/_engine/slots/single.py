@@ -108,7 +108,7 @@ class SingleEnvSlot(Slot):
         return self._ob_row.copy() if self._shape else self._ob.take(self._buffers.ob, self._row)
 
     def _end_episode(self, info: Info | None, *, terminated: bool, truncated: bool) -> None:
-        self._first[self._row] = True
+        self._first[self._row] = not self._resets_deferred
         self._info = ending = detach({**info}) if info else {}
         ending["terminated"], ending["truncated"] = terminated, truncated
         ending["final_ob"] = self._read_ob()
@@ -171,7 +171,8 @@ class SingleEnvSlot(Slot):
     def set_state(self, states: list[bytes]) -> None:
         shown = self._env.load(states[0])
         self._write_ob(shown["ob"])
-        self._rew[self._row], self._first[self._row] = shown["rew"], shown["first"]
+        self._rew[self._row] = shown["rew"]
+        self._first[self._row] = shown["first"] and not shown["ended"]  # older states have both
         self._info = shown["info"]
         self._pending_reset = self._start_episode if shown["ended"] else None
         self._loss_cause = self._next_seed = None

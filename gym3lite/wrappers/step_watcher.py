@@ -1,0 +1,106 @@
+"""The base class for wrappers that must see every step."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gym3lite._util import arguments
+from gym3lite._util.aliases import Bools, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.endings import waiting_rows
+from gym3lite.env import Env
+from gym3lite.wrapper import Wrapper
+
+__all__ = ["Step", "StepWatcher"]
+
+
+class Step(NamedTuple):
+    """What the wrapped env shows after one `act`, and what that means for each row.
+
+    :param stepped: the row took its action. It did not if this `act` was its deferred reset.
+    :param ended: this was the last step of the row's episode, whether or not it has been reset
+    """
+
+    rew: NDArray[np.float32]
+    ob: Any
+    first: Bools
+    stepped: Bools
+    ended: Bools
+
+
+class StepWatcher(Wrapper):
+    """Calls `on_step` once for each step, and `on_reset` after each `reset` and `set_state`.
+
+    It looks at a step only on the next call, so `act` still does not wait for workers. A subclass
+    that overrides another method should therefore call that of `super()` first.
+    """
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._unseen = False
+        self._waiting = np.zeros(env.num, bool)  # rows whose next `act` is their reset
+
+    def on_step(self, step: Step) -> None:
+        """`self.env` shows a new step."""
+
+    def on_reset(self, rows: Bools) -> None:
+        """The rows that are true have left their episodes, and `self.env` shows where they are."""
+
+    def _catch_up(self) -> None:
+        if self._unseen:
+            rew, ob, first = self.env.observe()
+            first, stepped = np.asarray(first, bool), ~self._waiting
+            waiting = (
+                self._find_waiting(first) if self.resets_deferred else np.zeros(self.num, bool)
+            )
+            self._unseen, self._waiting = False, waiting
+            self.on_step(Step(rew, ob, first, stepped, (first | waiting) & stepped))
+
+    def _find_waiting(self, first: Bools) -> Bools:
+        waiting = np.zeros(self.num, bool)
+        for row in waiting_rows(first, self.env.get_info()):
+            waiting[row] = True
+        return waiting
+
+    def act(self, ac: Any) -> None:
+        self._catch_up()
+        super().act(ac)
+        self._unseen = True
+
+    def observe(self) -> Observed:
+        self._catch_up()
+        return super().observe()
+
+    def get_info(self) -> list[Info]:
+        self._catch_up()
+        return super().get_info()
+
+    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        self._catch_up()
+        return super().callmethod(method, *args, **kwargs)
+
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
+        self._catch_up()
+        return super().call_on_envs(functions)
+
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
+        self._catch_up()
+        super().reset(seed, options, mask)
+        rows = np.array(arguments.row_mask(mask, self.num))
+        self._waiting = self._waiting & ~rows
+        self.on_reset(rows)
+
+    def defer_resets(self, *, enabled: bool = True) -> None:
+        self._catch_up()
+        super().defer_resets(enabled=enabled)
+
+    def get_state(self) -> list[bytes]:
+        self._catch_up()
+        return super().get_state()
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        self._catch_up()
+        super().set_state(states)
+        self._waiting = self._find_waiting(self.env.observe()[2])
+        self.on_reset(np.ones(self.num, bool))
