@@ -17,6 +17,7 @@ from gym3lite._util.aliases import Array, EnvVisitor, Info, Mask, Observed, RowO
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
+from gym3lite.wrappers._guard import guarded
 
 __all__ = ["ConcatEnv"]
 
@@ -39,7 +40,9 @@ class ConcatEnv(Env):
         edges = [0, *accumulate(env.num for env in self.envs)]
         super().__init__(ob_space, ac_space, edges[-1])
         self._spans = [slice(*pair) for pair in pairwise(edges)]
-        self._members = [Padded(env, ob_space, ac_space) if pad else env for env in self.envs]
+        self._members = [
+            Padded(env, ob_space, ac_space) if pad else env for env in map(guarded, self.envs)
+        ]
         self._ob, self._ac = Tree(ob_space, "ob"), Tree(ac_space, "ac")
         self._out_of_step: str | None = None  # why some members have moved and others not
         self._closed = False

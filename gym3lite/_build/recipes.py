@@ -16,6 +16,7 @@ from gym3lite._util import arguments
 from gym3lite._build import single_envs
 from gym3lite import _snapshots
 from gym3lite.env import Env
+from gym3lite.wrappers._guard import guarded
 
 Recipe = tuple[Callable[..., Any], dict[str, Any]]
 
@@ -68,7 +69,7 @@ class Factory:
                 return single_envs.adapt(env, self._render_mode)
             if self._max_rows and env.num > self._max_rows:
                 raise ValueError(f"env_fn must return one env, but its Env has num={env.num}")
-            return env
+            return guarded(env)
         except BaseException:
             with contextlib.suppress(Exception):
                 env.close()

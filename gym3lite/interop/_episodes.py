@@ -9,6 +9,7 @@ from gym3lite._util.aliases import Array, Bools, Info, RowOptions, Seed
 from gym3lite._util.endings import ENDING_KEYS
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
+from gym3lite.wrappers._guard import guarded
 
 
 class Episodes:
@@ -20,7 +21,7 @@ class Episodes:
     """
 
     def __init__(self, env: Env) -> None:
-        self.env = env
+        self.env = guarded(env)
         self.tree = Tree(env.ob_space, "ob")
         self._final = Tree(env.ob_space, "info['final_ob']")
         self._previous: list[Array] = []

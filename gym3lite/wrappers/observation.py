@@ -1,46 +1,53 @@
 """Wrappers that change observations."""
 
+from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gym3lite._spaces.type_trees import bounded_type, map_type
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import Array, Info, Observed
 from gym3lite._util.trees import map_leaves
 from gym3lite.env import Env
 from gym3lite.types import DictType, TensorType, ValType
-from gym3lite.wrapper import Wrapper
+from gym3lite.wrappers._guard import GuardingWrapper
 
 __all__ = ["ChannelsFirstWrapper", "ExtractDictObWrapper", "ObservationWrapper"]
 
 
-class ObservationWrapper(Wrapper):
+class ObservationWrapper(GuardingWrapper):
     """Applies `observation` to every observation, `info["final_ob"]` included."""
 
     def observation(self, ob: Any) -> Any:
         """Map a batch of any size to the new `ob_space`, without changing `ob` or keeping state."""
         raise NotImplementedError
 
-    def observe(self) -> tuple[Any, Any, Any]:
-        rew, ob, first = self.env.observe()
+    def observe(self) -> Observed:
+        rew, ob, first = super().observe()
         return rew, self.observation(ob), first
 
-    def get_info(self) -> list[dict[str, Any]]:
-        infos = list(self.env.get_info())
+    def get_info(self) -> list[Info]:
+        infos = list(super().get_info())
         rows = [row for row, info in enumerate(infos) if "final_ob" in info]
         if rows:
-            inner, outer = Tree(self.env.ob_space, "final_ob"), Tree(self.ob_space, "final_ob")
+            inner, outer = self._final_ob_trees
             finals = inner.unflatten(inner.stack([infos[row]["final_ob"] for row in rows]))
             mapped = outer.observations(self.observation(finals), len(rows))
             for index, row in enumerate(rows):
                 infos[row] = {**infos[row], "final_ob": outer.take(mapped, index)}
         return infos
 
+    @cached_property
+    def _final_ob_trees(self) -> tuple[Tree, Tree]:
+        return Tree(self.env.ob_space, "final_ob"), Tree(self.ob_space, "final_ob")
+
 
 class ExtractDictObWrapper(ObservationWrapper):
     """Shows one field of a dict observation."""
 
-    def __init__(self, env: Env, key: Any) -> None:
+    def __init__(self, env: Env, key: Hashable) -> None:
         if not isinstance(env.ob_space, DictType) or key not in env.ob_space:
             raise ValueError(f"the observations have no key {key!r}: they are {env.ob_space}")
         super().__init__(env, ob_space=env.ob_space[key])
@@ -62,7 +69,7 @@ class ChannelsFirstWrapper(ObservationWrapper):
         return map_leaves(_channels_first, [ob])
 
 
-def _channels_first(batch: Any) -> Any:
+def _channels_first(batch: Array) -> Array:
     return np.ascontiguousarray(batch.transpose(0, 3, 1, 2)) if batch.ndim == 4 else batch
 
 

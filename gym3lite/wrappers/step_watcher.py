@@ -10,7 +10,7 @@ from gym3lite._util import arguments
 from gym3lite._util.aliases import Bools, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
-from gym3lite.wrapper import Wrapper
+from gym3lite.wrappers._guard import GuardingWrapper
 
 __all__ = ["Step", "StepWatcher"]
 
@@ -29,7 +29,7 @@ class Step(NamedTuple):
     ended: Bools
 
 
-class StepWatcher(Wrapper):
+class StepWatcher(GuardingWrapper):
     """Calls `on_step` once for each step, and `on_reset` after each `reset` and `set_state`.
 
     It looks at a step only on the next call, so `act` still does not wait for workers. A subclass
@@ -49,7 +49,7 @@ class StepWatcher(Wrapper):
 
     def _catch_up(self) -> None:
         if self._unseen:
-            rew, ob, first = self.env.observe()
+            rew, ob, first = self._inner.observe()
             first, stepped = np.asarray(first, bool), ~self._waiting
             waiting = (
                 self._find_waiting(first) if self.resets_deferred else np.zeros(self.num, bool)
@@ -59,7 +59,7 @@ class StepWatcher(Wrapper):
 
     def _find_waiting(self, first: Bools) -> Bools:
         waiting = np.zeros(self.num, bool)
-        for row in waiting_rows(first, self.env.get_info()):
+        for row in waiting_rows(first, self._inner.get_info()):
             waiting[row] = True
         return waiting
 
@@ -102,5 +102,5 @@ class StepWatcher(Wrapper):
     def set_state(self, states: Sequence[bytes]) -> None:
         self._catch_up()
         super().set_state(states)
-        self._waiting = self._find_waiting(self.env.observe()[2])
+        self._waiting = self._find_waiting(self._inner.observe()[2])
         self.on_reset(np.ones(self.num, bool))

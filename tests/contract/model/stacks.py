@@ -57,6 +57,27 @@ class Doubled(gym3lite.ObservationWrapper):
         return 2 * ob
 
 
+class Tripled(gym3lite.Wrapper):
+    """As written for gym3, so it is right only while resets are deferred."""
+
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        return rew, 3 * ob, first
+
+    def act(self, ac):
+        self.env.act(ac)
+
+    def get_info(self):
+        return [
+            {key: info[key] for key in info.keys() & {"time", "began"}}
+            for info in self.env.get_info()
+        ]
+
+
+def gym3_style(num=NUM):
+    return Doubled(gym3lite.EpisodeStatsWrapper(Tripled(local(num))))
+
+
 def wrapped(num=NUM):
     recorded = gym3lite.TrajectoryRecorderWrapper(gym3lite.AsynchronousWrapper(local(num)), "out")
     return Doubled(gym3lite.EpisodeStatsWrapper(recorded))
@@ -82,6 +103,7 @@ STACKS = {
     "padded": Stack(lambda num=NUM: joined(num, pad=True)),
     "wrappers": Stack(wrapped, scale=2, has_stats=True),
 }
+GYM3_STYLE = Stack(gym3_style, scale=6, has_stats=True)
 
 
 def check_recorded_episodes():

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 import gym3lite
 from contract.model import stacks
 from contract.model.plain_loop import column, reset_rows, seeded_rows
-from contract.model.stacks import NUM, STACKS
+from contract.model.stacks import GYM3_STYLE, NUM, STACKS
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 each_stack = pytest.mark.parametrize(
@@ -98,6 +98,12 @@ def test_to_gym_vector_env(name, mode):
         stacks.check_recorded_episodes()
 
 
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])
+def test_to_gym_vector_env_over_a_gym3_wrapper(mode):
+    with closing(gym3lite.ToGymVectorEnv(GYM3_STYLE.build(), mode)) as env:
+        stacks.run(GymVector, env, GYM3_STYLE)
+
+
 class Baselines(Adapted):
     @rule(seed=stacks.seed, options=stacks.options)
     def reset(self, seed, options):
@@ -167,3 +173,8 @@ def test_to_gym_env(name):
         stacks.run(Gym, env, STACKS[name], 1)
     if name == "wrappers":
         stacks.check_recorded_episodes()
+
+
+def test_to_gym_env_over_a_gym3_wrapper():
+    with gym3lite.ToGymEnv(GYM3_STYLE.build(1)) as env:
+        stacks.run(Gym, env, GYM3_STYLE, 1)
