@@ -144,3 +144,18 @@ def test_a_hundred_random_kills():
             killer.join()
             restarts += first.sum()
         assert restarts == 200
+
+
+def test_a_lost_envs_last_step_stays_until_its_deferred_reset():
+    with SubprocEnv(seeded_counters, max_restarts=1) as env:
+        env.defer_resets()
+        last = play(env, [[1, 2]])[-1][1]
+        kill(env.callmethod("pid")[0])
+        truncated = play(env, [[1, 2]])[-1]
+        assert_same(truncated[1:3], (last, np.array([False, False])))
+        env.callmethod("pid")
+        with pytest.raises(gym3lite.NotSupportedError, match="lost in a restart"):
+            env.reset(mask=[True, False])  # the next act() would skip that row too
+        now, started = play(env, [[1, 2]])
+    assert_same(now, truncated)
+    assert (started[1][:, 0].tolist(), started[2].tolist()) == ([0, 0], [True, True])

@@ -38,7 +38,7 @@ class EnvSlot(Slot):
             self._publish()
 
     def _publish(self) -> None:
-        if self._loss_cause:  # the rows go on showing the lost Env
+        if self._pending_reset:  # the rows go on showing the lost Env
             return
         rew, ob, first = self._env.observe()
         buffers, size = self._buffers, (self.num,)
@@ -78,7 +78,7 @@ class EnvSlot(Slot):
 
     def reset(self, given: ResetArguments) -> None:
         seeds, options, mask = given
-        if self._loss_cause and not all(mask):
+        if self._pending_reset and not all(mask):
             raise NotSupportedError(
                 "all its rows were lost in a restart: act(), or reset() them all"
             )
