@@ -7,10 +7,10 @@ from pathlib import Path
 
 import gymnasium
 
+from gym3lite import space_to_type
 from gym3lite._cli.measure import BareLoop, Limit, ratio, sample_actions, timed
 from gym3lite._cli.targets import Target
 from gym3lite._engine.limits import usable_cores
-from gym3lite._spaces.conversion import space_to_type
 
 ROOT = Path(__file__).parent.parent
 CORES = usable_cores()

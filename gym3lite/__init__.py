@@ -1,22 +1,35 @@
 """Run many reinforcement-learning environments as one batch."""
 
+# With `import gym3lite as gym3`, gym3's submodules are attributes too.
+from gym3lite import asynchronous as asynchronous
+from gym3lite import extract_dict_ob as extract_dict_ob
 from gym3lite import testing, types, types_np, types_th, wrappers
+from gym3lite import trajectory_recorder as trajectory_recorder
+from gym3lite import video_recorder as video_recorder
+from gym3lite import viewer as viewer
 from gym3lite._snapshots import register_snapshot
 from gym3lite.cached import CachedEnvWrapper
 from gym3lite.concat import ConcatEnv
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError, SubprocTimeoutError
-from gym3lite.interop.baselines import FromBaselinesVecEnv, ToBaselinesVecEnv
-from gym3lite.interop.from_gym3 import FromGym3Env
-from gym3lite.interop.from_gym_vector import FromGymVectorEnv
-from gym3lite.interop.to_gym import ToGymEnv
-from gym3lite.interop.to_gym_vector import ToGymVectorEnv
+from gym3lite.interop import (
+    FromBaselinesVecEnv,
+    FromDmEnv,
+    FromGym3Env,
+    FromGymEnv,
+    FromGymVectorEnv,
+    ToBaselinesVecEnv,
+    ToGymEnv,
+    ToGymVectorEnv,
+    space_to_type,
+    type_to_space,
+)
 from gym3lite.manager import EnvManager, Timestep
 from gym3lite.pool import EnvPool
 from gym3lite.simulator import BatchSimulator, BatchStep, Rollout
 from gym3lite.subproc import SubprocEnv
 from gym3lite.util import call_func
-from gym3lite.vectorize import FromDmEnv, FromGymEnv, vectorize_gym
+from gym3lite.vectorize import vectorize_gym
 from gym3lite.wrapper import Wrapper, unwrap
 from gym3lite.wrappers.asynchronous import AsynchronousWrapper
 from gym3lite.wrappers.episode_stats import EpisodeStatsWrapper
@@ -67,7 +80,9 @@ __all__ = [
     "Wrapper",
     "call_func",
     "register_snapshot",
+    "space_to_type",
     "testing",
+    "type_to_space",
     "types",
     "types_np",
     "types_th",

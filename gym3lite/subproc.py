@@ -8,8 +8,9 @@ from gym3lite._build.launch import Placement, close_with, launch
 from gym3lite._build.lockstep import LockstepEnv
 from gym3lite._engine.batch import LockstepBatch
 from gym3lite._util.arguments import MethodArguments
+from gym3lite.errors import SubprocError  # gym3 has it here
 
-__all__ = ["SubprocEnv"]
+__all__ = ["SubprocEnv", "SubprocError"]
 
 
 class SubprocEnv(LockstepEnv):

@@ -1,13 +1,14 @@
-"""Turn ordinary envs into an Env: many with `vectorize_gym`, or one that is already built."""
+"""Turn many ordinary envs into one Env."""
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from gym3lite._build.launch import Placement, close_with, launch
 from gym3lite._build.lockstep import InProcessEnv, LockstepEnv
 from gym3lite._engine.batch import LockstepBatch
 from gym3lite.env import Env
 
-__all__ = ["FromDmEnv", "FromGymEnv", "vectorize_gym"]
+__all__ = ["vectorize_gym"]
 
 
 def vectorize_gym(
@@ -48,34 +49,10 @@ def vectorize_gym(
     return env
 
 
-class _FromBuiltEnv(LockstepEnv):
-    def __init__(self, env: Any, render_mode: str | None, seed: Any) -> None:
-        in_process = Placement(use_subproc=False)
-        super().__init__(
-            launch(
-                LockstepBatch, 1, lambda: env, None, in_process, seed=seed, render_mode=render_mode
-            )
-        )
-        self.render_mode = render_mode
+if not TYPE_CHECKING:  # which would then accept any name
 
-
-class FromGymEnv(_FromBuiltEnv):
-    """A gymnasium env, or one from any release of gym, as a batch of one in this process.
-
-    `callmethod` finds methods under any depth of wrappers.
-    """
-
-    def __init__(self, gym_env: Any, render_mode: str | None = None, seed: Any = None) -> None:
-        super().__init__(gym_env, render_mode, seed)
-        self.gym_env = gym_env
-
-
-class FromDmEnv(_FromBuiltEnv):
-    """A dm_env env, such as dm_control's, as a batch of one in this process.
-
-    An episode that ends with discount 0 is terminated; any other, as at a time limit, is truncated.
-    """
-
-    def __init__(self, dm_env: Any, render_mode: str | None = None, seed: Any = None) -> None:
-        super().__init__(dm_env, render_mode, seed)
-        self.dm_env = dm_env
+    def __getattr__(name: str) -> object:
+        """These two can be imported from here as well. `interop` builds on this module."""
+        if name in ("FromDmEnv", "FromGymEnv"):
+            return getattr(importlib.import_module("gym3lite.interop"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

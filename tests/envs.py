@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 import gym3lite
-from gym3lite._spaces.conversion import space_to_type
+from gym3lite import space_to_type
 
 
 class Counter(gymnasium.Env):

@@ -11,7 +11,12 @@ from gym3lite._util.trees import check_depth
 from gym3lite.types import DictType, Discrete, OpaqueType, Real, TensorType, TupleType, ValType
 
 
-def space_to_type(space: Any, depth: int = 1) -> ValType:
+def space_to_type(space: object) -> ValType:
+    """The type that holds the values of a gymnasium or gym space."""
+    return _space_to_type(space, depth=1)
+
+
+def _space_to_type(space: Any, depth: int) -> ValType:
     # By name, so that old gym's classes count too without importing gym.
     kinds = {
         kind.__name__
@@ -20,10 +25,10 @@ def space_to_type(space: Any, depth: int = 1) -> ValType:
     }
     if "Dict" in kinds:
         below = check_depth(depth) + 1
-        return DictType({key: space_to_type(one, below) for key, one in space.spaces.items()})
+        return DictType({key: _space_to_type(one, below) for key, one in space.spaces.items()})
     if "Tuple" in kinds:
         below = check_depth(depth) + 1
-        return TupleType(*(space_to_type(one, below) for one in space.spaces))
+        return TupleType(*(_space_to_type(one, below) for one in space.spaces))
     if "Box" in kinds:
         # An integer Box stores infinite bounds as the limits of its dtype.
         unbounded = space.dtype.kind == "i" and not getattr(space, "is_bounded", bool)()
@@ -42,13 +47,16 @@ def space_to_type(space: Any, depth: int = 1) -> ValType:
     return OpaqueType(space)
 
 
-def type_to_space(vt: Any) -> spaces.Space[Any]:
+def type_to_space(vt: ValType) -> spaces.Space[Any]:
+    """The gymnasium space of a type. It equals the space that the type came from, if any."""
     if isinstance(vt, DictType):
         return spaces.Dict([(key, type_to_space(field)) for key, field in vt.items()])
     if isinstance(vt, TupleType):
         return spaces.Tuple([type_to_space(field) for field in vt])
     if isinstance(vt, OpaqueType):
         return vt.space  # type: ignore[no-any-return]
+    if not isinstance(vt, TensorType):
+        raise TypeError(f"expected a ValType, such as an Env's ob_space, got {vt!r}")
     eltype, dtype = vt.eltype, np.dtype(vt.eltype.dtype_name)
     low, high = (np.full(vt.shape, bound, dtype) for bound in (eltype.low, eltype.high))
     origin = vt.origin or "Box"
@@ -67,9 +75,11 @@ def type_to_space(vt: Any) -> spaces.Space[Any]:
     return box
 
 
-def is_discrete_space(vt: Any) -> bool:
-    """Whether gymnasium knows this tensor type as `Discrete`."""
-    if vt.origin not in (None, "Discrete") or vt.shape or not isinstance(vt.eltype, Discrete):
+def is_discrete_space(vt: ValType) -> bool:
+    """Whether gymnasium knows this type as `Discrete`."""
+    if not isinstance(vt, TensorType) or vt.shape or not isinstance(vt.eltype, Discrete):
+        return False
+    if vt.origin not in (None, "Discrete"):
         return False
     return vt.eltype.dtype_name != "bool" and bool(vt.eltype.n < 2**63)
 
@@ -87,7 +97,7 @@ def spec_to_type(spec: Any, depth: int = 1) -> ValType:
         return TensorType(Discrete(spec.num_values, dtype.name), ())
     if dtype.kind not in "biuf":
         raise TypeError(f"{spec!r} is not a numeric spec")
-    widest: tuple[Any, Any] = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
+    widest: tuple[float, float] = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
     if dtype.kind in "iu":
         widest = np.iinfo(dtype).min, np.iinfo(dtype).max
     low = np.broadcast_to(getattr(spec, "minimum", widest[0]), shape)

@@ -10,8 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import gym3lite
-from gym3lite import types, types_np, types_th
-from gym3lite._spaces.conversion import space_to_type, type_to_space
+from gym3lite import space_to_type, type_to_space, types, types_np, types_th
 from gym3lite.types import DictType, Discrete, Real, TensorType, TupleType
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
