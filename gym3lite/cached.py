@@ -1,6 +1,6 @@
 """Hide slow resets behind spare instances."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, wait
 from contextlib import ExitStack
 from typing import Any
@@ -33,6 +33,8 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
     def __init__(
         self, envs: Sequence[Gym], num_threads: int = 2, executor: Executor | None = None
     ) -> None:
+        if not isinstance(envs, Iterable):
+            raise TypeError(f"CachedEnvWrapper needs a list of envs, got {type(envs).__name__}")
         self.envs = list(envs)
         _check_instances(self.envs)
         arguments.whole_number(num_threads, "num_threads")

@@ -1,6 +1,6 @@
 """Join several envs into one batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
@@ -12,7 +12,7 @@ from gym3lite import types_np
 from gym3lite._spaces.joining import join_types
 from gym3lite._spaces.padding import Padded, real_entries
 from gym3lite._spaces.values import Tree
-from gym3lite._util import arguments, rollback
+from gym3lite._util import arguments, kinds, rollback
 from gym3lite._util.aliases import Array, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
@@ -32,6 +32,8 @@ class ConcatEnv(Env):
     """
 
     def __init__(self, envs: Sequence[Env], *, pad: bool = False) -> None:
+        if not isinstance(envs, Iterable) or isinstance(envs, str):
+            raise TypeError(f"ConcatEnv needs a list of Envs, got {type(envs).__name__}")
         self.envs = list(envs)
         _check_members(self.envs)
         named = {f"member {index}": env for index, env in enumerate(self.envs)}
@@ -227,10 +229,6 @@ def _check_members(envs: list[Env]) -> None:
         raise ValueError("ConcatEnv needs at least one env")
     seen: dict[int, int] = {}
     for index, env in enumerate(envs):
-        if not isinstance(env, Env):
-            raise TypeError(
-                f"member {index} is a {type(env).__name__}, not an Env: "
-                "adapt it with FromGymEnv, FromGym3Env or the like"
-            )
+        kinds.require_instance(env, Env, f"member {index} of ConcatEnv")
         if seen.setdefault(id(env), index) != index:
             raise ValueError(f"members {seen[id(env)]} and {index} are the same object")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gym3lite._util import kinds
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
-from gym3lite._util.kinds import is_overridden
 from gym3lite.env import Env
 from gym3lite.types import ValType
 
@@ -20,6 +20,7 @@ class Wrapper(Env):
     def __init__(
         self, env: Env, ob_space: ValType | None = None, ac_space: ValType | None = None
     ) -> None:
+        kinds.require_instance(env, Env, type(self).__name__)
         super().__init__(
             env.ob_space if ob_space is None else ob_space,
             env.ac_space if ac_space is None else ac_space,
@@ -47,7 +48,7 @@ class Wrapper(Env):
     @property
     def can_reset(self) -> bool:
         """A `reset` from outside this library may well work without that of `env`."""
-        return self.env.can_reset or is_overridden(type(self).reset)
+        return self.env.can_reset or kinds.is_overridden(type(self).reset)
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self.env.reset(seed=seed, options=options, mask=mask)

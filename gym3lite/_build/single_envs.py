@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium
 
+from gym3lite._util import kinds
 from gym3lite import _snapshots
 from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach
@@ -178,15 +179,20 @@ def _prepare_vizdoom(env: object) -> None:
             Path("_vizdoom").mkdir(exist_ok=True)
 
 
-def adapt(env: Any, render_mode: str | None) -> SingleEnvAdapter:
-    _prepare_vizdoom(env)
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        raise TypeError(f"{env} is already a batch: adapt it with FromGymVectorEnv")
+def adapter_for(env: object, who: str) -> type[SingleEnvAdapter]:
+    """The adapter for this env's library. If there is none, the TypeError names `who`."""
+    is_vec_env = hasattr(env, "step_async") and hasattr(env, "num_envs")
     if isinstance(env, gymnasium.Env) and inspect.signature(env.unwrapped.reset).parameters:
-        return GymnasiumAdapter(env, render_mode)
-    if hasattr(env, "observation_space") and hasattr(env, "action_space"):
-        return OldGymAdapter(env, render_mode)
-    if hasattr(env, "observation_spec"):
-        return DmEnvAdapter(env, render_mode)
-    hint = ": adapt it with FromGym3Env" if hasattr(env, "ob_space") else ""
-    raise TypeError(f"expected a gymnasium, gym or dm_env env, got {type(env).__name__}{hint}")
+        return GymnasiumAdapter
+    if not (is_vec_env or isinstance(env, gymnasium.vector.VectorEnv) or inspect.isclass(env)):
+        if hasattr(env, "observation_space") and hasattr(env, "action_space"):
+            return OldGymAdapter
+        if hasattr(env, "observation_spec"):
+            return DmEnvAdapter
+    raise kinds.wrong_kind(who, "a gymnasium, gym or dm_env env", env)
+
+
+def adapt(env: object, render_mode: str | None) -> SingleEnvAdapter:
+    adapter = adapter_for(env, "each row")
+    _prepare_vizdoom(env)
+    return adapter(env, render_mode)

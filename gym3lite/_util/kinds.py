@@ -1,5 +1,45 @@
 """Tell what kind of object, or whose method, we were given."""
 
+import inspect
+from collections.abc import Iterable
+from functools import partial
+
+_NOT_LOCKSTEP = "it does not step in lockstep, so wrap each env inside its env_fn"
+# An attribute that gives a kind of object away, and what to do with that kind. The first wins.
+_REMEDIES = {
+    "single_observation_space": "adapt a gymnasium vector env with FromGymVectorEnv",
+    "step_async": "adapt a stable-baselines3 VecEnv with FromBaselinesVecEnv",
+    "observation_space": "adapt a single env with FromGymEnv, or several with vectorize_gym",
+    "observation_spec": "adapt a dm_env env with FromDmEnv",
+    "can_defer_resets": "it is an Env already",
+    "recv": _NOT_LOCKSTEP,
+    "ready_obs": _NOT_LOCKSTEP,
+    "step_batch": _NOT_LOCKSTEP,
+    "ob_space": "adapt an env of the original gym3 with FromGym3Env",
+}
+
+
+def wrong_kind(who: str, wanted: str, value: object) -> TypeError:
+    """The error for an argument that is not what `who` takes, with the remedy if there is one."""
+    text = f"{who} needs {wanted}, got {type(value).__name__}"
+    if isinstance(value, str):
+        return TypeError(f"{text}: build an id with vectorize_gym(num, env_kwargs={{'id': ...}})")
+    if inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, partial):
+        return TypeError(f"{text}: call it first, or pass it to vectorize_gym as env_fn")
+    names = dir(value)  # not hasattr, which would run a property such as ready_obs
+    remedy = next((remedy for name, remedy in _REMEDIES.items() if name in names), None)
+    return TypeError(f"{text}: {remedy}" if remedy else text)
+
+
+def require_instance(value: object, kind: type, who: str) -> None:
+    if not isinstance(value, kind):
+        raise wrong_kind(who, f"a gym3lite.{kind.__name__}", value)
+
+
+def require_attributes(value: object, names: Iterable[str], who: str, wanted: str) -> None:
+    if inspect.isclass(value) or not all(hasattr(value, name) for name in names):
+        raise wrong_kind(who, wanted, value)
+
 
 def is_overridden(method: object) -> bool:
     """Whether this method of an Env or a Wrapper was written outside gym3lite."""

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from gym3lite._spaces.conversion import space_to_type, type_to_space
-from gym3lite._util import arguments
+from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach
 from gym3lite._util.extras import require
@@ -34,6 +34,7 @@ class ToBaselinesVecEnv:
         return instance
 
     def __init__(self, env: Env) -> None:
+        kinds.require_instance(env, Env, type(self).__name__)
         self.env = env
         self._episodes = Episodes(env)
         self._render_mode, metadata = _attributes.describe_rendering(env)
@@ -110,6 +111,9 @@ class FromBaselinesVecEnv(SteppedEnv):
     """A stable-baselines3 `VecEnv` as an Env. `render_mode="rgb_array"` fills `info["rgb"]`."""
 
     def __init__(self, bv_env: Any, render_mode: str | None = None) -> None:
+        is_vec_env = hasattr(bv_env, "num_envs") and not hasattr(bv_env, "single_action_space")
+        if not is_vec_env:
+            raise kinds.wrong_kind(type(self).__name__, "a stable-baselines3 VecEnv", bv_env)
         spaces = space_to_type(bv_env.observation_space), space_to_type(bv_env.action_space)
         super().__init__(bv_env, *spaces, bv_env.num_envs)
         self.bv_env, self.render_mode = bv_env, render_mode

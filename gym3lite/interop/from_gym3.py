@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gym3lite._spaces.conversion import gym3_to_type
+from gym3lite._util import kinds
 from gym3lite._util.aliases import EnvVisitor
 from gym3lite._util.copying import detach
 from gym3lite.interop._stepped import SteppedEnv
@@ -15,6 +16,9 @@ class FromGym3Env(SteppedEnv):
     """An original gym3 env, such as procgen. gym3 keeps no final observation, so there is none."""
 
     def __init__(self, gym3_env: Any) -> None:
+        kinds.require_attributes(
+            gym3_env, ["ob_space", "observe"], type(self).__name__, "a gym3 env"
+        )
         spaces = gym3_to_type(gym3_env.ob_space), gym3_to_type(gym3_env.ac_space)
         super().__init__(gym3_env, *spaces, gym3_env.num)
         self.gym3_env = gym3_env

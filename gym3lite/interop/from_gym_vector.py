@@ -7,7 +7,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from gym3lite._spaces.conversion import space_to_type
 from gym3lite._spaces.values import write_rows
-from gym3lite._util import arguments
+from gym3lite._util import arguments, kinds
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._stepped import SteppedEnv
@@ -28,6 +28,8 @@ class FromGymVectorEnv(SteppedEnv):
     """
 
     def __init__(self, vector_env: Any, seed: Any = None) -> None:
+        needed = "single_observation_space", "num_envs"
+        kinds.require_attributes(vector_env, needed, type(self).__name__, "a gymnasium vector env")
         ob_space = space_to_type(vector_env.single_observation_space)
         ac_space = space_to_type(vector_env.single_action_space)
         super().__init__(vector_env, ob_space, ac_space, vector_env.num_envs)

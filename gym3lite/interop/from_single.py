@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from gym3lite._build import single_envs
 from gym3lite._build.launch import Placement, launch
 from gym3lite._build.lockstep import LockstepEnv
 from gym3lite._engine.batch import LockstepBatch
 from gym3lite._util.aliases import Seed
+from gym3lite.env import Env
 
 __all__ = ["FromDmEnv", "FromGymEnv"]
 
@@ -14,6 +16,8 @@ class _FromBuiltEnv(LockstepEnv):
     """A batch of one in this process, so that resets and checks are written only once."""
 
     def __init__(self, env: object, render_mode: str | None, seed: Seed) -> None:
+        if not isinstance(env, Env):  # refuse here, where a batch would close what it cannot use
+            single_envs.adapter_for(env, type(self).__name__)
         in_process = Placement(use_subproc=False)
         super().__init__(
             launch(

@@ -7,6 +7,7 @@ import numpy as np
 
 from gym3lite._spaces.conversion import is_discrete_space, type_to_space
 from gym3lite._spaces.values import Tree
+from gym3lite._util import kinds
 from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach
 from gym3lite._util.endings import waiting_rows
@@ -24,6 +25,7 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
     """
 
     def __init__(self, env: Env) -> None:
+        kinds.require_instance(env, Env, type(self).__name__)
         if env.num != 1:
             raise ValueError(f"ToGymEnv needs num == 1, got {env.num}: use ToGymVectorEnv")
         self.env = env

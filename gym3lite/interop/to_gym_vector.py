@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gym3lite._spaces.conversion import type_to_space
 from gym3lite._spaces.values import write_rows
-from gym3lite._util import arguments
+from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Bools, Info
 from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
@@ -32,6 +32,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
     _has_warned = False
 
     def __init__(self, env: Env, autoreset_mode: Any = AutoresetMode.NEXT_STEP) -> None:
+        kinds.require_instance(env, Env, type(self).__name__)
         self.env, self.num_envs = env, env.num
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         try:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gym3lite._spaces.type_trees import bounded_type, map_type
 from gym3lite._spaces.values import Tree
+from gym3lite._util import kinds
 from gym3lite._util.aliases import Array, Info, Observed
 from gym3lite._util.trees import map_leaves
 from gym3lite.env import Env
@@ -48,6 +49,7 @@ class ExtractDictObWrapper(ObservationWrapper):
     """Shows one field of a dict observation."""
 
     def __init__(self, env: Env, key: Hashable) -> None:
+        kinds.require_instance(env, Env, type(self).__name__)
         if not isinstance(env.ob_space, DictType) or key not in env.ob_space:
             raise ValueError(f"the observations have no key {key!r}: they are {env.ob_space}")
         super().__init__(env, ob_space=env.ob_space[key])
@@ -61,6 +63,7 @@ class ChannelsFirstWrapper(ObservationWrapper):
     """Turns every leaf with three axes from (H, W, C) to (C, H, W)."""
 
     def __init__(self, env: Env) -> None:
+        kinds.require_instance(env, Env, type(self).__name__)
         if not any(len(leaf.shape) == 3 for leaf in Tree(env.ob_space, "ob").leaves):
             raise ValueError(f"the observations have no leaf with three axes: {env.ob_space}")
         super().__init__(env, ob_space=map_type(_channels_first_type, env.ob_space))

@@ -43,7 +43,7 @@ def huge():
         ({"num": 10**12}, MemoryError, "the limit here is"),
         ({"num": 10**4, "env_fn": huge, "env_kwargs": None}, MemoryError, "the limit here is"),
         ({"env_fn": Scripted, "env_kwargs": {"space": nested(33)}}, SubprocError, "limit is 32"),
-        ({"env_fn": dict, "env_kwargs": None}, SubprocError, "expected a gymnasium"),
+        ({"env_fn": dict, "env_kwargs": None}, SubprocError, "needs a gymnasium"),
         ({"env_kwargs": [CARTPOLE, {"id": "Acrobot-v1"}]}, ValueError, r"env 1 has R\[6\]"),
     ],
 )
