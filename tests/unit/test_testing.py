@@ -43,3 +43,22 @@ def test_identity_env_scores_a_real_vector():
 def test_assert_spaces_wrapper_is_strict(ac):
     with pytest.raises(AssertionError, match="ac"):
         testing.AssertSpacesWrapper(testing.IdentityEnv()).act(ac)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
+def test_identity_env_has_the_same_episodes_in_every_autoreset_mode(mode):
+    def steps(mode):
+        env = gym3lite.ToGymVectorEnv(testing.IdentityEnv(two_leaves(types), 3), mode)
+        ob, found = env.reset()[0], []
+        while len(found) < 12:
+            before, (ob, rew, terminated, truncated, _) = ob, env.step(ob)
+            found.append((before, rew, terminated, truncated))
+            if terminated[0] and mode == "NextStep":
+                ob, rew, terminated, *_ = env.step(ob)
+                assert (rew[0], terminated[0]) == (0, False)
+            elif terminated[0] and mode == "Disabled":
+                ob = env.reset(options={"reset_mask": terminated})[0]
+        return found
+
+    assert_same(steps(mode), steps("SameStep"))
+    assert [step[2][0] for step in steps(mode)] == [False, False, True] * 4

@@ -1,4 +1,4 @@
-"""Small envs and a checking wrapper, for testing agents and wrappers."""
+"""Small envs for testing agents and wrappers."""
 
 import time
 from collections import deque
@@ -9,55 +9,26 @@ import numpy as np
 from gym3lite import types, types_np
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
+from gym3lite._util.aliases import Info, Mask, Observed, RowOptions, Seed
 from gym3lite.env import Env
-from gym3lite.wrapper import Wrapper
 
-__all__ = ["AssertSpacesWrapper", "FixedSequenceEnv", "IdentityEnv", "TimingEnv"]
+__all__ = ["FixedSequenceEnv", "IdentityEnv", "TimingEnv"]
 
 _COIN = types.discrete_scalar(2)
 _IMAGE = types.TensorType(types.Discrete(256, "uint8"), (64, 64, 3))
-
-
-class AssertSpacesWrapper(Wrapper):
-    """Raises AssertionError for a value of the wrong structure, shape, dtype or discrete range."""
-
-    def observe(self) -> tuple[Any, Any, Any]:
-        rew, ob, first = self.env.observe()
-        self._check(types.TensorType(types.Real(), ()), rew, "rew")
-        self._check(self.ob_space, ob, "ob")
-        self._check(types.TensorType(types.Discrete(2, "bool"), ()), first, "first")
-        return rew, ob, first
-
-    def act(self, ac: Any) -> None:
-        self._check(self.ac_space, ac, "ac")
-        self.env.act(ac)
-
-    def get_info(self) -> list[dict[str, Any]]:
-        infos = self.env.get_info()
-        if len(infos) != self.num or not all(isinstance(info, dict) for info in infos):
-            raise AssertionError(f"get_info() must return {self.num} dicts, got {infos!r}")
-        return infos
-
-    def _check(self, space: types.ValType, value: Any, name: str) -> None:
-        tree = Tree(space, name)
-        try:
-            tree.actions(value, self.num)
-        except ValueError as error:
-            raise AssertionError(str(error)) from None
-        for leaf, part in zip(tree.leaves, tree.flatten(value), strict=True):
-            if not isinstance(part, np.ndarray) or part.dtype != leaf.dtype:
-                found = getattr(part, "dtype", type(part).__name__)
-                raise AssertionError(f"{leaf.name} must be an array of {leaf.dtype}, got {found}")
 
 
 class IdentityEnv(Env):
     """One env whose best action is the observation from `delay_steps` steps ago.
 
     A discrete leaf scores 1 for a match, and a real one minus half the squared distance. The reward
-    is the mean over leaves.
+    is the mean over leaves. While resets are deferred, an episode's last step repeats the
+    observation before it.
     """
 
     DEFAULT_TYPE = _COIN
+    can_defer_resets = True
+    _final_ob: object = None  # shown in place of the next episode, until its deferred reset
 
     def __init__(
         self,
@@ -78,15 +49,27 @@ class IdentityEnv(Env):
         self._time = 0
         self._targets = deque(self._draw() for _ in range(self._delay_steps + 1))
 
-    def _draw(self) -> Any:
+    def _draw(self) -> object:
         return types_np.sample(self.ob_space, (1,), self._rng)
 
-    def observe(self) -> tuple[Any, Any, Any]:
-        return np.array([self._reward], np.float32), self._targets[-1], np.array([self._time == 0])
+    def observe(self) -> Observed:
+        rew = np.array([self._reward], np.float32)
+        if self._final_ob is not None:
+            return rew, self._final_ob, np.array([False])
+        return rew, self._targets[-1], np.array([self._time == 0])
+
+    def get_info(self) -> list[Info]:
+        if self._final_ob is None:
+            return [{}]
+        final = self._tree.take(self._tree.flatten(self._final_ob), 0)
+        return [{"terminated": True, "truncated": False, "final_ob": final}]
 
     def act(self, ac: Any) -> None:
         guesses = self._tree.actions(ac, 1)
-        targets = self._tree.flatten(self._targets.popleft())
+        if self._final_ob is not None:
+            self._final_ob, self._reward = None, 0.0
+            return
+        shown, targets = self._targets[-1], self._tree.flatten(self._targets.popleft())
         scores = [
             -0.5 * np.sum((guess - target) ** 2)
             if target.dtype.kind == "f"
@@ -98,14 +81,18 @@ class IdentityEnv(Env):
         self._time += 1
         if self._time >= self._episode_len:
             self._start_episode()
+            self._final_ob = shown if self.resets_deferred else None
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
-        (own_seed,), _, (chosen,) = arguments.reset_arguments(seed, options, mask, 1)
-        if chosen:
-            if own_seed is not None:
-                self._rng = np.random.RandomState(own_seed)
-            self._reward = 0.0
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
+        (own_seed,), (own_options,), (chosen,) = arguments.reset_arguments(seed, options, mask, 1)
+        if not chosen:
+            return
+        if own_seed is not None:
+            self._rng = np.random.RandomState(own_seed)
+        # After a last step, a plain reset takes the episode that is drawn, as act() would.
+        if self._final_ob is None or own_seed is not None or own_options:
             self._start_episode()
+        self._final_ob, self._reward = None, 0.0
 
 
 class TimingEnv(Env):
@@ -125,7 +112,7 @@ class TimingEnv(Env):
         self._ob = types_np.zeros(ob_space, (num,))
         self._time = 0
 
-    def observe(self) -> tuple[Any, Any, Any]:
+    def observe(self) -> Observed:
         return np.zeros(self.num, np.float32), self._ob, np.full(self.num, self._time == 0)
 
     def act(self, ac: Any) -> None:
@@ -148,7 +135,7 @@ class FixedSequenceEnv(Env):
         self.actions = np.full(num, -1)  # matches nothing, so the first reward is 0
         self._tree = Tree(self.ac_space, "ac")
 
-    def observe(self) -> tuple[Any, Any, Any]:
+    def observe(self) -> Observed:
         rew = np.asarray(self.actions == self.sequence[self.time], np.float32)
         return rew, np.zeros(self.num, np.int64), np.full(self.num, self.time == 0)
 
