@@ -93,6 +93,13 @@ def test_basic_contract(make):
         check_basic_contract(env)
 
 
+@pytest.mark.filterwarnings("error::UserWarning:contract")
+@pytest.mark.slow
+@pytest.mark.parametrize("make", BASIC)
+def test_each_env_passes_check_env(make):
+    testing.check_env(make, steps=80)
+
+
 def check_basic_contract(env):
     checked = testing.AssertSpacesWrapper(env)
     rew, _, first = checked.observe()

@@ -1,0 +1,215 @@
+"""Check that an Env keeps its contract."""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gym3lite import types_np
+from gym3lite._spaces.values import Tree
+from gym3lite._util import arguments, kinds
+from gym3lite._util.aliases import Array, Bools, Info
+from gym3lite._util.endings import waiting_rows
+from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError
+from gym3lite.testing.assert_spaces import AssertSpacesWrapper
+
+__all__ = ["check_env"]
+
+
+def check_env(make_env: Callable[[], Env], *, steps: int = 200) -> None:
+    """Play `make_env()` at random, and raise AssertionError at the first breach of the contract.
+
+    It checks `observe`, `act` and `get_info`, and each optional call that the Env has. Several envs
+    are built, one at a time. `steps` should be enough to end an episode.
+    """
+    if isinstance(make_env, Env) or not callable(make_env):
+        raise TypeError(f"check_env needs a function that builds the Env, got {make_env!r}")
+    steps = arguments.whole_number(steps, "steps")
+    for check in _check_steps, _check_reset, _check_states, _check_deferred_resets:
+        env = make_env()
+        kinds.require_instance(env, Env, "check_env, from make_env(),")
+        with env:
+            check(_Player(env, steps))
+        env.close()  # a second time
+
+
+class _Shown(NamedTuple):
+    """A copy of all that an Env shows."""
+
+    rew: NDArray[np.float32]
+    leaves: list[Array]
+    first: Bools
+    infos: list[Info]
+
+    def equals(self, other: "_Shown", rows: slice = slice(None)) -> bool:
+        """Infos are left out, since they may hold such things as the time."""
+        ours, theirs = ([one.rew, one.first, *one.leaves] for one in (self, other))
+        return _are_equal([part[rows] for part in ours], [part[rows] for part in theirs])
+
+
+class _Player:
+    """Plays a fixed series of random actions, and checks the form of every value."""
+
+    def __init__(self, env: Env, steps: int) -> None:
+        self.env, self._checked, self.tree = env, AssertSpacesWrapper(env), Tree(env.ob_space, "ob")
+        rng = np.random.default_rng(0)
+        self.plan = [types_np.sample(env.ac_space, (env.num,), rng) for _ in range(steps)]
+
+    def look(self) -> _Shown:
+        rew, ob, first = self._checked.observe()
+        leaves = self.tree.flatten(ob)
+        return _Shown(rew.copy(), copy.deepcopy(leaves), first.copy(), self._checked.get_info())
+
+    def step(self, ac: Any) -> _Shown:
+        self.env.act(copy.deepcopy(ac))
+        return self.look()
+
+    def play(self) -> list[_Shown]:
+        return [self.look(), *map(self.step, self.plan)]
+
+    def restart(self) -> bool:
+        """Reset with a seed, or return False if the Env cannot."""
+        try:
+            self.env.reset(seed=0)
+        except NotSupportedError:
+            return False
+        return True
+
+    def final_leaves(self, info: Info) -> list[Array]:
+        try:
+            return Tree(self.env.ob_space, "info['final_ob']").stack([info["final_ob"]])
+        except ValueError as error:
+            raise AssertionError(f"{error}. {_FINAL_OB_REMEDY}") from None
+
+
+_FINAL_OB_REMEDY = "A wrapper that changes observations should subclass ObservationWrapper."
+
+
+def _check_steps(player: _Player) -> None:
+    _require_start(player.look(), slice(None), "a new Env")
+    episodes = 0
+    for ac in player.plan:
+        shown, again = player.step(ac), player.look()
+        _require(shown.equals(again), "observe() gave another result when it was called again")
+        keys = [[info.keys() for info in one.infos] for one in (shown, again)]
+        _require(keys[0] == keys[1], "get_info() gave other keys when it was called again")
+        for info, first in zip(shown.infos, shown.first, strict=True):
+            if "final_ob" in info:
+                _require(first, "an info has final_ob, but first is false")
+                _require(
+                    info.get("terminated") or info.get("truncated"),
+                    "an info has final_ob, so terminated or truncated must be true",
+                )
+                player.final_leaves(info)
+        episodes += shown.first.sum()
+    if not episodes:
+        warnings.warn("no episode ended, so endings went unchecked: pass more steps", stacklevel=3)
+
+
+def _check_reset(player: _Player) -> None:
+    env = player.env
+    if not env.can_reset:
+        return
+    player.step(player.plan[0])
+    try:
+        env.reset()
+    except NotSupportedError as error:
+        raise AssertionError(f"can_reset is true, but {error}") from None
+    _require_start(player.look(), slice(None), "after reset(), an Env")
+    if player.restart():
+        expected = player.play()
+        player.restart()
+        _require_replay(player, expected, "reset(seed=0)")
+        player.restart()
+        for ac in player.plan:
+            env.act(ac)
+        _require(player.look().equals(expected[-1]), "act() calls in a row were not all applied")
+    before = player.step(player.plan[0])
+    try:
+        env.reset(mask=np.arange(env.num) == 0)
+    except NotSupportedError:  # it may reset only all rows at once
+        return
+    after = player.look()
+    _require_start(after, slice(1), "after reset(mask=...), a chosen row")
+    _require(after.equals(before, slice(1, None)), "reset(mask=...) changed another row")
+
+
+def _check_states(player: _Player) -> None:
+    env = player.env
+    player.step(player.plan[0])
+    try:
+        states = env.get_state()
+    except NotSupportedError:
+        return
+    _require(
+        [type(state) for state in states] == [bytes] * env.num,
+        f"get_state() must return a list of {env.num} bytes",
+    )
+    expected = player.play()
+    env.set_state(states)
+    _require_replay(player, expected, "set_state()")
+
+
+def _check_deferred_resets(player: _Player) -> None:
+    env = player.env
+    if not env.can_defer_resets:
+        return
+    usual = player.play() if player.restart() else []
+    player.restart()
+    env.defer_resets()
+    waiting: list[int] = []
+    for time, ac in enumerate(player.plan, 1):
+        shown = player.step(ac)
+        _require(
+            np.flatnonzero(shown.first).tolist() == waiting and not shown.rew[waiting].any(),
+            "while resets are deferred, the step after an info with final_ob, and no other, must "
+            "show first, with reward 0",
+        )
+        waiting = waiting_rows(shown.first, shown.infos)
+        for row in waiting:
+            _require(
+                _are_equal(player.final_leaves(shown.infos[row]), _row(shown.leaves, row)),
+                f"info['final_ob'] differs from what observe() shows. {_FINAL_OB_REMEDY}",
+            )
+        if usual:
+            _require(
+                np.flatnonzero(usual[time].first).tolist() == waiting
+                and _are_equal([usual[time].rew], [shown.rew]),
+                "deferring resets changed a reward, or where an episode ends",
+            )
+            usual = [] if waiting else usual  # from here on, those rows are a step behind
+
+
+def _require_start(shown: _Shown, rows: slice, subject: str) -> None:
+    is_start = shown.first[rows].all() and not shown.rew[rows].any()
+    _require(is_start, f"{subject} must show first, with reward 0")
+
+
+def _require_replay(player: _Player, expected: list[_Shown], call: str) -> None:
+    for time, (found, wanted) in enumerate(zip(player.play(), expected, strict=True)):
+        _require(
+            found.equals(wanted),
+            f"the same actions after {call} gave another result at step {time}: that call must "
+            "set everything that act() changes, in every wrapper too",
+        )
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise AssertionError(problem)
+
+
+def _row(leaves: list[Array], row: int) -> list[Array]:
+    return [leaf[row : row + 1] for leaf in leaves]
+
+
+def _are_equal(arrays: Sequence[Array], others: Sequence[Array]) -> bool:
+    """Opaque leaves are left out, since their values may not compare at all."""
+    return all(
+        one.dtype == object or np.array_equal(one, other, equal_nan=True)
+        for one, other in zip(arrays, others, strict=True)
+    )
