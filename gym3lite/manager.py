@@ -4,10 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gym3lite._build.launch import Placement, close_with, launch
+from typing_extensions import Unpack
+
+from gym3lite._build.launch import close_with, launch
+from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import PoolBatch
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
+from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
 from gym3lite._util.closing import Closing
 from gym3lite._util.interrupts import HeldInterrupts
 
@@ -26,27 +30,29 @@ class Timestep(NamedTuple):
 class EnvManager(Closing):
     """`num` envs that each run `episode_num` episodes (default: without end).
 
-    A budget per env keeps an evaluation from favouring short episodes. Other options go to EnvPool.
+    A budget per env keeps an evaluation from favouring short episodes. The other arguments are as
+    in `vectorize_gym`.
     """
 
+    @takes_worker_options
     def __init__(
         self,
         num: int,
-        env_fn: Any = None,
-        env_kwargs: Any = None,
+        env_fn: EnvFns = None,
+        env_kwargs: EnvKwargs = None,
         *,
         episode_num: int | None = None,
-        seed: Any = None,
+        seed: Seed = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
-        **options: Any,
+        **options: Unpack[WorkerOptions],
     ) -> None:
         self.num = arguments.whole_number(num, "num")
         endless = episode_num is None or episode_num == math.inf
         self._budget = math.inf if endless else arguments.whole_number(episode_num, "episode_num")
         self._used = False
         self.seed(seed)
-        placement = Placement(use_subproc, **options)
+        placement = Placement(options, use_subproc=use_subproc)
         self._batch = launch(
             PoolBatch, num, env_fn, env_kwargs, placement, seed=self._seeds, render_mode=render_mode
         )

@@ -5,11 +5,22 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Unpack
 
-from gym3lite._build.launch import Placement, close_with, launch
+from gym3lite._build.launch import close_with, launch
+from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import PoolBatch
 from gym3lite._util import arguments
-from gym3lite._util.aliases import Array, Bools, Info, Mask, RowOptions, Seed
+from gym3lite._util.aliases import (
+    Array,
+    Bools,
+    EnvFns,
+    EnvKwargs,
+    Info,
+    Mask,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.closing import Closing
 
 __all__ = ["EnvPool"]
@@ -22,26 +33,23 @@ class EnvPool(Closing):
     defaults to `num`. The other arguments are as in `vectorize_gym`.
     """
 
+    @takes_worker_options
     def __init__(
         self,
         num: int,
-        env_fn: Any = None,
-        env_kwargs: Any = None,
+        env_fn: EnvFns = None,
+        env_kwargs: EnvKwargs = None,
         *,
         batch_size: int | None = None,
-        seed: Any = None,
-        num_workers: int | None = None,
+        seed: Seed = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
-        timeout: float | None = None,
-        max_restarts: int = 0,
-        backend: str = "process",
-        ray_options: dict[str, Any] | None = None,
+        **options: Unpack[WorkerOptions],
     ) -> None:
         self.num = arguments.whole_number(num, "num")
         size = num if batch_size is None else batch_size
         self.batch_size = arguments.whole_number(size, "batch_size", most=num)
-        placement = Placement(use_subproc, num_workers, timeout, max_restarts, backend, ray_options)
+        placement = Placement(options, use_subproc=use_subproc)
         self._batch = launch(
             PoolBatch, num, env_fn, env_kwargs, placement, seed=seed, render_mode=render_mode
         )

@@ -1,17 +1,20 @@
 """Step many actions from saved states, for planners."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Unpack
 
-from gym3lite._build.launch import Placement, close_with, launch
+from gym3lite._build.launch import close_with, launch
+from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import Job, Outcome, SimulatorBatch
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments
+from gym3lite._util.aliases import EnvFn
 from gym3lite._util.background import Background
 from gym3lite._util.closing import Closing
 
@@ -48,21 +51,18 @@ class BatchSimulator(Closing):
     state with reward 0. The arguments are as in `vectorize_gym`.
     """
 
+    @takes_worker_options
     def __init__(
         self,
-        env_fn: Any = None,
-        env_kwargs: dict[str, Any] | None = None,
+        env_fn: EnvFn | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
         *,
-        num_workers: int | None = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
-        timeout: float | None = None,
-        max_restarts: int = 0,
-        backend: str = "process",
-        ray_options: dict[str, Any] | None = None,
+        **options: Unpack[WorkerOptions],
     ) -> None:
-        placement = Placement(use_subproc, num_workers, timeout, max_restarts, backend, ray_options)
-        self.num_workers = (use_subproc and num_workers) or placement.default_workers()
+        placement = Placement(options, use_subproc=use_subproc)
+        self.num_workers = (use_subproc and placement.num_workers) or placement.default_workers()
         placement.num_workers = self.num_workers
         self._batch = launch(
             SimulatorBatch, self.num_workers, env_fn, env_kwargs, placement, render_mode=render_mode

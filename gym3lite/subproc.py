@@ -1,12 +1,16 @@
 """Run one env in a process of its own."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
-from gym3lite._build.launch import Placement, close_with, launch
+from typing_extensions import Unpack
+
+from gym3lite._build.launch import close_with, launch
 from gym3lite._build.lockstep import LockstepEnv
+from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import LockstepBatch
+from gym3lite._util.aliases import EnvFn
 from gym3lite._util.arguments import MethodArguments
 from gym3lite.errors import SubprocError  # gym3 has it here
 
@@ -17,25 +21,25 @@ class SubprocEnv(LockstepEnv):
     """Runs `env_fn(**env_kwargs)` in a fresh interpreter. It may return an Env of any `num`.
 
     `act` returns without waiting, so an exception or a crash in the worker comes back as a
-    SubprocError from the next call. `copy`, `timeout` and `max_restarts` are as in `vectorize_gym`.
+    SubprocError from the next call. `copy` and the worker options are as in `vectorize_gym`.
     `daemon` has no effect: the env may always start children, and always ends with the caller.
     """
 
+    @takes_worker_options
     def __init__(
         self,
-        env_fn: Callable[..., Any],
-        env_kwargs: dict[str, Any] | None = None,
+        env_fn: EnvFn | None,
+        env_kwargs: Mapping[str, Any] | None = None,
         daemon: bool = True,
         *,
         copy: bool = True,
-        timeout: float | None = None,
-        max_restarts: int = 0,
+        **options: Unpack[WorkerOptions],
     ) -> None:
-        placement = Placement(timeout=timeout, max_restarts=max_restarts)
+        placement = Placement(options, use_subproc=True)
         batch = launch(LockstepBatch, 1, env_fn, env_kwargs, placement, max_rows=None)
         close_with(self, batch)
         super().__init__(batch, copy=copy)
-        if max_restarts:
+        if placement.max_restarts:
             # The env seeds itself, so its first observation is all that new seeds can derive from.
             arrays = batch.ob.flatten(batch.observe()[1])
             content = b"".join(array.tobytes() for array in arrays if array.dtype != object)

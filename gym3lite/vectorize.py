@@ -1,30 +1,31 @@
 """Turn many ordinary envs into one Env."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from gym3lite._build.launch import Placement, close_with, launch
+from typing_extensions import Unpack
+
+from gym3lite._build.launch import close_with, launch
 from gym3lite._build.lockstep import InProcessEnv, LockstepEnv
+from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import LockstepBatch
+from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
 from gym3lite.env import Env
 
 __all__ = ["vectorize_gym"]
 
 
+@takes_worker_options
 def vectorize_gym(
     num: int,
-    env_fn: Any = None,
-    env_kwargs: Any = None,
+    env_fn: EnvFns = None,
+    env_kwargs: EnvKwargs = None,
     use_subproc: bool = True,
     render_mode: str | None = None,
-    seed: Any = None,
+    seed: Seed = None,
     *,
-    num_workers: int | None = None,
     copy: bool = True,
-    timeout: float | None = None,
-    max_restarts: int = 0,
-    backend: str = "process",
-    ray_options: dict[str, Any] | None = None,
+    **options: Unpack[WorkerOptions],
 ) -> Env:
     """Build `num` envs with `env_fn(**env_kwargs)` and return them as one batch.
 
@@ -33,14 +34,9 @@ def vectorize_gym(
     :param use_subproc: if false, the envs run in this process and their exceptions pass unchanged
     :param render_mode: "rgb_array" puts a frame in each `info["rgb"]`
     :param seed: env `i` gets `seed + i`, or `seed[i]` from a list
-    :param num_workers: defaults to the usable cores, or to `num` if envs cannot share a process
     :param copy: if false, `observe` returns read-only views that are valid until the next `act`
-    :param timeout: the seconds that one env may take over one call
-    :param max_restarts: how many times in all a worker that dies or times out is replaced
-    :param backend: "process", or "ray" to use the cluster that this program is connected to
-    :param ray_options: passed to each Ray actor's `options()`, such as `num_cpus` or `resources`
     """
-    placement = Placement(use_subproc, num_workers, timeout, max_restarts, backend, ray_options)
+    placement = Placement(options, use_subproc=use_subproc)
     batch = launch(
         LockstepBatch, num, env_fn, env_kwargs, placement, seed=seed, render_mode=render_mode
     )

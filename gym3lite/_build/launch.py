@@ -1,4 +1,4 @@
-"""Check the options of a batch, choose its transport and split its envs over shards."""
+"""Start a batch, and see to it that it is closed."""
 
 import atexit
 import logging
@@ -18,6 +18,8 @@ from gym3lite._engine.transports.ray import RayTransport
 from gym3lite._engine.process.transport import ProcessTransport
 from gym3lite._engine.transports.base import Transport
 from gym3lite._engine.transports.inline import InlineTransport
+from gym3lite._build.options import Placement
+from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
 from gym3lite._build.recipes import Factory, make_recipes
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 
@@ -29,55 +31,14 @@ _LEAST_BYTES_PER_ENV = 2048
 _unclosed: dict[Batch, int] = {}  # each with the process that made it
 
 
-@dataclass
-class Placement:
-    """Where envs run, and what happens when they fail."""
-
-    use_subproc: bool = True
-    num_workers: int | None = None
-    timeout: float | None = None
-    max_restarts: int = 0
-    backend: str = "process"
-    ray_options: dict[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        arguments.whole_number(self.max_restarts, "max_restarts", least=0)
-        if self.num_workers is not None:
-            arguments.whole_number(self.num_workers, "num_workers")
-        if self.timeout is not None:
-            self.timeout = arguments.positive_number(self.timeout, "timeout")
-        if self.backend not in ("process", "ray"):
-            raise ValueError(f"backend must be 'process' or 'ray', got {self.backend!r}")
-        if self.ray_options is not None and self.backend != "ray":
-            raise ValueError("ray_options needs backend='ray'")
-        if not self.use_subproc and (self.timeout or self.max_restarts or self.backend == "ray"):
-            raise ValueError(
-                "timeout, max_restarts and backend need workers: drop use_subproc=False"
-            )
-
-    def default_workers(self) -> int:
-        if not self.use_subproc:
-            return 1
-        if self.backend == "ray":
-            return RayTransport.capacity(self.ray_options)
-        return limits.usable_cores()
-
-    def transport(self, num: int, workers: int) -> Transport:
-        if not self.use_subproc:
-            return InlineTransport(num)
-        if self.backend == "ray":
-            return RayTransport(RowMap(num, workers), self.timeout, self.ray_options)
-        return ProcessTransport(RowMap(num, workers), self.timeout)
-
-
 def launch(
     kind: type[_BatchT],
     num: int,
-    env_fn: Any,
-    env_kwargs: Any,
+    env_fn: EnvFns,
+    env_kwargs: EnvKwargs,
     placement: Placement,
     *,
-    seed: Any = None,
+    seed: Seed = None,
     render_mode: str | None = None,
     max_rows: int | None = 1,
 ) -> _BatchT:

@@ -15,6 +15,7 @@ from gymnasium.envs import registration
 from gym3lite._util import arguments
 from gym3lite._build import single_envs
 from gym3lite import _snapshots
+from gym3lite._util.aliases import EnvFn, EnvFns, EnvKwargs
 from gym3lite.env import Env
 from gym3lite.wrappers._guard import guarded
 
@@ -22,7 +23,7 @@ Recipe = tuple[Callable[..., Any], dict[str, Any]]
 
 
 def make_recipes(
-    num: int, env_fn: Any, env_kwargs: Any, render_mode: str | None, *, remote: bool
+    num: int, env_fn: EnvFns, env_kwargs: EnvKwargs, render_mode: str | None, *, remote: bool
 ) -> list[Any]:
     """One recipe per env. Pickled apart, so that envs in one worker share no state through them."""
     made: dict[tuple[int, int], Any] = {}

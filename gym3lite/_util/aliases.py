@@ -18,6 +18,10 @@ Options: TypeAlias = Mapping[str, Any] | None
 RowOptions: TypeAlias = Options | Sequence[Options]
 Mask: TypeAlias = Sequence[bool] | Bools | None
 
+# How to build envs: the same way for all, or a way for each.
 EnvFn: TypeAlias = Callable[..., object]
+EnvFns: TypeAlias = EnvFn | Sequence[EnvFn | None] | None
+EnvKwargs: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+
 # Takes an env of whichever library.
 EnvVisitor: TypeAlias = Callable[[Any], object]

@@ -3,8 +3,9 @@
 from typing import Any
 
 from gym3lite._build import single_envs
-from gym3lite._build.launch import Placement, launch
+from gym3lite._build.launch import launch
 from gym3lite._build.lockstep import LockstepEnv
+from gym3lite._build.options import Placement
 from gym3lite._engine.batch import LockstepBatch
 from gym3lite._util.aliases import Seed
 from gym3lite.env import Env
@@ -18,7 +19,7 @@ class _FromBuiltEnv(LockstepEnv):
     def __init__(self, env: object, render_mode: str | None, seed: Seed) -> None:
         if not isinstance(env, Env):  # refuse here, where a batch would close what it cannot use
             single_envs.adapter_for(env, type(self).__name__)
-        in_process = Placement(use_subproc=False)
+        in_process = Placement({}, use_subproc=False)
         super().__init__(
             launch(
                 LockstepBatch, 1, lambda: env, None, in_process, seed=seed, render_mode=render_mode

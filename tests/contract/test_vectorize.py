@@ -1,7 +1,9 @@
 """Building batches: arguments, and the kinds of program that may do it."""
 
+import inspect
 import multiprocessing
 import os
+import pydoc
 import subprocess
 import sys
 import sysconfig
@@ -216,3 +218,25 @@ def test_call_func():
     assert gym3lite.call_func("envs:Tally", num=2).num == 2
     with pytest.raises(ValueError, match="module:function"):
         gym3lite.call_func("envs.Tally")
+
+
+FRONT_ENDS = {
+    gym3lite.vectorize_gym: [1],
+    gym3lite.SubprocEnv: [],
+    gym3lite.EnvPool: [1],
+    gym3lite.EnvManager: [1],
+    gym3lite.BatchSimulator: [],
+}
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_every_front_end_shows_and_checks_the_worker_options(front_end):
+    parameters, manual = inspect.signature(front_end).parameters, pydoc.render_doc(front_end)
+    assert (parameters["max_restarts"].default, parameters["backend"].default) == (0, "process")
+    for name in "num_workers", "timeout", "max_restarts", "backend", "ray_options":
+        assert name in parameters
+        assert f":param {name}:" in manual
+    with pytest.raises(TypeError, match="'num_wrokers': did you mean 'num_workers'"):
+        front_end(*FRONT_ENDS[front_end], Counter, num_wrokers=1)
+    with pytest.raises(ValueError, match="'process' or 'ray'"):
+        front_end(*FRONT_ENDS[front_end], Counter, backend="thred")

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import ray
-from contract.test_conformance import check_complete_contract
+from contract.test_conformance import check_complete_contract, local_batch
 from contract.test_pool import assert_pool_equals_lockstep
 from contract.test_simulator import check_order_repeats_and_endings
 from envs import Counter, Faulty, Scripted, make_retro
@@ -41,6 +41,11 @@ def test_trajectories_equal_local_ones():
     with vectorize_gym(5, None, kwargs, seed=1, backend="ray") as env:
         plan = actions(env, 40)
         assert_same(play(env, plan), play(vectorize_gym(5, None, kwargs, False, seed=1), plan))
+
+
+def test_a_subproc_env_of_several_rows():
+    with gym3lite.SubprocEnv(local_batch, backend="ray") as env:
+        check_complete_contract(env)
 
 
 def test_pool_and_simulator():

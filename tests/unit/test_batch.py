@@ -9,8 +9,9 @@ from envs import Counter, Faulty
 from helpers import assert_same, play
 
 import gym3lite
-from gym3lite._build.launch import Placement, launch
+from gym3lite._build.launch import launch
 from gym3lite._build.lockstep import LockstepEnv
+from gym3lite._build.options import Placement
 from gym3lite._engine.batch import LockstepBatch
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -20,12 +21,19 @@ def rows(num, **kwargs):
     return gym3lite.ConcatEnv([gym3lite.FromGymEnv(Faulty(**kwargs)) for _ in range(num)])
 
 
-def mixed(last_kwargs=None, **options):
+def mixed(last_kwargs=None, use_subproc=True, **options):
     """Slots of 2, 1, 3 and 2 rows."""
     kwargs = [{"num": 2}, {}, {"num": 3}, {"num": 2, **(last_kwargs or {})}]
     env_fns = [rows, Faulty, rows, rows]
     return LockstepEnv(
-        launch(LockstepBatch, 4, env_fns, kwargs, Placement(**options), max_rows=None)
+        launch(
+            LockstepBatch,
+            4,
+            env_fns,
+            kwargs,
+            Placement(options, use_subproc=use_subproc),
+            max_rows=None,
+        )
     )
 
 

@@ -1,0 +1,92 @@
+"""The worker options, which every front end takes."""
+
+import difflib
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from typing_extensions import TypedDict
+
+from gym3lite._engine import limits
+from gym3lite._engine.process.transport import ProcessTransport
+from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.transports.base import Transport
+from gym3lite._engine.transports.inline import InlineTransport
+from gym3lite._engine.transports.ray import RayTransport
+from gym3lite._util import arguments
+
+_FunctionT = TypeVar("_FunctionT", bound=Callable[..., object])
+
+
+class WorkerOptions(TypedDict, total=False):
+    """
+    :param num_workers: defaults to the usable cores, or to one per env if they cannot share one
+    :param timeout: the seconds that one env may take over one call
+    :param max_restarts: how many times in all a worker that dies or times out is replaced
+    :param backend: "process", or "ray" to use the cluster that this program is connected to
+    :param ray_options: passed to each Ray actor's `options()`, such as `num_cpus` or `resources`
+    """
+
+    num_workers: int | None
+    timeout: float | None
+    max_restarts: int
+    backend: Literal["process", "ray"]
+    ray_options: dict[str, Any] | None
+
+
+_DEFAULTS = WorkerOptions(
+    num_workers=None, timeout=None, max_restarts=0, backend="process", ray_options=None
+)
+
+
+def takes_worker_options(function: _FunctionT) -> _FunctionT:
+    """Spell `**options` out in the function's signature and docstring, for `help()`."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=WorkerOptions.__annotations__[name])
+        for name, default in _DEFAULTS.items()
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
+    texts = (inspect.cleandoc(one.__doc__ or "") for one in (function, WorkerOptions))
+    function.__doc__ = "\n".join(texts).strip()
+    return function
+
+
+class Placement:
+    """Checked worker options: where envs run, and what happens when they fail."""
+
+    def __init__(self, options: WorkerOptions, *, use_subproc: bool) -> None:
+        for name in options.keys() - _DEFAULTS.keys():
+            guesses = difflib.get_close_matches(name, _DEFAULTS, n=1)
+            hint = f": did you mean {guesses[0]!r}?" if guesses else ""
+            raise TypeError(f"got an unexpected keyword argument {name!r}{hint}")
+        given: WorkerOptions = {**_DEFAULTS, **options}
+        self.use_subproc = use_subproc
+        self.num_workers, self._timeout = given["num_workers"], given["timeout"]
+        self.max_restarts = arguments.whole_number(given["max_restarts"], "max_restarts", least=0)
+        self._on_ray, self._ray_options = given["backend"] == "ray", given["ray_options"]
+        if self.num_workers is not None:
+            self.num_workers = arguments.whole_number(self.num_workers, "num_workers")
+        if self._timeout is not None:
+            self._timeout = arguments.positive_number(self._timeout, "timeout")
+        if given["backend"] not in ("process", "ray"):
+            raise ValueError(f"backend must be 'process' or 'ray', got {given['backend']!r}")
+        if self._ray_options is not None and not self._on_ray:
+            raise ValueError("ray_options needs backend='ray'")
+        if not use_subproc and (self._timeout or self.max_restarts or self._on_ray):
+            raise ValueError(
+                "timeout, max_restarts and backend need workers: drop use_subproc=False"
+            )
+
+    def default_workers(self) -> int:
+        if not self.use_subproc:
+            return 1
+        return RayTransport.capacity(self._ray_options) if self._on_ray else limits.usable_cores()
+
+    def transport(self, num_envs: int, num_workers: int) -> Transport:
+        if not self.use_subproc:
+            return InlineTransport(num_envs)
+        if self._on_ray:
+            return RayTransport(RowMap(num_envs, num_workers), self._timeout, self._ray_options)
+        return ProcessTransport(RowMap(num_envs, num_workers), self._timeout)
