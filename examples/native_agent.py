@@ -9,7 +9,7 @@ lake = {"id": "FrozenLake-v1", "is_slippery": False, "max_episode_steps": 10}
 
 with gym3lite.vectorize_gym(64, env_kwargs=lake, seed=0) as env:
     q = np.zeros((env.ob_space.eltype.n, env.ac_space.eltype.n))
-    _, ob, _ = env.observe()
+    rew, ob, first = env.observe()
     for _ in range(2000):
         ac = gym3lite.types_np.sample(env.ac_space, (env.num,), rng)
         env.act(ac)

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+from numpy.typing import NDArray
 
 import gym3lite
 
@@ -12,17 +13,18 @@ PLANS, KNOTS, HOLD, STEPS = 32, 10, 8, 400  # a plan holds each of its knots for
 rng = np.random.default_rng(0)
 
 
-def make_cartpole():
+def make_cartpole() -> object:
     from dm_control import suite
 
     return suite.load("cartpole", "swingup")
 
 
-def improve(sim, plan):
+def improve(sim: gym3lite.BatchSimulator, plan: NDArray[np.float64]) -> NDArray[np.float64]:
     """The best of `plan` and some noisy copies, each played from the current state."""
     noise = rng.normal(size=(PLANS, KNOTS, 1)) * np.linspace(0, 1, PLANS)[:, None, None]
     plans = np.clip(plan + noise, -1, 1)
-    return plans[sim.rollout(plans.repeat(HOLD, axis=1)).rew.sum(axis=1).argmax()]
+    returns = sim.rollout(plans.repeat(HOLD, axis=1)).rew.sum(axis=1)
+    return np.array(plans[returns.argmax()])
 
 
 with gym3lite.BatchSimulator(make_cartpole) as sim:
@@ -32,7 +34,7 @@ with gym3lite.BatchSimulator(make_cartpole) as sim:
     plan, planned_return = np.zeros((KNOTS, 1)), 0.0
     for _ in range(STEPS // HOLD):
         plan = improve(sim, plan)
-        _, ob, rew, *_ = sim.step(plan[0], n_repeat_action=HOLD)
+        ob, rew = sim.step(plan[0], n_repeat_action=HOLD)[1:3]
         planned_return += rew
         plan = np.concatenate([plan[1:], [[0]]])
 

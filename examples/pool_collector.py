@@ -2,7 +2,8 @@
 
 import gym3lite
 
-transitions, started = [], {}
+transitions: list[tuple[object, ...]] = []
+started: dict[int, tuple[object, object]] = {}  # each env's observation and action
 
 with gym3lite.EnvPool(16, env_kwargs={"id": "CartPole-v1"}, batch_size=8, seed=0) as pool:
     while len(transitions) < 5000:

@@ -1,15 +1,16 @@
 """Hide slow resets behind spare instances."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, Future, wait
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, SupportsFloat, TypeAlias
 
 import gymnasium
 from gymnasium.utils.env_checker import data_equivalence
 
 from gym3lite._spaces.conversion import space_to_type
 from gym3lite._util import arguments
+from gym3lite._util.aliases import EnvFn, Info
 from gym3lite._util.background import Background
 from gym3lite._util.copying import detach
 from gym3lite._util.interrupts import HeldInterrupts
@@ -20,10 +21,11 @@ __all__ = ["CachedEnvWrapper"]
 
 _PATIENCE = 1.0  # seconds that close() gives the resets that are running
 
-Gym = gymnasium.Env[Any, Any]
+Gym: TypeAlias = gymnasium.Env[Any, Any]
+_Reset: TypeAlias = Future[tuple[object, Info]]
 
 
-class CachedEnvWrapper(gymnasium.Env[Any, Any]):
+class CachedEnvWrapper(Gym):
     """One env over several interchangeable instances, which take turns and reset in the background.
 
     `reset(seed=s)` makes all later episodes reproducible. A reset with a seed, or with other
@@ -43,16 +45,15 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
         first = self.envs[0]
         self.observation_space, self.action_space = first.observation_space, first.action_space
         self.metadata, self.render_mode = first.metadata, first.render_mode
-        self._background = None if executor else Background(num_threads)
-        self._executor: Any = executor or self._background
-        self._resets: list[Future[Any] | None] = [None] * len(self.envs)
-        self._options: Any = None
+        self._executor = executor or Background(num_threads)
+        self._resets: list[_Reset | None] = [None] * len(self.envs)
+        self._options: Info | None = None
         self._current: int | None = None
         self._running = self._closed = False
 
     @classmethod
     def in_processes(
-        cls, env_fn: Callable[..., Any] | None, size: int, env_kwargs: dict[str, Any] | None = None
+        cls, env_fn: EnvFn | None, size: int, env_kwargs: dict[str, Any] | None = None
     ) -> "CachedEnvWrapper":
         """Keep `size` instances in a worker each: for resets that hold the GIL, and for Retro."""
         builders = Background(arguments.whole_number(size, "size"))
@@ -69,7 +70,7 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[Any, Info]:
         self._check_open()
         super().reset(seed=seed)
         size, options, self._running = len(self.envs), options or None, False
@@ -91,7 +92,7 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
         self._running = True
         return ob, info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         return self._instance().step(action)
 
     def render(self) -> Any:
@@ -107,13 +108,16 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
                 env.env.begin_close()
         wait(running, _PATIENCE)
         with ExitStack() as closing:
-            if self._background:
-                closing.callback(self._background.stop, 0.2)
+            if isinstance(self._executor, Background):  # the user's executor stays theirs
+                closing.callback(self._executor.stop, 0.2)
             for env, reset in zip(self.envs, self._resets, strict=True):
                 if reset and not reset.done():  # closing it now would pull it from under its reset
                     reset.add_done_callback(lambda _, env=env: env.close())  # type: ignore[misc]
                 else:
                     closing.callback(env.close)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self.envs)} instances of {self.envs[0]})"
 
     def _prepare(self, index: int, seed: int | None) -> None:
         self._resets[index] = self._executor.submit(_reset, self.envs[index], seed, self._options)
@@ -132,15 +136,15 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
             raise RuntimeError("the env is closed")
 
 
-def _in_worker(env_fn: Any, env_kwargs: Any) -> ToGymEnv:
+def _in_worker(env_fn: EnvFn | None, env_kwargs: dict[str, object] | None) -> ToGymEnv:
     return ToGymEnv(SubprocEnv(env_fn, env_kwargs))
 
 
-def _reset(env: Gym, seed: int | None, options: Any) -> Any:
+def _reset(env: Gym, seed: int | None, options: Info | None) -> tuple[object, Info]:
     return env.reset(seed=seed, options=detach(options))
 
 
-def _same(options: Any, others: Any) -> bool:
+def _same(options: Info | None, others: Info | None) -> bool:
     return data_equivalence(options, others, exact=True)
 
 

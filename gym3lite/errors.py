@@ -1,7 +1,6 @@
 """The exceptions that gym3lite defines."""
 
 from collections.abc import Iterable
-from typing import Any
 
 __all__ = ["NotSupportedError", "SubprocError", "SubprocTimeoutError"]
 
@@ -38,7 +37,11 @@ class SubprocError(Exception):
             text = f"envs {rows[0]} to {rows[-1]} {text}"
         return f"{text}\n\n{self.remote_traceback}" if self.remote_traceback else text
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __repr__(self) -> str:
+        fields = f"env_indices={self.env_indices}, exitcode={self.exitcode}"
+        return f"{type(self).__name__}({self.args[0]!r}, {fields})"
+
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.args[0], self.env_indices, self.exitcode, self.remote_traceback)
 
 

@@ -11,7 +11,12 @@ from gym3lite._build.options import Placement, WorkerOptions, takes_worker_optio
 from gym3lite._engine.batch import PoolBatch
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
+from gym3lite._util.aliases import (
+    EnvFns,
+    EnvKwargs,
+    Info,
+    Seed,
+)
 from gym3lite._util.closing import Closing
 from gym3lite._util.interrupts import HeldInterrupts
 
@@ -24,7 +29,7 @@ class Timestep(NamedTuple):
     obs: Any
     reward: float
     done: bool
-    info: dict[str, Any]
+    info: Info
 
 
 class EnvManager(Closing):
@@ -41,8 +46,8 @@ class EnvManager(Closing):
         env_fn: EnvFns = None,
         env_kwargs: EnvKwargs = None,
         *,
-        episode_num: int | None = None,
-        seed: Seed = None,
+        episode_num: float | None = None,
+        seed: Seed | Mapping[int, int | None] = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
         **options: Unpack[WorkerOptions],
@@ -72,7 +77,7 @@ class EnvManager(Closing):
         """Whether every env has run all its episodes."""
         return not self.ready_obs
 
-    def step(self, actions: Mapping[int, Any]) -> dict[int, Timestep]:
+    def step(self, actions: Mapping[int, object]) -> dict[int, Timestep]:
         """Step the envs in `actions` and no others, and return the step of each."""
         if not isinstance(actions, Mapping):
             raise TypeError(f"actions must be a dict by env id, got {type(actions).__name__}")
@@ -93,7 +98,7 @@ class EnvManager(Closing):
         steps = self._collect()
         return {int(env_id): steps[env_id] for env_id in actions}
 
-    def seed(self, seed: Any) -> None:
+    def seed(self, seed: Seed | Mapping[int, int | None]) -> None:
         """Set the seeds for the next `reset`: an int, a list of `num`, or a dict by id."""
         if isinstance(seed, Mapping):
             for env_id in seed:
@@ -112,6 +117,10 @@ class EnvManager(Closing):
 
     def close(self) -> None:
         self._batch.close()
+
+    def __repr__(self) -> str:
+        sizes = f"num={self.num}, episode_num={self._budget}, num_workers={self._batch.num_workers}"
+        return f"{type(self).__name__}({sizes}, ob_space={self.ob_space}, ac_space={self.ac_space})"
 
     def _begin(self) -> None:
         ids, _, ob, _ = self._batch.receive(self.num)

@@ -63,7 +63,7 @@ class EnvPool(Closing):
         """
         return self._batch.receive(self.batch_size)
 
-    def send(self, ac: Any, ids: Sequence[int] | Array) -> None:
+    def send(self, ac: object, ids: Sequence[int] | Array) -> None:
         """Start a step in the envs `ids`, with one row of `ac` each. It never waits."""
         self._batch.send(ac, _as_list(ids))
 
@@ -77,6 +77,12 @@ class EnvPool(Closing):
 
     def close(self) -> None:
         self._batch.close()
+
+    def __repr__(self) -> str:
+        sizes = (
+            f"num={self.num}, batch_size={self.batch_size}, num_workers={self._batch.num_workers}"
+        )
+        return f"{type(self).__name__}({sizes}, ob_space={self.ob_space}, ac_space={self.ac_space})"
 
 
 def _as_list(ids: Sequence[int] | Array) -> list[int]:

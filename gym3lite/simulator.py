@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from gym3lite._build.launch import close_with, launch
@@ -14,7 +16,13 @@ from gym3lite._build.options import Placement, WorkerOptions, takes_worker_optio
 from gym3lite._engine.batch import Job, Outcome, SimulatorBatch
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvFn
+from gym3lite._util.aliases import (
+    Array,
+    Bools,
+    EnvFn,
+    Info,
+    Options,
+)
 from gym3lite._util.background import Background
 from gym3lite._util.closing import Closing
 
@@ -26,10 +34,10 @@ class BatchStep(NamedTuple):
 
     states: list[bytes]
     ob: Any
-    rew: Any
-    terminated: Any
-    truncated: Any
-    infos: list[dict[str, Any]]
+    rew: NDArray[np.float64]
+    terminated: Bools
+    truncated: Bools
+    infos: list[Info]
 
 
 class Rollout(NamedTuple):
@@ -37,11 +45,11 @@ class Rollout(NamedTuple):
 
     states: list[bytes]
     ob: Any
-    rew: Any
-    lengths: Any
-    terminated: Any
-    truncated: Any
-    infos: list[dict[str, Any]]
+    rew: NDArray[np.float64]
+    lengths: NDArray[np.int64]
+    terminated: Bools
+    truncated: Bools
+    infos: list[Info]
 
 
 class BatchSimulator(Closing):
@@ -79,7 +87,7 @@ class BatchSimulator(Closing):
             self.close()
             raise
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[bytes, Any]:
+    def reset(self, seed: int | None = None, options: Options = None) -> tuple[bytes, Any]:
         """Begin an episode. Return its state, which becomes the current one, and observation."""
         (seed,), (options,), _ = arguments.reset_arguments(seed, options, None, 1)
         with self._changing_state():
@@ -98,8 +106,8 @@ class BatchSimulator(Closing):
             self._state = state
 
     def step(
-        self, action: Any, state: bytes | None = None, n_repeat_action: int = 1
-    ) -> tuple[bytes, Any, float, bool, bool, dict[str, Any]]:
+        self, action: object, state: bytes | None = None, n_repeat_action: int = 1
+    ) -> tuple[bytes, Any, float, bool, bool, Info]:
         """Take one action and make the result current. Return BatchStep's fields, unbatched."""
         actions = self._ac.unflatten(self._ac.stack([action]))
         with self._changing_state():
@@ -109,13 +117,41 @@ class BatchSimulator(Closing):
         flags = bool(result.terminated[0]), bool(result.truncated[0])
         return result.states[0], ob, float(result.rew[0]), *flags, result.infos[0]
 
+    @overload
     def step_batch(
         self,
-        actions: Any,
+        actions: object,
         states: Sequence[bytes] | None = None,
-        n_repeat_action: int | Sequence[int] = 1,
+        n_repeat_action: int | Sequence[int] | Array = 1,
+        blocking: Literal[True] = True,
+    ) -> BatchStep: ...
+
+    @overload
+    def step_batch(
+        self,
+        actions: object,
+        states: Sequence[bytes] | None = None,
+        n_repeat_action: int | Sequence[int] | Array = 1,
+        *,
+        blocking: Literal[False],
+    ) -> Future[BatchStep]: ...
+
+    @overload
+    def step_batch(
+        self,
+        actions: object,
+        states: Sequence[bytes] | None = None,
+        n_repeat_action: int | Sequence[int] | Array = 1,
         blocking: bool = True,
-    ) -> Any:
+    ) -> BatchStep | Future[BatchStep]: ...
+
+    def step_batch(
+        self,
+        actions: object,
+        states: Sequence[bytes] | None = None,
+        n_repeat_action: int | Sequence[int] | Array = 1,
+        blocking: bool = True,
+    ) -> BatchStep | Future[BatchStep]:
         """Take `actions[i]` from `states[i]` (default: the current state), and return a BatchStep.
 
         Each action is repeated `n_repeat_action` times or until its episode ends, and the rewards
@@ -128,7 +164,7 @@ class BatchSimulator(Closing):
             self._step_batch(jobs) if blocking else self._background.submit(self._step_batch, jobs)
         )
 
-    def rollout(self, action_sequences: Any, states: Sequence[bytes] | None = None) -> Rollout:
+    def rollout(self, action_sequences: object, states: Sequence[bytes] | None = None) -> Rollout:
         """Play each sequence, shaped (batch, time, ...), until it or its episode ends."""
         size, horizon = self._leading_shape(action_sequences, 2)
         jobs = self._jobs(self._ac.actions(action_sequences, size, horizon), states, 1, size)
@@ -138,6 +174,10 @@ class BatchSimulator(Closing):
         self._batch.close()
         if "_background" in vars(self):
             self._background.stop(patience=1.0)
+
+    def __repr__(self) -> str:
+        spaces = f"ob_space={self.ob_space}, ac_space={self.ac_space}"
+        return f"{type(self).__name__}(num_workers={self.num_workers}, {spaces})"
 
     def _changing_state(self) -> AbstractContextManager[object]:
         """Makes threads take turns with the current state."""
@@ -149,10 +189,12 @@ class BatchSimulator(Closing):
         return Background(1)
 
     def _step_batch(self, jobs: list[Job]) -> BatchStep:
-        states, ob, rew, _, *rest = self._gather(self._batch.play("step_batch()", jobs), 1)
-        return BatchStep(states, ob, rew[:, 0], *rest)
+        one = self._gather(self._batch.play("step_batch()", jobs), 1)
+        return BatchStep(
+            one.states, one.ob, one.rew[:, 0], one.terminated, one.truncated, one.infos
+        )
 
-    def _leading_shape(self, actions: Any, axes: int) -> list[int]:
+    def _leading_shape(self, actions: object, axes: int) -> list[int]:
         part, shape = self._ac.flatten(actions)[0], []
         for _ in range(axes):
             if not arguments.is_list(part) and not getattr(part, "ndim", 0):
@@ -163,7 +205,7 @@ class BatchSimulator(Closing):
             part = part[0] if len(part) else np.empty(getattr(part, "shape", (0, 0))[1:])
         return shape
 
-    def _states(self, states: Any, size: int) -> list[bytes]:
+    def _states(self, states: Sequence[bytes] | None, size: int) -> list[bytes]:
         if states is None:
             return [self._state] * size
         if arguments.is_list(states) and len(states) != size:
@@ -174,7 +216,9 @@ class BatchSimulator(Closing):
             )
         return arguments.row_states(states, size)
 
-    def _jobs(self, sequences: list[Any], states: Any, repeats: Any, size: int) -> list[Job]:
+    def _jobs(
+        self, sequences: list[Array], states: Sequence[bytes] | None, repeats: object, size: int
+    ) -> list[Job]:
         counts = arguments.spread(repeats, size, "n_repeat_action")
         return [
             Job(

@@ -135,7 +135,7 @@ class ValType:
         for field in fields:
             if not isinstance(field, ValType):
                 raise TypeError(f"a field must be a ValType, got {field!r}")
-        return check_depth(1 + max((field._depth for field in fields), default=0))
+        return check_depth(1 + max((field._depth for field in fields), default=0))  # noqa: SLF001
 
 
 class TensorType(ValType):

@@ -1,7 +1,8 @@
 """The torch twin of `types_np`."""
 
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from gym3lite._util.extras import require
 from gym3lite._util.trees import map_leaves
 from gym3lite.types import TensorType, ValType
 from gym3lite.types_np import split
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = ["concat", "dtype", "sample", "split", "stack", "zeros"]
 
@@ -24,11 +28,12 @@ def stack(xs: Sequence[Any], dim: int = 0) -> Any:
     return map_leaves(lambda *leaves: _torch().stack(leaves, dim), xs)
 
 
-def dtype(tt: ValType) -> Any:
+def dtype(tt: ValType) -> "torch.dtype":
     """The torch dtype of a tensor type."""
     if not isinstance(tt, TensorType):
         raise TypeError(f"torch can hold only a TensorType, got {tt!r}")
-    return getattr(_torch(), tt.eltype.dtype_name)
+    found: torch.dtype = getattr(_torch(), tt.eltype.dtype_name)
+    return found
 
 
 def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:
@@ -36,7 +41,7 @@ def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:
     return map_leaves(lambda leaf: _torch().zeros((*bshape, *leaf.shape), dtype=dtype(leaf)), [vt])
 
 
-def sample(vt: ValType, bshape: tuple[int, ...], rng: Any = None) -> Any:
+def sample(vt: ValType, bshape: tuple[int, ...], rng: "torch.Generator | None" = None) -> Any:
     """A tree of random tensors inside the bounds. `rng` is a `torch.Generator`."""
     torch = _torch()
     source = np.random.default_rng(int(torch.randint(2**62, (), generator=rng)))
@@ -44,5 +49,5 @@ def sample(vt: ValType, bshape: tuple[int, ...], rng: Any = None) -> Any:
     return map_leaves(lambda leaf, array: torch.as_tensor(array, dtype=dtype(leaf)), [vt, values])
 
 
-def _torch() -> Any:
+def _torch() -> ModuleType:
     return require("torch", extra="torch")

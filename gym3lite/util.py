@@ -7,7 +7,7 @@ from typing import Any
 __all__ = ["call_func"]
 
 
-def call_func(fn_path: str, **kwargs: Any) -> Any:
+def call_func(fn_path: str, **kwargs: object) -> Any:
     """Import the function named "package.module:function" and call it with `kwargs`."""
     if not isinstance(fn_path, str):
         raise TypeError(f"fn_path must be a string, got {fn_path!r}")

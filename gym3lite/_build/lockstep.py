@@ -65,6 +65,9 @@ class LockstepEnv(Env):
     def close(self) -> None:
         self._batch.close()
 
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, num_workers={self._batch.num_workers})"
+
     def __reduce__(self) -> NoReturn:
         raise TypeError("a running batch cannot be pickled or copied: use get_state()")
 
@@ -75,3 +78,5 @@ class InProcessEnv(LockstepEnv):
     def act(self, ac: Any) -> None:
         with HeldInterrupts():
             self._batch.act(ac)
+
+    __repr__ = Env.__repr__  # it has no workers

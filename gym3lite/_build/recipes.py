@@ -6,12 +6,13 @@ import inspect
 import pickle
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import cloudpickle
 import gymnasium
 from gymnasium.envs import registration
 
+from gym3lite._util.aliases import Array, Bools, EnvFn, EnvVisitor, Info, Mask, Observed, Options, RowOptions, Seed
 from gym3lite._util import arguments
 from gym3lite._build import single_envs
 from gym3lite import _snapshots
@@ -19,14 +20,14 @@ from gym3lite._util.aliases import EnvFn, EnvFns, EnvKwargs
 from gym3lite.env import Env
 from gym3lite.wrappers._guard import guarded
 
-Recipe = tuple[Callable[..., Any], dict[str, Any]]
+Recipe: TypeAlias = tuple[EnvFn, dict[str, object]]
 
 
 def make_recipes(
     num: int, env_fn: EnvFns, env_kwargs: EnvKwargs, render_mode: str | None, *, remote: bool
-) -> list[Any]:
+) -> list[object]:
     """One recipe per env. Pickled apart, so that envs in one worker share no state through them."""
-    made: dict[tuple[int, int], Any] = {}
+    made: dict[tuple[int, int], Recipe | bytes] = {}
     functions = arguments.spread(env_fn, num, "env_fn")
     pairs = list(zip(functions, arguments.spread(env_kwargs, num, "env_kwargs"), strict=True))
     for function, kwargs in pairs:
@@ -54,7 +55,7 @@ class Factory:
             self._register(self._specs.keys() & gymnasium.registry.keys())
         return partial(self._build, partial(function, **kwargs))
 
-    def _build(self, make: Callable[[], Any]) -> single_envs.SingleEnvAdapter | Env:
+    def _build(self, make: Callable[[], object]) -> single_envs.SingleEnvAdapter | Env:
         try:
             env = make()
         except gymnasium.error.UnregisteredEnv:
@@ -73,7 +74,7 @@ class Factory:
             return guarded(env)
         except BaseException:
             with contextlib.suppress(Exception):
-                env.close()
+                getattr(env, "close", bool)()
             raise
 
     def _register(self, ids: set[str]) -> bool:
@@ -83,7 +84,7 @@ class Factory:
         return bool(ids)
 
 
-def _recipe(function: Any, kwargs: Any, render_mode: str | None) -> Recipe:
+def _recipe(function: object, kwargs: object, render_mode: str | None) -> Recipe:
     function = gymnasium.make if function is None else function
     if not callable(function):
         raise TypeError(
@@ -101,14 +102,14 @@ def _recipe(function: Any, kwargs: Any, render_mode: str | None) -> Recipe:
     return function, kwargs
 
 
-def _takes_render_mode(function: Any) -> bool:
+def _takes_render_mode(function: EnvFn) -> bool:
     try:
         return "render_mode" in inspect.signature(function).parameters
     except ValueError:  # a builtin with no signature
         return False
 
 
-def find_spec(env_id: Any) -> registration.EnvSpec:
+def find_spec(env_id: object) -> registration.EnvSpec:
     if isinstance(env_id, registration.EnvSpec):
         return env_id
     if not isinstance(env_id, str):
@@ -132,7 +133,7 @@ def _pickled(recipe: Recipe) -> bytes:
         raise TypeError(f"env_fn and env_kwargs must be picklable: {error}") from error
 
 
-def _pickled_each(registry: Mapping[str, Any]) -> dict[str, bytes]:
+def _pickled_each(registry: Mapping[str, object]) -> dict[str, bytes]:
     pickled = {}
     for name, entry in list(registry.items()):
         with contextlib.suppress(Exception):  # an unrelated entry must not stop this batch

@@ -9,6 +9,8 @@ from typing import Any
 
 import gymnasium
 
+from gym3lite._util.aliases import Array, Bools, EnvFn, EnvVisitor, Info, Mask, Observed, Options, RowOptions, Seed
+from gym3lite._util.aliases import StepResult
 from gym3lite._util import kinds
 from gym3lite import _snapshots
 from gym3lite._util.aliases import Info
@@ -18,7 +20,6 @@ from gym3lite._build.layers import find_attribute, layers_of
 from gym3lite._spaces.conversion import space_to_type, spec_to_type
 from gym3lite.types import DictType, TupleType, ValType
 
-Step = tuple[Any, Any, Any, Any, Any]
 
 
 class SingleEnvAdapter:
@@ -26,27 +27,27 @@ class SingleEnvAdapter:
 
     ob_space: ValType
     ac_space: ValType
-    _step: Callable[[Any], Step]
+    _step: Callable[[object], StepResult]
 
     def __init__(self, env: Any, render_mode: str | None) -> None:
         self.env, self._render_mode = env, render_mode
         self.step = self._step if render_mode is None else self._step_and_render
 
-    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
+    def _reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
         raise NotImplementedError
 
-    def _render(self) -> Any:
+    def _render(self) -> object:
         raise NotImplementedError
 
-    def reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
+    def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
         ob, info = self._reset(seed, options and detach(options))  # an env may pop from its options
         return ob, info if self._render_mode is None else self._with_frame(info)
 
-    def _step_and_render(self, action: Any) -> Step:
+    def _step_and_render(self, action: object) -> StepResult:
         ob, rew, terminated, truncated, info = self._step(action)
         return ob, rew, terminated, truncated, self._with_frame(info)
 
-    def _with_frame(self, info: Any) -> Any:
+    def _with_frame(self, info: Info | None) -> Info | None:
         frame = self._render()
         if self._render_mode != "rgb_array":
             return info
@@ -54,10 +55,11 @@ class SingleEnvAdapter:
             raise ValueError("render() gave no frame: build the env with render_mode='rgb_array'")
         return {**(info or {}), "rgb": detach(frame)}
 
-    def method(self, name: str) -> Any:
+    def method(self, name: str) -> Callable[..., object]:
         if name in ("step", "reset"):
             raise ValueError(f"observe() would not show this {name}(): use act() or reset()")
-        return find_attribute(self.env, name)
+        method: Callable[..., object] = find_attribute(self.env, name)
+        return method
 
     @cached_property
     def _snapshotter(self) -> _snapshots.Snapshotter:
@@ -78,6 +80,8 @@ class SingleEnvAdapter:
 
 
 class GymnasiumAdapter(SingleEnvAdapter):
+    """A gymnasium env, whose own `step` the engine can call."""
+
     def __init__(self, env: Any, render_mode: str | None) -> None:
         self.ob_space = space_to_type(env.observation_space)
         self.ac_space = space_to_type(env.action_space)
@@ -88,7 +92,7 @@ class GymnasiumAdapter(SingleEnvAdapter):
             env.unwrapped.render_mode = render_mode
         super().__init__(env, render_mode)
 
-    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
+    def _reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
         if options is None:
             result = self.env.reset() if seed is None else self.env.reset(seed=seed)
         else:
@@ -97,7 +101,7 @@ class GymnasiumAdapter(SingleEnvAdapter):
             raise TypeError(f"reset() must return (observation, info), got {type(result).__name__}")
         return result
 
-    def _render(self) -> Any:
+    def _render(self) -> object:
         return None if self._render_mode == "human" else self.env.render()  # "human" draws itself
 
 
@@ -109,7 +113,7 @@ class OldGymAdapter(SingleEnvAdapter):
         self.ac_space = space_to_type(env.action_space)
         super().__init__(env, render_mode)
 
-    def _step(self, action: Any) -> Step:
+    def _step(self, action: object) -> StepResult:
         result: Any = self.env.step(action)
         if len(result) == 5:
             return tuple(result)
@@ -117,8 +121,8 @@ class OldGymAdapter(SingleEnvAdapter):
         truncated = bool(done and info and info.get("TimeLimit.truncated"))
         return ob, rew, bool(done) and not truncated, truncated, info
 
-    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
-        given = {"options": options} if options else {}
+    def _reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
+        given: dict[str, object] = {"options": options} if options else {}
         if seed is not None and callable(getattr(self.env, "seed", None)):
             self.env.seed(seed)
         elif seed is not None:
@@ -126,7 +130,7 @@ class OldGymAdapter(SingleEnvAdapter):
         result = self.env.reset(**given)
         return result if self._has_info(result) else (result, {})
 
-    def _has_info(self, result: Any) -> bool:
+    def _has_info(self, result: object) -> bool:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             return False
         space = self.ob_space  # a bare observation may itself be a pair that ends in a dict
@@ -134,13 +138,15 @@ class OldGymAdapter(SingleEnvAdapter):
             return result[1].keys() != space[1].keys()
         return True
 
-    def _render(self) -> Any:
+    def _render(self) -> object:
         if "mode" in inspect.signature(getattr(self.env, "unwrapped", self.env).render).parameters:
             return self.env.render(mode=self._render_mode)
         return self.env.render()
 
 
 class DmEnvAdapter(SingleEnvAdapter):
+    """A dm_env env. An episode that ends with discount 0 is terminated, and any other truncated."""
+
     def __init__(self, env: Any, render_mode: str | None) -> None:
         if render_mode is not None and (render_mode != "rgb_array" or not hasattr(env, "physics")):
             raise ValueError("a dm_env can render only as 'rgb_array', through its `physics`")
@@ -148,14 +154,14 @@ class DmEnvAdapter(SingleEnvAdapter):
         self.ac_space = spec_to_type(env.action_spec())
         super().__init__(env, render_mode)
 
-    def _step(self, action: Any) -> Step:
+    def _step(self, action: object) -> StepResult:
         step = self.env.step(action)
         last = step.last()
         terminated = last and step.discount == 0
         info = {"discount": step.discount}
         return step.observation, step.reward, terminated, last and not terminated, info
 
-    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
+    def _reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
         if options:
             raise NotSupportedError("a dm_env takes no reset options")
         if seed is not None:
@@ -168,7 +174,7 @@ class DmEnvAdapter(SingleEnvAdapter):
             random.seed(seed)
         return self.env.reset().observation, {}
 
-    def _render(self) -> Any:
+    def _render(self) -> object:
         return self.env.physics.render(camera_id=0 if self.env.physics.model.ncam else -1)
 
 

@@ -3,7 +3,7 @@
 import argparse
 import ast
 import sys
-from typing import Any
+from collections.abc import Callable
 
 from gym3lite._cli.bench import bench
 from gym3lite._cli.check import check
@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gym3lite", description="Run many envs as one batch.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(command: Any, steps: int | None) -> argparse.ArgumentParser:
+    def add(command: Callable[..., int], steps: int | None) -> argparse.ArgumentParser:
         own = commands.add_parser(
             command.__name__, help=command.__doc__, description=command.__doc__
         )
@@ -73,7 +73,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _keyword(text: str) -> tuple[str, Any]:
+def _keyword(text: str) -> tuple[str, object]:
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")

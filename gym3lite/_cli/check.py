@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
@@ -10,9 +10,16 @@ from gymnasium.utils.env_checker import data_equivalence
 from gym3lite._cli.measure import sample_actions
 from gym3lite._cli.targets import Target
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import (
+    Array,
+    Bools,
+)
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
+from gym3lite.types import OpaqueType, ValType
 from gym3lite.vectorize import vectorize_gym
+
+_Shown: TypeAlias = tuple[Array, object, Bools, list[object]]  # the last holds final observations
 
 _SNAPSHOTS, _REPLAY_STEPS = 10, 30
 
@@ -65,8 +72,8 @@ def _check_values(target: Target, steps: int) -> None:
                         )
 
 
-def _first_stray(leaf: Any, batch: Any) -> str | None:
-    if batch.dtype == object:
+def _first_stray(leaf: ValType, batch: Array) -> str | None:
+    if isinstance(leaf, OpaqueType):
         return next((repr(value) for value in batch if not leaf.space.contains(value)), None)
     outside = batch[~((leaf.eltype.low <= batch) & (batch <= leaf.eltype.high))]
     return str(outside[0]) if outside.size else None
@@ -123,9 +130,9 @@ def _check_snapshots(target: Target, steps: int) -> None:
             )
 
 
-def _play(env: Env, steps: int) -> list[Any]:
+def _play(env: Env, steps: int) -> list[_Shown]:
     """What the env shows now, and after each of a fixed series of actions."""
-    shown = []
+    shown: list[_Shown] = []
     for ac in [None, *sample_actions(env.ac_space, (env.num,), steps)]:
         if ac is not None:
             env.act(ac)
@@ -135,7 +142,7 @@ def _play(env: Env, steps: int) -> list[Any]:
     return shown
 
 
-def _compare(expected: list[Any], found: list[Any], problem: str, remedy: str) -> None:
+def _compare(expected: list[_Shown], found: list[_Shown], problem: str, remedy: str) -> None:
     for step, (one, other) in enumerate(zip(expected, found, strict=True)):
         if not data_equivalence(one[:3], other[:3], exact=True):
             raise _FindingError(f"{problem} at step {step}", remedy)

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,13 +38,13 @@ def ratio(rates: list[float], others: list[float]) -> float:
     return statistics.median(rate / other for rate, other in zip(rates, others, strict=True))
 
 
-def sample_actions(ac_space: ValType, bshape: tuple[int, ...], count: int = 1021) -> list[Any]:
+def sample_actions(ac_space: ValType, bshape: tuple[int, ...], count: int = 1021) -> list[object]:
     tree = Tree(ac_space, "ac")
     leaves = tree.flatten(types_np.sample(ac_space, (count, *bshape), np.random.default_rng(0)))
     return [tree.take(leaves, index) for index in range(count)]
 
 
-def timed(step: Callable[[Any], Any], actions: list[Any], num: int) -> Contestant:
+def timed(step: Callable[[Any], object], actions: Sequence[object], num: int) -> Contestant:
     """A contestant that calls `step` with each of `actions` in turn."""
     upcoming = itertools.cycle(actions)
 
@@ -60,7 +60,7 @@ def timed(step: Callable[[Any], Any], actions: list[Any], num: int) -> Contestan
 
 
 def lockstep(env: Env) -> Contestant:
-    def step(ac: Any) -> None:
+    def step(ac: object) -> None:
         env.act(ac)
         env.observe()
 
@@ -118,7 +118,7 @@ class BareLoop(FreeRunner):
 class Limit(Closing):
     """A contestant made of free-running processes that do not communicate during a slice."""
 
-    def __init__(self, processes: int, runner: Callable[..., FreeRunner], **kwargs: Any) -> None:
+    def __init__(self, processes: int, runner: Callable[..., FreeRunner], **kwargs: object) -> None:
         self._env = vectorize_gym(processes, runner, kwargs, num_workers=processes)
 
     def __call__(self, seconds: float) -> float:

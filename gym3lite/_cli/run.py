@@ -27,6 +27,7 @@ def run(
     seed: int | None,
     workers: int | None,
     video: str | None,
+    *,
     view: bool,
 ) -> int:
     """Run a random agent, and report its episodes and speed."""
@@ -35,7 +36,12 @@ def run(
     with ExitStack() as closing:
         render_mode = "rgb_array" if video or view else None
         env = vectorize_gym(
-            num, *target, workers != 0, render_mode, seed, num_workers=workers or None
+            num,
+            *target,
+            use_subproc=workers != 0,
+            render_mode=render_mode,
+            seed=seed,
+            num_workers=workers or None,
         )
         closing.callback(env.close)
         fps = describe_rendering(env)[1].get("render_fps") or 60

@@ -3,14 +3,17 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from gym3lite._build.recipes import find_spec
+from gym3lite._util.aliases import (
+    EnvFn,
+)
 from gym3lite._util.extras import require
 
 # A hint in an id: the module that registers such ids, and the extra that installs it.
@@ -23,11 +26,13 @@ _REGISTRARS = ("ale_py", "minigrid", "shimmy")
 
 
 class Target(NamedTuple):
-    env_fn: Callable[..., Any]
-    env_kwargs: dict[str, Any]
+    """How to build the env."""
+
+    env_fn: EnvFn
+    env_kwargs: dict[str, object]
 
 
-def find_target(name: str, kwargs: dict[str, Any]) -> Target:
+def find_target(name: str, kwargs: dict[str, object]) -> Target:
     module, _, rest = name.rpartition(":")
     if module == "retro":
         games = require("stable_retro", extra="retro").data.list_games()
@@ -46,7 +51,7 @@ def find_target(name: str, kwargs: dict[str, Any]) -> Target:
     return Target(gymnasium.make, {"id": _find_anywhere(name), **kwargs})
 
 
-def _find_anywhere(name: str) -> Any:
+def _find_anywhere(name: str) -> EnvSpec:
     for registrar in _REGISTRARS:
         with suppress(ValueError):
             return find_spec(name)
@@ -55,5 +60,5 @@ def _find_anywhere(name: str) -> Any:
     return find_spec(name)
 
 
-def _make_retro(game: str, render_mode: str | None = None, **kwargs: Any) -> Any:
+def _make_retro(game: str, render_mode: str | None = None, **kwargs: object) -> object:
     return require("stable_retro", extra="retro").make(game, render_mode=render_mode, **kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._snapshots.plain import Saver, unsupported
+from gym3lite._snapshots.plain import Saved, Saver, unsupported
 
 _GENERATOR = re.compile(rb"(?<!\d)(?:\d+ ){623,624}\d+")  # a C++ mt19937, written as text
 _LONGEST_STICK = 2000
@@ -19,6 +19,8 @@ _INEXACT_GAMES = ("qbert", "tetris", "tic_tac_toe_3d", "yars_revenge")
 
 
 class AtariSaver(Saver):
+    """Adds the emulator's state, and the joystick's position."""
+
     skipped = frozenset(
         "_action_set _frameskip _game _game_difficulty _game_mode _obs_type ale continuous "
         "continuous_action_threshold sound_obs".split()
@@ -38,17 +40,17 @@ class AtariSaver(Saver):
         settings = env._game_mode, env._game_difficulty, env._frameskip, frames
         return f"{super().kind()}[{env._game},sticky={self._stickiness:.4g},{settings}]"
 
-    def shared(self) -> list[Any]:
+    def shared(self) -> list[object]:
         return [self.layer, self._ale]
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> Saved:
         state = self._ale.cloneState(include_rng=True)
         serialized = state.serialize()
         frames = self._sticky_frames(serialized)
         joystick = self._find_joystick(state, frames) if frames else 0
         return {**super().save(), "emulator": state.__getstate__(), "joystick": (joystick, frames)}
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: Saved) -> None:
         from ale_py import ALEState
 
         state = ALEState.__new__(ALEState)
@@ -70,7 +72,7 @@ class AtariSaver(Saver):
             raise unsupported(self.layer, "its actions always stick")
         return int(fresh.argmax())
 
-    def _find_joystick(self, state: Any, frames: int) -> int:
+    def _find_joystick(self, state: object, frames: int) -> int:
         truth = self._play(frames)
         for joystick in [0, *(action.value for action in self.layer._action_set if action.value)]:
             self._restore(state, joystick, frames)
@@ -87,7 +89,7 @@ class AtariSaver(Saver):
             states.append(self._ale.cloneState().serialize())
         return states
 
-    def _restore(self, state: Any, joystick: int, frames: int) -> None:
+    def _restore(self, state: object, joystick: int, frames: int) -> None:
         self._ale.restoreState(state)
         if frames:
             for _ in range(frames + 1):  # the frame after the sticky ones takes the action

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._snapshots.plain import Saver
+from gym3lite._snapshots.plain import Saved, Saver
 
 # Large, and fixed once the model is compiled.
 _ASSETS = ("_", "tex_", "mesh_", "skin_", "bvh_", "oct_", "name", "paths", "text_")
@@ -35,7 +35,7 @@ class Physics:
             if isinstance(array, np.ndarray) and array.size and array.dtype.kind == "f"
         }
         self._options = ("timestep", "density", "viscosity")
-        self._cached: tuple[Any, bytes] = None, b""  # the model rarely changes
+        self._cached: tuple[object, bytes] = None, b""  # the model rarely changes
 
     def kind(self) -> str:
         return f"model={zlib.crc32(bytes(self.model.names)):08x}"
@@ -79,6 +79,8 @@ class Physics:
 
 
 class MujocoSaver(Saver):
+    """Adds the physics of a gymnasium MuJoCo env."""
+
     skipped = frozenset(
         "camera_id camera_name data fullpath height model mujoco_renderer width".split()
     )
@@ -90,20 +92,20 @@ class MujocoSaver(Saver):
     def kind(self) -> str:
         return f"{super().kind()}[{self._physics.kind()}]"
 
-    def shared(self) -> list[Any]:
+    def shared(self) -> list[object]:
         return [self.layer, self.layer.model, self.layer.data]
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> Saved:
         derived = {name: getattr(self.layer.data, name).tobytes() for name in _DERIVED}
         return {**super().save(), "physics": self._physics.save(), "derived": derived}
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: Saved) -> None:
         self._physics.restore(saved["physics"])
         for name, values in saved["derived"].items():
             getattr(self.layer.data, name).reshape(-1)[:] = np.frombuffer(values)
         super().restore(saved)
 
-    def _is_state(self, name: str, value: Any) -> bool:
+    def _is_state(self, name: str, value: object) -> bool:
         """A view of MuJoCo's memory is restored with the physics, and must stay a view."""
         base = getattr(value, "base", None) if isinstance(value, np.ndarray) else None
         while isinstance(base, np.ndarray):
@@ -114,6 +116,8 @@ class MujocoSaver(Saver):
 
 
 class DmControlSaver(Saver):
+    """Adds the physics and the task of a dm_control env."""
+
     skipped = frozenset({"_physics", "_task"})
 
     def __init__(self, layer: Any) -> None:
@@ -133,10 +137,10 @@ class DmControlSaver(Saver):
         }
         return f"{type(task).__name__}[{self._physics.kind()},{sorted(settings.items())}]"
 
-    def shared(self) -> list[Any]:
+    def shared(self) -> list[object]:
         return [self.layer, self.layer.physics, self.layer.task]
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> Saved:
         random = getattr(self.layer.task, "_random", None)
         name, key, *rest = random.get_state() if random else ("", np.empty(0))
         return {
@@ -146,7 +150,7 @@ class DmControlSaver(Saver):
             "random": (name, key.tobytes(), *rest),
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: Saved) -> None:
         self._physics.restore(saved["physics"])
         self._task.restore(saved["task"])
         name, key, *rest = saved["random"]

@@ -7,11 +7,14 @@ import io
 import pickle
 import sys
 from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
 
+from gym3lite._util.aliases import (
+    Array,
+)
 from gym3lite._util.copying import reduce_array
 
 _HEAP_TYPE = 1 << 9
@@ -24,11 +27,13 @@ _known_classes: dict[tuple[str, str], type] = {}
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, names: dict[int, Any]) -> None:
+    """Names the env's layers in place of saving them, and keeps views as views."""
+
+    def __init__(self, file: io.BytesIO, names: dict[int, object]) -> None:
         super().__init__(file, protocol=5)
         self._names, self.holds_code = names, False
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if id(value) in self._names:  # not by `persistent_id`, which would be called for every int
             return _layer, (self._names[id(value)],)
         if type(value) is np.ndarray:
@@ -45,26 +50,34 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, shared: dict[Any, Any]) -> None:
+    """Puts the layers of the env being restored where a state names them."""
+
+    def __init__(self, file: io.BytesIO, shared: dict[object, object]) -> None:
         super().__init__(file)
         self._shared = shared
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) == (__name__, "_layer"):
             return self._shared.__getitem__
         return super().find_class(_MOVED.get(module, module), name)
 
 
-def rebuilds_itself(value: Any) -> bool:
+def rebuilds_itself(value: object) -> bool:
     return any(kind.__name__ == "EzPickle" for kind in type(value).__mro__)
 
 
-def _layer(name: Any) -> Any:
+def _layer(name: object) -> NoReturn:
     """Stands for a layer of the env that the state is restored into."""
     raise pickle.UnpicklingError(f"layer {name} can be loaded only by set_state()")
 
 
-def _view(base: Any, offset: int, shape: Any, strides: Any, dtype: Any) -> Any:
+def _view(
+    base: Array,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: np.dtype[np.generic],
+) -> Array:
     return np.ndarray(shape, dtype, base, offset, strides)
 
 
@@ -95,17 +108,17 @@ def _search_classes(module: str, name: str) -> type:
     return found[0]
 
 
-def _is_local(kind: Any) -> bool:
+def _is_local(kind: type) -> bool:
     """Whether cloudpickle would save the class's code instead of its name."""
     if kind.__module__ == "builtins" or not kind.__flags__ & _HEAP_TYPE:
         return False
-    found = sys.modules.get(kind.__module__)
+    found: object = sys.modules.get(kind.__module__)
     for part in kind.__qualname__.split("."):
         found = getattr(found, part, None)
     return found is not kind or kind.__module__ == "__main__"
 
 
-def _reduce_view(array: Any) -> Any:
+def _reduce_view(array: Array) -> tuple[object, ...] | None:
     """Pickle alone would turn a view into a copy that no longer follows its base."""
     base = array.base
     if type(base) is not np.ndarray or not array.size:
@@ -118,7 +131,7 @@ def _reduce_view(array: Any) -> Any:
     return _view, (base, offset, array.shape, array.strides, array.dtype)
 
 
-def _reduce_generator(generator: Any) -> Any:
+def _reduce_generator(generator: np.random.Generator) -> tuple[object, ...] | None:
     """numpy 1 cannot read the generators that numpy 2 pickles."""
     bits = generator.bit_generator
     is_standard = type(bits) is getattr(np.random, type(bits).__name__, None)

@@ -1,13 +1,17 @@
 """Save an object by its attributes. The simulators' savers add their native state to this."""
 
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium import spaces
 
 from gym3lite._snapshots import envelope
+from gym3lite._util.aliases import (
+    EnvVisitor,
+)
 from gym3lite.errors import NotSupportedError
 
 # Descriptions. No step depends on them, and they belong to the env being restored.
@@ -18,11 +22,14 @@ _NOT_STATE = frozenset(
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
-def unsupported(owner: Any, reason: str) -> NotSupportedError:
+def unsupported(owner: object, reason: str) -> NotSupportedError:
     return NotSupportedError(
         f"{type(owner).__name__} cannot be saved exactly: {reason}. Give the class get_state() "
         "and set_state(state), or call gym3lite.register_snapshot() for it"
     )
+
+
+Saved: TypeAlias = dict[str, Any]  # what one layer saves
 
 
 class Saver:
@@ -42,11 +49,11 @@ class Saver:
         """What must be the same in the env that a state is restored into."""
         return type(self.layer).__name__
 
-    def shared(self) -> list[Any]:
+    def shared(self) -> list[object]:
         """Objects that attributes may refer to, and that a restore must keep in place."""
         return [self.layer]
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> Saved:
         attributes, generators = {}, {}
         for name, value in vars(self.layer).items():
             if self._is_state(name, value):
@@ -56,7 +63,7 @@ class Saver:
         kept = [name for name in vars(self.layer) if name not in attributes]
         return {"attributes": attributes, "kept": kept, "space_generators": generators}
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: Saved) -> None:
         own = vars(self.layer)
         for name in own.keys() - saved["attributes"].keys() - set(saved["kept"]):
             if self._is_state(name, own[name]):  # it was first set after the save
@@ -72,7 +79,7 @@ class Saver:
                 for space, generator in zip(_subspaces(own[name]), generators, strict=True):
                     space._np_random = generator
 
-    def _is_state(self, name: str, value: Any) -> bool:
+    def _is_state(self, name: str, value: object) -> bool:
         if name in self.skipped or name in _NOT_STATE:
             return False
         if type(value) in _SCALARS:
@@ -85,32 +92,38 @@ class HookSaver(Saver):
 
     covers_inner_layers = True
 
-    def __init__(self, layer: Any, get_state: Any, set_state: Any) -> None:
+    def __init__(
+        self, layer: object, get_state: EnvVisitor, set_state: Callable[[Any, Any], None]
+    ) -> None:
         super().__init__(layer)
         self._get, self._set = get_state, set_state
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> Saved:
         return {"own": self._get(self.layer), "generator": vars(self.layer).get("_np_random")}
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: Saved) -> None:
         self._set(self.layer, saved["own"])
         if saved["generator"] is not None:
             self.layer._np_random = saved["generator"]
 
 
-def _subspaces(space: Any) -> list[Any]:
+def _subspaces(space: spaces.Space[object]) -> list[spaces.Space[object]]:
     inner = getattr(space, "spaces", ())
     children = inner.values() if isinstance(inner, dict) else inner
     return [space, *(one for child in children for one in _subspaces(child))]
 
 
-def _is_fixed_code(value: Any) -> bool:
+def _is_fixed_code(value: object) -> bool:
     """gymnasium's own lambdas hold only settings. A user's closure may hold state, and is saved."""
     function = value.func if isinstance(value, partial) else value
     return isinstance(function, FunctionType) and function.__module__.startswith("gymnasium.")
 
 
-def _is_graphics(value: Any) -> bool:
+def _is_graphics(value: object) -> bool:
     """What a render() leaves behind: pygame's surfaces and clocks."""
-    kind = type(value[0] if type(value) in (list, tuple) and value else value)
+    kind = type(
+        value[0]
+        if isinstance(value, list | tuple) and type(value) in (list, tuple) and value
+        else value
+    )
     return kind.__module__.startswith("pygame") and kind.__name__ in ("Surface", "Clock")

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from gym3lite._snapshots import envelope
-from gym3lite._snapshots.plain import Saver, unsupported
+from gym3lite._snapshots.plain import Saved, Saver, unsupported
 
 
 class RetroSaver(Saver):
+    """Adds the emulator's state, and the state that episodes start from."""
+
     skipped = frozenset(
         "_obs_type button_combos buttons data em gamename img initial_state movie movie_id "
         "movie_path num_buttons players ram statename system use_restricted_actions viewer".split()
@@ -29,7 +31,7 @@ class RetroSaver(Saver):
         rules = zlib.crc32(json.dumps(self._scenario, sort_keys=True).encode())
         return f"{super().kind()}[{self.layer.gamename},scenario={rules:08x}]"
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> Saved:
         start = self.layer.statename, self._start_checksum()
         # The emulator fills only part of the block that it allocates. Freeing a block of zeros
         # first makes it likely to get that one, whose unused part compresses to nothing.
@@ -38,7 +40,7 @@ class RetroSaver(Saver):
         emulator = self.layer.em.get_state()
         return {**super().save(), "emulator": emulator, "start": start}
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: Saved) -> None:
         env, (start_name, start_checksum) = self.layer, saved["start"]
         if start_name and start_name != env.statename:  # later resets go back to it
             env.load_state(start_name)
@@ -58,7 +60,7 @@ class RetroSaver(Saver):
         return self._start[1]
 
 
-def _read_scenario(env: Any) -> dict[str, Any]:
+def _read_scenario(env: Any) -> dict[str, object]:
     """The env keeps no note of its scenario but its constructor's arguments."""
     arguments: Any = getattr(env, "_ezpickle_args", ())
     name = (arguments[2] if len(arguments) > 2 else None) or "scenario"

@@ -10,14 +10,18 @@ from gym3lite._snapshots import envelope
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
 from gym3lite._snapshots.pickling import Pickler, Unpickler, rebuilds_itself
-from gym3lite._snapshots.plain import HookSaver, Saver, unsupported
+from gym3lite._snapshots.plain import HookSaver, Saved, Saver, unsupported
 from gym3lite._snapshots.retro import RetroSaver
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import (
+    EnvVisitor,
+    Info,
+)
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
-hooks: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], None]]] = {}
+hooks: dict[type, tuple[EnvVisitor, Callable[[Any, Any], None]]] = {}
 # By class name, so that nothing imports a simulator in order to recognise it.
 _SAVERS: dict[str, type[Saver]] = {
     "ale_py.env.AtariEnv": AtariSaver,
@@ -32,7 +36,7 @@ _PYTHON = sys.implementation.cache_tag
 
 
 def register_snapshot(
-    env_class: type, get_state: Callable[[Any], Any], set_state: Callable[[Any, Any], None]
+    env_class: type, get_state: EnvVisitor, set_state: Callable[[Any, Any], None]
 ) -> None:
     """Save envs of this class with `get_state(env)`, and restore them with `set_state(env, saved)`.
 
@@ -44,7 +48,9 @@ def register_snapshot(
 
 
 class Snapshotter:
-    def __init__(self, env: Any, ob_space: ValType, ac_space: ValType) -> None:
+    """Saves and restores one env with all its wrappers."""
+
+    def __init__(self, env: object, ob_space: ValType, ac_space: ValType) -> None:
         layers = _layers(env)
         self._savers: list[Saver] = []
         for layer in layers:
@@ -60,7 +66,7 @@ class Snapshotter:
             if saver.layer is not layers[-1]:
                 saver.skipped |= {"env", "_env"}
         # Attributes may refer to layers. The state names those, and the restore keeps its own.
-        self._shared: dict[Any, Any] = {
+        self._shared: dict[object, object] = {
             (index, place): one
             for index, saver in enumerate(self._savers)
             for place, one in enumerate(saver.shared())
@@ -76,7 +82,7 @@ class Snapshotter:
         stack = "/".join(saver.kind() for saver in self._savers)
         self._kind = f"{env_id} {stack} spaces={zlib.crc32(outline.encode()):08x}".strip()
 
-    def save(self, shown: dict[str, Any]) -> bytes:
+    def save(self, shown: Info) -> bytes:
         layers, shown = [saver.save() for saver in self._savers], detach(shown)
         try:
             body = self._pickle({"layers": layers, "shown": shown})
@@ -87,7 +93,7 @@ class Snapshotter:
     def check(self, state: bytes) -> None:
         envelope.check(state, self._kind)
 
-    def load(self, state: bytes) -> dict[str, Any]:
+    def load(self, state: bytes) -> Info:
         file = io.BytesIO(envelope.unseal(state, self._kind))
         python = file.read(16).rstrip().decode()
         if python not in ("", _PYTHON):
@@ -97,7 +103,7 @@ class Snapshotter:
             saver.restore(layer)
         return dict(saved["shown"])
 
-    def _pickle(self, value: Any) -> bytes:
+    def _pickle(self, value: object) -> bytes:
         file = io.BytesIO()
         file.write(b" " * 16)
         pickler = Pickler(file, self._names)
@@ -107,7 +113,7 @@ class Snapshotter:
             file.write(_PYTHON.encode()[:16])
         return file.getvalue()
 
-    def _picklable(self, layers: list[dict[str, Any]], shown: dict[str, Any]) -> list[Any]:
+    def _picklable(self, layers: list[Saved], shown: Info) -> list[Saved]:
         """Drop the layers that a hook above them stands for, or raise with the culprit's name."""
         for index, (saver, layer) in enumerate(zip(self._savers, layers, strict=True)):
             parts = {**layer.get("attributes", layer), **({} if index else {"info": shown["info"]})}
@@ -123,7 +129,7 @@ class Snapshotter:
         return layers
 
 
-def _layers(env: Any) -> list[Any]:
+def _layers(env: object) -> list[object]:
     """`env` and all that it wraps, by the conventions of gymnasium, gym, dm_control and shimmy."""
     own = getattr(env, "__dict__", {})
     if any(kind.__name__ == "Wrapper" for kind in type(env).__mro__) and "env" in own:
@@ -131,7 +137,7 @@ def _layers(env: Any) -> list[Any]:
     return [env, *_layers(own["_env"])] if hasattr(own.get("_env"), "action_spec") else [env]
 
 
-def _saver_for(layer: Any) -> Saver:
+def _saver_for(layer: object) -> Saver:
     kind: Any = type(layer)
     names = [_full_name(base) for base in kind.__mro__]
     for base in kind.__mro__:

@@ -1,6 +1,6 @@
 """Show one member of a ConcatEnv in the spaces of the whole batch."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -8,9 +8,17 @@ from gym3lite import types_np
 from gym3lite._spaces.joining import corner
 from gym3lite._spaces.leaves import Leaf
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import (
+    Array,
+    Bools,
+    Info,
+    Observed,
+)
 from gym3lite.env import Env
 from gym3lite.types import Discrete, OpaqueType, ValType
 from gym3lite.wrapper import Wrapper
+
+_T = TypeVar("_T")
 
 
 class Padded(Wrapper):
@@ -21,11 +29,11 @@ class Padded(Wrapper):
         self._own_ob, self._ob = Tree(env.ob_space, "ob"), Tree(ob_space, "ob")
         self._own_ac, self._ac = Tree(env.ac_space, "ac"), Tree(ac_space, "ac")
 
-    def observe(self) -> tuple[Any, Any, Any]:
+    def observe(self) -> Observed:
         rew, ob, first = self.env.observe()
         return rew, self._pad(self._own_ob.observations(ob, self.num), self.num), first
 
-    def get_info(self) -> list[dict[str, Any]]:
+    def get_info(self) -> list[Info]:
         return [
             {**info, "final_ob": self._pad_one(info["final_ob"])} if "final_ob" in info else info
             for info in self.env.get_info()
@@ -36,19 +44,19 @@ class Padded(Wrapper):
         parts = [_cut(leaf, given[leaf.name]) for leaf in self._own_ac.leaves]
         self.env.act(self._own_ac.unflatten(parts))
 
-    def _pad(self, parts: list[Any], num: int) -> Any:
+    def _pad(self, parts: list[Array], num: int) -> object:
         padded = types_np.zeros(self.ob_space, (num,))
         targets = _by_name(self._ob, self._ob.flatten(padded))
         for leaf, part in zip(self._own_ob.leaves, parts, strict=True):
             targets[leaf.name][corner(part.shape)] = part
         return padded
 
-    def _pad_one(self, ob: Any) -> Any:
+    def _pad_one(self, ob: object) -> object:
         parts = self._own_ob.stack([ob])
         return self._ob.take(self._ob.flatten(self._pad(parts, 1)), 0)
 
 
-def real_entries(own_type: ValType, joined_type: ValType, num: int, *, choices: bool) -> Any:
+def real_entries(own_type: ValType, joined_type: ValType, num: int, *, choices: bool) -> object:
     """Which entries of `joined_type` a member has; with `choices`, which discrete values too."""
     own, joined = Tree(own_type, ""), Tree(joined_type, "")
     own_leaves = _by_name(own, own.leaves)
@@ -71,20 +79,21 @@ def _has_choices(leaf: Leaf) -> bool:
     return "Box" not in (leaf.type.origin or "")
 
 
-def _real_choices(leaf: Leaf, own: Leaf | None, entries: Any) -> Any:
+def _real_choices(leaf: Leaf, own: Leaf | None, entries: Bools) -> Bools:
     joined = leaf.type.eltype
     values = np.asarray(joined.low)[..., None] + np.arange(np.max(joined.n))
     low, high = np.zeros(leaf.shape, leaf.dtype), np.zeros(leaf.shape, leaf.dtype)
     if own:
         low[corner(own.shape)], high[corner(own.shape)] = own.type.eltype.low, own.type.eltype.high
-    return entries[..., None] & (low[..., None] <= values) & (values <= high[..., None])
+    in_range: Bools = (low[..., None] <= values) & (values <= high[..., None])
+    return entries[..., None] & in_range
 
 
-def _by_name(tree: Tree, parts: list[Any]) -> dict[str, Any]:
+def _by_name(tree: Tree, parts: list[_T]) -> dict[str, _T]:
     return {leaf.name: part for leaf, part in zip(tree.leaves, parts, strict=True)}
 
 
-def _cut(leaf: Leaf, actions: Any) -> Any:
+def _cut(leaf: Leaf, actions: Array) -> Array:
     actions = actions[corner((len(actions), *leaf.shape))]
     if not leaf.opaque and isinstance(leaf.type.eltype, Discrete):
         low, high = leaf.type.eltype.low, leaf.type.eltype.high

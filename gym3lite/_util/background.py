@@ -6,14 +6,18 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+_T = TypeVar("_T")
+_Task: TypeAlias = Callable[[], None]
 
 
 class Background:
     """A thread pool that, unlike the standard one, cannot hold up an exit with a hung task."""
 
     def __init__(self, num_threads: int) -> None:
-        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=_work, args=(self._tasks,), name="gym3lite", daemon=True)
             for _ in range(num_threads)
@@ -22,11 +26,11 @@ class Background:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, function: Callable[..., Any], *args: Any) -> "Future[Any]":
+    def submit(self, function: Callable[..., _T], *args: object) -> Future[_T]:
         if not self._dismiss.alive:
             raise RuntimeError("the env is closed")
-        future: Future[Any] = Future()
-        self._tasks.put((future, function, args))
+        future: Future[_T] = Future()
+        self._tasks.put(partial(_run, future, partial(function, *args)))
         return future
 
     def stop(self, patience: float) -> None:
@@ -39,16 +43,16 @@ class Background:
                 thread.join(max(0, deadline - time.monotonic()))
 
 
-def _work(tasks: "queue.SimpleQueue[Any]") -> None:
+def _work(tasks: queue.SimpleQueue[_Task | None]) -> None:
     while task := tasks.get():
-        _run(*task)
+        task()
         del task  # it may hold the pool's owner, which could then never be dropped
     tasks.put(None)  # for the next thread
 
 
-def _run(future: "Future[Any]", function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+def _run(future: Future[_T], function: Callable[[], _T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(function(*args))
+            future.set_result(function())
         except BaseException as error:
             future.set_exception(error)

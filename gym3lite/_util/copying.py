@@ -1,14 +1,20 @@
 """Copy and pickle what envs return, quickly."""
 
 import copy
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+from gym3lite._util.aliases import (
+    Array,
+)
+
+_T = TypeVar("_T")
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.float32, np.float64, np.int64})
 
 
-def reduce_array(array: Any) -> Any:
+def reduce_array(array: Array) -> str | tuple[Any, ...]:
     """For a pickler: a small array in a form that is several times quicker than numpy's own."""
     if (
         array.nbytes > 4096
@@ -20,10 +26,10 @@ def reduce_array(array: Any) -> Any:
     return np.ndarray, (array.shape, array.dtype.char, bytearray(array.tobytes()))
 
 
-def detach(value: Any) -> Any:
+def detach(value: _T) -> _T:
     """Copy the arrays and containers in `value`, which an env may reuse. Other objects are kept."""
     try:
-        return _detach(value)
+        return _detach(value)  # type: ignore[no-any-return]
     except RecursionError:
         return copy.deepcopy(value)
 

@@ -3,7 +3,8 @@
 import importlib
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from types import FrameType
 
 try:  # the same functions without their conversions to enums, which cost more than a cheap step
     _signal = importlib.import_module("_signal")
@@ -19,7 +20,7 @@ class HeldInterrupts:
     _active = False
 
     def __enter__(self) -> None:
-        self._handler: Any = None
+        self._handler: Callable[[int, FrameType | None], object] | None = None
         self._held_since: float | None = None
         if HeldInterrupts._active or threading.current_thread() is not threading.main_thread():
             return
@@ -29,10 +30,10 @@ class HeldInterrupts:
             _signal.signal(_signal.SIGINT, self._hold)
             HeldInterrupts._active = True
 
-    def _hold(self, number: int, frame: Any) -> None:
+    def _hold(self, number: int, frame: FrameType | None) -> None:
         if self._held_since is None:
             self._held_since = time.monotonic()
-        elif time.monotonic() - self._held_since > _INSIST_SECONDS:
+        elif self._handler and time.monotonic() - self._held_since > _INSIST_SECONDS:
             self._held_since = None
             self._handler(number, frame)
 

@@ -1,15 +1,19 @@
 """Reach the attributes of the env behind each row, through any wrappers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from gym3lite._build.layers import find_attribute, layers_of, owner_of
+from gym3lite._util.aliases import (
+    EnvVisitor,
+    Info,
+)
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 
 
-def apply(env: Env, function: Callable[[Any], Any], rows: Sequence[int]) -> list[Any]:
+def apply(env: Env, function: EnvVisitor, rows: Sequence[int]) -> list[Any]:
     """Run a function on the env behind each of these rows, wherever that env lives."""
     chosen = set(rows)
     results = env.call_on_envs([function if row in chosen else None for row in range(env.num)])
@@ -26,7 +30,7 @@ def get_attribute(env: Env, name: str, rows: Sequence[int]) -> list[Any]:
     return apply(env, partial(find_attribute, name=name), rows)
 
 
-def set_attribute(env: Env, name: str, values: dict[int, Any]) -> None:
+def set_attribute(env: Env, name: str, values: dict[int, object]) -> None:
     setters = {row: partial(_set, name, value) for row, value in values.items()}
     env.call_on_envs([setters.get(row) for row in range(env.num)])
 
@@ -36,7 +40,9 @@ def is_value(env: Env, name: str) -> bool:
     return all(apply(env, partial(_is_value, name), [0]))
 
 
-def call_method(env: Env, name: str, rows: Sequence[int], args: Any, kwargs: Any) -> list[Any]:
+def call_method(
+    env: Env, name: str, rows: Sequence[int], args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[Any]:
     """Call a method of these rows, all with the same arguments."""
     if list(rows) != list(range(env.num)):
         return apply(env, partial(_call, name, args, kwargs), rows)
@@ -44,7 +50,7 @@ def call_method(env: Env, name: str, rows: Sequence[int], args: Any, kwargs: Any
     return list(env.callmethod(name, *([arg] * env.num for arg in args), **spread_kwargs))
 
 
-def describe_rendering(env: Env) -> tuple[str | None, dict[str, Any]]:
+def describe_rendering(env: Env) -> tuple[str | None, Info]:
     """The render mode and the metadata for an adapter to declare."""
     ((mode, metadata),) = apply(env, _rendering, [0])
     if "rgb" in env.get_info()[0]:
@@ -59,27 +65,27 @@ def render(env: Env, mode: str | None) -> list[Any]:
     return list(env.callmethod("render")) if mode else [None] * env.num
 
 
-def is_wrapped(wrapper_class: type, env: Any) -> bool:
+def is_wrapped(wrapper_class: type, env: object) -> bool:
     return any(isinstance(layer, wrapper_class) for layer in layers_of(env))
 
 
-def _has(name: str, env: Any) -> bool:
+def _has(name: str, env: object) -> bool:
     return hasattr(owner_of(env, name), name)
 
 
-def _set(name: str, value: Any, env: Any) -> None:
+def _set(name: str, value: object, env: object) -> None:
     if isinstance(env, Env) and env.num > 1:
         raise NotSupportedError(f"{type(env).__name__} cannot set {name!r} for each of its rows")
     setattr(owner_of(env, name), name, value)
 
 
-def _is_value(name: str, env: Any) -> bool:
+def _is_value(name: str, env: object) -> bool:
     return _has(name, env) and not callable(find_attribute(env, name))
 
 
-def _call(name: str, args: Any, kwargs: Any, env: Any) -> Any:
+def _call(name: str, args: Sequence[object], kwargs: Mapping[str, object], env: object) -> object:
     return find_attribute(env, name)(*args, **kwargs)
 
 
-def _rendering(env: Any) -> tuple[str | None, dict[str, Any]]:
+def _rendering(env: object) -> tuple[str | None, Info]:
     return getattr(env, "render_mode", None), dict(getattr(env, "metadata", None) or {})

@@ -3,32 +3,35 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import (
+    Info,
+    Observed,
+)
 from gym3lite.env import Env
 from gym3lite.types import ValType
-
-Info = dict[str, Any]
 
 
 class SteppedEnv(Env):
     """Keeps its own copy of the latest step, and hands out copies of that."""
 
-    def __init__(self, source: Any, ob_space: ValType, ac_space: ValType, num: int) -> None:
+    def __init__(self, source: object, ob_space: ValType, ac_space: ValType, num: int) -> None:
         super().__init__(ob_space, ac_space, num)
         self._source = source
         self._ob, self._ac = Tree(ob_space, "ob"), Tree(ac_space, "ac")
         self._closed = False
 
-    def _step(self, ac: Any) -> None:
+    def _step(self, ac: object) -> None:
         raise NotImplementedError
 
-    def _show(self, rew: Any, ob: Any, first: Any, infos: list[Info]) -> None:
+    def _show(self, rew: ArrayLike, ob: object, first: ArrayLike, infos: list[Info]) -> None:
         self._leaves = [part.copy() for part in self._ob.observations(ob, self.num)]
         self._rew, self._first = np.array(rew, np.float32), np.array(first, bool)
         self._infos = infos
 
-    def observe(self) -> tuple[Any, Any, Any]:
+    def observe(self) -> Observed:
         self._check_open()
         return self._rew.copy(), self._ob.take(self._leaves, ...), self._first.copy()
 
@@ -49,6 +52,9 @@ class SteppedEnv(Env):
         if not self._closed:
             self._closed = True
             getattr(self._source, "close", bool)()  # most gym3 envs have none
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self._source).__name__}, num={self.num})"
 
     def _check_open(self) -> None:
         if self._closed:

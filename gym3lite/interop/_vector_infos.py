@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
-Info = dict[str, Any]
+from gym3lite._util.aliases import (
+    Array,
+    Info,
+)
 
 
 def batch_infos(infos: list[Info]) -> Info:
     if not any(infos):
         return {}
-    columns: dict[Any, dict[int, Any]] = {}
+    columns: dict[str, dict[int, Any]] = {}
     for row, info in enumerate(infos):
         if info:
             for key, value in info.items():
@@ -27,7 +30,7 @@ def batch_infos(infos: list[Info]) -> Info:
     return batched
 
 
-def _batch_column(column: dict[int, Any], num: int, as_objects: bool) -> Any:
+def _batch_column(column: dict[int, Any], num: int, *, as_objects: bool) -> Array:
     """The dtype holds every value: 0 in one row must not turn another's 0.7 into 0."""
     values = list(column.values())
     kinds = set(map(type, values))

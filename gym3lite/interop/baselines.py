@@ -2,13 +2,21 @@
 
 from collections.abc import Iterable
 from functools import cache, partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gym3lite._spaces.conversion import space_to_type, type_to_space
 from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import Info
+from gym3lite._util.aliases import (
+    Array,
+    Bools,
+    Info,
+    Mask,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.copying import detach
 from gym3lite._util.extras import require
 from gym3lite.env import Env
@@ -22,15 +30,18 @@ __all__ = ["FromBaselinesVecEnv", "ToBaselinesVecEnv"]
 Indices = int | Iterable[int] | None
 
 
-class ToBaselinesVecEnv:
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv as _VecEnv
+else:
+    _VecEnv = object
+
+
+class ToBaselinesVecEnv(_VecEnv):
     """`env` as a stable-baselines3 `VecEnv`."""
 
-    _seeds: list[int | None]
-    _options: list[Info]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> "ToBaselinesVecEnv":
+    def __new__(cls, *args: object, **kwargs: object) -> "ToBaselinesVecEnv":
         # VecEnv becomes a base only now, so that importing gym3lite does not import torch.
-        instance: ToBaselinesVecEnv = object.__new__(_with_vec_env_base(cast(Any, cls)))
+        instance: ToBaselinesVecEnv = object.__new__(_with_vec_env_base(cls))
         return instance
 
     def __init__(self, env: Env) -> None:
@@ -39,7 +50,7 @@ class ToBaselinesVecEnv:
         self._episodes = Episodes(env)
         self._render_mode, metadata = _attributes.describe_rendering(env)
         spaces = type_to_space(env.ob_space), type_to_space(env.ac_space)
-        super().__init__(env.num, *spaces)  # type: ignore[call-arg]
+        super().__init__(env.num, *spaces)
         self.metadata = metadata
 
     def reset(self) -> Any:
@@ -51,10 +62,10 @@ class ToBaselinesVecEnv:
         self.reset_infos = [episodes.reset_info(row) for row in range(num)]
         return episodes.tree.unflatten(episodes.leaves)
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: object) -> None:
         self._episodes.start_step(actions)
 
-    def step_wait(self) -> tuple[Any, Any, Any, list[Info]]:
+    def step_wait(self) -> tuple[Any, NDArray[np.float32], Bools, list[Info]]:
         episodes = self._episodes
         episodes.finish_step()
         infos = [{**info, "TimeLimit.truncated": False} for info in episodes.infos]
@@ -68,7 +79,7 @@ class ToBaselinesVecEnv:
     def close(self) -> None:
         self.env.close()
 
-    def get_images(self) -> list[Any]:
+    def get_images(self) -> list[Array | None]:
         return _attributes.render(self.env, self._render_mode)
 
     def has_attr(self, attr_name: str) -> bool:
@@ -79,12 +90,16 @@ class ToBaselinesVecEnv:
             return [self._render_mode for _ in self._rows(indices)]
         return _attributes.get_attribute(self.env, attr_name, self._rows(indices))
 
-    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
         self._episodes.freshly_reset[:] = False  # the next reset must see what this changes
         _attributes.set_attribute(self.env, attr_name, dict.fromkeys(self._rows(indices), value))
 
     def env_method(
-        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+        self,
+        method_name: str,
+        *method_args: object,
+        indices: Indices = None,
+        **method_kwargs: object,
     ) -> list[Any]:
         self._episodes.freshly_reset[:] = False
         rows = self._rows(indices)
@@ -93,6 +108,9 @@ class ToBaselinesVecEnv:
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         check = partial(_attributes.is_wrapped, wrapper_class)
         return _attributes.apply(self.env, check, self._rows(indices))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.env!r})"
 
     def _rows(self, indices: Indices) -> list[int]:
         rows = range(self.env.num)
@@ -119,7 +137,7 @@ class FromBaselinesVecEnv(SteppedEnv):
         self.bv_env, self.render_mode = bv_env, render_mode
         self.reset()
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self._check_open()
         seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
         if not any(chosen):
@@ -136,7 +154,7 @@ class FromBaselinesVecEnv(SteppedEnv):
         self._show(np.zeros(self.num), ob, np.ones(self.num), self._reset_infos())
         self._render()
 
-    def _step(self, ac: Any) -> None:
+    def _step(self, ac: object) -> None:
         ob, rew, done, infos = self.bv_env.step(ac)
         self._show(rew, ob, done, [detach(info) for info in infos])
         reset_infos = self._reset_infos() if np.any(done) else []

@@ -5,7 +5,11 @@ from typing import Any
 
 from gym3lite._spaces.conversion import gym3_to_type
 from gym3lite._util import kinds
-from gym3lite._util.aliases import EnvVisitor
+from gym3lite._util.aliases import (
+    EnvVisitor,
+    Info,
+    Observed,
+)
 from gym3lite._util.copying import detach
 from gym3lite.interop._stepped import SteppedEnv
 
@@ -23,16 +27,16 @@ class FromGym3Env(SteppedEnv):
         super().__init__(gym3_env, *spaces, gym3_env.num)
         self.gym3_env = gym3_env
 
-    def _step(self, ac: Any) -> None:
+    def _step(self, ac: object) -> None:
         self.gym3_env.act(ac)
 
-    def observe(self) -> tuple[Any, Any, Any]:
+    def observe(self) -> Observed:
         self._check_open()
         rew, ob, first = self.gym3_env.observe()
         self._show(rew, ob, first, [])
         return self._rew, self._ob.unflatten(self._leaves), self._first
 
-    def get_info(self) -> list[dict[str, Any]]:
+    def get_info(self) -> list[Info]:
         self._check_open()
         return [detach(info) for info in self.gym3_env.get_info()]
 

@@ -8,6 +8,14 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gym3lite._spaces.conversion import space_to_type
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments, kinds
+from gym3lite._util.aliases import (
+    Bools,
+    Info,
+    Mask,
+    Options,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._stepped import SteppedEnv
@@ -27,7 +35,7 @@ class FromGymVectorEnv(SteppedEnv):
     that cannot do that is refused. `seed` goes to the first reset.
     """
 
-    def __init__(self, vector_env: Any, seed: Any = None) -> None:
+    def __init__(self, vector_env: Any, seed: Seed = None) -> None:
         needed = "single_observation_space", "num_envs"
         kinds.require_attributes(vector_env, needed, type(self).__name__, "a gymnasium vector env")
         ob_space = space_to_type(vector_env.single_observation_space)
@@ -57,7 +65,7 @@ class FromGymVectorEnv(SteppedEnv):
             )
         self._show_start(self._reset_all(seed, None))
 
-    def _reset_all(self, seed: Any, options: Any) -> tuple[Any, Any]:
+    def _reset_all(self, seed: Seed, options: Options) -> tuple[object, Info]:
         if seed is not None and self._is_envpool:
             raise NotSupportedError("envpool takes its seed only in envpool.make()")
         if arguments.is_list(seed) and self._is_ale:
@@ -66,7 +74,7 @@ class FromGymVectorEnv(SteppedEnv):
             seed = seed[0]
         return self.vector_env.reset(seed=seed, options=options)  # type: ignore[no-any-return]
 
-    def _show_start(self, result: tuple[Any, Any]) -> None:
+    def _show_start(self, result: tuple[object, Info]) -> None:
         ob, info = result
         self._show(np.zeros(self.num), ob, np.ones(self.num), split_infos(detach(info), self.num))
 
@@ -91,7 +99,7 @@ class FromGymVectorEnv(SteppedEnv):
             return False
         return options.mask_was_read
 
-    def _step(self, ac: Any) -> None:
+    def _step(self, ac: object) -> None:
         ob, rew, terminated, truncated, batched = self.vector_env.step(ac)
         batched = detach(dict(batched))
         finals = batched.pop("final_obs", None)
@@ -116,7 +124,7 @@ class FromGymVectorEnv(SteppedEnv):
             for row, info in zip(rows, self._reset_rows(ended, None, None), strict=True):
                 self._infos[row]["reset_info"] = info
 
-    def _reset_rows(self, mask: Any, seed: Any, options: Any) -> list[dict[str, Any]]:
+    def _reset_rows(self, mask: Bools, seed: Seed, options: Options) -> list[Info]:
         """Reset these rows alone, show their observations, and return their infos."""
         env, rows = self.vector_env, np.flatnonzero(mask)
         if self._is_cartpole:  # it has no masked reset, so we do what its next step would do
@@ -139,7 +147,7 @@ class FromGymVectorEnv(SteppedEnv):
         write_rows(self._leaves, rows, [part[order] for part in parts])
         return [infos[index] for index in order]
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self._check_open()
         seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
         if any(one is not row_options[0] for one in row_options):
@@ -156,7 +164,7 @@ class FromGymVectorEnv(SteppedEnv):
                 self._rew[row], self._first[row], self._infos[row] = 0, True, info
 
 
-class _WatchedOptions(dict[str, Any]):
+class _WatchedOptions(dict[str, object]):
     """Options that notice when a reset looks at its mask."""
 
     mask_was_read = False
@@ -164,7 +172,7 @@ class _WatchedOptions(dict[str, Any]):
     def _read(self, key: str) -> None:
         self.mask_was_read |= key == "reset_mask"
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> object:
         self._read(key)
         return super().__getitem__(key)
 

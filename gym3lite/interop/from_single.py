@@ -26,6 +26,10 @@ class _FromBuiltEnv(LockstepEnv):
             )
         )
         self.render_mode = render_mode
+        self._source = env
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._source})"
 
 
 class FromGymEnv(_FromBuiltEnv):

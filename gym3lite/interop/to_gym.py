@@ -46,7 +46,7 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         self._over = False
         return self._sample_form(self._shown()), detach(self._episodes.reset_info(0))
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+    def step(self, action: object) -> tuple[Any, float, bool, bool, Info]:
         episodes = self._episodes
         if self._over:
             raise gymnasium.error.ResetNeeded("the episode is over: call reset() before step()")
@@ -67,6 +67,9 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.env.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.env!r})"
 
     def _shown(self) -> object:
         return self._episodes.tree.take(self._episodes.leaves, 0)

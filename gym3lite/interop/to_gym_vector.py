@@ -11,7 +11,12 @@ from numpy.typing import NDArray
 from gym3lite._spaces.conversion import type_to_space
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import Bools, Info
+from gym3lite._util.aliases import (
+    Array,
+    Bools,
+    Info,
+    Seed,
+)
 from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
@@ -22,7 +27,7 @@ from gym3lite.interop._vector_infos import batch_infos
 __all__ = ["ToGymVectorEnv"]
 
 
-class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
+class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
     """`env` as a `gymnasium.vector.VectorEnv`. Use only the adapter afterwards, not `env`.
 
     Every Env supports SAME_STEP. The other modes need envs that gym3lite resets itself, as those
@@ -31,7 +36,9 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
 
     _has_warned = False
 
-    def __init__(self, env: Env, autoreset_mode: Any = AutoresetMode.NEXT_STEP) -> None:
+    def __init__(
+        self, env: Env, autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP
+    ) -> None:
         kinds.require_instance(env, Env, type(self).__name__)
         self.env, self.num_envs = env, env.num
         self.autoreset_mode = AutoresetMode(autoreset_mode)
@@ -50,7 +57,9 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
         self._episodes = Episodes(env)
         self._ended = np.zeros(env.num, bool)  # rows that wait for their reset
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+    def reset(
+        self, *, seed: Seed = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, Info]:
         options = None if options is None else dict(options)
         given_mask = options.pop("reset_mask", None) if options else None
         mask = np.array(arguments.row_mask(given_mask, self.num_envs))
@@ -60,7 +69,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
         infos = [episodes.reset_info(row) if mask[row] else {} for row in range(self.num_envs)]
         return self._observations(), batch_infos(infos)
 
-    def step(self, actions: Any) -> tuple[Any, NDArray[np.float64], Bools, Bools, Info]:
+    def step(self, actions: object) -> tuple[Any, NDArray[np.float64], Bools, Bools, Info]:
         mode, episodes = self.autoreset_mode, self._episodes
         if mode is AutoresetMode.DISABLED and self._ended.any():
             rows = np.flatnonzero(self._ended).tolist()
@@ -102,14 +111,14 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
             write_rows(episodes.leaves, row, episodes.tree.flatten(episodes.final_ob(row)))
         return rows + unannounced
 
-    def _observations(self) -> Any:
+    def _observations(self) -> object:
         tree, leaves = self._episodes.tree, self._episodes.leaves
         return tree.unflatten([tuple(one) if one.dtype == object else one for one in leaves])
 
     def render(self) -> tuple[Any, ...]:
         return tuple(_attributes.render(self.env, self.render_mode))
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of every env with the same arguments, or read an attribute."""
         rows = range(self.num_envs)
         if _attributes.is_value(self.env, name):
@@ -120,7 +129,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """Set an attribute of every env. A list or a tuple holds one value per env."""
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
@@ -136,5 +145,8 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Any]):
     def np_random_seed(self) -> Any:
         return self.get_attr("np_random_seed")
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         self.env.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.env!r}, autoreset_mode={self.autoreset_mode})"

@@ -6,13 +6,18 @@ from typing import Any
 import numpy as np
 
 from gym3lite._util import arguments
+from gym3lite._util.aliases import (
+    Array,
+)
 from gym3lite.env import Env
 
 
 class FrameSource:
     """One row's picture or, with `env_index=None`, a grid of all rows', as RGB bytes."""
 
-    def __init__(self, env: Env, env_index: int | None, ob_key: Any, info_key: Any) -> None:
+    def __init__(
+        self, env: Env, env_index: int | None, ob_key: str | None, info_key: str | None
+    ) -> None:
         if ob_key is not None and info_key is not None:
             raise ValueError("pass ob_key or info_key, not both")
         self._env, self._ob_key, self._info_key = env, ob_key, info_key
@@ -21,19 +26,22 @@ class FrameSource:
             self.rows = [
                 self.rows[arguments.whole_number(env_index, "env_index", -env.num, env.num - 1)]
             ]
-        self.frame(optional=True)  # so that a wrong choice fails now
+        self.frame_if_any()  # so that a wrong choice fails now
 
-    def frame(self, optional: bool = False) -> Any:
-        """With `optional`, None if an info lacks its picture, as many envs' first info does."""
+    def frame_if_any(self) -> Array | None:
+        """None if an info lacks its picture, as many envs' first info does."""
         pictures = self._pictures()
-        if not any(picture is None for picture in pictures):
-            return _tile([_as_rgb(picture) for picture in pictures])
-        if optional:
+        if any(picture is None for picture in pictures):
             return None
+        return _tile([_as_rgb(picture) for picture in pictures])
+
+    def frame(self) -> Array:
+        if (frame := self.frame_if_any()) is not None:
+            return frame
         hint = ": build the env with render_mode='rgb_array'" if self._info_key == "rgb" else ""
         raise ValueError(f"the info has no picture under {self._info_key!r}{hint}")
 
-    def _pictures(self) -> list[Any]:
+    def _pictures(self) -> list[object]:
         if self._info_key is None:
             batch = self._pick(self._env.observe()[1])
             return [batch[row] for row in self.rows]
@@ -41,7 +49,7 @@ class FrameSource:
         shown = [{**infos[row], **infos[row].get("reset_info", {})} for row in self.rows]
         return [info.get(key) for info in shown]
 
-    def _pick(self, ob: Any) -> Any:
+    def _pick(self, ob: object) -> Any:
         if isinstance(ob, dict) and self._ob_key in ob:
             return ob[self._ob_key]
         if isinstance(ob, dict | tuple) or self._ob_key is not None:
@@ -49,7 +57,7 @@ class FrameSource:
         return ob
 
 
-def _as_rgb(picture: Any) -> Any:
+def _as_rgb(picture: object) -> Array:
     array = np.asarray(picture)
     if array.ndim == 2:
         array = array[..., None]
@@ -64,7 +72,7 @@ def _as_rgb(picture: Any) -> Any:
     return np.repeat(array, 3, axis=2) if array.shape[2] == 1 else array[..., :3]
 
 
-def _tile(pictures: list[Any]) -> Any:
+def _tile(pictures: list[Array]) -> Array:
     columns = math.ceil(math.sqrt(len(pictures)))
     height, width = (max(picture.shape[axis] for picture in pictures) for axis in (0, 1))
     grid = np.zeros((math.ceil(len(pictures) / columns) * height, columns * width, 3), np.uint8)

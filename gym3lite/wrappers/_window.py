@@ -1,12 +1,16 @@
 """A desktop window that shows pictures and reports keys."""
 
 import os
-from typing import Any
 
+from gym3lite._util.aliases import (
+    Array,
+)
 from gym3lite._util.extras import require
 
 
 class Window:
+    """The one window of this process, drawn by pygame."""
+
     def __init__(self, width: int, height: int) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # else SIGTERM only closes the window
@@ -37,7 +41,7 @@ class Window:
             self.close()
         return pressed
 
-    def draw(self, frame: Any, lines: list[str]) -> None:
+    def draw(self, frame: Array, lines: list[str]) -> None:
         if not self.is_open:
             return
         pygame, screen = self._pygame, self._screen
@@ -46,7 +50,8 @@ class Window:
         screen.fill("black")
         screen.blit(pygame.transform.scale(picture, place.size), place)
         for index, line in enumerate(lines):
-            screen.blit(self._font.render(f" {line} ", True, "white", "black"), (8, 8 + 20 * index))
+            text = self._font.render(f" {line} ", True, "white", "black")  # noqa: FBT003
+            screen.blit(text, (8, 8 + 20 * index))
         pygame.display.flip()
 
     def close(self) -> None:

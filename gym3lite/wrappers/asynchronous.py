@@ -5,7 +5,14 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import EnvVisitor
+from gym3lite._util.aliases import (
+    EnvVisitor,
+    Info,
+    Mask,
+    Observed,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.background import Background
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
@@ -38,11 +45,11 @@ class AsynchronousWrapper(Wrapper):
             self._last = None
             last.result()
 
-    def observe(self) -> tuple[Any, Any, Any]:
+    def observe(self) -> Observed:
         self._finish()
         return super().observe()
 
-    def get_info(self) -> list[dict[str, Any]]:
+    def get_info(self) -> list[Info]:
         self._finish()
         return super().get_info()
 
@@ -50,7 +57,7 @@ class AsynchronousWrapper(Wrapper):
         self._finish()
         return super().callmethod(method, *args, **kwargs)
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> None:
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self._finish()
         super().reset(seed, options, mask)
 
@@ -76,7 +83,7 @@ class AsynchronousWrapper(Wrapper):
         super().close()
 
 
-def _act_after(previous: "Future[None] | None", env: Env, ac: Any) -> None:
+def _act_after(previous: Future[None] | None, env: Env, ac: object) -> None:
     if previous:
         previous.result()
     env.act(ac)

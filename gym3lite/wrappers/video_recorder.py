@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gym3lite._util import arguments
-from gym3lite._util.aliases import Bools
+from gym3lite._util.aliases import (
+    Array,
+    Bools,
+)
 from gym3lite.env import Env
 from gym3lite.wrappers._files import NumberedFiles
 from gym3lite.wrappers._frames import FrameSource
@@ -36,7 +39,7 @@ class VideoRecorderWrapper(Recorder):
         info_key: str | None = None,
         prefix: str = "",
         fps: float = 15,
-        writer_kwargs: Mapping[str, Any] | None = None,
+        writer_kwargs: Mapping[str, object] | None = None,
         render: bool = False,
     ) -> None:
         super().__init__(env)
@@ -48,13 +51,13 @@ class VideoRecorderWrapper(Recorder):
         self._video: VideoFile | None = None
         self.videopath: str | None = None
 
-    def _process_frame(self, frame: Any) -> Any:
+    def _process_frame(self, frame: Array) -> Array:
         """Subclasses may change each frame here."""
         return frame
 
     def act(self, ac: Any) -> None:
         opening = self._video is None and not self._waiting[self._source.rows[0]]
-        self._opening_frame = self._source.frame(optional=True) if opening else None
+        self._opening_frame = self._source.frame_if_any() if opening else None
         super().act(ac)
 
     def on_step(self, step: Step) -> None:
@@ -70,7 +73,7 @@ class VideoRecorderWrapper(Recorder):
         if rows[self._source.rows[0]]:
             self._end_video()
 
-    def _append(self, frame: Any) -> None:
+    def _append(self, frame: Array) -> None:
         if self._video is None:
             self.videopath = str(self._files.claim())
             self._video = VideoFile(self.videopath, self._fps, self._writer_kwargs)

@@ -47,3 +47,13 @@ def test_front_ends_enter_the_engine_only_through_a_batch():
     for name, tree in MODULES.items():
         if not name.startswith(("_engine/", "_build/launch", "_build/options", "_cli/bench")):
             assert {one for one in imported_modules(tree) if "._engine" in one} <= doors, name
+
+
+def test_every_class_says_its_job():
+    classes = [
+        node
+        for tree in MODULES.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ClassDef)
+    ]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []

@@ -30,7 +30,7 @@ class ProcessLink(Link):
         self, memory: mmap.mmap, shared_files: list[io.FileIO], settings: startup.WorkerSettings
     ) -> None:
         super().__init__()
-        self._descendants: list[Process] = []
+        self.started: list[Process] = []  # its descendants, as of the last search
         self.terminated = self._released = False
         with contextlib.ExitStack() as on_error:
             keep = on_error.enter_context
@@ -101,7 +101,7 @@ class ProcessLink(Link):
         """Call before these workers end: afterwards, nothing ties their descendants to them."""
         running = {link.process.pid: link for link in links if link.is_running()}
         for pid, found in descendants.find(running).items():
-            running[pid]._descendants += found
+            running[pid].started += found
 
     def ask_to_close(self) -> None:
         if not self._released:
@@ -126,7 +126,7 @@ class ProcessLink(Link):
         """End the worker and all that it started, and free what it held."""
         if not self._released:
             self.process.kill_group()
-            descendants.kill(self._descendants)
+            descendants.kill(self.started)
             self.process.wait(1.0)
             self.release()
 

@@ -208,16 +208,16 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 if hurry:
                     self._asked_to_close_at = monotonic() - protocol.TERMINATE_AFTER + EXIT_SECONDS
                 try:
-                    while self._terminate_if_due():
+                    while self.terminate_if_due():
                         for other in list(_live):  # those closing with us share the time limit
-                            other._terminate_if_due()
+                            other.terminate_if_due()
                         time.sleep(0.002)
                 finally:
                     for link in self.links:
                         link.kill()
                     self._release()
 
-    def _terminate_if_due(self) -> bool:
+    def terminate_if_due(self) -> bool:
         """Return whether some worker is still closing, and has time left."""
         if self._asked_to_close_at is None:
             return False
@@ -238,18 +238,21 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         with contextlib.suppress(BufferError):  # a traceback still holds a view
             self._control.close()
 
-    @staticmethod
-    def disown_all() -> None:
+    def disown(self) -> None:
         """In a fork of the caller: neither keep the workers alive nor end them."""
-        for transport in list(_live):
-            transport.lock = threading.RLock()
-            transport.failure = RuntimeError(
-                "this env belongs to the process that made it, and cannot be used from a fork"
-            )
-            for link in transport.links:
-                link.process.disown()
-                link.release()
-            transport._release()
+        self.lock = threading.RLock()
+        self.failure = RuntimeError(
+            "this env belongs to the process that made it, and cannot be used from a fork"
+        )
+        for link in self.links:
+            link.process.disown()
+            link.release()
+        self._release()
 
 
-posix.after_fork(ProcessTransport.disown_all)
+def _disown_all() -> None:
+    for transport in list(_live):
+        transport.disown()
+
+
+posix.after_fork(_disown_all)

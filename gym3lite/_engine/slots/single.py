@@ -1,7 +1,7 @@
 """The slot of a single env, which has one row and does not reset itself."""
 
 from collections.abc import Callable, Iterable, MutableSequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 from numpy import ndarray
@@ -9,13 +9,10 @@ from numpy import ndarray
 from gym3lite._engine.buffers import Buffers
 from gym3lite._engine.slots.base import BadResultError, Slot
 from gym3lite._spaces.values import write_rows
-from gym3lite._util.aliases import EnvVisitor, Info, Options
+from gym3lite._util.aliases import EnvVisitor, Info, Options, StepResult
 from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
 from gym3lite._util.copying import detach
 from gym3lite.types import ValType
-
-# `(ob, rew, terminated, truncated, info)` as an env returned them, not checked yet.
-StepResult: TypeAlias = tuple[Any, Any, Any, Any, Info | None]
 
 _NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
 

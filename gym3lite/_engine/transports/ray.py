@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from types import ModuleType
 from typing import Any
 
 from gym3lite._engine import protocol, serving
@@ -48,18 +49,18 @@ class ShardActor:
 class RayLink(Link):
     """Places one actor, and keeps the reference to each of its open calls."""
 
-    def __init__(self, ray: Any, options: dict[str, Any], size: int) -> None:
+    def __init__(self, ray: ModuleType, options: dict[str, Any], size: int) -> None:
         super().__init__()
         self._ray, self._options, self._size = ray, options, size
         self._death: Death | None = None
         self._placements_left = 3
-        self.ready: set[Any] = set()
-        self.closing: Any = None
+        self.ready: set[object] = set()
+        self.closing: object = None
         self._place()
 
     def _place(self) -> None:
         self._placements_left -= 1
-        self._references: dict[int, Any] = {}
+        self._references: dict[int, object] = {}
         self._actor = self._ray.remote(ShardActor).options(**self._options).remote()
         self._ping = self._actor.ping.remote()
         self._placement_deadline = time.monotonic() + _PLACEMENT_SECONDS
@@ -80,7 +81,7 @@ class RayLink(Link):
                     )
                     self._references[request.number] = reference
 
-    def awaited(self) -> Any:
+    def awaited(self) -> object:
         self.flush()
         return self._references[self.open[0].number]
 
@@ -197,7 +198,7 @@ class RayTransport(RemoteTransport[RayLink]):
                     link.destroy()
 
 
-def _connected_ray() -> Any:
+def _connected_ray() -> ModuleType:
     ray = require("ray", extra="ray")
     if not ray.is_initialized():
         raise RuntimeError(
