@@ -3,6 +3,7 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 import ray
 from contract.test_conformance import check_complete_contract, local_batch
@@ -105,21 +106,27 @@ def test_retro_gets_an_actor_per_env():
     assert (ob == ob[0]).all()
 
 
-@pytest.mark.parametrize("max_restarts", [0, 1])
+@pytest.mark.parametrize("max_restarts", [0, 2])
 def test_a_node_is_removed(cluster, max_restarts):
     options = {"ray_options": {"num_cpus": 0.5}, "num_workers": 2, "max_restarts": max_restarts}
+    assert eventually(lambda: ray.available_resources().get("CPU") == 2, 30)
     with vectorize_gym(2, Scripted, backend="ray", **options) as env:
         (node,) = cluster.worker_nodes
-        lost = env.callmethod("run", [node_id] * 2).index(node.node_id)
+        places = env.callmethod("run", [node_id] * 2)
+        lost = {row for row, place in enumerate(places) if place == node.node_id}  # one or both
+        assert lost
         cluster.remove_node(node, allow_graceful=False)
         with within(40):
             if max_restarts:
-                while not (shown := play(env, [[0, 0]])[-1])[2].any():
-                    pass
-                assert shown[2].tolist() == [index == lost for index in (0, 1)]
-                assert "actor was lost" in shown[3][lost]["restarted"]
+                causes = {}
+                while len(causes) < len(lost):
+                    _, _, first, infos = play(env, [[0, 0]])[-1]
+                    causes |= {row: infos[row]["restarted"] for row in np.flatnonzero(first)}
+                assert causes.keys() == lost
+                assert all("actor was lost" in cause for cause in causes.values())
             else:
-                with pytest.raises(SubprocError, match=f"^env {lost} died"):
+                with pytest.raises(SubprocError, match=r"^env . died") as caught:
                     while True:
                         play(env, [[0, 0]])
+                assert lost.issuperset(caught.value.env_indices)
     add_node(cluster)
