@@ -53,9 +53,8 @@ class Physics:
             self._unpack_model(saved["model"])
         self._mujoco.mj_setState(self.model, self._data, state, self._what)
         self._mujoco.mj_forward(self.model, self._data)
-        self._mujoco.mj_setState(
-            self.model, self._data, state, self._what
-        )  # the solver's warm start
+        # Again, because that changed the solver's warm start.
+        self._mujoco.mj_setState(self.model, self._data, state, self._what)
 
     def _model_now(self) -> tuple[bytes, list[float]]:
         options = self.model.opt

@@ -74,10 +74,8 @@ class Worker:
             self._move_to_core()
             answered += 1
             code, slot, payload, consumed = requests.get(answered)
-            if (
-                slot != WHOLE_SHARD and block.cells[control.CLOSING]
-            ):  # nobody will read a pool's steps
-                return
+            if slot != WHOLE_SHARD and block.cells[control.CLOSING]:
+                return  # nobody will read a pool's queued steps
             code, payload = (
                 recall_reply if code == RECALL else serving.serve(shard, code, slot, payload)
             )
