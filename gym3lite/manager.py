@@ -11,12 +11,7 @@ from gym3lite._build.options import Placement, WorkerOptions, takes_worker_optio
 from gym3lite._engine.batch import PoolBatch
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
-from gym3lite._util.aliases import (
-    EnvFns,
-    EnvKwargs,
-    Info,
-    Seed,
-)
+from gym3lite._util.aliases import EnvFns, EnvKwargs, Info, Seed
 from gym3lite._util.closing import Closing
 from gym3lite._util.interrupts import HeldInterrupts
 

@@ -11,16 +11,7 @@ from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import PoolBatch
 from gym3lite._util import arguments
-from gym3lite._util.aliases import (
-    Array,
-    Bools,
-    EnvFns,
-    EnvKwargs,
-    Info,
-    Mask,
-    RowOptions,
-    Seed,
-)
+from gym3lite._util.aliases import Array, Bools, EnvFns, EnvKwargs, Info, Mask, RowOptions, Seed
 from gym3lite._util.closing import Closing
 
 __all__ = ["EnvPool"]

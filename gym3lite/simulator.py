@@ -16,13 +16,7 @@ from gym3lite._build.options import Placement, WorkerOptions, takes_worker_optio
 from gym3lite._engine.batch import Job, Outcome, SimulatorBatch
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments
-from gym3lite._util.aliases import (
-    Array,
-    Bools,
-    EnvFn,
-    Info,
-    Options,
-)
+from gym3lite._util.aliases import Array, Bools, EnvFn, Info, Options
 from gym3lite._util.background import Background
 from gym3lite._util.closing import Closing
 

@@ -5,23 +5,17 @@ import logging
 import os
 import weakref
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from gym3lite._util import arguments
-from gym3lite._engine import limits
-from gym3lite._engine.row_map import RowMap
-from gym3lite._engine.setup import Blueprint
-from gym3lite._engine.batch import Batch
-from gym3lite._engine.transports.ray import RayTransport
-from gym3lite._engine.process.transport import ProcessTransport
-from gym3lite._engine.transports.base import Transport
-from gym3lite._engine.transports.inline import InlineTransport
 from gym3lite._build.options import Placement
-from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
 from gym3lite._build.recipes import Factory, make_recipes
-from gym3lite.errors import SubprocError, SubprocTimeoutError
+from gym3lite._engine import limits
+from gym3lite._engine.batch import Batch
+from gym3lite._engine.setup import Blueprint
+from gym3lite._engine.transports.base import Transport
+from gym3lite._util import arguments
+from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
+from gym3lite.errors import SubprocError
 
 _BatchT = TypeVar("_BatchT", bound=Batch)
 
@@ -52,7 +46,9 @@ def launch(
     factory = Factory(render_mode, max_rows, remote=placement.use_subproc)
 
     def start(transport: Transport, envs: slice = slice(None)) -> _BatchT:
-        return kind(transport, Blueprint(factory, recipes[envs], seeds[envs], placement.max_restarts))
+        return kind(
+            transport, Blueprint(factory, recipes[envs], seeds[envs], placement.max_restarts)
+        )
 
     transport = placement.transport(num, workers)
     try:
@@ -87,5 +83,3 @@ def _close_all() -> None:
         for batch in ours:
             batch.begin_close()  # all are asked before any is waited for
             closing.callback(batch.close)
-
-

@@ -20,5 +20,3 @@ def owner_of(env: object, name: str) -> object:
     """The outermost layer that has the attribute, or else the innermost."""
     layers = layers_of(env)
     return next((layer for layer in layers if hasattr(layer, name)), layers[-1])
-
-

@@ -44,7 +44,12 @@ def takes_worker_options(function: _FunctionT) -> _FunctionT:
     signature = inspect.signature(function)
     *own, _ = signature.parameters.values()
     options = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=WorkerOptions.__annotations__[name])
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=default,
+            annotation=WorkerOptions.__annotations__[name],
+        )
         for name, default in _DEFAULTS.items()
     ]
     vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])

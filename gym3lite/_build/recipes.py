@@ -6,17 +6,20 @@ import inspect
 import pickle
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import cloudpickle
 import gymnasium
 from gymnasium.envs import registration
 
-from gym3lite._util.aliases import Array, Bools, EnvFn, EnvVisitor, Info, Mask, Observed, Options, RowOptions, Seed
-from gym3lite._util import arguments
-from gym3lite._build import single_envs
 from gym3lite import _snapshots
-from gym3lite._util.aliases import EnvFn, EnvFns, EnvKwargs
+from gym3lite._build import single_envs
+from gym3lite._util import arguments
+from gym3lite._util.aliases import (
+    EnvFn,
+    EnvFns,
+    EnvKwargs,
+)
 from gym3lite.env import Env
 from gym3lite.wrappers._guard import guarded
 

@@ -2,24 +2,25 @@
 
 import contextlib
 import inspect
-from pathlib import Path
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from gym3lite._util.aliases import Array, Bools, EnvFn, EnvVisitor, Info, Mask, Observed, Options, RowOptions, Seed
-from gym3lite._util.aliases import StepResult
-from gym3lite._util import kinds
 from gym3lite import _snapshots
-from gym3lite._util.aliases import Info
-from gym3lite._util.copying import detach
-from gym3lite.errors import NotSupportedError
 from gym3lite._build.layers import find_attribute, layers_of
 from gym3lite._spaces.conversion import space_to_type, spec_to_type
+from gym3lite._util import kinds
+from gym3lite._util.aliases import (
+    Info,
+    Options,
+    StepResult,
+)
+from gym3lite._util.copying import detach
+from gym3lite.errors import NotSupportedError
 from gym3lite.types import DictType, TupleType, ValType
-
 
 
 class SingleEnvAdapter:

@@ -10,10 +10,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gym3lite._cli.measure import sample_actions
 from gym3lite._cli.targets import Target
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import (
-    Array,
-    Bools,
-)
+from gym3lite._util.aliases import Array, Bools
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.types import OpaqueType, ValType

@@ -11,9 +11,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from gym3lite._build.recipes import find_spec
-from gym3lite._util.aliases import (
-    EnvFn,
-)
+from gym3lite._util.aliases import EnvFn
 from gym3lite._util.extras import require
 
 # A hint in an id: the module that registers such ids, and the extra that installs it.

@@ -12,9 +12,7 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from gym3lite._util.aliases import (
-    Array,
-)
+from gym3lite._util.aliases import Array
 from gym3lite._util.copying import reduce_array
 
 _HEAP_TYPE = 1 << 9

@@ -9,9 +9,7 @@ import gymnasium
 from gymnasium import spaces
 
 from gym3lite._snapshots import envelope
-from gym3lite._util.aliases import (
-    EnvVisitor,
-)
+from gym3lite._util.aliases import EnvVisitor
 from gym3lite.errors import NotSupportedError
 
 # Descriptions. No step depends on them, and they belong to the env being restored.

@@ -13,10 +13,7 @@ from gym3lite._snapshots.pickling import Pickler, Unpickler, rebuilds_itself
 from gym3lite._snapshots.plain import HookSaver, Saved, Saver, unsupported
 from gym3lite._snapshots.retro import RetroSaver
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import (
-    EnvVisitor,
-    Info,
-)
+from gym3lite._util.aliases import EnvVisitor, Info
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType

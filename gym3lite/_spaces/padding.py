@@ -8,12 +8,7 @@ from gym3lite import types_np
 from gym3lite._spaces.joining import corner
 from gym3lite._spaces.leaves import Leaf
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import (
-    Array,
-    Bools,
-    Info,
-    Observed,
-)
+from gym3lite._util.aliases import Array, Bools, Info, Observed
 from gym3lite.env import Env
 from gym3lite.types import Discrete, OpaqueType, ValType
 from gym3lite.wrapper import Wrapper

@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of envs."""
+"""Small helpers that every layer may use."""

@@ -5,9 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gym3lite._util.aliases import (
-    Array,
-)
+from gym3lite._util.aliases import Array
 
 _T = TypeVar("_T")
 

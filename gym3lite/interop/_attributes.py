@@ -5,10 +5,7 @@ from functools import partial
 from typing import Any
 
 from gym3lite._build.layers import find_attribute, layers_of, owner_of
-from gym3lite._util.aliases import (
-    EnvVisitor,
-    Info,
-)
+from gym3lite._util.aliases import EnvVisitor, Info
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 

@@ -6,10 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import (
-    Info,
-    Observed,
-)
+from gym3lite._util.aliases import Info, Observed
 from gym3lite.env import Env
 from gym3lite.types import ValType
 
@@ -26,7 +23,7 @@ class SteppedEnv(Env):
     def _step(self, ac: object) -> None:
         raise NotImplementedError
 
-    def _show(self, rew: ArrayLike, ob: object, first: ArrayLike, infos: list[Info]) -> None:
+    def _publish(self, rew: ArrayLike, ob: object, first: ArrayLike, infos: list[Info]) -> None:
         self._leaves = [part.copy() for part in self._ob.observations(ob, self.num)]
         self._rew, self._first = np.array(rew, np.float32), np.array(first, bool)
         self._infos = infos

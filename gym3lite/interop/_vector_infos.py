@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._util.aliases import (
-    Array,
-    Info,
-)
+from gym3lite._util.aliases import Array, Info
 
 
 def batch_infos(infos: list[Info]) -> Info:

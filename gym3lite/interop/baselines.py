@@ -9,14 +9,7 @@ from numpy.typing import NDArray
 
 from gym3lite._spaces.conversion import space_to_type, type_to_space
 from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import (
-    Array,
-    Bools,
-    Info,
-    Mask,
-    RowOptions,
-    Seed,
-)
+from gym3lite._util.aliases import Array, Bools, Info, Mask, RowOptions, Seed
 from gym3lite._util.copying import detach
 from gym3lite._util.extras import require
 from gym3lite.env import Env
@@ -151,12 +144,12 @@ class FromBaselinesVecEnv(SteppedEnv):
                 [one or {} for one in row_options]
             )
         ob = self.bv_env.reset()
-        self._show(np.zeros(self.num), ob, np.ones(self.num), self._reset_infos())
+        self._publish(np.zeros(self.num), ob, np.ones(self.num), self._reset_infos())
         self._render()
 
     def _step(self, ac: object) -> None:
         ob, rew, done, infos = self.bv_env.step(ac)
-        self._show(rew, ob, done, [detach(info) for info in infos])
+        self._publish(rew, ob, done, [detach(info) for info in infos])
         reset_infos = self._reset_infos() if np.any(done) else []
         for row in np.flatnonzero(done):
             info = self._infos[row]

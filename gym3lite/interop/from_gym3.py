@@ -5,11 +5,7 @@ from typing import Any
 
 from gym3lite._spaces.conversion import gym3_to_type
 from gym3lite._util import kinds
-from gym3lite._util.aliases import (
-    EnvVisitor,
-    Info,
-    Observed,
-)
+from gym3lite._util.aliases import EnvVisitor, Info, Observed
 from gym3lite._util.copying import detach
 from gym3lite.interop._stepped import SteppedEnv
 
@@ -33,7 +29,7 @@ class FromGym3Env(SteppedEnv):
     def observe(self) -> Observed:
         self._check_open()
         rew, ob, first = self.gym3_env.observe()
-        self._show(rew, ob, first, [])
+        self._publish(rew, ob, first, [])
         return self._rew, self._ob.unflatten(self._leaves), self._first
 
     def get_info(self) -> list[Info]:

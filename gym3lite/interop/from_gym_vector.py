@@ -8,14 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gym3lite._spaces.conversion import space_to_type
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import (
-    Bools,
-    Info,
-    Mask,
-    Options,
-    RowOptions,
-    Seed,
-)
+from gym3lite._util.aliases import Bools, Info, Mask, Options, RowOptions, Seed
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._stepped import SteppedEnv
@@ -63,7 +56,7 @@ class FromGymVectorEnv(SteppedEnv):
                 "build it with autoreset_mode=AutoresetMode.SAME_STEP, or make its reset() honour "
                 "options['reset_mask'], or run the single env with vectorize_gym"
             )
-        self._show_start(self._reset_all(seed, None))
+        self._publish_start(self._reset_all(seed, None))
 
     def _reset_all(self, seed: Seed, options: Options) -> tuple[object, Info]:
         if seed is not None and self._is_envpool:
@@ -74,9 +67,11 @@ class FromGymVectorEnv(SteppedEnv):
             seed = seed[0]
         return self.vector_env.reset(seed=seed, options=options)  # type: ignore[no-any-return]
 
-    def _show_start(self, result: tuple[object, Info]) -> None:
+    def _publish_start(self, result: tuple[object, Info]) -> None:
         ob, info = result
-        self._show(np.zeros(self.num), ob, np.ones(self.num), split_infos(detach(info), self.num))
+        self._publish(
+            np.zeros(self.num), ob, np.ones(self.num), split_infos(detach(info), self.num)
+        )
 
     def _can_reset_rows(self) -> bool:
         layer = self.vector_env
@@ -105,7 +100,7 @@ class FromGymVectorEnv(SteppedEnv):
         finals = batched.pop("final_obs", None)
         batched.pop("_final_obs", None)
         ended = np.logical_or(terminated, truncated)
-        self._show(rew, ob, ended, split_infos(batched, self.num))
+        self._publish(rew, ob, ended, split_infos(batched, self.num))
         rows = np.flatnonzero(ended).tolist()
         for row in rows:
             info = self._infos[row]
@@ -154,7 +149,7 @@ class FromGymVectorEnv(SteppedEnv):
             raise NotSupportedError("a vector env takes the same options for all rows")
         seed, options = seeds if seeds != [None] * self.num else None, row_options[0]
         if all(chosen):
-            self._show_start(self._reset_all(seed, options))
+            self._publish_start(self._reset_all(seed, options))
         elif any(chosen):
             native = self._is_envpool or self._is_cartpole
             if not self._resets_rows or (native and (seed or options)):

@@ -11,12 +11,7 @@ from numpy.typing import NDArray
 from gym3lite._spaces.conversion import type_to_space
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import (
-    Array,
-    Bools,
-    Info,
-    Seed,
-)
+from gym3lite._util.aliases import Array, Bools, Info, Seed
 from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
@@ -30,8 +25,8 @@ __all__ = ["ToGymVectorEnv"]
 class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
     """`env` as a `gymnasium.vector.VectorEnv`. Use only the adapter afterwards, not `env`.
 
-    Every Env supports SAME_STEP. The other modes need envs that gym3lite resets itself, as those
-    of `vectorize_gym` are.
+    Every Env supports SAME_STEP. The other modes need one that can defer its resets, as those
+    of `vectorize_gym` can.
     """
 
     _has_warned = False

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite._util import arguments
-from gym3lite._util.aliases import (
-    Array,
-)
+from gym3lite._util.aliases import Array
 from gym3lite.env import Env
 
 

@@ -7,9 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
-from gym3lite._util.aliases import (
-    Array,
-)
+from gym3lite._util.aliases import Array
 from gym3lite._util.extras import require
 
 

@@ -2,9 +2,7 @@
 
 import os
 
-from gym3lite._util.aliases import (
-    Array,
-)
+from gym3lite._util.aliases import Array
 from gym3lite._util.extras import require
 
 

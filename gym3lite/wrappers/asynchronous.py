@@ -5,14 +5,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import (
-    EnvVisitor,
-    Info,
-    Mask,
-    Observed,
-    RowOptions,
-    Seed,
-)
+from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.background import Background
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper

@@ -8,13 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gym3lite._engine.process import control, descendants, posix, ring, startup
-from gym3lite._engine.protocol import (
-    IMPORTING,
-    PROGRESS,
-    RUNNING_SLOT,
-    WHOLE_SHARD,
-    Request,
-)
+from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, Death, Link
 
 if TYPE_CHECKING:

@@ -24,12 +24,7 @@ from gym3lite._engine.process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poll
 from gym3lite._engine.process.posix import yield_core
 from gym3lite._engine.process.ring import READER_ASLEEP
 from gym3lite._engine.process.startup import WorkerSettings
-from gym3lite._engine.protocol import (
-    ACT,
-    RECALL,
-    WHOLE_SHARD,
-    Request,
-)
+from gym3lite._engine.protocol import ACT, RECALL, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.transports.base import Receiver
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, RemoteTransport

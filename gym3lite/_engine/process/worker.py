@@ -11,13 +11,7 @@ from gym3lite._engine.process import control, fast_step, posix
 from gym3lite._engine.process.polling import Poller
 from gym3lite._engine.process.ring import READER_ASLEEP
 from gym3lite._engine.process.startup import WorkerSettings
-from gym3lite._engine.protocol import (
-    DONE,
-    FAILED,
-    RECALL,
-    WHOLE_SHARD,
-    Terminated,
-)
+from gym3lite._engine.protocol import DONE, FAILED, RECALL, WHOLE_SHARD, Terminated
 from gym3lite._engine.shard import Shard
 
 _FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0

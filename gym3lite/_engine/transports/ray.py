@@ -7,19 +7,10 @@ from typing import Any
 
 from gym3lite._engine import protocol, serving
 from gym3lite._engine.buffers import Buffers, Layout
-from gym3lite._engine.protocol import (
-    IMPORTING,
-    WHOLE_SHARD,
-    Request,
-)
+from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.shard import Shard
-from gym3lite._engine.transports.remote import (
-    HEALTH_CHECK_SECONDS,
-    Death,
-    Link,
-    RemoteTransport,
-)
+from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, Death, Link, RemoteTransport
 from gym3lite._util.extras import require
 from gym3lite._util.interrupts import HeldInterrupts
 
