@@ -8,7 +8,7 @@ import threading
 import psutil
 import pytest
 from envs import Counter, Faulty, count_closed
-from helpers import step, within
+from helpers import run_script, step, within
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -93,3 +93,18 @@ def test_many_cycles_with_references_kept(no_leaks):
     assert sizes[-1] - sizes[20] < 10e6
     with pytest.raises(RuntimeError, match="closed"):
         kept[0][0].observe()
+
+
+def test_close_needs_no_free_descriptor():
+    code = """
+        import contextlib, os, resource, envs, gym3lite
+        env = gym3lite.vectorize_gym(2, envs.Counter, num_workers=2)
+        pids = env.callmethod("pid")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(0)
+        env.close()
+        print([os.path.exists(f"/proc/{pid}") for pid in pids])
+    """
+    assert run_script(code) == ("[False, False]\n", "")

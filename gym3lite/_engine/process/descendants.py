@@ -11,16 +11,9 @@ if TYPE_CHECKING:
 
 def find(pids: Collection[int]) -> "dict[int, list[Process]]":
     """The processes below each of these, which are this process or below it."""
-    import psutil  # most workers never need it, and start sooner without it
-
-    if not pids:
-        return {}
-    children = defaultdict(list)
-    with contextlib.suppress(psutil.Error, OSError):
-        # One search serves all of them, because each search reads every process of the machine.
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                children[process.ppid()].append(process)
+    children: dict[int, list[Process]] = defaultdict(list)
+    with contextlib.suppress(OSError):  # with no descriptor free, even the import fails
+        children |= _children_by_parent() if pids else {}
 
     def below(pid: int) -> "list[Process]":
         return [one for child in children[pid] for one in (child, *below(child.pid))]
@@ -28,10 +21,20 @@ def find(pids: Collection[int]) -> "dict[int, list[Process]]":
     return {pid: below(pid) for pid in pids}
 
 
+def _children_by_parent() -> "dict[int, list[Process]]":
+    """One search serves all workers, because a search reads every process of the machine."""
+    import psutil  # most workers never need it, and start sooner without it
+
+    children = defaultdict(list)
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                children[process.ppid()].append(process)
+    return children
+
+
 def kill(processes: "Iterable[Process]") -> None:
     """Kill in the order that `find` gave: a shell that outlives its child reports the kill."""
-    import psutil
-
     for process in processes:
-        with contextlib.suppress(psutil.Error):  # it has ended, or its id has gone to a stranger
+        with contextlib.suppress(Exception):  # it has ended, or its id has gone to a stranger
             process.kill()
