@@ -39,11 +39,15 @@ def set_states(parts: Sequence[Part], cannot_undo: Callable[[BaseException], Non
                 part.set_state(part.new_states)
                 if part.all_or_nothing:
                     changed.append(part)
-        except BaseException as error:
+        except Exception as error:
             with ExitStack() as undo:  # reaches every part, even if one raises
                 for part in changed:
                     if part.states_now is None:
                         undo.callback(cannot_undo, error)
                     else:
                         undo.callback(part.set_state, part.states_now)
+            raise
+        except BaseException as error:  # a second Ctrl-C: going back could hang in the same way
+            if any(part.all_or_nothing for part in changed):
+                cannot_undo(error)
             raise

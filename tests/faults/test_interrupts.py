@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import protocols
 import pytest
 from envs import Counter
-from helpers import case, start_script
+from helpers import case, eventually, start_script, within
 
 import gym3lite
 
@@ -159,3 +160,31 @@ def test_an_interrupt_at_every_line(protocol, spill):
     assert {"start_fast_step", "put", "_collect"} <= interrupter.functions()
     if protocol is protocols.recalled_steps:
         assert "_recall" in interrupter.functions()
+
+
+class SlowToRestore(Counter):
+    def get_state(self):
+        return self.ob.copy()
+
+    def set_state(self, state):
+        Path("restoring").touch()
+        time.sleep(1000)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_second_interrupt_breaks_into_a_hung_set_state(joined):
+    def interrupt_twice():
+        assert eventually(Path("restoring").exists)
+        for pause in 1.5, 0:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(pause)
+
+    env = gym3lite.SubprocEnv(SlowToRestore)
+    env = gym3lite.ConcatEnv([gym3lite.FromGymEnv(Counter()), env]) if joined else env
+    interrupter = threading.Thread(target=interrupt_twice)
+    with env:
+        states = env.get_state()
+        interrupter.start()
+        with within(2), pytest.raises(KeyboardInterrupt):
+            env.set_state(states)
+        interrupter.join()
