@@ -12,16 +12,15 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
+from gym3lite._spaces import padding, values
 from gym3lite._util.aliases import Array
 from gym3lite._util.copying import reduce_array
 
 _HEAP_TYPE = 1 << 9
-# An Env under ToGymEnv is saved by its attributes, so older states name these modules.
-_MOVED = {
-    "gym3lite._padding": "gym3lite._spaces.padding",
-    "gym3lite._values": "gym3lite._spaces.values",
-}
 _known_classes: dict[tuple[str, str], type] = {}
+
+# An Env under ToGymEnv is saved by its attributes, so older states name these modules.
+sys.modules["gym3lite._padding"], sys.modules["gym3lite._values"] = padding, values
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -57,7 +56,7 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if (module, name) == (__name__, "_layer"):
             return self._shared.__getitem__
-        return super().find_class(_MOVED.get(module, module), name)
+        return super().find_class(module, name)
 
 
 def rebuilds_itself(value: object) -> bool:

@@ -1,5 +1,6 @@
 """States that a release saved still open. Never write a fixture again."""
 
+import pickle
 from functools import partial
 
 import gymnasium
@@ -84,3 +85,8 @@ def test_a_state_that_holds_our_own_objects(name):
     for found, wanted in zip(play(restored, [[1]] * 114), expected, strict=True):
         assert_same(found[:3], wanted[:3])
         assert found[3][0].get("episode_return") == wanted[3][0].get("episode_return")
+
+
+def test_a_users_own_pickle_may_name_a_module_that_has_moved():
+    """As from a subclass of IdentityEnv whose get_state() pickled its attributes."""
+    assert pickle.loads(b"cgym3lite._values\nTree\n.").__name__ == "Tree"
