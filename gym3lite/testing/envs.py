@@ -10,6 +10,7 @@ from gym3lite import types, types_np
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.kinds import is_overridden
 from gym3lite.env import Env
 
 __all__ = ["FixedSequenceEnv", "IdentityEnv", "TimingEnv"]
@@ -27,7 +28,6 @@ class IdentityEnv(Env):
     """
 
     DEFAULT_TYPE = _COIN
-    can_defer_resets = True
     _final_ob: object = None  # shown in place of the next episode, until its deferred reset
 
     def __init__(
@@ -44,6 +44,12 @@ class IdentityEnv(Env):
         self._tree = Tree(space, "ac")
         self._reward = 0.0
         self._start_episode()
+
+    @property
+    def can_defer_resets(self) -> bool:
+        """A subclass that changes these calls would have to know of deferring too."""
+        kind = type(self)
+        return not any(map(is_overridden, (kind.observe, kind.act, kind.get_info)))
 
     def _start_episode(self) -> None:
         self._time = 0

@@ -62,3 +62,12 @@ def test_identity_env_has_the_same_episodes_in_every_autoreset_mode(mode):
 
     assert_same(steps(mode), steps("SameStep"))
     assert [step[2][0] for step in steps(mode)] == [False, False, True] * 4
+
+
+def test_a_subclass_of_identity_env_does_not_inherit_deferring():
+    class Telling(testing.IdentityEnv):
+        def get_info(self):
+            return [{"note": 1}]
+
+    env = gym3lite.ToGymEnv(Telling(episode_len=3))
+    assert [env.step(0)[2] for _ in range(3)] == [False, False, True]
