@@ -17,7 +17,8 @@ from gym3lite._util.aliases import Array, EnvVisitor, Info, Mask, Observed, RowO
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
-from gym3lite.wrappers._guard import guarded
+from gym3lite.wrapper import unwrap
+from gym3lite.wrappers._guards import guarded
 
 __all__ = ["ConcatEnv"]
 
@@ -116,13 +117,14 @@ class ConcatEnv(Env):
             if not env.can_reset and given.concerns(rows):
                 raise NotSupportedError(f"member {index}: {env} does not implement reset()")
 
-        def reset_member(env: Env, rows: slice) -> None:
-            if any(given.mask[rows]):
-                env.reset(
-                    seed=given.seeds[rows], options=given.options[rows], mask=given.mask[rows]
-                )
+        def reset_member(env: Env, rows: slice, *, doubtful: bool) -> None:
+            seeds, options, mask = given.of_rows(rows)
+            if any(mask) and unwrap(env).can_reset != doubtful:
+                env.reset(seed=seeds, options=options, mask=mask)
 
-        self._each(reset_member)
+        # A wrapper's own reset() may only forward to an env that has none, so those go first.
+        self._each(partial(reset_member, doubtful=True))
+        self._each(partial(reset_member, doubtful=False))
         if all(given.mask):
             self._out_of_step = None
 
@@ -130,12 +132,15 @@ class ConcatEnv(Env):
     def can_defer_resets(self) -> bool:
         return all(env.can_defer_resets for env in self.envs)
 
+    @property
+    def resets_deferred(self) -> bool:
+        return any(env.resets_deferred for env in self.envs)
+
     def defer_resets(self, *, enabled: bool = True) -> None:
         for index, env in enumerate(self.envs):
             if enabled and not env.can_defer_resets:
                 raise NotSupportedError(f"member {index}: {env} cannot defer its resets")
         self._each(lambda env, rows: env.defer_resets(enabled=enabled))
-        super().defer_resets(enabled=enabled)
 
     def get_state(self) -> list[bytes]:
         return self._join(lambda env, rows: env.get_state())

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.arguments import CALL_ON_ENVS
 from gym3lite._util.closing import Closing
+from gym3lite._util.kinds import is_overridden
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
@@ -32,7 +34,7 @@ class Env(Closing):
     the rest is optional. docs/writing-envs.md has examples.
     """
 
-    _resets_deferred = False
+    _resets_deferred = _is_forwarding = False
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
         self.ob_space = ob_space
@@ -64,7 +66,18 @@ class Env(Closing):
         return getattr(self, method)(*args, **kwargs)
 
     def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
-        """Call `functions[i]` on the env behind row `i`, wherever that runs. None skips a row."""
+        """Call `functions[i]` on the env behind row `i`, wherever that runs. None skips a row.
+
+        If a subclass overrides `callmethod`, that is taken to be the way to the envs that it holds.
+        """
+        if is_overridden(type(self).callmethod) and not self._is_forwarding:
+            self._is_forwarding = True  # its callmethod may lead straight back here
+            try:
+                return list(self.callmethod(CALL_ON_ENVS, functions))
+            except (AttributeError, NotImplementedError):
+                pass
+            finally:
+                self._is_forwarding = False
         return [function(self) if function else None for function in functions]
 
     @property
@@ -81,7 +94,7 @@ class Env(Closing):
 
     @property
     def can_defer_resets(self) -> bool:
-        """Set this to True in a subclass whose `act` honours `resets_deferred`."""
+        """A subclass whose `act` honours `resets_deferred` sets this class attribute to True."""
         return False
 
     @property

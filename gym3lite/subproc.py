@@ -10,8 +10,8 @@ from gym3lite._build.launch import close_with, launch
 from gym3lite._build.lockstep import LockstepEnv
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import LockstepBatch
+from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvFn
-from gym3lite._util.arguments import MethodArguments
 from gym3lite.errors import SubprocError  # gym3 has it here
 
 __all__ = ["SubprocEnv", "SubprocError"]
@@ -47,4 +47,6 @@ class SubprocEnv(LockstepEnv):
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Pass the arguments to the env's own `callmethod`, and return its result, both as is."""
-        return self._batch.callmethod(method, [MethodArguments(args, kwargs)])[0]
+        if method == arguments.CALL_ON_ENVS:
+            return self.call_on_envs(*args)
+        return self._batch.callmethod(method, [arguments.MethodArguments(args, kwargs)])[0]

@@ -27,6 +27,8 @@ class LockstepEnv(Env):
         return self._batch.get_info()
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == arguments.CALL_ON_ENVS:
+            return self.call_on_envs(*args)
         spans = self._batch.slot_rows
         per_slot = arguments.split_call(arguments.MethodArguments(args, kwargs), spans)
         return [

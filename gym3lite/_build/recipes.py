@@ -21,7 +21,7 @@ from gym3lite._util.aliases import (
     EnvKwargs,
 )
 from gym3lite.env import Env
-from gym3lite.wrappers._guard import guarded
+from gym3lite.wrappers._guards import guarded
 
 Recipe: TypeAlias = tuple[EnvFn, dict[str, object]]
 

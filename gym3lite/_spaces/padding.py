@@ -9,6 +9,7 @@ from gym3lite._spaces.joining import corner
 from gym3lite._spaces.leaves import Leaf
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, Bools, Info, Observed
+from gym3lite._util.endings import checking_final_ob
 from gym3lite.env import Env
 from gym3lite.types import Discrete, OpaqueType, ValType
 from gym3lite.wrapper import Wrapper
@@ -47,7 +48,8 @@ class Padded(Wrapper):
         return padded
 
     def _pad_one(self, ob: object) -> object:
-        parts = self._own_ob.stack([ob])
+        with checking_final_ob():
+            parts = self._own_ob.stack([ob])
         return self._ob.take(self._ob.flatten(self._pad(parts, 1)), 0)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from gym3lite._spaces.leaves import Leaf
 from gym3lite._spaces.type_trees import LeafType
 from gym3lite._util.aliases import Array
-from gym3lite._util.trees import Path, Walk
+from gym3lite._util.trees import Path, Walk, map_leaves
 from gym3lite.types import DictType, TupleType, ValType
 
 Rows: TypeAlias = int | np.integer[Any] | slice | EllipsisType | list[int] | Array
@@ -135,3 +135,20 @@ def read_rows(arrays: list[Array], rows: slice) -> list[Array]:
 def write_rows(arrays: list[Array], rows: Rows, values: Sequence[object]) -> None:
     for index, array in enumerate(arrays):
         array[rows] = values[index]
+
+
+def hold_same_numbers(one: object, other: object) -> bool:
+    """Whether two trees are equal, but for opaque leaves, which may not compare at all."""
+
+    def require_equal(leaf: object, other_leaf: object) -> None:
+        array = np.asarray(leaf)
+        if array.dtype != object and not np.array_equal(
+            array, np.asarray(other_leaf), equal_nan=True
+        ):
+            raise ValueError
+
+    try:
+        map_leaves(require_equal, [one, other])
+    except Exception:  # unequal, of another structure, or not even numpy arrays
+        return False
+    return True

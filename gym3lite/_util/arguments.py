@@ -9,6 +9,10 @@ import numpy as np
 
 from gym3lite._util.aliases import Array, Mask, Options, RowOptions, Seed
 
+# An Env that holds others may offer only its `callmethod` as a way to them. So our own Envs answer
+# `callmethod(CALL_ON_ENVS, functions)` themselves, and do not look for it on the envs.
+CALL_ON_ENVS = "call_on_envs"
+
 
 class ResetArguments(NamedTuple):
     """Those of `Env.reset`, with one entry per row."""

@@ -1,15 +1,16 @@
 """What the adapters to `step`/`reset` interfaces share."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, Bools, Info, RowOptions, Seed
-from gym3lite._util.endings import ENDING_KEYS
+from gym3lite._util.endings import ENDING_KEYS, FINAL_OB_REMEDY
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
-from gym3lite.wrappers._guard import guarded
+from gym3lite.wrappers._guards import guarded
 
 
 class Episodes:
@@ -19,6 +20,8 @@ class Episodes:
     :ivar freshly_reset: the rows that may be at the start of an episode which the caller has not
         asked for yet. A plain reset just returns that start.
     """
+
+    _has_warned = False
 
     def __init__(self, env: Env) -> None:
         self.env = guarded(env)
@@ -53,13 +56,12 @@ class Episodes:
         self.freshly_reset &= self.first & ~chosen
 
     def _reset_plainly(self, chosen: Bools) -> None:
-        is_current = not self.leaves
-        if is_current:
+        never_observed = not self.leaves
+        if never_observed:
             self._observe()
         needed = chosen & ~(self.freshly_reset & self.first)
-        if needed.any():
-            self._reset_rows(needed, None, None)
-        if needed.any() or not is_current:
+        self._reset_rows(needed, None, None)
+        if needed.any() or not never_observed:  # else we have just seen it
             self._observe()
 
     def _reset_rows(self, rows: Bools, seed: Seed, options: RowOptions) -> None:
@@ -97,8 +99,26 @@ class Episodes:
     def final_ob(self, row: int) -> object:
         """For a row that has already reset. If its Env does not tell, the observation before."""
         if "final_ob" in self.infos[row]:
-            return self._final.own(self.infos[row]["final_ob"])
+            try:
+                return self._final.own(self.infos[row]["final_ob"])
+            except ValueError as error:
+                self._warn_once(
+                    f"{error}, unlike the observations of {self.env}, so each episode ends on "
+                    f"the observation before. {FINAL_OB_REMEDY}"
+                )
         return self.tree.take(self._previous, row)
+
+    def warn_of_moved_episodes(self, remedy: str) -> None:
+        """While resets are deferred, `first` came with no ending before it, or did not come."""
+        self._warn_once(
+            f"a wrapper in {self.env} changes where episodes begin, or acts more than once per "
+            f"step, so steps around an episode's end are wrong: {remedy}"
+        )
+
+    def _warn_once(self, text: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(text, stacklevel=4)
 
     def reset_info(self, row: int) -> Info:
         """The info that goes with the first observation, for a row that is showing one."""

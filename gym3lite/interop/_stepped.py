@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gym3lite._spaces.values import Tree
+from gym3lite._util import arguments
 from gym3lite._util.aliases import Info, Observed
 from gym3lite.env import Env
 from gym3lite.types import ValType
@@ -43,7 +44,12 @@ class SteppedEnv(Env):
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the adapted batch itself, with the arguments as they are."""
         self._check_open()
-        return getattr(self._source, method)(*args, **kwargs)
+        if method == arguments.CALL_ON_ENVS:
+            return self.call_on_envs(*args)
+        return self._find_method(method)(*args, **kwargs)
+
+    def _find_method(self, name: str) -> Any:
+        return getattr(self._source, name)
 
     def close(self) -> None:
         if not self._closed:

@@ -40,6 +40,8 @@ class ToBaselinesVecEnv(_VecEnv):
     def __init__(self, env: Env) -> None:
         kinds.require_instance(env, Env, type(self).__name__)
         self.env = env
+        if env.resets_deferred:
+            env.defer_resets(enabled=False)
         self._episodes = Episodes(env)
         self._render_mode, metadata = _attributes.describe_rendering(env)
         spaces = type_to_space(env.ob_space), type_to_space(env.ac_space)

@@ -1,6 +1,7 @@
 """An env written against OpenAI's gym3 package as an Env."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from gym3lite._spaces.conversion import gym3_to_type
@@ -36,9 +37,8 @@ class FromGym3Env(SteppedEnv):
         self._check_open()
         return [detach(info) for info in self.gym3_env.get_info()]
 
-    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        self._check_open()
-        return self.gym3_env.callmethod(method, *args, **kwargs)
+    def _find_method(self, name: str) -> Any:
+        return partial(self.gym3_env.callmethod, name)
 
     def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
         self._check_open()

@@ -55,6 +55,8 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         ob, terminated, truncated, info = self._shown(), False, False, episodes.infos[0]
         if episodes.first[0]:  # it has reset itself
             ob, episodes.freshly_reset[0] = episodes.final_ob(0), True
+            if self.env.resets_deferred:
+                episodes.warn_of_moved_episodes("give its class can_defer_resets = False")
         if episodes.first[0] or ("final_ob" in info and waiting_rows(episodes.first, [info])):
             terminated, truncated, info = episodes.ending(0)
             self._over = True

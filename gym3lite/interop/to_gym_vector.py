@@ -1,6 +1,5 @@
 """An Env as a gymnasium vector env."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -28,8 +27,6 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
     Every Env supports SAME_STEP. The other modes need one that can defer its resets, as those
     of `vectorize_gym` can.
     """
-
-    _has_warned = False
 
     def __init__(
         self, env: Env, autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP
@@ -95,13 +92,8 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
             return rows
         unannounced = np.flatnonzero(episodes.first & ~self._ended).tolist()
         never_began = set(np.flatnonzero(self._ended & ~episodes.first).tolist()) - set(rows)
-        if (unannounced or never_began) and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"a wrapper in {self.env} changes where episodes begin, so steps around those "
-                "places are wrong: use autoreset_mode=AutoresetMode.SAME_STEP",
-                stacklevel=3,
-            )
+        if unannounced or never_began:
+            episodes.warn_of_moved_episodes("use autoreset_mode=AutoresetMode.SAME_STEP")
         for row in unannounced:
             write_rows(episodes.leaves, row, episodes.tree.flatten(episodes.final_ob(row)))
         return rows + unannounced

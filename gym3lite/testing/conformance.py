@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gym3lite import types_np
-from gym3lite._spaces.values import Tree
+from gym3lite._spaces.values import Tree, hold_same_numbers
 from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Array, Bools, Info
-from gym3lite._util.endings import waiting_rows
+from gym3lite._util.closing import Closing
+from gym3lite._util.endings import FINAL_OB_REMEDY, checking_final_ob, waiting_rows
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.testing.assert_spaces import AssertSpacesWrapper
+from gym3lite.wrapper import unwrap
 
 __all__ = ["check_env"]
 
@@ -29,12 +31,17 @@ def check_env(make_env: Callable[[], Env], *, steps: int = 200) -> None:
     if isinstance(make_env, Env) or not callable(make_env):
         raise TypeError(f"check_env needs a function that builds the Env, got {make_env!r}")
     steps = arguments.whole_number(steps, "steps")
-    for check in _check_steps, _check_reset, _check_states, _check_deferred_resets:
-        env = make_env()
-        kinds.require_instance(env, Env, "check_env, from make_env(),")
-        with env:
-            check(_Player(env, steps))
-        env.close()  # a second time
+    with _Player(make_env, steps) as player:
+        _check_steps(player)
+    with _Player(make_env, steps) as player:
+        seeded_run = player.play() if player.restart() else []
+    for check in _check_seeding, _check_unobserved_acts, _check_deferred_resets:
+        with _Player(make_env, steps) as player:
+            player.restart()
+            check(player, seeded_run)
+    with _Player(make_env, steps) as player:
+        _check_reset(player)
+        _check_states(player)
 
 
 class _Shown(NamedTuple):
@@ -51,10 +58,12 @@ class _Shown(NamedTuple):
         return _are_equal([part[rows] for part in ours], [part[rows] for part in theirs])
 
 
-class _Player:
-    """Plays a fixed series of random actions, and checks the form of every value."""
+class _Player(Closing):
+    """Builds an env, plays a fixed series of random actions, and checks every value's form."""
 
-    def __init__(self, env: Env, steps: int) -> None:
+    def __init__(self, make_env: Callable[[], Env], steps: int) -> None:
+        env = make_env()
+        kinds.require_instance(env, Env, "check_env, from make_env(),")
         self.env, self._checked, self.tree = env, AssertSpacesWrapper(env), Tree(env.ob_space, "ob")
         rng = np.random.default_rng(0)
         self.plan = [types_np.sample(env.ac_space, (env.num,), rng) for _ in range(steps)]
@@ -79,18 +88,23 @@ class _Player:
             return False
         return True
 
+    def is_at_start(self, rows: slice | list[int]) -> bool:
+        """The reward is that of the env itself, since a wrapper may add to every reward."""
+        base = unwrap(self.env)
+        rew = (base if base.num == self.env.num else self.env).observe()[0]
+        return bool(self.look().first[rows].all() and not np.asarray(rew)[rows].any())
+
+    def close(self) -> None:
+        self.env.close()
+        self.env.close()  # that must change nothing
+
     def final_leaves(self, info: Info) -> list[Array]:
-        try:
+        with checking_final_ob(AssertionError):
             return Tree(self.env.ob_space, "info['final_ob']").stack([info["final_ob"]])
-        except ValueError as error:
-            raise AssertionError(f"{error}. {_FINAL_OB_REMEDY}") from None
-
-
-_FINAL_OB_REMEDY = "A wrapper that changes observations should subclass ObservationWrapper."
 
 
 def _check_steps(player: _Player) -> None:
-    _require_start(player.look(), slice(None), "a new Env")
+    _require_start(player, slice(None), "a new Env")
     episodes = 0
     for ac in player.plan:
         shown, again = player.step(ac), player.look()
@@ -110,6 +124,20 @@ def _check_steps(player: _Player) -> None:
         warnings.warn("no episode ended, so endings went unchecked: pass more steps", stacklevel=3)
 
 
+def _check_seeding(player: _Player, seeded_run: list[_Shown]) -> None:
+    if seeded_run:
+        _require_replay(player, seeded_run, "reset(seed=0)")
+
+
+def _check_unobserved_acts(player: _Player, seeded_run: list[_Shown]) -> None:
+    for ac in player.plan:
+        player.env.act(ac)
+    shown = player.look()
+    _require(
+        not seeded_run or shown.equals(seeded_run[-1]), "act() calls in a row were not all applied"
+    )
+
+
 def _check_reset(player: _Player) -> None:
     env = player.env
     if not env.can_reset:
@@ -118,24 +146,17 @@ def _check_reset(player: _Player) -> None:
     try:
         env.reset()
     except NotSupportedError as error:
-        raise AssertionError(f"can_reset is true, but {error}") from None
-    _require_start(player.look(), slice(None), "after reset(), an Env")
-    if player.restart():
-        expected = player.play()
-        player.restart()
-        _require_replay(player, expected, "reset(seed=0)")
-        player.restart()
-        for ac in player.plan:
-            env.act(ac)
-        _require(player.look().equals(expected[-1]), "act() calls in a row were not all applied")
+        # A wrapper's reset() may only forward to an env that has none.
+        _require(not unwrap(env).can_reset, f"can_reset is true, but {error}")
+        return
+    _require_start(player, slice(None), "after reset(), an Env")
     before = player.step(player.plan[0])
     try:
         env.reset(mask=np.arange(env.num) == 0)
     except NotSupportedError:  # it may reset only all rows at once
         return
-    after = player.look()
-    _require_start(after, slice(1), "after reset(mask=...), a chosen row")
-    _require(after.equals(before, slice(1, None)), "reset(mask=...) changed another row")
+    _require_start(player, slice(1), "after reset(mask=...), a chosen row")
+    _require(player.look().equals(before, slice(1, None)), "reset(mask=...) changed another row")
 
 
 def _check_states(player: _Player) -> None:
@@ -154,18 +175,16 @@ def _check_states(player: _Player) -> None:
     _require_replay(player, expected, "set_state()")
 
 
-def _check_deferred_resets(player: _Player) -> None:
-    env = player.env
+def _check_deferred_resets(player: _Player, seeded_run: list[_Shown]) -> None:
+    env, usual = player.env, seeded_run
     if not env.can_defer_resets:
         return
-    usual = player.play() if player.restart() else []
-    player.restart()
     env.defer_resets()
     waiting: list[int] = []
     for time, ac in enumerate(player.plan, 1):
         shown = player.step(ac)
         _require(
-            np.flatnonzero(shown.first).tolist() == waiting and not shown.rew[waiting].any(),
+            np.flatnonzero(shown.first).tolist() == waiting and player.is_at_start(waiting),
             "while resets are deferred, the step after an info with final_ob, and no other, must "
             "show first, with reward 0",
         )
@@ -173,7 +192,7 @@ def _check_deferred_resets(player: _Player) -> None:
         for row in waiting:
             _require(
                 _are_equal(player.final_leaves(shown.infos[row]), _row(shown.leaves, row)),
-                f"info['final_ob'] differs from what observe() shows. {_FINAL_OB_REMEDY}",
+                f"info['final_ob'] differs from what observe() shows. {FINAL_OB_REMEDY}",
             )
         if usual:
             _require(
@@ -184,9 +203,8 @@ def _check_deferred_resets(player: _Player) -> None:
             usual = [] if waiting else usual  # from here on, those rows are a step behind
 
 
-def _require_start(shown: _Shown, rows: slice, subject: str) -> None:
-    is_start = shown.first[rows].all() and not shown.rew[rows].any()
-    _require(is_start, f"{subject} must show first, with reward 0")
+def _require_start(player: _Player, rows: slice, subject: str) -> None:
+    _require(player.is_at_start(rows), f"{subject} must show first, with reward 0")
 
 
 def _require_replay(player: _Player, expected: list[_Shown], call: str) -> None:
@@ -208,8 +226,4 @@ def _row(leaves: list[Array], row: int) -> list[Array]:
 
 
 def _are_equal(arrays: Sequence[Array], others: Sequence[Array]) -> bool:
-    """Opaque leaves are left out, since their values may not compare at all."""
-    return all(
-        one.dtype == object or np.array_equal(one, other, equal_nan=True)
-        for one, other in zip(arrays, others, strict=True)
-    )
+    return hold_same_numbers(tuple(arrays), tuple(others))

@@ -8,12 +8,12 @@ from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.background import Background
 from gym3lite.env import Env
-from gym3lite.wrapper import Wrapper
+from gym3lite.wrappers._guards import GuardingWrapper
 
 __all__ = ["AsynchronousWrapper"]
 
 
-class AsynchronousWrapper(Wrapper):
+class AsynchronousWrapper(GuardingWrapper):
     """Runs `act` on a thread, in order. If one raises, the next call raises that exception.
 
     Actions that were queued behind the failed one are dropped.
@@ -29,7 +29,7 @@ class AsynchronousWrapper(Wrapper):
         if self._last and self._last.done():
             self._finish()
         actions = self._ac.take(self._ac.actions(ac, self.num), ...)
-        self._last = self._background.submit(_act_after, self._last, self.env, actions)
+        self._last = self._background.submit(_act_after, self._last, self._guarded_env, actions)
 
     def _finish(self) -> None:
         last = self._last

@@ -10,15 +10,16 @@ from gym3lite._spaces.type_trees import bounded_type, map_type
 from gym3lite._spaces.values import Tree
 from gym3lite._util import kinds
 from gym3lite._util.aliases import Array, Info, Observed
+from gym3lite._util.endings import checking_final_ob
 from gym3lite._util.trees import map_leaves
 from gym3lite.env import Env
 from gym3lite.types import DictType, TensorType, ValType
-from gym3lite.wrappers._guard import GuardingWrapper
+from gym3lite.wrappers._guards import FinalObMapper
 
 __all__ = ["ChannelsFirstWrapper", "ExtractDictObWrapper", "ObservationWrapper"]
 
 
-class ObservationWrapper(GuardingWrapper):
+class ObservationWrapper(FinalObMapper):
     """Applies `observation` to every observation, `info["final_ob"]` included."""
 
     def observation(self, ob: Any) -> Any:
@@ -34,7 +35,8 @@ class ObservationWrapper(GuardingWrapper):
         rows = [row for row, info in enumerate(infos) if "final_ob" in info]
         if rows:
             inner, outer = self._final_ob_trees
-            finals = inner.unflatten(inner.stack([infos[row]["final_ob"] for row in rows]))
+            with checking_final_ob():
+                finals = inner.unflatten(inner.stack([infos[row]["final_ob"] for row in rows]))
             mapped = outer.observations(self.observation(finals), len(rows))
             for index, row in enumerate(rows):
                 infos[row] = {**infos[row], "final_ob": outer.take(mapped, index)}

@@ -10,7 +10,7 @@ from gym3lite._util import arguments
 from gym3lite._util.aliases import Bools, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
-from gym3lite.wrappers._guard import GuardingWrapper
+from gym3lite.wrappers._guards import GuardingWrapper
 
 __all__ = ["Step", "StepWatcher"]
 
@@ -49,7 +49,7 @@ class StepWatcher(GuardingWrapper):
 
     def _catch_up(self) -> None:
         if self._unseen:
-            rew, ob, first = self._inner.observe()
+            rew, ob, first = self._guarded_env.observe()
             first, stepped = np.asarray(first, bool), ~self._waiting
             waiting = (
                 self._find_waiting(first) if self.resets_deferred else np.zeros(self.num, bool)
@@ -59,7 +59,7 @@ class StepWatcher(GuardingWrapper):
 
     def _find_waiting(self, first: Bools) -> Bools:
         waiting = np.zeros(self.num, bool)
-        for row in waiting_rows(first, self._inner.get_info()):
+        for row in waiting_rows(first, self._guarded_env.get_info()):
             waiting[row] = True
         return waiting
 
@@ -102,5 +102,5 @@ class StepWatcher(GuardingWrapper):
     def set_state(self, states: Sequence[bytes]) -> None:
         self._catch_up()
         super().set_state(states)
-        self._waiting = self._find_waiting(self._inner.observe()[2])
+        self._waiting = self._find_waiting(self._guarded_env.observe()[2])
         self.on_reset(np.ones(self.num, bool))

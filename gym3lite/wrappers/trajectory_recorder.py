@@ -51,7 +51,7 @@ class TrajectoryRecorderWrapper(Recorder):
             self._steps[row].append((*self._before[row], step.rew[row]))
         finished = [(row, self._steps[row]) for row in np.flatnonzero(step.ended)]
         self.on_reset(step.ended)
-        infos = self._inner.get_info() if finished else []
+        infos = self._guarded_env.get_info() if finished else []
         for row, steps in finished:
             self._write(steps, dict(infos[row]))
 

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 from envs import Counter
-from helpers import actions, assert_same, case, play, row
+from helpers import actions, assert_same, case, needs, play, row
 
 import gym3lite
 from gym3lite import testing, types
@@ -233,3 +233,90 @@ def test_what_a_wrapper_sees_while_resets_are_deferred(make):
     (last,), (reset,) = shown[5][3], shown[6][3]
     assert (last["terminated"], last["truncated"], "reset_info" in last) == (False, True, False)
     assert reset == {"began": True}
+
+
+class Logged(gym3lite.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.calls = []
+
+    def act(self, ac):
+        self.calls.append("act")
+        super().act(ac)
+
+    def reset(self, seed=None, options=None, mask=None):
+        self.calls.append(("reset", list(mask)))
+        super().reset(seed, options, mask)
+
+    def callmethod(self, method, *args, **kwargs):
+        self.calls.append(method)
+        return super().callmethod(method, *args, **kwargs)
+
+
+def test_a_nested_wrapper_gets_only_the_calls_that_were_made():
+    logged = Logged(local())
+    inner = gym3lite.vectorize_gym(1, lambda: gym3lite.ConcatEnv([logged]), use_subproc=False)
+    env = gym3lite.ToGymVectorEnv(gym3lite.ConcatEnv([inner, local(1)]))
+    assert (env.env.can_reset, env.env.can_defer_resets, logged.calls) == (True, True, [])
+    env.reset(seed=0)
+    env.step([1, 1])
+    env.reset(options={"reset_mask": np.array([False, True])})
+    assert logged.calls == [("reset", [True]), "act"]
+
+
+@pytest.mark.parametrize(
+    "place", [gym3lite.Wrapper, lambda env: gym3lite.SubprocEnv(lambda: env), gym3lite.ConcatEnv]
+)
+def test_nothing_changes_if_one_env_lacks_an_ability(place):
+    able = testing.IdentityEnv(episode_len=9)
+    unable = testing.TimingEnv(able.ob_space)
+    with gym3lite.ConcatEnv(
+        [able, place([unable] if place is gym3lite.ConcatEnv else unable)]
+    ) as env:
+        assert (env.can_reset, env.can_defer_resets) == (False, False)
+        env.act([0, 0])
+        for call in env.reset, env.defer_resets:
+            with pytest.raises(gym3lite.NotSupportedError, match="member 1: "):
+                call()
+        assert not (env.observe()[2].any() or able.resets_deferred)
+        env.reset(mask=[True, False])
+        assert env.observe()[2].tolist() == [True, False]
+
+
+def test_nothing_changes_if_one_env_of_a_batch_lacks_an_ability():
+    env_fns = [
+        partial(testing.IdentityEnv, episode_len=2),
+        partial(testing.TimingEnv, types.discrete_scalar(2)),
+    ]
+    with gym3lite.vectorize_gym(2, env_fns, use_subproc=False) as env:
+        env.act([0, 0])
+        for call in env.reset, env.defer_resets:
+            with pytest.raises(gym3lite.NotSupportedError, match="env 1: TimingEnv"):
+                call()
+        assert [first[0] for _, _, first, _ in play(env, [[0, 0]])] == [False, True]
+
+
+def test_a_wrapper_that_forwards_reset_in_vain_is_tried_first():
+    able = testing.IdentityEnv(episode_len=9)
+    env = gym3lite.ConcatEnv([able, Logged(testing.TimingEnv(able.ob_space))])
+    env.act([0, 0])
+    with pytest.raises(gym3lite.NotSupportedError, match="TimingEnv"):
+        env.reset()
+    assert not env.observe()[2].any()
+
+
+def deferring():
+    env = gym3lite.FromGymEnv(Counter(1))
+    env.defer_resets()
+    return env
+
+
+def test_a_batch_resets_an_env_that_was_deferring():
+    with gym3lite.EnvManager(1, deferring, use_subproc=False) as manager:
+        assert manager.step({0: 0})[0].done
+
+
+@needs("stable_baselines3")
+def test_the_baselines_adapter_resets_an_env_that_was_deferring():
+    env = gym3lite.ToBaselinesVecEnv(gym3lite.ConcatEnv([deferring()]))
+    assert env.step([0])[2].all()

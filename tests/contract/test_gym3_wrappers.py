@@ -1,5 +1,6 @@
 """Wrappers that know only gym3's calls are right under the adapters, or get a warning."""
 
+import itertools
 import pickle
 import warnings
 from contextlib import closing
@@ -7,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import Counter
-from helpers import needs
+from envs import Counter, Faulty
+from helpers import needs, play
 
 import gym3lite
 from gym3lite import FromGymEnv, ToGymEnv, ToGymVectorEnv, Wrapper, types
@@ -188,19 +189,53 @@ def test_a_wrapper_with_its_own_reset_gets_every_reset():
     assert [ob for ob, _ in run_single(Starting(clock()), 2)] == [0, 1, 2, 3, 1, 2, 3]
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("wrap", [Scaled, Shortened, ScaledWithNotes])
+class ScalingWatcher(gym3lite.StepWatcher):
+    def observe(self):
+        rew, ob, first = super().observe()
+        return rew, 100 * ob, first
+
+
+@pytest.mark.parametrize(
+    ("place", "wrap"),
+    [
+        *itertools.product(PLACES, [Scaled, ScaledWithNotes, ScalingWatcher]),
+        ("on top", Shortened),
+        ("in a batch", Shortened),
+        ("over ours", ScaledWithNotes),
+    ],
+)
 def test_same_step_mode_warns_once_about_final_ob(place, wrap):
-    env = ToGymVectorEnv(PLACES[place](wrap), "SameStep")
+    env = ToGymVectorEnv(PLACES.get(place, lambda wrap: wrap(Same(clock())))(wrap), "SameStep")
     env.reset()
-    with pytest.warns(
-        UserWarning, match=f"{wrap.__name__} .*final_ob.*ObservationWrapper"
-    ) as caught:
+    with pytest.warns(UserWarning, match="final_ob.*ObservationWrapper") as caught:
         shown = [env.step([1]) for _ in range(9)]
     assert len(caught) == 1
     assert [step[0][0, 0] for step in shown] == [100, 200, 0] * 3
     assert shown[2][3][0]
     assert shown[2][4]["final_obs"][0] in env.single_observation_space
+
+
+@pytest.mark.parametrize("place", ["under ours", "in a ConcatEnv"])
+def test_a_final_ob_that_cannot_be_mapped_names_the_remedy(place):
+    with pytest.raises(ValueError, match=r"shape \(3,\).*ObservationWrapper"):
+        play(PLACES[place](Shortened), [[1]] * 3)
+
+
+def test_a_wrapper_that_seldom_changes_an_observation_is_noticed():
+    class Clipped(Wrapper):
+        def observe(self):
+            rew, ob, first = self.env.observe()
+            return rew, np.minimum(ob, [29, np.inf, np.inf]), first
+
+    env = ToGymVectorEnv(Clipped(clock(32)), "SameStep")
+    with pytest.warns(UserWarning, match="^Clipped changes observations"):
+        for _ in range(32 * 20):
+            env.step([0])
+
+
+def test_a_native_caller_still_gets_final_ob_as_it_is():
+    (info,) = play(gym3lite.EpisodeStatsWrapper(Shortened(clock(1))), [[1]])[-1][3]
+    assert info["final_ob"].shape == (3,)
 
 
 @needs("stable_baselines3")
@@ -278,3 +313,99 @@ def test_a_wrapper_that_ends_episodes_itself_needs_same_step_mode():
     with pytest.warns(UserWarning, match="SAME_STEP") as caught:
         assert [env.step([1])[2][0] for _ in range(4)] == [False, True, False, False]
     assert len(caught) == 1
+
+
+class SkipsFrames(Wrapper):
+    def act(self, ac):
+        for _ in range(2):
+            self.env.act(ac)
+            if self.env.observe()[2][0]:
+                break
+
+
+def test_a_wrapper_that_acts_twice_is_told_not_to_defer_resets():
+    with pytest.warns(UserWarning, match="can_defer_resets = False") as caught:
+        env = ToGymEnv(SkipsFrames(clock()))
+        for _ in range(2):
+            env.reset(), env.step(1), env.step(1)
+    assert len(caught) == 1
+
+    class Mended(SkipsFrames):
+        can_defer_resets = False
+
+    assert run_single(Mended(clock()), 2) == [(0, False), (2, False), (3, True)] * 2
+
+
+def test_a_wrapper_that_never_looks_gets_no_act_but_the_users():
+    class Logs(Wrapper):
+        acts = 0
+
+        def act(self, ac):
+            self.acts += 1
+            self.env.act(ac)
+
+    env = Logs(clock())
+    run_single(env, 3)
+    assert env.acts == 9
+
+
+@pytest.mark.parametrize("wrap", [CountsAfterActing, RunningSum])
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.filterwarnings("ignore:RunningSum")
+def test_reset_recovers_from_an_exception_under_a_wrapper(wrap, seed):
+    env = ToGymEnv(wrap(FromGymEnv(Faulty("raise", "step", at_step=2))))
+    env.step(1)
+    with pytest.raises(KeyError):
+        env.step(1)
+    env.reset(seed=seed)
+    assert gym3lite.unwrap(env.env).observe()[2].all()
+
+
+def test_a_worker_that_dies_in_a_deferred_reset():
+    kwargs = {"fault": "sigkill", "when": "reset", "length": 2}
+    with gym3lite.SubprocEnv(Faulty, kwargs, max_restarts=1) as env:
+        assert run_single(CountsAfterActing(env), 2) == [(0, False), (1, False), (2, True)] * 2
+
+
+class Holder(gym3lite.Env):
+    """Holds an Env without being a Wrapper, and reaches it through `callmethod`."""
+
+    def __init__(self, inner):
+        super().__init__(inner.ob_space, inner.ac_space, inner.num)
+        self.observe, self.act, self._inner = inner.observe, inner.act, inner
+
+    def callmethod(self, method, *args, **kwargs):
+        return self._inner.callmethod(method, *args, **kwargs)
+
+
+class Dispatcher(Holder):
+    length = 7
+
+    def callmethod(self, method, *args, **kwargs):
+        return getattr(self, method)(*args, **kwargs)
+
+
+class Strict(Dispatcher):
+    def callmethod(self, method, *args, **kwargs):
+        raise NotImplementedError(method)
+
+
+def drawing():
+    return FromGymEnv(Counter(render_mode="rgb_array"))
+
+
+@pytest.mark.parametrize(
+    "make", [drawing, lambda: gym3lite.ConcatEnv([drawing()]), lambda: gym3lite.SubprocEnv(drawing)]
+)
+def test_attributes_and_frames_of_an_env_that_is_held(make):
+    with make() as inner:
+        env = ToGymVectorEnv(Holder(inner), "SameStep")
+        assert env.get_attr("length") == (5,)
+        env.set_attr("length", 1)
+        assert env.step([0])[2].all()
+        assert env.render()[0].shape == (15, 21, 3)
+
+
+@pytest.mark.parametrize("kind", [Dispatcher, Strict])
+def test_attributes_of_an_env_with_a_callmethod_of_its_own(kind):
+    assert ToGymVectorEnv(kind(clock()), "SameStep").get_attr("length") == (7,)

@@ -1,5 +1,6 @@
 """check_env finds each kind of breach."""
 
+import gymnasium
 import numpy as np
 import pytest
 from envs import Counter
@@ -78,7 +79,8 @@ class IgnoresMask(Wrapper):
 
 class IgnoresReset(Wrapper):
     def reset(self, seed=None, options=None, mask=None):
-        pass
+        if seed is not None:
+            self.env.reset(seed)
 
 
 class KeepsLastAction(Wrapper):
@@ -141,15 +143,34 @@ def test_a_breach(wrap):
         testing.check_env(lambda: wrap(counters()), steps=20)
 
 
+class Penalised(Wrapper):
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        return rew - 0.5, ob, first
+
+
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("make", [counters, testing.IdentityEnv, testing.FixedSequenceEnv])
+@pytest.mark.parametrize(
+    "make",
+    [
+        counters,
+        testing.IdentityEnv,
+        testing.FixedSequenceEnv,
+        lambda: IgnoresSeed(testing.FixedSequenceEnv()),
+        lambda: Penalised(counters()),
+        lambda: gym3lite.FromGymEnv(gymnasium.wrappers.NormalizeReward(Counter())),
+    ],
+)
 def test_a_sound_env(make):
     assert testing.check_env(make) is None
 
 
 def test_a_false_claim_to_reset():
+    class Claiming(testing.FixedSequenceEnv):
+        can_reset = True
+
     with pytest.raises(AssertionError, match="can_reset is true"):
-        testing.check_env(lambda: IgnoresSeed(testing.TimingEnv(episode_len=2)))
+        testing.check_env(Claiming)
 
 
 def test_too_few_steps_and_wrong_arguments():

@@ -17,6 +17,8 @@ class EnvSlot(Slot):
     def __init__(self, index: int, env: Env) -> None:
         super().__init__(index, env.ob_space, env.ac_space, env.num)
         self._env = env
+        if env.resets_deferred:  # the batch decides that
+            env.defer_resets(enabled=False)
         # The infos of the step that reports a loss, of which the new Env knows nothing.
         self._loss_report: list[Info] | None = None
 
