@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import pickle
 import traceback
 
@@ -47,7 +48,8 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
 
 
 def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
-    if isinstance(error, protocol.Terminated):
+    # A process that an env forked ends by its exception, and must not answer for the worker.
+    if isinstance(error, protocol.Terminated) or os.getpid() != shard.pid:
         raise error
     failure = _describe(error, shard.status[RUNNING_SLOT], shard.task)
     shard.status[RUNNING_SLOT], shard.task = WHOLE_SHARD, ""

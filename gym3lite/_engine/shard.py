@@ -1,5 +1,6 @@
 """Some envs and their rows of the batch. A shard knows nothing of processes."""
 
+import os
 from collections.abc import Callable, Iterable, MutableSequence
 from contextlib import ExitStack
 from functools import partial
@@ -48,7 +49,7 @@ class Shard:
     def __init__(
         self, status: MutableSequence[int], open_buffers: Callable[[Layout], Buffers]
     ) -> None:
-        self.status = status
+        self.status, self.pid = status, os.getpid()
         self.slots: list[Slot] = []
         self.task = ""  # which part of a long request is running, for error messages
         self._open_buffers = open_buffers
@@ -200,11 +201,14 @@ class Shard:
         """
         results: list[_T] = []
         failure: tuple[Slot, Exception] | None = None
+        pid = os.getpid()
         for slot in self.slots:
             self.status[RUNNING_SLOT] = slot.index
             try:
                 results.append(call(slot))
             except Exception as error:
+                if os.getpid() != pid:  # the env has forked, and this is its child
+                    raise
                 failure = failure or (slot, error)
         if failure is None:
             return results
