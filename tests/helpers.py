@@ -1,5 +1,7 @@
 import contextlib
+import itertools
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -91,6 +93,22 @@ def within(seconds):
     started = time.monotonic()
     yield
     assert time.monotonic() - started < seconds + SLACK
+
+
+def before_call(patch, owner, name, action, skip=0):
+    """Run `action` once, just before a call of this method. `skip` calls pass first."""
+    method, calls = getattr(owner, name), itertools.count()
+
+    def preceded(*args, **kwargs):
+        if next(calls) == skip:
+            action()
+        return method(*args, **kwargs)
+
+    patch.setattr(owner, name, preceded)
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
 
 
 def is_running(pid):

@@ -37,6 +37,7 @@ class ProcessLink(Link):
             self.block = control.ControlBlock(
                 memory, settings.block_index, ours, ordered=settings.ordered_memory
             )
+            on_error.callback(self.block.release)
             self.requests, self.replies = self.block.requests, self.block.replies
             self.requests.clear()
             self.replies.clear()

@@ -1,0 +1,115 @@
+"""A batch that cannot start says why, does no needless work, and leaves nothing behind."""
+
+import errno
+import os
+import signal
+import uuid
+from pathlib import Path
+
+import pytest
+from envs import FAULTS, Counter, Faulty, Tally, count_closed
+from helpers import before_call, ctrl_c, step, within
+
+from gym3lite import SubprocEnv, SubprocError, vectorize_gym
+from gym3lite._engine import protocol
+from gym3lite._engine.process import posix
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+def out_of_descriptors():
+    raise RuntimeError("no simulator") from OSError(errno.EMFILE, "Too many open files")
+
+
+@pytest.mark.parametrize(
+    ("row", "fail"),
+    [
+        (0, FAULTS["raise"]),
+        (1, out_of_descriptors),
+        pytest.param(1, FAULTS["hang"], marks=pytest.mark.slow),
+    ],
+    ids=["first in its process", "out of resources", "timed out"],
+)
+def test_an_env_is_not_tried_alone_if_sharing_was_not_its_trouble(row, fail, monkeypatch):
+    def build():
+        Path(f"tried-{uuid.uuid4().hex}").touch()
+        fail()
+
+    monkeypatch.setattr("gym3lite._engine.limits.usable_cores", lambda: 1)
+    with pytest.raises(SubprocError, match=f"^env {row} "):
+        vectorize_gym(2, [build if index == row else Counter for index in (0, 1)], timeout=1)
+    assert len(list(Path().glob("tried-*"))) == 1
+
+
+@pytest.mark.slow
+def test_a_slow_import_is_no_timeout(monkeypatch):
+    Path("sluggish.py").write_text(
+        f"import os, time, envs\ntime.sleep(0 if os.getpid() == {os.getpid()} else 3)\n"
+        "def make():\n    return envs.Counter()"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    with vectorize_gym(1, __import__("sluggish").make, timeout=1.5) as env:
+        assert step(env)[0] == 1
+
+
+def test_a_failed_start_does_not_wait_for_the_other_workers(monkeypatch):
+    def fail_second():
+        while not Path("suffering").exists():
+            pass
+        raise KeyError
+
+    monkeypatch.setattr(protocol, "TERMINATE_AFTER", 30)
+    monkeypatch.setattr(protocol, "KILL_AFTER", 31)
+    kwargs = [{"fault": "hang", "when": "build"}, {}]
+    with within(10), pytest.raises(SubprocError, match=r"^env 1 raised"):
+        vectorize_gym(2, [Faulty, fail_second], kwargs, num_workers=2)
+
+
+def test_a_second_worker_that_cannot_be_started(monkeypatch, no_leaks):
+    def fail():
+        raise OSError(errno.EAGAIN, "no more processes")
+
+    before_call(monkeypatch, posix.WorkerProcess, "__init__", fail, skip=1)
+    with pytest.raises(OSError, match="no more processes") as caught:
+        vectorize_gym(2, Counter, num_workers=2)
+    no_leaks.assert_restored()  # while the traceback still holds all that was opened
+    assert caught.value.errno == errno.EAGAIN
+
+
+def test_an_interrupt_as_a_worker_starts(monkeypatch, no_leaks):
+    def start_and_interrupt(self, *args, start=posix.WorkerProcess.__init__):
+        start(self, *args)
+        ctrl_c()
+
+    monkeypatch.setattr(posix.WorkerProcess, "__init__", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        vectorize_gym(2, Counter, num_workers=2)
+    assert not no_leaks.processes()
+
+
+def test_an_env_fn_that_returns_the_same_object_twice():
+    env = Counter()
+    with pytest.raises(ValueError, match="same object twice"):
+        vectorize_gym(2, lambda: env, use_subproc=False)
+
+
+def test_an_env_of_several_rows_is_refused_and_closed():
+    class Closable(Tally):
+        def close(self):
+            Path("closed-tally").touch()
+
+    with pytest.raises(SubprocError, match="its Env has num=2"):
+        vectorize_gym(1, Closable, {"num": 2})
+    assert count_closed() == 1
+
+
+def test_an_env_that_cannot_take_a_seed_is_refused_but_can_be_restarted():
+    class Mortal(Tally):
+        def pid(self):
+            return os.getpid()
+
+    with pytest.raises(SubprocError, match="cannot be given a seed"):
+        vectorize_gym(1, Mortal, seed=0)
+    with SubprocEnv(Mortal, max_restarts=1) as env:
+        os.kill(env.callmethod("pid"), signal.SIGKILL)
+        assert step(env)[2].all()
