@@ -79,6 +79,15 @@ def test_a_slow_env_holds_up_neither_send_nor_the_others():
         assert pool.recv()[0].tolist() == [0]
 
 
+@pytest.mark.timeout(20)
+def test_once_asked_for_infos_do_not_wait_behind_other_steps():
+    with EnvPool(2, Gated, batch_size=1, num_workers=1) as pool:
+        pool.get_info([*pool.recv()[0], *pool.recv()[0]])
+        pool.send([0, 9], [0, 1])
+        assert pool.get_info(pool.recv()[0])[0]["steps"] == 1
+        Path("open").touch()
+
+
 def test_no_env_starves():
     with EnvPool(6, Counter, batch_size=1, num_workers=2) as pool:
         turns = Tallies()

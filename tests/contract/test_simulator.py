@@ -136,3 +136,16 @@ def test_plans_from_a_live_env_come_true(env_fn, kwargs):
                 env.act(ac[None])
                 assert env.observe()[0][0] == np.float32(rew)
             assert_same(row(env.observe()[1], 0), row(result.ob, index))
+
+
+@pytest.mark.slow
+def test_the_timeout_of_a_rollout_is_per_step():
+    kwargs = {"length": 99, "pause": 0.2}
+    with BatchSimulator(Counter, kwargs, num_workers=1, timeout=1.5) as sim:
+        assert sim.rollout([[1] * 12]).rew.sum() == 12
+
+
+def test_a_closed_simulator_says_so(sim):
+    sim.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        sim.step_batch([0])

@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
-from envs import Echo, Scripted
+from envs import Counter, Echo, Scripted
 from gymnasium import spaces
 from helpers import assert_same, needs, slow
 
@@ -197,3 +197,24 @@ def test_envs_that_share_an_info_dict():
     with vectorize_gym(2, lambda: Sharing(Scripted()), num_workers=1) as env:
         env.act([0, 1])
         assert env.get_info() == [{"action": 0}, {"action": 1}]
+
+
+class Zeroing(Counter):
+    def zero(self):
+        self.ob[:] = 0
+
+
+@pytest.mark.parametrize("use_subproc", [False, True])
+@pytest.mark.parametrize("later", ["step", "reset", "method", "function"])
+def test_infos_outlive_what_later_happens_to_the_envs_arrays(later, use_subproc):
+    length = 1 if later == "reset" else 9
+    with vectorize_gym(1, Zeroing, {"length": length}, use_subproc) as env:
+        env.act([3])
+        if later == "method":
+            env.callmethod("zero")
+        elif later == "function":
+            env.call_on_envs([Zeroing.zero])
+        (info,) = env.get_info()
+        env.act([3])
+        env.observe()
+        assert info["seen"][:2].tolist() == [1, 3]

@@ -142,6 +142,38 @@ print(set(env.observe()[1][:, 1].tolist()), envs.count_closed())"""
     assert "cannot be used from a fork" in out
 
 
+def test_a_fork_while_another_thread_waits_is_refused_too():
+    rest = """
+import threading
+env.act([0])
+threading.Thread(target=env.observe, daemon=True).start()
+time.sleep(0.3)
+if os.fork() == 0:
+    signal.alarm(10)
+    try:
+        env.observe()
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+os._exit(0)"""
+    out, _ = run_script(script("SubprocEnv", rest, fault="hang", when="step"))
+    assert "cannot be used from a fork" in out
+
+
+def test_exit_waits_for_the_envs_to_close():
+    code = f"""{PRELUDE}
+class Saving(envs.Faulty):
+    def close(self):
+        time.sleep(1)
+        super().close()
+
+env = gym3lite.SubprocEnv(Saving)
+import ctypes; ctypes.pythonapi.Py_IncRef(ctypes.py_object(env))  # never dropped"""
+    with start_script(code) as caller:
+        assert (caller.wait(), count_closed()) == (0, 1)
+
+
 @needs("torch")
 def test_a_data_loader_comes_and_goes(make):
     from torch.utils.data import DataLoader

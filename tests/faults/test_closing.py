@@ -3,12 +3,15 @@
 import gc
 import os
 import signal
+import subprocess
 import threading
+import time
+from pathlib import Path
 
 import psutil
 import pytest
 from envs import Counter, Faulty, count_closed
-from helpers import run_script, step, within
+from helpers import eventually, run_script, step, within
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -36,12 +39,54 @@ def test_close_reaches_the_env_behind_one_that_hangs():
     assert count_closed() == 3
 
 
-def test_hung_members_share_one_time_limit():
-    kwargs = {"fault": "gil", "when": "step"}
-    env = gym3lite.ConcatEnv([gym3lite.Wrapper(SubprocEnv(Faulty, kwargs)) for _ in range(4)])
-    env.act([0] * 4)
+@pytest.mark.parametrize(("fault", "closed"), [("gil", 0), ("hang", 4)])
+def test_hung_members_share_one_time_limit(fault, closed):
+    # The first member takes all the time, so the others must be terminated while we wait for it.
+    kwargs = [{"fault": one, "when": "step"} for one in ["gil", *[fault] * 4]]
+    env = gym3lite.ConcatEnv([gym3lite.Wrapper(SubprocEnv(Faulty, one)) for one in kwargs])
+    env.act([0] * 5)
     with within(5):
         env.close()
+    assert count_closed() == closed
+
+
+def test_close_ends_a_child_that_was_started_while_closing(no_leaks):
+    class Littering(Counter):
+        def close(self):
+            subprocess.Popen(["sleep", "1000"], start_new_session=True)
+            Path("littered").touch()
+            time.sleep(1000)
+
+    SubprocEnv(Littering).close()
+    assert Path("littered").exists()
+    assert eventually(lambda: not no_leaks.processes())
+
+
+def test_a_timed_out_worker_closes_its_env_and_loses_its_children(no_leaks, monkeypatch):
+    monkeypatch.setattr("gym3lite._engine.process.link.EXIT_SECONDS", 5)
+    with SubprocEnv(
+        Faulty, {"fault": "hang", "when": "step", "child": "session"}, timeout=1
+    ) as env:
+        with pytest.raises(gym3lite.SubprocTimeoutError):
+            step(env)
+        assert count_closed() == 1
+        assert eventually(lambda: not no_leaks.processes())
+
+
+def test_an_error_in_close_is_printed(capfd):
+    SubprocEnv(Faulty, {"fault": "raise", "when": "close"}).close()
+    assert "KeyError: 'broken on purpose'" in capfd.readouterr().err
+
+
+def test_a_wait_ends_when_the_env_is_closed_by_a_signal_handler():
+    env = SubprocEnv(Faulty, {"fault": "hang", "when": "step"})
+    before = signal.signal(signal.SIGUSR1, lambda *_: env.close())
+    sender = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1))
+    sender.start()
+    with pytest.raises(RuntimeError, match="closed"):
+        step(env)
+    sender.join()
+    signal.signal(signal.SIGUSR1, before)
 
 
 @pytest.mark.parametrize("killed", [False, True])

@@ -83,3 +83,9 @@ def test_windows_runs_in_process_and_says_so(monkeypatch):
     for ask in lambda: vectorize_gym(2, Counter), lambda: SubprocEnv(Counter):
         with pytest.raises(gym3lite.NotSupportedError, match="use_subproc=False"):
             ask()
+
+
+def test_workers_that_would_outgrow_memory_are_refused(monkeypatch):
+    monkeypatch.setattr("gym3lite._engine.process.posix.physical_memory", lambda: 20 << 20)
+    with pytest.raises(MemoryError, match="2 workers would need"):
+        vectorize_gym(2, Counter, num_workers=2)

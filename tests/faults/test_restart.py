@@ -6,12 +6,13 @@ import time
 
 import numpy as np
 import pytest
-from envs import Counter, Echo, Faulty
+from envs import Counter, Echo, Faulty, Tally
 from gymnasium import spaces
-from helpers import actions, assert_same, eventually, is_running, play
+from helpers import actions, assert_same, before_call, eventually, is_running, play, step
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
+from gym3lite._engine.process import posix
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -159,3 +160,73 @@ def test_a_lost_envs_last_step_stays_until_its_deferred_reset():
         now, started = play(env, [[1, 2]])
     assert_same(now, truncated)
     assert (started[1][:, 0].tolist(), started[2].tolist()) == ([0, 0], [True, True])
+
+
+def draw_after_a_restart(env):
+    kill(env.callmethod("pid")[0])
+    return play(env, [[0, 0]])[-1][1][:, 2].tolist()
+
+
+def test_a_restart_derives_its_seeds_from_the_latest_reset():
+    options = {"num_workers": 1, "max_restarts": 1}
+    with vectorize_gym(2, Counter, seed=[0, 1], **options) as env:
+        env.reset(seed=[5, 6], mask=[True, False])
+        found = draw_after_a_restart(env)
+    with vectorize_gym(2, Counter, seed=[5, 1], **options) as env:
+        assert found == draw_after_a_restart(env)
+    seeds = [np.random.SeedSequence([seed, 1]).generate_state(1)[0] >> 1 for seed in (5, 1)]
+    assert found == [Counter().reset(seed=int(seed))[0][2] for seed in seeds]
+
+
+@pytest.mark.parametrize(("steps", "info"), [(0, "began"), (1, "steps")])
+def test_infos_that_were_never_read_survive(steps, info):
+    with vectorize_gym(1, Counter, max_restarts=1) as env:
+        pid = env.callmethod("pid")[0]
+        for _ in range(steps):
+            step(env)
+        kill(pid)
+        time.sleep(0.01)
+        assert env.get_info()[0][info] == 1
+
+
+def test_a_lost_state_cannot_be_saved():
+    with vectorize_gym(1, Counter, max_restarts=1) as env:
+        kill(env.callmethod("pid")[0])
+        with pytest.raises(SubprocError, match="lost in a restart"):
+            env.get_state()
+
+
+def count_build():
+    with open("builds", "a") as file:
+        file.write("x")
+        return file.tell()
+
+
+def test_a_replacement_that_dies_while_it_starts_is_replaced():
+    def build():
+        return os._exit(4) if count_build() == 2 else Counter()
+
+    with vectorize_gym(1, build, max_restarts=2) as env:
+        kill(env.callmethod("pid")[0])
+        assert (step(env)[2].tolist(), step(env)[0].tolist()) == ([True], [1])
+    assert count_build() == 4
+
+
+def test_a_replacement_of_another_size_is_refused():
+    with SubprocEnv(lambda: Faulty() if count_build() == 1 else Tally(2), max_restarts=1) as env:
+        kill(env.callmethod("pid")[0])
+        with pytest.raises(SubprocError, match="built 2 rows, in place of 1"):
+            step(env)
+
+
+def test_a_replacement_that_cannot_be_started_fails_the_batch(monkeypatch):
+    def fail():
+        raise OSError("no more processes")
+
+    with vectorize_gym(1, Counter, max_restarts=2) as env:
+        kill(env.callmethod("pid")[0])
+        before_call(monkeypatch, posix.WorkerProcess, "__init__", fail)
+        with pytest.raises(OSError, match="no more processes"):
+            step(env)
+        with pytest.raises(SubprocError, match="SIGKILL"):
+            step(env)

@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+import protocols
+import psutil
 import pytest
 from envs import Counter, Faulty, Scripted, UnpicklableError, count_closed
 from helpers import eventually, is_running, needs, step, within
@@ -191,8 +193,9 @@ def test_in_process_exceptions_propagate_and_leave_no_half_step():
         step(env)
         with pytest.raises(KeyError, match="on purpose"):
             step(env)
-        with pytest.raises(RuntimeError, match="stopped at env 1 with KeyError: reset"):
-            env.observe()
+        for call in env.observe, lambda: env.reset(mask=[True, False]):
+            with pytest.raises(RuntimeError, match="stopped at env 1 with KeyError: reset"):
+                call()
         env.reset(seed=0)
         assert step(env)[1][:, 0].tolist() == [1, 1]
 
@@ -208,3 +211,40 @@ def test_a_killed_vizdoom_worker_takes_the_game_with_it(no_leaks):
         assert eventually(lambda: not is_running(game.pid))
     for segment in segments:  # only ViZDoom's own close() removes these
         segment.unlink(missing_ok=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("force", [protocols.fast_steps, protocols.messages])
+def test_a_stopped_worker_is_not_blamed_on_the_env_that_ran_last(force, monkeypatch):
+    force(monkeypatch)
+    with vectorize_gym(2, Counter, num_workers=1, timeout=1) as env:
+        pid = env.callmethod("pid")[0]
+        step(env)
+        os.kill(pid, signal.SIGSTOP)
+        assert eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        with pytest.raises(SubprocTimeoutError, match=r"^envs 0 to 1 timed out"):
+            step(env)
+
+
+def test_a_step_that_was_finished_before_a_death_is_not_lost(monkeypatch):
+    protocols.messages(monkeypatch)
+    with vectorize_gym(1, Counter, max_restarts=1) as env:
+        pid = env.callmethod("pid")[0]
+        env.act([7])
+        time.sleep(0.5)
+        os.kill(pid, signal.SIGKILL)
+        assert eventually(lambda: not is_running(pid))
+        assert (env.observe()[0].tolist(), env.observe()[2].tolist()) == ([7], [False])
+
+
+def test_an_exception_that_cannot_be_printed():
+    class MuteError(Exception):
+        def __str__(self):
+            raise TypeError
+
+    def fail():
+        raise MuteError
+
+    with vectorize_gym(1, Scripted) as env:
+        with pytest.raises(SubprocError, match=r"raised in callmethod\('run'\): MuteError"):
+            env.callmethod("run", [fail])

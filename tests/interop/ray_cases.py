@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from contract.test_conformance import check_complete_contract, local_batch
 from contract.test_pool import assert_pool_equals_lockstep
 from contract.test_simulator import check_order_repeats_and_endings
 from envs import Counter, Faulty, Scripted, make_retro
-from helpers import actions, assert_same, eventually, is_running, needs, play, within
+from helpers import actions, assert_same, ctrl_c, eventually, is_running, needs, play, step, within
 from isolated_ray import add_node, two_nodes
 
 import gym3lite
@@ -87,6 +88,34 @@ def test_failures(fault, complaint):
             with pytest.raises(SubprocError, match=complaint) as caught:
                 env.observe()
             assert caught.value.env_indices == [1]
+
+
+def test_close_from_another_thread_ends_a_wait_and_the_hung_actor():
+    env = vectorize_gym(1, Faulty, {"fault": "hang", "when": "step"}, backend="ray")
+    (pid,), links = env.callmethod("pid"), env._batch._transport.links  # they hold the actor
+    closer = threading.Timer(0.5, env.close)
+    closer.start()
+    with pytest.raises(RuntimeError, match="closed"):
+        step(env)
+    closer.join()
+    assert links
+    assert eventually(lambda: not is_running(pid))
+
+
+def test_an_interrupt_after_a_call_was_sent_does_not_repeat_it():
+    class Interrupting(dict):
+        def __setitem__(self, number, reference):
+            if not interrupts:
+                interrupts.append(number)
+                ctrl_c()
+            super().__setitem__(number, reference)
+
+    interrupts = []
+    with vectorize_gym(1, Counter, backend="ray") as env:
+        env._batch._transport.links[0]._references = Interrupting()
+        with pytest.raises(KeyboardInterrupt):
+            env.act([1])
+        assert env.observe()[1][0, 1] == 1
 
 
 def test_a_killed_actor_is_replaced():

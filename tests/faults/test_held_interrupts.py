@@ -1,0 +1,88 @@
+"""A Ctrl-C in the middle of what cannot be repeated waits for the end of the call."""
+
+import os
+import signal
+import time
+
+import pytest
+from envs import Counter, Faulty, count_closed
+from helpers import assert_same, before_call, ctrl_c, play, step
+
+import gym3lite
+from gym3lite import EnvPool, vectorize_gym
+from gym3lite._build.single_envs import SingleEnvAdapter
+from gym3lite._engine.process.link import ProcessLink
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+TWO_ROWS = {
+    "in process": lambda: vectorize_gym(2, Counter, use_subproc=False),
+    "ConcatEnv": lambda: gym3lite.ConcatEnv([gym3lite.FromGymEnv(Counter()) for _ in range(2)]),
+}
+
+
+@pytest.mark.parametrize("kind", TWO_ROWS)
+def test_an_interrupt_between_two_rows(kind, monkeypatch):
+    before_call(monkeypatch, Counter, "step", ctrl_c, skip=1)
+    with TWO_ROWS[kind]() as env:
+        with pytest.raises(KeyboardInterrupt):
+            env.act([3, 4])
+        assert env.observe()[0].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("kind", TWO_ROWS)
+def test_an_interrupt_during_set_state(kind, monkeypatch):
+    with TWO_ROWS[kind]() as env:
+        states, saved = env.get_state(), env.observe()
+        step(env)
+        before_call(monkeypatch, SingleEnvAdapter, "load", ctrl_c, skip=1)
+        with pytest.raises(KeyboardInterrupt):
+            env.set_state(states)
+        assert_same(env.observe(), saved)
+
+
+def test_an_interrupt_during_a_restart(monkeypatch):
+    with vectorize_gym(1, Counter, max_restarts=1) as env:
+        os.kill(env.callmethod("pid")[0], signal.SIGKILL)
+        before_call(monkeypatch, ProcessLink, "destroy", ctrl_c)
+        with pytest.raises(KeyboardInterrupt):
+            env.callmethod("pid")
+        assert "restarted" in play(env, [[0]])[-1][3][0]
+
+
+def test_an_interrupt_during_close():
+    class Saving(Faulty):
+        def close(self):
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(0.3)
+            super().close()
+
+    env = vectorize_gym(1, Saving)
+    with pytest.raises(KeyboardInterrupt):
+        env.close()
+    assert count_closed() == 1
+
+
+@pytest.mark.parametrize("call", ["recv", "send", "reset"])
+def test_an_interrupted_pool_call_leaves_each_env_in_one_place(call):
+    class Interrupting(set):
+        def update(self, slots):
+            super().update(slots)
+            ctrl_c()
+
+        def difference_update(self, slots):
+            ctrl_c()
+            super().difference_update(slots)
+
+    with EnvPool(2, Counter, {"pause": 0.05}, num_workers=1) as pool:
+        ready = pool._batch._ready
+        if call != "recv":
+            pool.recv()
+        ready.received = Interrupting(ready.received)
+        with pytest.raises(KeyboardInterrupt):
+            getattr(pool, call)(*([[1, 1], [0, 1]] if call == "send" else []))
+        ready.received = set(ready.received)
+        if call != "recv":
+            pool.recv()
+        pool.send([5, 5], [0, 1])
+        assert pool.recv()[1].tolist() == [5, 5]
