@@ -226,6 +226,13 @@ def test_a_stopped_worker_is_not_blamed_on_the_env_that_ran_last(force, monkeypa
             step(env)
 
 
+def test_a_crashed_workers_children_end_before_the_batch_is_closed(no_leaks):
+    with vectorize_gym(1, Faulty, {"fault": "segfault", "when": "step", "child": "spawn"}) as env:
+        with pytest.raises(SubprocError, match="SIGSEGV"):
+            step(env)
+        assert eventually(lambda: not no_leaks.processes())
+
+
 def test_a_step_that_was_finished_before_a_death_is_not_lost(monkeypatch):
     protocols.messages(monkeypatch)
     with vectorize_gym(1, Counter, max_restarts=1) as env:
