@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 
 import protocols
 import pytest
@@ -8,6 +9,7 @@ from helpers import Resources, missing
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MUJOCO_GL", "disable")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -16,6 +18,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each leak check walks all that has been imported
 
 
 def pytest_runtest_setup(item):

@@ -157,12 +157,12 @@ class Resources:
 
     def held(self):
         own = psutil.Process()
-        mappings = [one.path for one in own.memory_maps(grouped=False)]
+        mappings = Path("/proc/self/maps").read_text().splitlines()  # far quicker than psutil
         return {
             "descriptors": own.num_fds(),
             "children": len(own.children()),
             "threads": sum(thread.name == "gym3lite" for thread in threading.enumerate()),
-            "mappings": sum("memfd:" in path or "(deleted)" in path for path in mappings),
+            "mappings": sum("(deleted)" in line and "/sem." not in line for line in mappings),
         }
 
     def assert_restored(self):

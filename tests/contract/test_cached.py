@@ -89,6 +89,7 @@ def test_a_failed_reset_is_raised_by_the_reset_that_needs_it(make):
     assert eventually(lambda: count_closed() == 2)
 
 
+@pytest.mark.slow
 def test_close_with_a_hung_reset_in_a_worker():
     env = CachedEnvWrapper.in_processes(Faulty, 2, {"fault": "gil", "when": "reset"})
     env.reset()

@@ -118,6 +118,7 @@ def test_complete_contract(name, no_leaks):
         check_complete_contract(env)
 
 
+@pytest.mark.slow
 def test_complete_contract_on_each_protocol(protocol, no_leaks):
     with counters(num_workers=2) as env:
         check_complete_contract(env)

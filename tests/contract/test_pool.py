@@ -144,6 +144,7 @@ def drive(pool, until=lambda ids: False):
 @pytest.mark.parametrize(
     ("fault", "text"), [("raise", "KeyError"), ("sigkill", "SIGKILL"), ("hang", "timed out")]
 )
+@pytest.mark.slow
 def test_a_failure_surfaces_while_other_envs_keep_coming(fault, text):
     kwargs = [{}, {}, {"fault": fault, "when": "step", "at_step": 3}]
     with EnvPool(3, Faulty, kwargs, batch_size=1, num_workers=2, timeout=1) as pool:
@@ -152,6 +153,7 @@ def test_a_failure_surfaces_while_other_envs_keep_coming(fault, text):
                 drive(pool)
 
 
+@pytest.mark.slow
 def test_restart_truncates_each_lost_env_once():
     class Telling(Counter):
         def step(self, action):

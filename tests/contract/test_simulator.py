@@ -4,7 +4,7 @@ import signal
 import numpy as np
 import pytest
 from envs import Counter, Faulty, make_dm, make_retro
-from helpers import CARTPOLE, assert_same, case, row
+from helpers import CARTPOLE, assert_same, case, row, slow
 
 import gym3lite
 from gym3lite import BatchSimulator, SubprocError, types_np
@@ -12,7 +12,7 @@ from gym3lite import BatchSimulator, SubprocError, types_np
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
-@pytest.fixture(params=["workers", "in process", "of an Env"])
+@pytest.fixture(params=["workers", "in process", slow("of an Env")])
 def sim(request):
     options = {"use_subproc": False} if request.param == "in process" else {"num_workers": 3}
     env_fn = (lambda: gym3lite.FromGymEnv(Counter())) if request.param == "of an Env" else Counter

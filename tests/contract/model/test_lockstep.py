@@ -2,7 +2,7 @@ import copy
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, slow
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
@@ -11,6 +11,7 @@ from contract.model.plain_loop import column, reset_rows, seeded_rows
 from contract.model.stacks import NUM, STACKS
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
+QUICK = "in process", "workers", "ConcatEnv", "wrappers"
 
 
 class Lockstep(RuleBasedStateMachine):
@@ -89,7 +90,7 @@ class Lockstep(RuleBasedStateMachine):
         self.env.set_state([state for state, _ in self.saved[:NUM]])  # each env in its own row
 
 
-@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in STACKS])
 def test_lockstep(name):
     with STACKS[name].build() as env:
         stacks.run(Lockstep, env, STACKS[name])
