@@ -27,7 +27,8 @@ class EpisodeStatsWrapper(StepWatcher):
         self._ended = np.zeros(env.num, bool)
 
     def on_step(self, step: Step) -> None:
-        self.on_reset(self._ended)
+        for row in self._ended.nonzero()[0].tolist():
+            self._returns[row] = self._lengths[row] = 0
         self._returns += np.where(step.stepped, step.rew, 0)
         self._lengths += step.stepped
         self._ended = step.ended
@@ -38,11 +39,11 @@ class EpisodeStatsWrapper(StepWatcher):
 
     def get_info(self) -> list[Info]:
         infos = list(super().get_info())
-        for row in np.flatnonzero(self._ended):
+        for row in self._ended.nonzero()[0].tolist():
             infos[row] = {
                 **infos[row],
-                "episode_return": float(self._returns[row]),
-                "episode_length": int(self._lengths[row]),
+                "episode_return": self._returns.item(row),
+                "episode_length": self._lengths.item(row),
             }
         return infos
 
