@@ -53,10 +53,13 @@ def test_version_1_states_still_open(name):
 
 
 def test_a_state_from_an_episodes_last_step_in_next_step_mode():
+    adapters = []
+
     def ended():
         env = FromGymEnv(gym("CartPole-v1", max_episode_steps=3), seed=0)
         adapter = gym3lite.ToGymVectorEnv(gym3lite.EpisodeStatsWrapper(env))
         assert [adapter.step([1])[3][0] for _ in range(3)] == [False, False, True]
+        adapters.append(adapter)  # before gymnasium 1.3, dropping it closes the env
         return adapter.env
 
     restored, plan = ended(), [[0]] * 6
@@ -79,6 +82,8 @@ NATIVE_ENVS = {
 @pytest.mark.parametrize("name", NATIVE_ENVS)
 def test_a_state_that_holds_our_own_objects(name):
     """An Env under ToGymEnv is saved by its attributes, so this state names private classes."""
+    if name == "identity" and np.__version__.startswith("1."):
+        pytest.skip("numpy 2 pickled this RandomState, and numpy 1 cannot read that")
     original, restored = (FromGymEnv(ToGymEnv(NATIVE_ENVS[name]())) for _ in range(2))
     expected = play(original, [[1]] * 120)[6:]
     restored.set_state(stored(name))
