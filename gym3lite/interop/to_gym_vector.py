@@ -31,6 +31,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
     def __init__(
         self, env: Env, autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP
     ) -> None:
+        self.closed = True  # until it is built: before gymnasium 1.3, dropping it would close `env`
         kinds.require_instance(env, Env, type(self).__name__)
         self.env, self.num_envs = env, env.num
         self.autoreset_mode = AutoresetMode(autoreset_mode)
@@ -48,6 +49,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
         self._episodes = Episodes(env)
         self._ended = np.zeros(env.num, bool)  # rows that wait for their reset
+        self.closed = False
 
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
