@@ -70,6 +70,20 @@ def terminate_a_fork():
     return child.exitcode
 
 
+def test_a_fork_of_a_worker_can_be_terminated_at_any_moment():
+    def fork_and_terminate():
+        if (pid := os.fork()) == 0:
+            time.sleep(5)
+            os._exit(0)
+        os.kill(pid, signal.SIGTERM)  # Python forgets a signal that it catches during the fork
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    def all_are_terminated():
+        return all(fork_and_terminate() == -signal.SIGTERM for _ in range(20))
+
+    assert in_worker(all_are_terminated)
+
+
 def let_a_fork_end(ending):
     if (pid := os.fork()) == 0:
         ending()

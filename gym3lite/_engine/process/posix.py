@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 
@@ -225,6 +226,25 @@ class WorkerLifetime:
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # let a background group use the terminal
         signal.signal(signal.SIGTERM, self._on_terminate)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        self._restore_sigterm_in_forks()
+
+    def _restore_sigterm_in_forks(self) -> None:
+        """With our handler, a fork could miss an early SIGTERM, and hang a Pool that ends it."""
+        masks: dict[int, set[int | signal.Signals]] = {}
+
+        def block() -> None:
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            masks[threading.get_ident()] = mask
+
+        def unblock() -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop(threading.get_ident(), ()))
+
+        def restore() -> None:
+            if signal.getsignal(signal.SIGTERM) == self._on_terminate:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            unblock()
+
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
     def caller_is_gone(self) -> bool:
         return os.getppid() != self._caller
@@ -234,7 +254,7 @@ class WorkerLifetime:
         return os.getpid() != self._pid
 
     def _on_terminate(self, number: int, frame: FrameType | None) -> None:
-        if self.is_in_fork():
+        if self.is_in_fork():  # one that native code made
             _die_by(number)
         if not self._terminated:
             self._terminated = True
