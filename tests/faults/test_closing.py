@@ -78,7 +78,7 @@ def test_an_error_in_close_is_printed(capfd):
     assert "KeyError: 'broken on purpose'" in capfd.readouterr().err
 
 
-def test_a_wait_ends_when_the_env_is_closed_by_a_signal_handler():
+def test_a_wait_ends_when_the_env_is_closed_by_a_signal_handler(protocol):
     env = SubprocEnv(Faulty, {"fault": "hang", "when": "step"})
     before = signal.signal(signal.SIGUSR1, lambda *_: env.close())
     sender = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1))

@@ -123,27 +123,31 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def wait(self, enough: Callable[[], bool] | None = None) -> None:
         if self.failure:
             self.check()
-        number = self._step_cell[0]
-        if number != self._finished_step:
-            started, spins = monotonic(), _SPINS
-            for report, infos, receiver in self._reports:
-                while report[NUMBER] != number and spins:
-                    yield_core()
-                    spins -= 1
-                if report[NUMBER] != number or (length := report[INFOS_LENGTH]) == NEEDS_RECALL:
-                    self._recall(receiver)
-                else:
-                    receiver.infos = infos[:length].tobytes() if length else b""
-            self._finished_step = number
-            waited = monotonic() - started
-            if waited > POLL_SECONDS or not spins:
-                self._judge_slow_step(waited, gave_up=not spins)
-            elif self._no_open_requests:
-                self._poller.seconds_saved += WAKE_UP_SECONDS
-                return
-        if not self._no_open_requests or monotonic() > self._next_hang_up_check:
-            super().wait(enough)
-            self._no_open_requests = not any(link.open for link in self.links)
+        try:
+            number = self._step_cell[0]
+            if number != self._finished_step:
+                started, spins = monotonic(), _SPINS
+                for report, infos, receiver in self._reports:
+                    while report[NUMBER] != number and spins:
+                        yield_core()
+                        spins -= 1
+                    if report[NUMBER] != number or (length := report[INFOS_LENGTH]) == NEEDS_RECALL:
+                        self._recall(receiver)
+                    else:
+                        receiver.infos = infos[:length].tobytes() if length else b""
+                self._finished_step = number
+                waited = monotonic() - started
+                if waited > POLL_SECONDS or not spins:
+                    self._judge_slow_step(waited, gave_up=not spins)
+                elif self._no_open_requests:
+                    self._poller.seconds_saved += WAKE_UP_SECONDS
+                    return
+            if not self._no_open_requests or monotonic() > self._next_hang_up_check:
+                super().wait(enough)
+                self._no_open_requests = not any(link.open for link in self.links)
+        except ValueError:
+            self.check()  # a signal handler may have closed us, and released the memory
+            raise
 
     def _recall(self, receiver: Receiver) -> None:
         request = Request(receiver.shard, RECALL, WHOLE_SHARD, b"", ACT, receiver.accept)
