@@ -108,6 +108,10 @@ class ConcatEnv(Env):
         return self._join_despite_errors(lambda env, rows: env.call_on_envs(functions[rows]))
 
     @property
+    def awaits_first_reset(self) -> bool:
+        return any(env.awaits_first_reset for env in self.envs)
+
+    @property
     def can_reset(self) -> bool:
         return all(env.can_reset for env in self.envs)
 

@@ -81,6 +81,15 @@ class Env(Closing):
         return [function(self) if function else None for function in functions]
 
     @property
+    def awaits_first_reset(self) -> bool:
+        """Whether `observe`, `act`, `get_info` or `callmethod` would first have to reset some row.
+
+        A wrapper's constructor should then make none of those calls, so that the user's own
+        `reset` can be the first.
+        """
+        return False
+
+    @property
     def can_reset(self) -> bool:
         """Whether `reset` is implemented."""
         return type(self).reset is not Env.reset

@@ -51,6 +51,8 @@ class EnvManager(Closing):
         endless = episode_num is None or episode_num == math.inf
         self._budget = math.inf if endless else arguments.whole_number(episode_num, "episode_num")
         self._used = False
+        self._seeds: list[int | None]
+        self._obs: dict[int, Any]
         self.seed(seed)
         placement = Placement(options, use_subproc=use_subproc)
         self._batch = launch(
@@ -59,7 +61,8 @@ class EnvManager(Closing):
         close_with(self, self._batch)
         self._ob, self._ac = self._batch.ob, Tree(self._batch.ac.type, "action")
         self.ob_space, self.ac_space = self._ob.type, self._ac.type
-        self._begin()
+        self._seeds = [None] * self.num
+        self._has_begun = False
 
     @property
     def ready_obs(self) -> dict[int, Any]:
@@ -104,11 +107,12 @@ class EnvManager(Closing):
     def reset(self) -> None:
         """Start a new episode in every env, with a full budget."""
         with HeldInterrupts():
-            # The constructor's seeds would be lost by resetting envs that have not been used.
+            # Envs that have not been used keep the first reset, and so the constructor's seeds.
             if self._used or any(seed is not None for seed in self._seeds):
                 self._batch.reset(arguments.reset_arguments(self._seeds, None, None, self.num))
-                self._begin()
+                self._seeds, self._has_begun = [None] * self.num, False
             self._used = True
+        self._collect()
 
     def close(self) -> None:
         self._batch.close()
@@ -118,16 +122,19 @@ class EnvManager(Closing):
         return f"{type(self).__name__}({sizes}, ob_space={self.ob_space}, ac_space={self.ac_space})"
 
     def _begin(self) -> None:
-        ids, _, ob, _ = self._batch.receive(self.num)
-        leaves = self._ob.flatten(ob)
-        self._obs = {int(ids[index]): self._ob.take(leaves, index) for index in ids.argsort()}
-        self._returns, self._episodes = [0.0] * self.num, [0] * self.num
-        self._seeds = [None] * self.num
-        self._stepping = False
+        self._batch.ensure_reset()
+        with HeldInterrupts():
+            ids, _, ob, _ = self._batch.receive(self.num)
+            leaves = self._ob.flatten(ob)
+            self._obs = {int(ids[index]): self._ob.take(leaves, index) for index in ids.argsort()}
+            self._returns, self._episodes = [0.0] * self.num, [0] * self.num
+            self._stepping, self._has_begun = False, True
 
     def _collect(self) -> dict[int, Timestep]:
         """Take in the step that is under way, even one whose call was interrupted."""
         self._batch.wait()
+        if not self._has_begun:
+            self._begin()
         steps: dict[int, Timestep] = {}
         if not self._stepping:
             return steps

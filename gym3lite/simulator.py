@@ -76,7 +76,7 @@ class BatchSimulator(Closing):
         self._state_lock = threading.RLock()
         try:
             self._batch.defer_resets(enabled=True)
-            self.reset()  # an env that cannot be saved is refused here
+            self._batch.check_saveable()
         except BaseException:
             self.close()
             raise
@@ -91,6 +91,11 @@ class BatchSimulator(Closing):
         return outcome.state, self._ob.take(outcome.ob, 0)
 
     def get_state(self) -> bytes:
+        """The current state. If there is none yet, `reset()` makes one."""
+        if not self._state:
+            with self._changing_state():
+                if not self._state:
+                    self.reset()
         return self._state
 
     def set_state(self, state: bytes) -> None:
@@ -200,8 +205,9 @@ class BatchSimulator(Closing):
         return shape
 
     def _states(self, states: Sequence[bytes] | None, size: int) -> list[bytes]:
+        current = self.get_state()  # the workers' envs need their first reset in any case
         if states is None:
-            return [self._state] * size
+            return [current] * size
         if arguments.is_list(states) and len(states) != size:
             lacks = "state" if len(states) < size else "action"
             raise ValueError(

@@ -1,6 +1,5 @@
 """Run one env in a process of its own."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,10 +39,7 @@ class SubprocEnv(LockstepEnv):
         close_with(self, batch)
         super().__init__(batch, copy=copy)
         if placement.max_restarts:
-            # The env seeds itself, so its first observation is all that new seeds can derive from.
-            arrays = batch.ob.flatten(batch.observe()[1])
-            content = b"".join(array.tobytes() for array in arrays if array.dtype != object)
-            batch.derive_restart_seeds_from([zlib.crc32(content)])
+            batch.derive_restart_seed_from_first_ob()
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Pass the arguments to the env's own `callmethod`, and return its result, both as is."""

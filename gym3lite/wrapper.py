@@ -46,6 +46,10 @@ class Wrapper(Env):
         return self.env.call_on_envs(functions)
 
     @property
+    def awaits_first_reset(self) -> bool:
+        return self.env.awaits_first_reset
+
+    @property
     def can_reset(self) -> bool:
         """A `reset` from outside this library may well work without that of `env`."""
         return self.env.can_reset or kinds.is_overridden(type(self).reset)

@@ -61,6 +61,29 @@ class Counter(gymnasium.Env):
         return os.getpid()
 
 
+class Logged(Counter):
+    """Keeps a log of the calls that it gets."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.log = []
+
+    def reset(self, *, seed=None, options=None):
+        self.log.append(("reset", seed, options))
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        self.log.append(("step", action))
+        return super().step(action)
+
+    def render(self):
+        self.log.append(("render",))
+        return super().render()
+
+    def note(self, value):
+        self.log.append(("note", value))
+
+
 class UnpicklableError(Exception):
     def __init__(self, text, lock):
         super().__init__(text)

@@ -41,6 +41,10 @@ class LockstepEnv(Env):
         return self._batch.call_on_envs(arguments.one_per_row(functions, self.num, "functions"))
 
     @property
+    def awaits_first_reset(self) -> bool:
+        return self._batch.awaits_first_reset
+
+    @property
     def can_reset(self) -> bool:
         return self._batch.can_reset
 

@@ -32,6 +32,9 @@ class SingleEnvAdapter:
 
     def __init__(self, env: Any, render_mode: str | None) -> None:
         self.env, self._render_mode = env, render_mode
+        if render_mode is not None and not hasattr(env, "render_mode"):
+            with contextlib.suppress(AttributeError):
+                env.render_mode = render_mode  # adapters on top read it, as from a gymnasium env
         self.step = self._step if render_mode is None else self._step_and_render
 
     def _reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
@@ -68,6 +71,10 @@ class SingleEnvAdapter:
 
     def save(self, shown: Info) -> bytes:
         return self._snapshotter.save(shown)
+
+    def check_saveable(self) -> None:
+        # Not the one that we keep: a first reset may replace what that refers to.
+        _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space)
 
     def check(self, state: bytes) -> None:
         self._snapshotter.check(state)

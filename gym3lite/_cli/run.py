@@ -11,7 +11,7 @@ from tqdm import trange
 
 from gym3lite import types_np
 from gym3lite._cli.targets import Target
-from gym3lite.interop._attributes import describe_rendering
+from gym3lite.interop._rendering import Rendering
 from gym3lite.vectorize import vectorize_gym
 from gym3lite.wrappers._frames import FrameSource
 from gym3lite.wrappers._video import VideoFile, require_encoder
@@ -44,12 +44,13 @@ def run(
             num_workers=workers or None,
         )
         closing.callback(env.close)
-        fps = describe_rendering(env)[1].get("render_fps") or 60
+        fps = Rendering(env).metadata.get("render_fps") or 60
         if view:
             env = closing.enter_context(ViewerWrapper(env, None, info_key="rgb", tps=fps))
         if video:
             source, file = FrameSource(env, None, None, "rgb"), VideoFile(video, fps)
             closing.callback(file.close)
+        env.observe()  # the first reset is not timed
         rng, running, returns = np.random.default_rng(seed), np.zeros(num), []
         taken, status, started = 0, 0, time.perf_counter()
         try:

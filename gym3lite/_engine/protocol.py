@@ -4,7 +4,7 @@
       CALL build(recipes)      ─────────────▶ builds an env for each of its slots
                                ◀───────────── each env's spaces, number of rows and abilities
       join the spaces, size the arrays
-      CALL start(rows, seeds)  ─────────────▶ maps the arrays, resets its envs
+      CALL start(rows, seeds)  ─────────────▶ maps the arrays, resets the envs that have a seed
       PUBLISH                  ─────────────▶
                                ◀───────────── what its rows show
 
@@ -77,6 +77,7 @@ class Operation(NamedTuple):
 
 
 SETUP = Operation("its constructor", fatal=True, is_setup=True)
+FIRST_RESET = Operation("the first reset()", fatal=True)
 ACT = Operation("act()", fatal=True)
 GET_INFO = Operation("get_info()")
 

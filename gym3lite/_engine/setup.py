@@ -49,14 +49,20 @@ class ShardSetup:
         )
         return self._transport.call(shard, SETUP, build)
 
-    def start(self, shard: int, layout: Layout, restart: int = 0) -> Request:
+    def start(
+        self, shard: int, layout: Layout, lost: list[bool] | None = None, restart: int = 0
+    ) -> Request:
         row_map = self._transport.row_map
         seeds = self._blueprint.seeds[as_slice(row_map.shard_slots[shard])]
         if restart:
             seeds = [_seed_after_restart(seed, restart) for seed in seeds]
-        rows = row_map.rows(shard)
-        start = partial(Shard.start, layout=layout, rows=rows, seeds=seeds, replacing=restart > 0)
+        rows, lost = row_map.rows(shard), lost or [False] * len(seeds)
+        start = partial(Shard.start, layout=layout, rows=rows, seeds=seeds, lost=lost)
         return self._transport.call(shard, SETUP, start)
+
+    @property
+    def has_seeds(self) -> bool:
+        return None not in self._blueprint.seeds
 
     def note_seeds(self, seeds: list[int | None]) -> None:
         """These slots have been given new seeds, but for those with None."""
@@ -65,17 +71,31 @@ class ShardSetup:
                 self._blueprint.seeds[slot] = seed
 
     def replace(
-        self, groups: list[RowGroup], error: SubprocError, layout: Layout, *, resets_deferred: bool
+        self,
+        groups: list[RowGroup],
+        error: SubprocError,
+        layout: Layout,
+        *,
+        resets_deferred: bool,
+        awaits_first_reset: bool,
     ) -> list[Request]:
         """Spend a restart on the shard of these groups. The new one shows what they last showed."""
         shard, most = groups[0].shard, self._blueprint.max_restarts
         restart, cause = most - self.restarts_left + 1, str(error).partition("\n")[0]
         _logger.warning("restart %d of %d: %s", restart, most, cause)
         arrays = zip(*(group.last_good or () for group in groups), strict=True)
+        results = [np.concatenate(parts) for parts in arrays]
+        # An env that was never reset has lost nothing. While some wait, `first` tells which.
+        row_map, (_, first, *_) = self._transport.row_map, results
+        offset = row_map.rows(shard).start
+        lost = [
+            not awaits_first_reset or bool(first[row_map.rows(shard, slot).start - offset])
+            for slot in row_map.shard_slots[shard]
+        ]
         take_over = partial(
             Shard.take_over,
             cause=cause,
-            results=[np.concatenate(parts) for parts in arrays],
+            results=results,
             infos=[info for group in groups for info in group.load_infos()],
         )
         then = (
@@ -83,7 +103,7 @@ class ShardSetup:
             if resets_deferred
             else [take_over]
         )
-        requests = [self.build(shard), self.start(shard, layout, restart)]
+        requests = [self.build(shard), self.start(shard, layout, lost, restart)]
         requests += [self._transport.call(shard, SETUP, function) for function in then]
         self.restarts_left -= 1
         return requests

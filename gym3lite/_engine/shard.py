@@ -87,25 +87,30 @@ class Shard:
             self.status[RUNNING_SLOT] = index
         return make()
 
-    def start(
-        self, layout: Layout, rows: range, seeds: list[int | None], *, replacing: bool = False
-    ) -> None:
-        """Give each slot its rows, and begin its first episode."""
+    def start(self, layout: Layout, rows: range, seeds: list[int | None], lost: list[bool]) -> bool:
+        """Give each slot its rows and its seed. Return whether some await their first reset.
+
+        :param lost: for each slot, whether it stands in for an env that was lost in an episode
+        """
         if (size := sum(slot.num for slot in self.slots)) != len(rows):
             raise ValueError(f"env_fn has now built {size} rows, in place of {len(rows)}")
         self.buffers, self.rows = self._open_buffers(layout), as_slice(rows)
-        self._replacing = replacing
+        self._replacing = any(lost)
         self._prepare_hot_loop()
         # A pool may be reading the rows that a replacement takes over.
-        scratch = Buffers(layout, None, is_opaque) if replacing else None
+        scratch = Buffers(layout, None, is_opaque) if self._replacing else None
         row = rows.start
-        for slot, seed in zip(self.slots, seeds, strict=True):
+        for slot, seed, replacing in zip(self.slots, seeds, lost, strict=True):
             self.status[RUNNING_SLOT] = slot.index
             slot.attach(scratch or self.buffers, row)
             slot.start(seed, replacing=replacing)
             if scratch:
                 slot.attach(self.buffers, row)
             row += slot.num
+        return any(slot.awaits_first_reset for slot in self.slots)
+
+    def ensure_reset(self) -> None:
+        self._each(lambda slot: slot.ensure_reset())
 
     def _prepare_hot_loop(self) -> None:
         """Single envs whose action is one array can all be stepped by one tight loop."""
@@ -127,7 +132,8 @@ class Shard:
         """Show what the shard that this one replaces last showed."""
         write_rows(self.buffers.results, self.rows, results)
         for slot in self.slots:
-            slot.take_over(cause, infos[self._own_rows(slot)])
+            if not slot.awaits_first_reset:
+                slot.take_over(cause, infos[self._own_rows(slot)])
 
     def step(self, which: int) -> None:
         """Step one slot, or the WHOLE_SHARD."""
@@ -168,6 +174,9 @@ class Shard:
 
     def get_state(self) -> list[list[bytes]]:
         return self._each(lambda slot: slot.get_state(), refusals=(NotSupportedError,))
+
+    def check_saveable(self) -> None:
+        self._each(lambda slot: slot.check_saveable(), refusals=(NotSupportedError,))
 
     def check_state(self, states: list[bytes]) -> None:
         refusals = NotSupportedError, ValueError

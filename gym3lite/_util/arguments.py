@@ -14,6 +14,13 @@ from gym3lite._util.aliases import Array, Mask, Options, RowOptions, Seed
 CALL_ON_ENVS = "call_on_envs"
 
 
+class AdapterCall(str):
+    """The name of a method that an adapter calls, which unlike `callmethod` causes no first reset.
+
+    It is the name that carries this, because a wrapper written for gym3 passes on nothing else.
+    """
+
+
 class ResetArguments(NamedTuple):
     """Those of `Env.reset`, with one entry per row."""
 

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from gym3lite._build.layers import find_attribute, layers_of, owner_of
-from gym3lite._util.aliases import EnvVisitor, Info
+from gym3lite._util.aliases import EnvVisitor
+from gym3lite._util.arguments import AdapterCall
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 
@@ -44,22 +45,9 @@ def call_method(
     if list(rows) != list(range(env.num)):
         return apply(env, partial(_call, name, args, kwargs), rows)
     spread_kwargs = {key: [value] * env.num for key, value in kwargs.items()}
-    return list(env.callmethod(name, *([arg] * env.num for arg in args), **spread_kwargs))
-
-
-def describe_rendering(env: Env) -> tuple[str | None, Info]:
-    """The render mode and the metadata for an adapter to declare."""
-    ((mode, metadata),) = apply(env, _rendering, [0])
-    if "rgb" in env.get_info()[0]:
-        mode = "rgb_array"
-    return mode, {**metadata, "render_modes": [mode] if mode else []}
-
-
-def render(env: Env, mode: str | None) -> list[Any]:
-    infos = env.get_info()
-    if all("rgb" in info for info in infos):
-        return [info.get("reset_info", info).get("rgb", info["rgb"]) for info in infos]
-    return list(env.callmethod("render")) if mode else [None] * env.num
+    return list(
+        env.callmethod(AdapterCall(name), *([arg] * env.num for arg in args), **spread_kwargs)
+    )
 
 
 def is_wrapped(wrapper_class: type, env: object) -> bool:
@@ -82,7 +70,3 @@ def _is_value(name: str, env: object) -> bool:
 
 def _call(name: str, args: Sequence[object], kwargs: Mapping[str, object], env: object) -> object:
     return find_attribute(env, name)(*args, **kwargs)
-
-
-def _rendering(env: object) -> tuple[str | None, Info]:
-    return getattr(env, "render_mode", None), dict(getattr(env, "metadata", None) or {})

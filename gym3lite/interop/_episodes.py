@@ -29,7 +29,7 @@ class Episodes:
         self._final = Tree(env.ob_space, "info['final_ob']")
         self._previous: list[Array] = []
         self.leaves: list[Array] = []
-        self.freshly_reset = np.ones(env.num, bool)
+        self.freshly_reset, self.first = np.ones((2, env.num), bool)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """Older stored states have another name for `freshly_reset`."""
@@ -56,13 +56,12 @@ class Episodes:
         self.freshly_reset &= self.first & ~chosen
 
     def _reset_plainly(self, chosen: Bools) -> None:
-        never_observed = not self.leaves
-        if never_observed:
-            self._observe()
-        needed = chosen & ~(self.freshly_reset & self.first)
-        self._reset_rows(needed, None, None)
-        if needed.any() or not never_observed:  # else we have just seen it
-            self._observe()
+        if not self.leaves and self.freshly_reset.any():
+            self._observe()  # which causes the first reset, of the rows that await it
+            if self.first[chosen].all():
+                return
+        self._reset_rows(chosen & ~(self.freshly_reset & self.first), None, None)
+        self._observe()
 
     def _reset_rows(self, rows: Bools, seed: Seed, options: RowOptions) -> None:
         try:
@@ -71,7 +70,7 @@ class Episodes:
         except NotSupportedError as error:
             if seed is not None or options:
                 wish = "with a seed or options"
-            elif self.first[rows].all():  # they have just reset themselves
+            elif np.asarray(self.env.observe()[2])[rows].all():  # they have just reset themselves
                 return
             else:
                 wish = "before its episode ends"

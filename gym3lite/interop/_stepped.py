@@ -15,6 +15,8 @@ from gym3lite.types import ValType
 class SteppedEnv(Env):
     """Keeps its own copy of the latest step, and hands out copies of that."""
 
+    _awaits_first_reset = False
+
     def __init__(self, source: object, ob_space: ValType, ac_space: ValType, num: int) -> None:
         super().__init__(ob_space, ac_space, num)
         self._source = source
@@ -27,18 +29,27 @@ class SteppedEnv(Env):
     def _publish(self, rew: ArrayLike, ob: object, first: ArrayLike, infos: list[Info]) -> None:
         self._leaves = [part.copy() for part in self._ob.observations(ob, self.num)]
         self._rew, self._first = np.array(rew, np.float32), np.array(first, bool)
-        self._infos = infos
+        self._infos, self._awaits_first_reset = infos, False
+
+    @property
+    def awaits_first_reset(self) -> bool:
+        return self._awaits_first_reset
+
+    def _ensure_reset(self) -> None:
+        self._check_open()
+        if self._awaits_first_reset:
+            self.reset()
 
     def observe(self) -> Observed:
-        self._check_open()
+        self._ensure_reset()
         return self._rew.copy(), self._ob.take(self._leaves, ...), self._first.copy()
 
     def act(self, ac: Any) -> None:
-        self._check_open()
+        self._ensure_reset()
         self._step(self._ac.take(self._ac.actions(ac, self.num), ...))
 
     def get_info(self) -> list[Info]:
-        self._check_open()
+        self._ensure_reset()
         return [dict(info) for info in self._infos]
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -46,6 +57,8 @@ class SteppedEnv(Env):
         self._check_open()
         if method == arguments.CALL_ON_ENVS:
             return self.call_on_envs(*args)
+        if not isinstance(method, arguments.AdapterCall):
+            self._ensure_reset()
         return self._find_method(method)(*args, **kwargs)
 
     def _find_method(self, name: str) -> Any:

@@ -1,7 +1,7 @@
 """stable-baselines3's VecEnv, in both directions."""
 
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
+from gym3lite.interop._rendering import Rendering, render
 from gym3lite.interop._stepped import SteppedEnv
 
 __all__ = ["FromBaselinesVecEnv", "ToBaselinesVecEnv"]
@@ -43,10 +44,15 @@ class ToBaselinesVecEnv(_VecEnv):
         if env.resets_deferred:
             env.defer_resets(enabled=False)
         self._episodes = Episodes(env)
-        self._render_mode, metadata = _attributes.describe_rendering(env)
+        self._rendering = Rendering(env)
         spaces = type_to_space(env.ob_space), type_to_space(env.ac_space)
         super().__init__(env.num, *spaces)
-        self.metadata = metadata
+        self.metadata = self._rendering.metadata
+        del self.render_mode  # it is the property below
+
+    @cached_property
+    def render_mode(self) -> str | None:
+        return self._rendering.mode
 
     def reset(self) -> Any:
         episodes, num = self._episodes, self.env.num
@@ -75,14 +81,14 @@ class ToBaselinesVecEnv(_VecEnv):
         self.env.close()
 
     def get_images(self) -> list[Array | None]:
-        return _attributes.render(self.env, self._render_mode)
+        return render(self.env, self.render_mode)
 
     def has_attr(self, attr_name: str) -> bool:
         return all(_attributes.has_attribute(self.env, attr_name, self._rows(None)))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         if attr_name == "render_mode":
-            return [self._render_mode for _ in self._rows(indices)]
+            return [self._rendering.mode_if_known for _ in self._rows(indices)]
         return _attributes.get_attribute(self.env, attr_name, self._rows(indices))
 
     def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
@@ -130,7 +136,7 @@ class FromBaselinesVecEnv(SteppedEnv):
         spaces = space_to_type(bv_env.observation_space), space_to_type(bv_env.action_space)
         super().__init__(bv_env, *spaces, bv_env.num_envs)
         self.bv_env, self.render_mode = bv_env, render_mode
-        self.reset()
+        self._awaits_first_reset = True
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self._check_open()

@@ -1,5 +1,6 @@
 """A gymnasium vector env as an Env."""
 
+import dis
 from typing import Any
 
 import numpy as np
@@ -49,23 +50,43 @@ class FromGymVectorEnv(SteppedEnv):
         )
         if batch_size not in (0, self.num):
             raise ValueError(f"build it with batch_size={self.num}, so that all envs step together")
-        self._resets_rows = self._can_reset_rows()
-        if self._mode is not AutoresetMode.SAME_STEP and not self._resets_rows:
+        self._resets_rows = self._can_reset_rows()  # None until the first reset shows it
+        self._refuse_unless_steppable()
+        self._awaits_first_reset = True
+        if seed is not None:
+            self._publish_start(self._reset_all(seed, None))
+
+    def _refuse_unless_steppable(self) -> None:
+        if self._mode is not AutoresetMode.SAME_STEP and self._resets_rows is False:
             raise NotSupportedError(
-                f"{vector_env} cannot reset one row at a time, which its autoreset mode needs: "
+                f"{self.vector_env} cannot reset one row at a time, as its autoreset mode needs: "
                 "build it with autoreset_mode=AutoresetMode.SAME_STEP, or make its reset() honour "
                 "options['reset_mask'], or run the single env with vectorize_gym"
             )
-        self._publish_start(self._reset_all(seed, None))
 
     def _reset_all(self, seed: Seed, options: Options) -> tuple[object, Info]:
+        self._refuse_unless_steppable()
         if seed is not None and self._is_envpool:
             raise NotSupportedError("envpool takes its seed only in envpool.make()")
         if arguments.is_list(seed) and self._is_ale:
             seed = np.array([-1 if one is None else one for one in seed])
         elif arguments.is_list(seed) and self._is_cartpole:  # its rows share one generator
             seed = seed[0]
+        if self._resets_rows is None:
+            return self._reset_and_watch_mask(seed, options)
         return self.vector_env.reset(seed=seed, options=options)  # type: ignore[no-any-return]
+
+    def _reset_and_watch_mask(self, seed: Seed, options: Options) -> tuple[object, Info]:
+        """Equal observations would prove nothing, since many envs always start the same way."""
+        watched = _WatchedOptions(options or {}, reset_mask=np.ones(self.num, bool))
+        try:
+            result: tuple[object, Info] = self.vector_env.reset(seed=seed, options=watched)
+        except (AssertionError, ValueError):  # it takes no mask
+            self._resets_rows = False
+            return self._reset_all(seed, options)
+        self._resets_rows = watched.mask_was_read
+        self._refuse_unless_steppable()
+        return result
 
     def _publish_start(self, result: tuple[object, Info]) -> None:
         ob, info = result
@@ -73,7 +94,7 @@ class FromGymVectorEnv(SteppedEnv):
             np.zeros(self.num), ob, np.ones(self.num), split_infos(detach(info), self.num)
         )
 
-    def _can_reset_rows(self) -> bool:
+    def _can_reset_rows(self) -> bool | None:
         layer = self.vector_env
         while isinstance(layer, VectorWrapper):
             if type(layer).__name__ in _RESET_ALL_ROWS:
@@ -83,16 +104,8 @@ class FromGymVectorEnv(SteppedEnv):
             return True
         if self._is_ale or self._is_envpool:  # its masked reset does not return the batch
             return False
-        if type(self.vector_env) in (SyncVectorEnv, AsyncVectorEnv, ToGymVectorEnv):
-            return True
-        # Equal observations would prove nothing, since many envs always start the same way.
-        options = _WatchedOptions(reset_mask=np.arange(self.num) == 0)
-        try:
-            self.vector_env.reset()
-            self.vector_env.reset(options=options)
-        except (AssertionError, ValueError):  # as from gymnasium's NormalizeObservation
-            return False
-        return options.mask_was_read
+        is_known = type(self.vector_env) in (SyncVectorEnv, AsyncVectorEnv, ToGymVectorEnv)
+        return is_known or (False if _ignores_options(self.vector_env) else None)
 
     def _step(self, ac: object) -> None:
         ob, rew, terminated, truncated, batched = self.vector_env.step(ac)
@@ -151,12 +164,21 @@ class FromGymVectorEnv(SteppedEnv):
         if all(chosen):
             self._publish_start(self._reset_all(seed, options))
         elif any(chosen):
+            self._ensure_reset()  # the other rows must show something too
             native = self._is_envpool or self._is_cartpole
             if not self._resets_rows or (native and (seed or options)):
                 raise NotSupportedError(f"{self.vector_env} cannot reset only some rows this way")
             infos = self._reset_rows(np.array(chosen), seed, options)
             for row, info in zip(np.flatnonzero(chosen), infos, strict=True):
                 self._rew[row], self._first[row], self._infos[row] = 0, True, info
+
+
+def _ignores_options(vector_env: Any) -> bool:
+    """Whether its `reset` plainly never uses `options`, so that it can be refused with no trial."""
+    code = getattr(vector_env.reset, "__code__", None)
+    if code is None or "options" not in code.co_varnames:
+        return False
+    return not any("options" in one.argrepr for one in dis.get_instructions(code))
 
 
 class _WatchedOptions(dict[str, object]):

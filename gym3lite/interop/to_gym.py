@@ -1,5 +1,6 @@
 """A batch of one as a gymnasium env."""
 
+from functools import cached_property
 from typing import Any
 
 import gymnasium
@@ -12,8 +13,8 @@ from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach
 from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
-from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
+from gym3lite.interop._rendering import Rendering, render
 
 __all__ = ["ToGymEnv"]
 
@@ -31,7 +32,7 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         self.env = env
         self.observation_space = type_to_space(env.ob_space)
         self.action_space = type_to_space(env.ac_space)
-        self.render_mode, self.metadata = _attributes.describe_rendering(env)
+        self.metadata = Rendering(env).metadata
         if env.can_defer_resets:  # so that wrappers and render() see an episode's last step
             env.defer_resets()
         self._over = False
@@ -62,10 +63,14 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
             self._over = True
         return self._sample_form(ob), float(episodes.rew[0]), terminated, truncated, detach(info)
 
+    @cached_property
+    def render_mode(self) -> str | None:  # type: ignore[override]
+        return Rendering(self.env).mode
+
     def render(self) -> Any:
         if self._over and "rgb" in self._episodes.infos[0]:
             return self._episodes.infos[0]["rgb"]  # the last frame, until reset() is called
-        return _attributes.render(self.env, self.render_mode)[0]
+        return render(self.env, self.render_mode)[0]
 
     def close(self) -> None:
         self.env.close()

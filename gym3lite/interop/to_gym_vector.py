@@ -1,5 +1,6 @@
 """An Env as a gymnasium vector env."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
+from gym3lite.interop._rendering import Rendering, render
 from gym3lite.interop._vector_infos import batch_infos
 
 __all__ = ["ToGymVectorEnv"]
@@ -45,8 +47,8 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
         self.single_action_space = type_to_space(env.ac_space)
         self.observation_space = batch_space(self.single_observation_space, env.num)
         self.action_space = batch_space(self.single_action_space, env.num)
-        self.render_mode, metadata = _attributes.describe_rendering(env)
-        self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+        self._rendering = Rendering(env)
+        self.metadata = {**self._rendering.metadata, "autoreset_mode": self.autoreset_mode}
         self._episodes = Episodes(env)
         self._ended = np.zeros(env.num, bool)  # rows that wait for their reset
         self.closed = False
@@ -104,8 +106,12 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
         tree, leaves = self._episodes.tree, self._episodes.leaves
         return tree.unflatten([tuple(one) if one.dtype == object else one for one in leaves])
 
+    @cached_property
+    def render_mode(self) -> str | None:  # type: ignore[override]
+        return self._rendering.mode
+
     def render(self) -> tuple[Any, ...]:
-        return tuple(_attributes.render(self.env, self.render_mode))
+        return tuple(render(self.env, self.render_mode))
 
     def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of every env with the same arguments, or read an attribute."""

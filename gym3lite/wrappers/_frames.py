@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gym3lite import types_np
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Array
 from gym3lite.env import Env
@@ -24,7 +25,11 @@ class FrameSource:
             self.rows = [
                 self.rows[arguments.whole_number(env_index, "env_index", -env.num, env.num - 1)]
             ]
-        self.frame_if_any()  # so that a wrong choice fails now
+        # A wrong choice should fail now, but not at the price of a reset.
+        if not env.awaits_first_reset:
+            self.frame_if_any()
+        elif info_key is None:
+            _as_rgb(self._pick(types_np.zeros(env.ob_space, (1,)))[0])
 
     def frame_if_any(self) -> Array | None:
         """None if an info lacks its picture, as many envs' first info does."""

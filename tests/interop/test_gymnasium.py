@@ -38,7 +38,7 @@ from gym3lite import (
 def test_to_gym_passes_check_env(make):
     with ToGymEnv(make()) as env:
         check_env(env)
-        assert env.metadata["render_modes"] == ([env.render_mode] if env.render_mode else [])
+        assert env.render_mode in [None, *env.metadata["render_modes"]]
 
 
 @pytest.mark.parametrize("frames_in_info", ["rgb_array", None])
@@ -276,6 +276,15 @@ def test_a_vector_env_that_ignores_the_mask_is_refused():
 
     with pytest.raises(NotSupportedError, match="one row at a time"):
         FromGymVectorEnv(Deaf([Careful] * 2))
+
+    class Forgetful(SyncVectorEnv):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed, options=options and {})
+
+    forgetful = FromGymVectorEnv(Forgetful([Careful] * 2))
+    for _ in range(2):
+        with pytest.raises(NotSupportedError, match="one row at a time"):
+            forgetful.observe()
     with pytest.raises(NotSupportedError, match="SAME_STEP"):
         FromGymVectorEnv(vector_wrappers.RecordEpisodeStatistics(SyncVectorEnv([Careful] * 2)))
     twice = ToGymVectorEnv(FromGymVectorEnv(SyncVectorEnv([Careful] * 2)), "SameStep")

@@ -15,7 +15,7 @@ STEPS = 21
 
 def test_the_forced_protocol_is_used(protocol):
     with (
-        vectorize_gym(1, Counter) as env,
+        vectorize_gym(1, Counter, seed=0) as env,
         mock.patch.object(
             ring.MessageRing, "put", autospec=True, side_effect=ring.MessageRing.put
         ) as put,

@@ -8,7 +8,7 @@ import cloudpickle
 
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Layout
-from gym3lite._engine.protocol import ACT, NO_INFOS, WHOLE_SHARD, Operation, Request
+from gym3lite._engine.protocol import ACT, FIRST_RESET, NO_INFOS, WHOLE_SHARD, Operation, Request
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.setup import Blueprint, ShardSetup
@@ -29,6 +29,7 @@ class Batch:
 
     :ivar ob, ac: the trees of one row's observation and action
     :ivar slot_rows: the rows of each env
+    :ivar awaits_first_reset: some env was given no seed, and may not have been reset since
     """
 
     _REW_DTYPE = "float32"
@@ -40,7 +41,7 @@ class Batch:
         self._groups: list[RowGroup] = []
         self._steps_with_infos = 0
         self.num_workers = len(self._shards)
-        self.resets_deferred = False
+        self.resets_deferred = self.awaits_first_reset = False
         try:
             self._build()
             self._start()
@@ -69,7 +70,7 @@ class Batch:
         for group in self._groups:
             group.last_good = [] if self._setup.restarts_left else None
         starts = [self._setup.start(shard, self._layout) for shard in self._shards]
-        self._run(starts, self._groups, "its first reset")
+        self.awaits_first_reset = any(self._run(starts, self._groups, FIRST_RESET.name))
         self._transport.replacer = self._replace
 
     def _make_groups(self) -> list[RowGroup]:
@@ -100,6 +101,8 @@ class Batch:
                 self._transport.recover()
             self._transport.wait()
             self._reset(given)
+            if all(given.mask):
+                self._ensure_reset()
 
     def _reset(self, given: ResetArguments) -> None:
         self._call_shards(
@@ -126,10 +129,6 @@ class Batch:
             self._call_shards(Operation("defer_resets()"), lambda rows, slots: defer)
             self.resets_deferred = enabled
 
-    def derive_restart_seeds_from(self, seeds: list[int | None]) -> None:
-        """For envs that seed themselves, and would else repeat their episodes after a restart."""
-        self._setup.note_seeds(seeds)
-
     def begin_close(self) -> None:
         self._transport.begin_close()
 
@@ -143,6 +142,14 @@ class Batch:
                 vars(self).pop(name, None)
 
     # The rest needs the lock to be held.
+
+    def _ensure_reset(self) -> None:
+        """Reset the envs that never have been."""
+        while self.awaits_first_reset:
+            restarts_left = self._setup.restarts_left
+            self._call_shards(FIRST_RESET, lambda *_: Shard.ensure_reset, changes=self._groups)
+            # A worker that was replaced meanwhile may be waiting again.
+            self.awaits_first_reset = restarts_left != self._setup.restarts_left
 
     def _call_shards(
         self,
@@ -214,7 +221,13 @@ class Batch:
         if not self._setup.restarts_left:
             return None
         lost = [group for group in self._groups if group.shard == shard]
-        setup = self._setup.replace(lost, error, self._layout, resets_deferred=self.resets_deferred)
+        setup = self._setup.replace(
+            lost,
+            error,
+            self._layout,
+            resets_deferred=self.resets_deferred,
+            awaits_first_reset=self.awaits_first_reset,
+        )
         if not self._setup.restarts_left:
             for group in self._groups:
                 group.last_good = None

@@ -1,5 +1,6 @@
 """Wait for all rows at once."""
 
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
@@ -10,7 +11,7 @@ from gym3lite._engine.shard import Shard
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import rollback
 from gym3lite._util.aliases import Array, EnvVisitor, Info, Observed
-from gym3lite._util.arguments import MethodArguments
+from gym3lite._util.arguments import AdapterCall, MethodArguments
 
 _T = TypeVar("_T")
 
@@ -21,6 +22,8 @@ _STEPS_WITH_INFOS = 3
 class LockstepBatch(Batch):
     """A batch whose rows all step together."""
 
+    _seeds_itself = False
+
     def _start(self) -> None:
         super()._start()
         buffers = self._buffers
@@ -28,8 +31,26 @@ class LockstepBatch(Batch):
             self._transport.allow_fast_steps(self._groups)
         self._ob_is_one_array = self.ob.is_leaf and not self.ob.leaves[0].opaque
 
+    def derive_restart_seed_from_first_ob(self) -> None:
+        """For an env that seeds itself, and would else repeat its episodes after a restart."""
+        self._seeds_itself = True
+        if not self.awaits_first_reset:
+            self._note_first_ob()
+
+    def _ensure_reset(self) -> None:
+        if self.awaits_first_reset:
+            super()._ensure_reset()
+            if self._seeds_itself:
+                self._note_first_ob()
+
+    def _note_first_ob(self) -> None:
+        content = b"".join(one.tobytes() for one in self._buffers.ob if one.dtype != object)
+        self._setup.note_seeds([None if self._setup.has_seeds else zlib.crc32(content)])
+
     def observe(self) -> Observed:
         with self._transport.lock:
+            if self.awaits_first_reset:
+                self._ensure_reset()
             self._transport.wait()
             buffers = self._buffers
             ob = buffers.ob[0].copy() if self._ob_is_one_array else self.ob.take(buffers.ob, ...)
@@ -38,6 +59,8 @@ class LockstepBatch(Batch):
     def observe_views(self) -> Observed:
         """Like `observe`, but read-only, and valid only until the next step."""
         with self._transport.lock:
+            if self.awaits_first_reset:
+                self._ensure_reset()
             self._transport.wait()
             buffers = self._buffers
             ob = self.ob.unflatten([_read_only(array) for array in buffers.ob])
@@ -45,6 +68,8 @@ class LockstepBatch(Batch):
 
     def act(self, ac: object) -> None:
         with self._transport.lock:
+            if self.awaits_first_reset:
+                self._ensure_reset()
             self._transport.wait()
             if self.ac.is_leaf:
                 self._buffers.ac[0][...] = self.ac.leaves[0].convert_actions(ac, (self.num,))
@@ -54,6 +79,8 @@ class LockstepBatch(Batch):
 
     def get_info(self) -> list[Info]:
         with self._transport.lock:
+            if self.awaits_first_reset:
+                self._ensure_reset()
             self._transport.wait()
             self._steps_with_infos = _STEPS_WITH_INFOS
             return self._infos(self._groups)
@@ -63,6 +90,8 @@ class LockstepBatch(Batch):
         if not isinstance(name, str):
             raise TypeError(f"method must be a name, got {name!r}")
         with self._transport.lock:
+            if not isinstance(name, AdapterCall):
+                self._ensure_reset()
             per_shard = self._call_shards(
                 Operation(f"callmethod({name!r})"),
                 lambda rows, slots: partial(Shard.callmethod, name=name, per_slot=per_slot[slots]),
@@ -81,6 +110,7 @@ class LockstepBatch(Batch):
 
     def get_state(self) -> list[bytes]:
         with self._transport.lock:
+            self._ensure_reset()
             per_shard = self._call_shards(Operation("get_state()"), lambda *_: Shard.get_state)
         return _joined(_joined(per_shard))
 
@@ -95,6 +125,7 @@ class LockstepBatch(Batch):
             )
 
         with self._transport.lock:
+            self._ensure_reset()  # an env's set_state may well count on what its reset sets up
             self._call_shards(
                 operation, lambda rows, slots: partial(Shard.check_state, states=states[rows])
             )

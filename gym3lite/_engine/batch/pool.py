@@ -26,10 +26,15 @@ class PoolBatch(Batch):
             for slot in slots
         ]
 
+    def ensure_reset(self) -> None:
+        with self._transport.lock:
+            self._ensure_reset()
+
     def receive(self, most: int) -> tuple[Array, Array, Any, Array]:
         """`(slots, rew, ob, first)` of the `most` that were ready first, or of all outstanding."""
         with self._transport.lock:
             self._transport.check()
+            self._ensure_reset()
             ready, buffers = self._ready, self._buffers
             waiting, count = ready.waiting, min(most, ready.outstanding)
             if not count:

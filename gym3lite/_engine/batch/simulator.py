@@ -7,6 +7,7 @@ from functools import partial
 from gym3lite._engine import simulation
 from gym3lite._engine.batch.base import Batch
 from gym3lite._engine.protocol import Operation, Request
+from gym3lite._engine.shard import Shard
 from gym3lite._engine.simulation import Job, Outcome
 from gym3lite._util.aliases import Options
 
@@ -18,12 +19,19 @@ class SimulatorBatch(Batch):
 
     _REW_DTYPE = "float64"
 
+    def check_saveable(self) -> None:
+        with self._transport.lock:
+            self._call_shards(Operation("get_state()"), lambda *_: Shard.check_saveable)
+
     def begin_episode(self, state: bytes | None, seed: int | None, options: Options) -> Outcome:
         begin = partial(simulation.begin_episode, state=state, seed=seed, options=options)
         with self._transport.lock:
             self._transport.wait()
-            call = self._transport.call(0, Operation("reset()"), begin)
-            outcomes: list[Outcome] = self._run([call])
+            # Each worker's env needs a reset before it can take a state, and perhaps these options.
+            shards = self._shards if self.awaits_first_reset else [0]
+            calls = [self._transport.call(shard, Operation("reset()"), begin) for shard in shards]
+            outcomes: list[Outcome] = self._run(calls)
+            self._ensure_reset()
             return outcomes[0]
 
     def play(self, name: str, jobs: list[Job]) -> list[Outcome]:

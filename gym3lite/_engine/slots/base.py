@@ -22,6 +22,7 @@ class Slot(ABC):
 
     def __init__(self, index: int, ob_space: ValType, ac_space: ValType, num: int) -> None:
         self.index, self.ob_space, self.ac_space, self.num = index, ob_space, ac_space, num
+        self.awaits_first_reset = True
         self._resets_deferred = False
         # What the next step does in place of taking its action.
         self._pending_reset: Callable[[], None] | None = None
@@ -51,7 +52,11 @@ class Slot(ABC):
 
     @abstractmethod
     def start(self, seed: int | None, *, replacing: bool) -> None:
-        """Begin the first episode."""
+        """Begin the first episode, unless that can wait: there is no seed, and no env was lost."""
+
+    @abstractmethod
+    def ensure_reset(self) -> None:
+        """Begin the first episode, if nothing has yet."""
 
     @abstractmethod
     def step(self) -> None:
@@ -75,6 +80,10 @@ class Slot(ABC):
 
     @abstractmethod
     def get_state(self) -> list[bytes]: ...
+
+    @abstractmethod
+    def check_saveable(self) -> None:
+        """Raise what `get_state` would, as far as that can be told before the first reset."""
 
     @abstractmethod
     def check_state(self, states: list[bytes]) -> None:

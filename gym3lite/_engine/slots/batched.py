@@ -29,7 +29,12 @@ class EnvSlot(Slot):
         except NotSupportedError as error:
             if not replacing:
                 raise NotSupportedError(f"{error}, so it cannot be given a seed") from None
+        self.awaits_first_reset = not replacing
         self._publish()
+
+    def ensure_reset(self) -> None:
+        self.awaits_first_reset = False
+        self._publish()  # the Env resets itself when it is observed
 
     def step(self) -> None:
         self._loss_report = None
@@ -42,6 +47,9 @@ class EnvSlot(Slot):
     def _publish(self) -> None:
         if self._pending_reset:  # the rows go on showing the lost Env
             return
+        if self.awaits_first_reset and self._env.awaits_first_reset:
+            return
+        self.awaits_first_reset = False
         rew, ob, first = self._env.observe()
         buffers, size = self._buffers, (self.num,)
         try:
@@ -75,6 +83,8 @@ class EnvSlot(Slot):
     def infos(self) -> list[Info]:
         if self._loss_cause:
             return self._infos_before_loss
+        if self.awaits_first_reset:
+            return [{} for _ in range(self.num)]
         infos = self._loss_report or self._env.get_info()
         return [{**info} for info in one_per_row(infos, self.num, "get_info()'s result")]
 
@@ -114,6 +124,10 @@ class EnvSlot(Slot):
     def get_state(self) -> list[bytes]:
         self._refuse_if_lost()
         return self._env.get_state()
+
+    def check_saveable(self) -> None:
+        if not self.awaits_first_reset:
+            self._env.get_state()
 
     def check_state(self, states: list[bytes]) -> None:
         """Only the Env knows its format. If it refuses a state, the batch is rolled back."""

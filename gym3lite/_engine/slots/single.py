@@ -28,6 +28,7 @@ class SingleEnv(Protocol):
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]: ...
     def method(self, name: str) -> Callable[..., object]: ...
     def save(self, shown: Info) -> bytes: ...
+    def check_saveable(self) -> None: ...
     def check(self, state: bytes) -> None: ...
     def load(self, state: bytes) -> Info: ...
     def close(self) -> None: ...
@@ -56,8 +57,13 @@ class SingleEnvSlot(Slot):
             self._dtype, self._shape = self._ob_row.dtype, self._ob_row.shape
 
     def start(self, seed: int | None, *, replacing: bool) -> None:
-        self._start_episode(seed)
+        if replacing or seed is not None:
+            self._start_episode(seed)
         self._next_seed = seed if replacing else None  # reporting the loss resets it again
+
+    def ensure_reset(self) -> None:
+        if self.awaits_first_reset:
+            self._start_episode()
 
     def step(self) -> None:
         self._first[self._row] = False
@@ -124,6 +130,7 @@ class SingleEnvSlot(Slot):
         self._info = self._reset_env(seed, options)
         self._rew[self._row], self._first[self._row] = 0.0, True
         self._pending_reset = self._loss_cause = None
+        self.awaits_first_reset = False
 
     def _report_loss(self) -> None:
         cause, self._loss_cause, self._pending_reset = self._loss_cause, None, None
@@ -161,6 +168,9 @@ class SingleEnvSlot(Slot):
             "ended": self.episode_is_over(),
         }
         return [self._env.save(shown)]
+
+    def check_saveable(self) -> None:
+        self._env.check_saveable()
 
     def check_state(self, states: list[bytes]) -> None:
         self._env.check(states[0])

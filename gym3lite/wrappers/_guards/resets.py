@@ -93,7 +93,7 @@ class ResetGuard(Wrapper):
 
     def _chosen_obs(self, mask: list[bool]) -> list[object]:
         """Copies of what these rows show, through the wrappers and below them, if we need those."""
-        if self._suspects and not self._has_warned:
+        if self._suspects and not self._has_warned and not self.awaits_first_reset:
             with suppress(Exception):  # a failed env, or such things as tensors on a GPU
                 batches = self.env.observe()[1], self._below.observe()[1]
                 return [map_leaves(lambda leaf: np.asarray(leaf)[mask], [ob]) for ob in batches]
