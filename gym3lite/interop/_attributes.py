@@ -1,14 +1,21 @@
 """Reach the attributes of the env behind each row, through any wrappers."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from gymnasium import Space
+
 from gym3lite._build.layers import find_attribute, layers_of, owner_of
+from gym3lite._spaces.conversion import space_to_type, type_to_space
+from gym3lite._spaces.type_trees import identical
 from gym3lite._util.aliases import EnvVisitor
 from gym3lite._util.arguments import AdapterCall
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
+from gym3lite.types import ValType
 
 
 def apply(env: Env, function: EnvVisitor, rows: Sequence[int]) -> list[Any]:
@@ -50,6 +57,19 @@ def call_method(
     )
 
 
+def gym_spaces(env: Env) -> tuple[Space[Any], Space[Any]]:
+    """The observation and action space: the first env's, with its class and seed, if it fits."""
+
+    def find(name: str, wanted: ValType) -> Space[Any]:
+        with suppress(Exception):  # it may have none, or one that does not pickle
+            (own,) = apply(env, partial(_own_space, name), [0])
+            if isinstance(own, Space) and identical(space_to_type(own), wanted):
+                return copy.deepcopy(own)
+        return type_to_space(wanted)
+
+    return find("observation_space", env.ob_space), find("action_space", env.ac_space)
+
+
 def is_wrapped(wrapper_class: type, env: object) -> bool:
     return any(isinstance(layer, wrapper_class) for layer in layers_of(env))
 
@@ -70,3 +90,7 @@ def _is_value(name: str, env: object) -> bool:
 
 def _call(name: str, args: Sequence[object], kwargs: Mapping[str, object], env: object) -> object:
     return find_attribute(env, name)(*args, **kwargs)
+
+
+def _own_space(name: str, env: object) -> object:
+    return getattr(env, name, None)

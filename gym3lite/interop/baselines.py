@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gym3lite._spaces.conversion import space_to_type, type_to_space
+from gym3lite._spaces.conversion import space_to_type
 from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Array, Bools, Info, Mask, RowOptions, Seed
 from gym3lite._util.copying import detach
@@ -45,8 +45,7 @@ class ToBaselinesVecEnv(_VecEnv):
             env.defer_resets(enabled=False)
         self._episodes = Episodes(env)
         self._rendering = Rendering(env)
-        spaces = type_to_space(env.ob_space), type_to_space(env.ac_space)
-        super().__init__(env.num, *spaces)
+        super().__init__(env.num, *_attributes.gym_spaces(env))
         self.metadata = self._rendering.metadata
         del self.render_mode  # it is the property below
 

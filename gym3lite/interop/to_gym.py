@@ -6,13 +6,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from gym3lite._spaces.conversion import is_discrete_space, type_to_space
+from gym3lite._spaces.conversion import is_discrete_space
 from gym3lite._spaces.values import Tree
 from gym3lite._util import kinds
 from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach
 from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
+from gym3lite.interop._attributes import gym_spaces
 from gym3lite.interop._episodes import Episodes
 from gym3lite.interop._rendering import Rendering, render
 
@@ -30,8 +31,7 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         if env.num != 1:
             raise ValueError(f"ToGymEnv needs num == 1, got {env.num}: use ToGymVectorEnv")
         self.env = env
-        self.observation_space = type_to_space(env.ob_space)
-        self.action_space = type_to_space(env.ac_space)
+        self.observation_space, self.action_space = gym_spaces(env)
         self.metadata = Rendering(env).metadata
         if env.can_defer_resets:  # so that wrappers and render() see an episode's last step
             env.defer_resets()

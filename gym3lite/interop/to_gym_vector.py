@@ -8,7 +8,6 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from gym3lite._spaces.conversion import type_to_space
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Array, Bools, Info, Seed
@@ -43,8 +42,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
             raise NotSupportedError(
                 f"{error}, so it supports only autoreset_mode=AutoresetMode.SAME_STEP"
             ) from None
-        self.single_observation_space = type_to_space(env.ob_space)
-        self.single_action_space = type_to_space(env.ac_space)
+        self.single_observation_space, self.single_action_space = _attributes.gym_spaces(env)
         self.observation_space = batch_space(self.single_observation_space, env.num)
         self.action_space = batch_space(self.single_action_space, env.num)
         self._rendering = Rendering(env)

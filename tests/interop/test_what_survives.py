@@ -1,0 +1,51 @@
+"""What an env declares or returns reaches the user through each adapter."""
+
+import threading
+
+import pytest
+from envs import Counter
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from helpers import assert_same, case
+
+import gym3lite
+from gym3lite import FromGymEnv, ToBaselinesVecEnv, ToGymEnv, ToGymVectorEnv, vectorize_gym
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+class Dice(spaces.Discrete):
+    pass
+
+
+class Described(Counter):
+    metadata = {"render_modes": ["ansi", "rgb_array"], "author": "us"}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = Dice(10, seed=4)
+
+
+@pytest.mark.parametrize(
+    "adapt", [ToGymEnv, ToGymVectorEnv, case(ToBaselinesVecEnv, modules=["stable_baselines3"])]
+)
+def test_spaces_and_metadata(adapt):
+    original = SyncVectorEnv([Described]) if adapt is ToGymVectorEnv else Described()
+    with vectorize_gym(1, Described) as batch:
+        env = adapt(batch)
+    assert isinstance(getattr(env, "single_action_space", env.action_space), Dice)
+    assert env.metadata == original.metadata
+    for _ in range(9):
+        assert_same(env.action_space.sample(), original.action_space.sample())
+
+
+def test_a_space_that_cannot_be_used_is_rebuilt():
+    def make():
+        env = Described()
+        env.action_space.lock = threading.Lock()
+        return env
+
+    with ToGymEnv(vectorize_gym(1, make)) as env:
+        assert env.action_space == spaces.Discrete(10)
+    narrowed = gym3lite.Wrapper(FromGymEnv(Described()), ac_space=gym3lite.types.discrete_scalar(3))
+    assert ToGymEnv(narrowed).action_space == spaces.Discrete(3)
