@@ -8,6 +8,7 @@ from gym3lite._spaces.values import read_rows, write_rows
 from gym3lite._util.aliases import Array, Info, Options
 from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.copying import detach
+from gym3lite._util.endings import without_ending
 from gym3lite.errors import NotSupportedError
 
 
@@ -83,8 +84,8 @@ def _outcome(shard: Shard, rewards: list[float]) -> Outcome:
     info = detach(slot.infos()[0])
     terminated = truncated = False
     if slot.episode_is_over():
-        terminated, truncated = info.pop("terminated"), info.pop("truncated")
-        del info["final_ob"]
+        terminated, truncated = info["terminated"], info["truncated"]
+        info = without_ending(info)
     ((state,),) = shard.get_state()
     ob = read_rows(shard.buffers.ob, slot.rows)
     return Outcome(state, ob, rewards, terminated, truncated, info)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, Bools, Info, RowOptions, Seed
-from gym3lite._util.endings import ENDING_KEYS, FINAL_OB_REMEDY
+from gym3lite._util.endings import FINAL_OB_REMEDY, without_ending
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.wrappers._guards import guarded
@@ -88,12 +88,10 @@ class Episodes:
 
     def ending(self, row: int) -> tuple[bool, bool, Info]:
         """Terminated, truncated and the last info. If an Env does not tell, it is terminated."""
-        info = dict(self.infos[row])
+        info = self.infos[row]
         truncated = bool(info.get("truncated", False))
         terminated = bool(info.get("terminated", not truncated))
-        for key in ENDING_KEYS:
-            info.pop(key, None)
-        return terminated, truncated, info
+        return terminated, truncated, without_ending(info)
 
     def final_ob(self, row: int) -> object:
         """For a row that has already reset. If its Env does not tell, the observation before."""
@@ -122,4 +120,6 @@ class Episodes:
     def reset_info(self, row: int) -> Info:
         """The info that goes with the first observation, for a row that is showing one."""
         info = self.infos[row]
-        return dict(info.get("reset_info", {} if "final_ob" in info else info))
+        if "final_ob" in info and (info.get("terminated") or info.get("truncated")):
+            return dict(info.get("reset_info", {}))
+        return dict(info.get("reset_info", info))

@@ -11,6 +11,7 @@ from gym3lite._spaces.conversion import space_to_type
 from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Array, Bools, Info, Mask, RowOptions, Seed
 from gym3lite._util.copying import detach
+from gym3lite._util.endings import make_room_for_ending
 from gym3lite._util.extras import require
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
@@ -159,7 +160,7 @@ class FromBaselinesVecEnv(SteppedEnv):
         self._publish(rew, ob, done, [detach(info) for info in infos])
         reset_infos = self._reset_infos() if np.any(done) else []
         for row in np.flatnonzero(done):
-            info = self._infos[row]
+            self._infos[row] = info = make_room_for_ending(self._infos[row])
             truncated = bool(info.get("TimeLimit.truncated"))
             info.update(terminated=not truncated, truncated=truncated, reset_info=reset_infos[row])
             if "terminal_observation" in info:

@@ -11,6 +11,7 @@ from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Bools, Info, Mask, Options, RowOptions, Seed
 from gym3lite._util.copying import detach
+from gym3lite._util.endings import make_room_for_ending
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._stepped import SteppedEnv
 from gym3lite.interop._vector_infos import split_infos
@@ -124,10 +125,11 @@ class FromGymVectorEnv(SteppedEnv):
                         f"{self.vector_env} ended an episode without info['final_obs']"
                     )
                 final = self._ob.own(finals[row])
-                last_info = info.pop("final_info", {})
+                last_info = make_room_for_ending(info.pop("final_info", {}))
                 self._infos[row] = {**last_info, **ending, "final_ob": final, "reset_info": info}
             else:
-                info.update(ending, final_ob=self._ob.take(self._leaves, row))
+                final = self._ob.take(self._leaves, row)
+                self._infos[row] = {**make_room_for_ending(info), **ending, "final_ob": final}
         if rows and self._mode is not AutoresetMode.SAME_STEP:
             for row, info in zip(rows, self._reset_rows(ended, None, None), strict=True):
                 self._infos[row]["reset_info"] = info

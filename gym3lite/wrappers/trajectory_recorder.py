@@ -10,6 +10,7 @@ import numpy as np
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Bools, Info
 from gym3lite._util.copying import detach
+from gym3lite._util.endings import without_ending
 from gym3lite.env import Env
 from gym3lite.wrappers._files import NumberedFiles
 from gym3lite.wrappers._recorder import Recorder
@@ -53,7 +54,7 @@ class TrajectoryRecorderWrapper(Recorder):
         self.on_reset(step.ended)
         infos = self._guarded_env.get_info() if finished else []
         for row, steps in finished:
-            self._write(steps, dict(infos[row]))
+            self._write(steps, infos[row])
 
     def on_reset(self, rows: Bools) -> None:
         for row in np.flatnonzero(rows):
@@ -61,15 +62,14 @@ class TrajectoryRecorderWrapper(Recorder):
 
     def _write(self, steps: list[tuple[Any, ...]], last_info: Info) -> None:
         obs, actions, infos, rewards = zip(*steps, strict=True)
-        last_info.pop("reset_info", None)
         episode = {
             "version": _VERSION,
             "ob": self._ob.unflatten(self._ob.stack(obs)),
             "act": self._ac.unflatten(self._ac.stack(actions)),
             "reward": np.array(rewards, np.float32),
             "info": list(infos),
-            **{key: last_info.pop(key, None) for key in ("terminated", "truncated", "final_ob")},
-            "final_info": last_info,
+            **{key: last_info.get(key) for key in ("terminated", "truncated", "final_ob")},
+            "final_info": without_ending(last_info),
         }
         draft = self._files.directory / f".{uuid.uuid4().hex}.tmp"
         try:

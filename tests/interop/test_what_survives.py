@@ -2,6 +2,7 @@
 
 import threading
 
+import gymnasium
 import pytest
 from envs import Counter
 from gymnasium import spaces
@@ -49,3 +50,31 @@ def test_a_space_that_cannot_be_used_is_rebuilt():
         assert env.action_space == spaces.Discrete(10)
     narrowed = gym3lite.Wrapper(FromGymEnv(Described()), ac_space=gym3lite.types.discrete_scalar(3))
     assert ToGymEnv(narrowed).action_space == spaces.Discrete(3)
+
+
+class Talkative(gymnasium.Wrapper):
+    """Its infos use the keys with which gym3lite tells of an episode's end."""
+
+    def __init__(self):
+        super().__init__(Counter(2))
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0].copy(), {"final_ob": 1}
+
+    def step(self, action):
+        ob, *result, _ = super().step(action)
+        return ob.copy(), *result, {"terminated": 2, "truncated": 3, "own_info": 4, "reset_info": 5}
+
+
+@pytest.mark.parametrize(
+    ("mode", "of_vector_env"), [("NextStep", False), ("SameStep", False), ("SameStep", True)]
+)
+def test_the_envs_own_info_keys(mode, of_vector_env):
+    if of_vector_env:
+        batch = gym3lite.FromGymVectorEnv(SyncVectorEnv([Talkative]))
+    else:
+        batch = FromGymEnv(Talkative())
+    ours, theirs = ToGymVectorEnv(batch, mode), SyncVectorEnv([Talkative], autoreset_mode=mode)
+    assert_same(ours.reset(seed=0), theirs.reset(seed=0))
+    for action in range(6):
+        assert_same(ours.step([action]), theirs.step([action]))

@@ -12,6 +12,7 @@ from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import EnvVisitor, Info, Options, StepResult
 from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
 from gym3lite._util.copying import detach
+from gym3lite._util.endings import make_room_for_ending
 from gym3lite.types import ValType
 
 _NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
@@ -112,7 +113,7 @@ class SingleEnvSlot(Slot):
 
     def _end_episode(self, info: Info | None, *, terminated: bool, truncated: bool) -> None:
         self._first[self._row] = not self._resets_deferred
-        self._info = ending = detach({**info}) if info else {}
+        self._info = ending = detach(make_room_for_ending(info)) if info else {}
         ending["terminated"], ending["truncated"] = terminated, truncated
         ending["final_ob"] = self._read_ob()
         if self._resets_deferred:
