@@ -110,7 +110,9 @@ class GymnasiumAdapter(SingleEnvAdapter):
         return result
 
     def _render(self) -> object:
-        return None if self._render_mode == "human" else self.env.render()  # "human" draws itself
+        # In these modes the env renders by itself, and a call would empty its list of frames.
+        is_automatic = self._render_mode == "human" or str(self._render_mode).endswith("_list")
+        return None if is_automatic else self.env.render()
 
 
 class OldGymAdapter(SingleEnvAdapter):

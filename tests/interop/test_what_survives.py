@@ -7,7 +7,7 @@ import pytest
 from envs import Counter
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from helpers import assert_same, case
+from helpers import assert_same, case, needs
 
 import gym3lite
 from gym3lite import FromGymEnv, ToBaselinesVecEnv, ToGymEnv, ToGymVectorEnv, vectorize_gym
@@ -78,3 +78,20 @@ def test_the_envs_own_info_keys(mode, of_vector_env):
     assert_same(ours.reset(seed=0), theirs.reset(seed=0))
     for action in range(6):
         assert_same(ours.step([action]), theirs.step([action]))
+
+
+@needs("pygame")
+@pytest.mark.parametrize("given_to", ["env", "batch"])
+def test_a_list_of_frames(given_to):
+    listing = {"render_mode": "rgb_array_list"}
+    kwargs = {"id": "CartPole-v1", **(listing if given_to == "env" else {})}
+    with vectorize_gym(2, env_kwargs=kwargs, **(listing if given_to == "batch" else {})) as batch:
+        ours, theirs = (
+            ToGymVectorEnv(batch),
+            gymnasium.make_vec("CartPole-v1", 2, "sync", **listing),
+        )
+        for env in ours, theirs:
+            env.reset(seed=0)
+            env.step([0, 1])
+        assert ours.render_mode == "rgb_array_list"
+        assert_same(ours.render(), theirs.render())
