@@ -1,5 +1,6 @@
 """Join several envs into one batch."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -229,8 +230,9 @@ class ConcatEnv(Env):
 
 def _shifted(error: SubprocError, rows: slice) -> SubprocError:
     """A member's error, with its rows counted as the whole batch does."""
-    indices = [rows.start + index for index in error.env_indices]
-    return type(error)(error.args[0], indices, error.exitcode, error.remote_traceback)
+    shifted = copy.copy(error)
+    shifted.env_indices = [rows.start + index for index in error.env_indices]
+    return shifted
 
 
 def _check_members(envs: list[Env]) -> None:

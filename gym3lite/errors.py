@@ -15,6 +15,7 @@ class SubprocError(Exception):
     :ivar env_indices: the rows that failed
     :ivar exitcode: the worker's exit code (minus the signal's number), or None if it did not exit
     :ivar remote_traceback: the worker's traceback or stack as text, or None
+    :ivar remote_type: the class of the exception that the env raised, or None
     """
 
     def __init__(
@@ -23,11 +24,13 @@ class SubprocError(Exception):
         env_indices: Iterable[int] = (),
         exitcode: int | None = None,
         remote_traceback: str | None = None,
+        remote_type: type[BaseException] | None = None,
     ) -> None:
         super().__init__(message)
         self.env_indices = list(env_indices)
         self.exitcode = exitcode
         self.remote_traceback = remote_traceback
+        self.remote_type = remote_type
 
     def __str__(self) -> str:
         rows, text = self.env_indices, str(self.args[0])
@@ -41,7 +44,14 @@ class SubprocError(Exception):
         fields = f"env_indices={self.env_indices}, exitcode={self.exitcode}"
         return f"{type(self).__name__}({self.args[0]!r}, {fields})"
 
+    def __copy__(self) -> "SubprocError":
+        copied = type(self).__new__(type(self))
+        copied.args = self.args
+        vars(copied).update(vars(self))
+        return copied
+
     def __reduce__(self) -> tuple[object, ...]:
+        # Without `remote_type`, which may be a class that plain pickle cannot name.
         return type(self), (self.args[0], self.env_indices, self.exitcode, self.remote_traceback)
 
 

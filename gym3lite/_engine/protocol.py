@@ -133,6 +133,7 @@ class Failure(NamedTuple):
     exitcode: int | None = None  # set if the env called sys.exit()
     out_of_resources: bool = False
     refusal: Exception | None = None
+    pickled_type: bytes = b""
 
 
 class Refusal(Exception):  # noqa: N818

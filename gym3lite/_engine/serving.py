@@ -1,5 +1,6 @@
 """Answer requests that come as bytes, for a shard outside the caller's process."""
 
+import contextlib
 import errno
 import io
 import os
@@ -111,7 +112,10 @@ def _describe(error: BaseException, slot: int, task: str) -> Failure:
     if isinstance(error, SystemExit):
         exitcode = int(error.code or 0) if isinstance(error.code, int | None) else 1
     lines = traceback.format_exception(error)
-    return Failure(slot, text, task, "".join(lines), exitcode, _is_out_of_resources(error))
+    failure = Failure(slot, text, task, "".join(lines), exitcode, _is_out_of_resources(error))
+    with contextlib.suppress(Exception):
+        return failure._replace(pickled_type=dumps(type(error)))
+    return failure
 
 
 def _is_out_of_resources(error: BaseException | None) -> bool:

@@ -14,7 +14,8 @@ from gym3lite._spaces.type_trees import identical
 from gym3lite._util.aliases import EnvVisitor
 from gym3lite._util.arguments import AdapterCall
 from gym3lite.env import Env
-from gym3lite.errors import NotSupportedError
+from gym3lite.errors import NotSupportedError, SubprocError
+from gym3lite.interop._errors import also_original_type
 from gym3lite.types import ValType
 
 
@@ -49,12 +50,14 @@ def call_method(
     env: Env, name: str, rows: Sequence[int], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[Any]:
     """Call a method of these rows, all with the same arguments."""
-    if list(rows) != list(range(env.num)):
-        return apply(env, partial(_call, name, args, kwargs), rows)
-    spread_kwargs = {key: [value] * env.num for key, value in kwargs.items()}
-    return list(
-        env.callmethod(AdapterCall(name), *([arg] * env.num for arg in args), **spread_kwargs)
-    )
+    try:
+        if list(rows) != list(range(env.num)):
+            return apply(env, partial(_call, name, args, kwargs), rows)
+        spread_args = [[arg] * env.num for arg in args]
+        spread_kwargs = {key: [value] * env.num for key, value in kwargs.items()}
+        return list(env.callmethod(AdapterCall(name), *spread_args, **spread_kwargs))
+    except SubprocError as error:
+        raise also_original_type(error) from None
 
 
 def gym_spaces(env: Env) -> tuple[Space[Any], Space[Any]]:

@@ -1,5 +1,6 @@
 """What an env declares or returns reaches the user through each adapter."""
 
+import pickle
 import threading
 
 import gymnasium
@@ -95,3 +96,13 @@ def test_a_list_of_frames(given_to):
             env.step([0, 1])
         assert ours.render_mode == "rgb_array_list"
         assert_same(ours.render(), theirs.render())
+
+
+def test_a_missing_attribute_is_an_attribute_error():
+    with gym3lite.ConcatEnv([vectorize_gym(2, Counter)]) as batch:
+        env = ToGymVectorEnv(batch)
+        for call in env.get_attr, env.call:
+            with pytest.raises(AttributeError, match="nothing") as caught:
+                call("nothing")
+            assert isinstance(caught.value, gym3lite.SubprocError)
+        assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

@@ -3,6 +3,7 @@
 Ctrl-C can land between any two lines here, so each stage is safe to repeat. protocol.py says how.
 """
 
+import contextlib
 import math
 import pickle
 from abc import ABC, abstractmethod
@@ -199,7 +200,9 @@ class RemoteTransport(Transport, Generic[LinkT]):
             self._lose(request.shard, SubprocError(text, rows, failure.exitcode, failure.traceback))
         else:
             text = f"raised in {place}: {failure.text}"
-            request.error = SubprocError(text, rows, None, failure.traceback)
+            request.error = error = SubprocError(text, rows, None, failure.traceback)
+            with contextlib.suppress(Exception):  # its module may import only in the worker
+                error.remote_type = pickle.loads(failure.pickled_type)
             if request.operation.fatal:
                 self.fail(request.error)
 
