@@ -104,7 +104,18 @@ class ToBaselinesVecEnv(_VecEnv):
     ) -> list[Any]:
         self._episodes.freshly_reset[:] = False
         rows = self._rows(indices)
+        if method_name == "reset" and not method_args and set(method_kwargs) <= {"seed", "options"}:
+            return self._reset_rows(rows, **method_kwargs)
         return _attributes.call_method(self.env, method_name, rows, method_args, method_kwargs)
+
+    def _reset_rows(
+        self, rows: list[int], seed: Any = None, options: Any = None
+    ) -> list[tuple[object, Info]]:
+        """Through the Env and not around it, so that its wrappers and its rows stay true."""
+        episodes, num = self._episodes, self.env.num
+        episodes.reset(None if seed is None else [seed] * num, options, np.isin(range(num), rows))
+        obs = [episodes.tree.take(episodes.leaves, row) for row in rows]
+        return list(zip(obs, map(episodes.reset_info, rows), strict=True))
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         check = partial(_attributes.is_wrapped, wrapper_class)

@@ -84,3 +84,12 @@ def test_from_baselines_equals_vectorize_gym():
             for info in found[3]:
                 info.pop("TimeLimit.truncated", None)
             assert_same(found, expected)
+
+
+@pytest.mark.parametrize("indices", [None, [2, 0]])
+def test_reset_as_a_method(indices):
+    ours, theirs = ToBaselinesVecEnv(vectorize_gym(3, short_cartpole)), dummy(short_cartpole)
+    for kwargs in {"seed": 3}, {"indices": indices}, {"indices": indices, "seed": 4}:
+        assert_same(ours.env_method("reset", **kwargs), theirs.env_method("reset", **kwargs))
+        assert_same(ours.step(np.ones(3, int)), theirs.step(np.ones(3, int)))
+    ours.close()
