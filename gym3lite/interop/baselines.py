@@ -1,6 +1,7 @@
 """stable-baselines3's VecEnv, in both directions."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gym3lite._spaces.conversion import space_to_type
+from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Array, Bools, Info, Mask, RowOptions, Seed
 from gym3lite._util.copying import detach
@@ -44,7 +46,7 @@ class ToBaselinesVecEnv(_VecEnv):
         self.env = env
         if env.resets_deferred:
             env.defer_resets(enabled=False)
-        self._episodes = Episodes(env)
+        self._episodes, self._ac = Episodes(env), Tree(env.ac_space, "ac")
         self._rendering = Rendering(env)
         super().__init__(env.num, *_attributes.gym_spaces(env))
         self.metadata = self._rendering.metadata
@@ -64,6 +66,8 @@ class ToBaselinesVecEnv(_VecEnv):
         return episodes.tree.unflatten(episodes.leaves)
 
     def step_async(self, actions: object) -> None:
+        if not self._ac.is_leaf:
+            actions = _as_batch(self._ac, actions, self.num_envs)
         self._episodes.start_step(actions)
 
     def step_wait(self) -> tuple[Any, NDArray[np.float32], Bools, list[Info]]:
@@ -131,6 +135,22 @@ class ToBaselinesVecEnv(_VecEnv):
         return [rows[index] for index in (indices if isinstance(indices, Iterable) else [indices])]
 
 
+def _as_batch(tree: Tree, actions: object, num: int) -> object:
+    """stable-baselines3 gives one dict or tuple per env. A dict or a tuple of arrays is a batch."""
+    if not arguments.is_list(actions):
+        return actions
+    if isinstance(actions, tuple) and all(isinstance(one, np.ndarray | dict) for one in actions):
+        with suppress(ValueError):
+            return tree.unflatten(tree.actions(actions, num))
+    try:
+        rows = [tuple(one) if isinstance(one, np.ndarray) else one for one in actions]
+        return tree.unflatten(tree.actions(tree.unflatten(tree.stack(rows)), num))
+    except ValueError as error:
+        with suppress(ValueError):
+            return tree.unflatten(tree.actions(actions, num))
+        raise ValueError(f"actions must be a list of {num}, one for each env: {error}") from None
+
+
 @cache
 def _with_vec_env_base(cls: type) -> type:
     base = require("stable_baselines3.common.vec_env", extra="sb3").VecEnv
@@ -167,6 +187,9 @@ class FromBaselinesVecEnv(SteppedEnv):
         self._render()
 
     def _step(self, ac: object) -> None:
+        if not self._ac.is_leaf:  # a VecEnv takes one dict or tuple per env
+            leaves = self._ac.flatten(ac)
+            ac = [self._ac.take(leaves, row) for row in range(self.num)]
         ob, rew, done, infos = self.bv_env.step(ac)
         self._publish(rew, ob, done, [detach(info) for info in infos])
         reset_infos = self._reset_infos() if np.any(done) else []

@@ -3,7 +3,8 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter
+from envs import Counter, Echo
+from gymnasium import spaces
 from helpers import CARTPOLE, actions, assert_same, needs, play
 
 from gym3lite import FromBaselinesVecEnv, ToBaselinesVecEnv, vectorize_gym
@@ -93,3 +94,31 @@ def test_reset_as_a_method(indices):
         assert_same(ours.env_method("reset", **kwargs), theirs.env_method("reset", **kwargs))
         assert_same(ours.step(np.ones(3, int)), theirs.step(np.ones(3, int)))
     ours.close()
+
+
+PAIR = spaces.Tuple([spaces.Discrete(4)] * 2)
+NAMED = spaces.Dict(a=spaces.Discrete(4), b=spaces.Discrete(4))
+
+
+@pytest.mark.parametrize(
+    ("space", "given"),
+    [
+        (PAIR, [(0, 1), (2, 3)]),
+        (PAIR, ((0, 1), (2, 3))),
+        (PAIR, np.array([(0, 1), (2, 3)])),
+        (PAIR, (np.array([0, 2]), np.array([1, 3]))),
+        (NAMED, [{"a": 0, "b": 1}, {"a": 2, "b": 3}]),
+        (NAMED, np.array([{"a": 0, "b": 1}, {"a": 2, "b": 3}])),
+        (NAMED, {"a": [0, 2], "b": [1, 3]}),
+    ],
+)
+def test_tuple_and_dict_actions_come_one_per_env(space, given):
+    expected = [(0, 1), (2, 3)] if space is PAIR else [{"a": 0, "b": 1}, {"a": 2, "b": 3}]
+    for batch in (
+        vectorize_gym(2, Echo, {"space": space}, use_subproc=False),
+        FromBaselinesVecEnv(dummy(partial(Echo, space), 2)),
+    ):
+        env = ToBaselinesVecEnv(batch)
+        assert [info["action"] for info in env.step(given)[3]] == expected
+        with pytest.raises(ValueError, match="one for each env"):
+            env.step([*expected, expected[0]])
