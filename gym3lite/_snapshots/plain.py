@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from gym3lite._snapshots import envelope
 from gym3lite._util.aliases import EnvVisitor
+from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 
 # Descriptions. No step depends on them, and they belong to the env being restored.
@@ -83,6 +84,20 @@ class Saver:
         if type(value) in _SCALARS:
             return True
         return not (isinstance(value, spaces.Space) or _is_fixed_code(value) or _is_graphics(value))
+
+
+class FramesSaver(Saver):
+    """gymnasium's wrappers that collect frames. Videos go on in the restored env's own folder."""
+
+    skipped = frozenset({"video_folder"})
+
+    def save(self) -> Saved:
+        saved = super().save()
+        attributes = saved["attributes"]
+        for name in attributes.keys() & {"frame_list", "recorded_frames", "render_history"}:
+            # Renderers return views, which need not stay views.
+            attributes[name] = detach(attributes[name])
+        return saved
 
 
 class HookSaver(Saver):

@@ -10,7 +10,7 @@ from gym3lite._snapshots import envelope
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
 from gym3lite._snapshots.pickling import Pickler, Unpickler, rebuilds_itself
-from gym3lite._snapshots.plain import HookSaver, Saved, Saver, unsupported
+from gym3lite._snapshots.plain import FramesSaver, HookSaver, Saved, Saver, unsupported
 from gym3lite._snapshots.retro import RetroSaver
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import EnvVisitor, Info
@@ -24,6 +24,8 @@ _SAVERS: dict[str, type[Saver]] = {
     "ale_py.env.AtariEnv": AtariSaver,
     "dm_control.rl.control.Environment": DmControlSaver,
     "gymnasium.envs.mujoco.mujoco_env.MujocoEnv": MujocoSaver,
+    "gymnasium.wrappers.rendering.RecordVideo": FramesSaver,
+    "gymnasium.wrappers.rendering.RenderCollection": FramesSaver,
     "retro.retro_env.RetroEnv": RetroSaver,
     "stable_retro.retro_env.RetroEnv": RetroSaver,
     "shimmy.dm_control_compatibility.DmControlCompatibilityV0": Saver,

@@ -1,6 +1,7 @@
 """What the adapters to `step`/`reset` interfaces share."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,11 @@ class Episodes:
             else:
                 wish = "before its episode ends"
             raise NotSupportedError(f"{error}, so it cannot be reset {wish}") from None
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        self.env.set_state(states)
+        self._observe()
+        self.freshly_reset[:] = False
 
     def start_step(self, ac: object) -> None:
         if not self.leaves:

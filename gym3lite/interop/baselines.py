@@ -1,6 +1,6 @@
 """stable-baselines3's VecEnv, in both directions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -80,6 +80,15 @@ class ToBaselinesVecEnv(_VecEnv):
             infos[row]["terminal_observation"] = episodes.final_ob(row)
             self.reset_infos[row] = episodes.reset_info(row)
         return episodes.tree.unflatten(episodes.leaves), episodes.rew, episodes.first.copy(), infos
+
+    def get_state(self) -> list[bytes]:
+        """An exact snapshot of each env, at any step."""
+        return self.env.get_state()
+
+    def set_state(self, states: Sequence[bytes]) -> Any:
+        """Restore each env, and return the observations to go on from."""
+        self._episodes.set_state(states)
+        return self._episodes.tree.unflatten(self._episodes.leaves)
 
     def close(self) -> None:
         self.env.close()

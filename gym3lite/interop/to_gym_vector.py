@@ -1,5 +1,6 @@
 """An Env as a gymnasium vector env."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Array, Bools, Info, Seed
 from gym3lite._util.endings import waiting_rows
+from gym3lite._util.rollback import Restores
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
@@ -49,7 +51,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
         self.metadata = {**self._rendering.metadata, "autoreset_mode": self.autoreset_mode}
         self._episodes = Episodes(env)
         self._ended = np.zeros(env.num, bool)  # rows that wait for their reset
-        self.closed = False
+        self._restores_seen = Restores.count
 
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
@@ -65,6 +67,8 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
 
     def step(self, actions: object) -> tuple[Any, NDArray[np.float64], Bools, Bools, Info]:
         mode, episodes = self.autoreset_mode, self._episodes
+        if self._restores_seen != Restores.count:
+            self._find_ended_rows()
         if mode is AutoresetMode.DISABLED and self._ended.any():
             rows = np.flatnonzero(self._ended).tolist()
             raise ValueError(
@@ -85,6 +89,22 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
             self._ended = terminated | truncated
         rewards = episodes.rew.astype(np.float64)
         return self._observations(), rewards, terminated, truncated, batch_infos(infos)
+
+    def get_state(self) -> list[bytes]:
+        """An exact snapshot of each env, at any step."""
+        return self.env.get_state()
+
+    def set_state(self, states: Sequence[bytes]) -> Any:
+        """Restore each env, and return the observations to go on from."""
+        self._episodes.set_state(states)
+        self._find_ended_rows()
+        return self._observations()
+
+    def _find_ended_rows(self) -> None:
+        self._restores_seen = Restores.count
+        if self.env.resets_deferred:
+            env, self._ended[:] = self._episodes.env, False
+            self._ended[waiting_rows(env.observe()[2], env.get_info())] = True
 
     def _rows_that_ended(self) -> list[int]:
         """While resets are deferred, `first` should mark just the rows that had ended before."""

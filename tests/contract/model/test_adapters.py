@@ -1,3 +1,4 @@
+import copy
 from contextlib import closing
 
 import gymnasium
@@ -32,12 +33,30 @@ class Adapted(RuleBasedStateMachine):
         super().__init__()
         self.env, self.stack, self.rows = env, stack, seeded_rows(num, stack.scale)
         self.reset(0, None)
+        self.saved = []
 
     def step_info(self, row):
         return {**row.info, **(self.stack.stats(row) if row.ended else {})}
 
 
-class GymVector(Adapted):
+class Checkpointed(Adapted):
+    @precondition(lambda self: self.stack is not GYM3_STYLE)  # its wrapper hides how episodes end
+    @rule()
+    def get_state(self):
+        self.saved.append((self.env.get_state(), copy.deepcopy(self.rows)))
+
+    @precondition(lambda self: self.saved)
+    @rule(pick=st.integers(0, 99), underneath=st.booleans())
+    def set_state(self, pick, underneath):
+        states, rows = self.saved[pick % len(self.saved)]
+        self.rows = copy.deepcopy(rows)
+        if underneath:
+            self.env.env.set_state(states)
+        else:
+            assert_same(self.env.set_state(states), column(self.rows, "ob"))
+
+
+class GymVector(Checkpointed):
     @rule(seed=stacks.seeds, options=stacks.options, mask=stacks.masks)
     def reset(self, seed, options, mask=None):
         given = options if mask is None else {**(options or {}), "reset_mask": np.array(mask)}
@@ -104,7 +123,7 @@ def test_to_gym_vector_env_over_a_gym3_wrapper(mode):
         stacks.run(GymVector, env, GYM3_STYLE)
 
 
-class Baselines(Adapted):
+class Baselines(Checkpointed):
     @rule(seed=stacks.seed, options=stacks.options)
     def reset(self, seed, options):
         if seed is not None:
