@@ -8,9 +8,10 @@ import numpy as np
 
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, Bools, Info, RowOptions, Seed
-from gym3lite._util.endings import FINAL_OB_REMEDY, without_ending
+from gym3lite._util.endings import FINAL_OB_REMEDY, waiting_rows, without_ending
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
+from gym3lite.wrapper import unwrap
 from gym3lite.wrappers._guards import guarded
 
 
@@ -69,13 +70,18 @@ class Episodes:
             if rows.any():
                 self.env.reset(seed=seed, options=options, mask=rows)
         except NotSupportedError as error:
+            first = np.asarray(self.env.observe()[2], bool)
             if seed is not None or options:
                 wish = "with a seed or options"
-            elif np.asarray(self.env.observe()[2])[rows].all():  # they have just reset themselves
+            elif first[rows].all():  # they have just reset themselves
                 return
             else:
                 wish = "before its episode ends"
-            raise NotSupportedError(f"{error}, so it cannot be reset {wish}") from None
+            text = f"{error}, so it cannot be reset {wish}"
+            # Trainers reset whether or not an env can, so one that never can goes on, as in gym3.
+            if unwrap(self.env).can_reset or waiting_rows(first, self.env.get_info()):
+                raise NotSupportedError(text) from None
+            warnings.warn(f"{text}. It goes on from where it is.", stacklevel=4)
 
     def set_state(self, states: Sequence[bytes]) -> None:
         self.env.set_state(states)

@@ -23,7 +23,7 @@ __all__ = ["ToGymEnv"]
 class ToGymEnv(gymnasium.Env[Any, Any]):
     """An Env with `num == 1` as a `gymnasium.Env`. Use only the adapter afterwards, not `env`.
 
-    A seeded or early `reset` needs an Env that implements `reset`.
+    If the Env does not implement `reset`, a seeded or early one only warns.
     """
 
     def __init__(self, env: Env) -> None:
