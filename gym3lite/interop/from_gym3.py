@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from gym3lite._snapshots import envelope
 from gym3lite._spaces.conversion import gym3_to_type
-from gym3lite._util import kinds
+from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import EnvVisitor, Info, Observed
 from gym3lite._util.copying import detach
+from gym3lite.errors import NotSupportedError
 from gym3lite.interop._stepped import SteppedEnv
 
 __all__ = ["FromGym3Env"]
@@ -43,3 +45,29 @@ class FromGym3Env(SteppedEnv):
     def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
         self._check_open()
         return [function(self.gym3_env) if function else None for function in functions]
+
+    def get_state(self) -> list[bytes]:
+        return [envelope.seal(self._kind(), state) for state in self._call_optional("get_state")]
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        bodies = []
+        for row, state in enumerate(arguments.row_states(states, self.num)):
+            try:  # procgen would end the process over a state that is not its own
+                bodies.append(envelope.unseal(state, self._kind()))
+            except ValueError as error:
+                raise ValueError(f"env {row}: {error}") from None
+        self._call_optional("set_state", bodies)
+
+    def _call_optional(self, name: str, *args: object) -> Any:
+        try:
+            return self.callmethod(name, *args)
+        except AttributeError as error:
+            raise NotSupportedError(f"{self} does not implement {name}(): {error}") from None
+
+    def _kind(self) -> str:
+        base = self.gym3_env
+        while hasattr(base, "env"):
+            base = base.env
+        options = getattr(base, "options", None)  # procgen's
+        game = options.get("env_name", "") if isinstance(options, dict) else ""
+        return f"gym3 {type(base).__name__} {game}".strip()

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import needs
+from helpers import actions, assert_same, needs, play
 
 import gym3lite
 
@@ -26,3 +26,16 @@ def test_ppo_learns_twice():
             model.learn(16)
         assert model.num_timesteps == 16
         assert np.any(model.rollout_buffer.observations)
+
+
+def test_states():
+    env, other = procgen(), procgen()
+    plan = actions(env, 300)
+    play(env, plan[:20])
+    states, expected = env.get_state(), play(env, plan)
+    other.set_state(states)
+    assert_same(play(other, plan), expected)
+    with pytest.raises(ValueError, match=r"env 1: .*corrupt"):
+        other.set_state([states[0], states[1][:-9]])
+    with pytest.raises(ValueError, match=r"another kind.*coinrun"):
+        procgen("bigfish").set_state(states)
