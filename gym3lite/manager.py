@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from typing_extensions import Unpack
 
 from gym3lite._build.launch import close_with, launch
@@ -86,7 +87,9 @@ class EnvManager(Closing):
                 raise ValueError(
                     f"env {env_id!r} {'has no episodes left' if known else 'is unknown'}"
                 )
-        batch = self._ac.unflatten(self._ac.stack(list(actions.values())))
+        batch = self._ac.unflatten(
+            self._ac.stack([self._squeezed(one) for one in actions.values()])
+        )
         with HeldInterrupts():
             self._used = True
             self._batch.send(
@@ -120,6 +123,14 @@ class EnvManager(Closing):
     def __repr__(self) -> str:
         sizes = f"num={self.num}, episode_num={self._budget}, num_workers={self._batch.num_workers}"
         return f"{type(self).__name__}({sizes}, ob_space={self.ob_space}, ac_space={self.ac_space})"
+
+    def _squeezed(self, action: object) -> object:
+        """Policies often give a Discrete action the shape (1,)."""
+        parts = [
+            part[0] if not (leaf.shape or leaf.opaque) and np.shape(part) == (1,) else part
+            for leaf, part in zip(self._ac.leaves, self._ac.flatten(action), strict=True)
+        ]
+        return self._ac.unflatten(parts)
 
     def _begin(self) -> None:
         self._batch.ensure_reset()

@@ -71,6 +71,8 @@ class Leaf:
             and self.choices.issuperset(value.tolist())  # cheaper than any numpy reduction
         ):
             return value
+        if bshape == (1,) and self._is_unbatched(value):
+            value = [value] if self.opaque else self.convert(value, ())[None]
         array = self.convert(value, bshape)
         if self._range is None or not array.size:
             return array
@@ -90,6 +92,15 @@ class Leaf:
                 f"{self.name} has {array[index]} at {list(index)}, outside {least} to {most}"
             )
         return array
+
+    def _is_unbatched(self, value: Any) -> bool:
+        """Whether this is one row's value, which a batch of one takes as it is."""
+        if self.opaque:
+            return not isinstance(value, list | tuple | np.ndarray)
+        try:
+            return bool(tuple(np.shape(value)) == self.shape)
+        except (TypeError, ValueError, RuntimeError):  # `convert` will say what is wrong
+            return False
 
     def _own_objects(self, value: Any, bshape: tuple[int, ...]) -> Any:
         if not bshape:

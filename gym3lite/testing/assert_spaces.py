@@ -39,6 +39,8 @@ class AssertSpacesWrapper(Wrapper):
         except ValueError as error:
             raise AssertionError(str(error)) from None
         for leaf, part in zip(tree.leaves, tree.flatten(value), strict=True):
+            if np.ndim(part) == len(leaf.shape):
+                raise AssertionError(f"{leaf.name} has shape {leaf.shape}, with no axis for rows")
             if not isinstance(part, np.ndarray) or part.dtype != leaf.dtype:
                 found = getattr(part, "dtype", type(part).__name__)
                 raise AssertionError(f"{leaf.name} must be an array of {leaf.dtype}, got {found}")

@@ -218,3 +218,27 @@ def test_infos_outlive_what_later_happens_to_the_envs_arrays(later, use_subproc)
         env.act([3])
         env.observe()
         assert info["seen"][:2].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("space", "action"),
+    [
+        (spaces.Discrete(3), 2),
+        (spaces.Box(-1, 1, (1,)), np.float32([0.5])),
+        (spaces.Text(5), "hello"),
+        (SPACE, {"move": np.float32([0.5, 1]), "keys": (2, np.array([1, 299]))}),
+    ],
+)
+def test_a_batch_of_one_takes_an_unbatched_action(space, action):
+    with gym3lite.ConcatEnv([gym3lite.FromGymEnv(Echo(space))]) as env:
+        for one in env, env.envs[0]:
+            one.act(action)
+            assert_same(one.get_info()[0]["action"], action)
+
+
+def test_a_manager_takes_a_discrete_action_of_shape_one():
+    with gym3lite.EnvManager(2, Counter, use_subproc=False) as manager:
+        steps = manager.step({0: np.array([3]), 1: [4]})
+        assert [step.reward for step in steps.values()] == [3, 4]
+        with pytest.raises(ValueError, match="shape"):
+            manager.step({0: [3, 4]})
