@@ -51,7 +51,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
         self.metadata = {**self._rendering.metadata, "autoreset_mode": self.autoreset_mode}
         self._episodes = Episodes(env)
         self._ended = np.zeros(env.num, bool)  # rows that wait for their reset
-        self._restores_seen = Restores.count
+        self._restores_seen, self.closed = Restores.count, False
 
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None

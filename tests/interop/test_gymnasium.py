@@ -1,6 +1,7 @@
 """The adapters to and from gymnasium."""
 
 import copy
+import gc
 from functools import partial
 
 import gymnasium
@@ -292,3 +293,22 @@ def test_a_vector_env_that_ignores_the_mask_is_refused():
         twice.set_attr("length", [1, 2])
     heeding = vector_wrappers.ClipReward(SyncVectorEnv([Careful] * 2), 0, 1)
     assert play(FromGymVectorEnv(heeding), [[5, 5]] * 6)[-1][0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "no such mode"])
+def test_a_refused_env_stays_open(mode):
+    class Dropping(ToGymVectorEnv):
+        def __del__(self):  # as before gymnasium 1.3
+            if not self.closed:
+                self.close()
+
+    class Closable(testing.TimingEnv):
+        closed = False
+
+        def close(self):
+            self.closed = True
+
+    with pytest.raises((NotSupportedError, ValueError)):
+        Dropping(env := Closable(), mode)
+    gc.collect()
+    assert not env.closed
