@@ -1,6 +1,5 @@
 """A gymnasium vector env as an Env."""
 
-import dis
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from gym3lite._util.aliases import Bools, Info, Mask, Options, RowOptions, Seed
 from gym3lite._util.copying import detach
 from gym3lite._util.endings import make_room_for_ending
 from gym3lite.errors import NotSupportedError
+from gym3lite.interop._masked_resets import WatchedOptions, clearing_autoreset, ignores_options
 from gym3lite.interop._stepped import SteppedEnv
 from gym3lite.interop._vector_infos import split_infos
 from gym3lite.interop.to_gym_vector import ToGymVectorEnv
@@ -79,7 +79,7 @@ class FromGymVectorEnv(SteppedEnv):
 
     def _reset_and_watch_mask(self, seed: Seed, options: Options) -> tuple[object, Info]:
         """Equal observations would prove nothing, since many envs always start the same way."""
-        watched = _WatchedOptions(options or {}, reset_mask=np.ones(self.num, bool))
+        watched = WatchedOptions(options or {}, reset_mask=np.ones(self.num, bool))
         try:
             result: tuple[object, Info] = self.vector_env.reset(seed=seed, options=watched)
         except (AssertionError, ValueError):  # it takes no mask
@@ -106,7 +106,7 @@ class FromGymVectorEnv(SteppedEnv):
         if self._is_ale or self._is_envpool:  # its masked reset does not return the batch
             return False
         is_known = type(self.vector_env) in (SyncVectorEnv, AsyncVectorEnv, ToGymVectorEnv)
-        return is_known or (False if _ignores_options(self.vector_env) else None)
+        return is_known or (False if ignores_options(self.vector_env) else None)
 
     def _step(self, ac: object) -> None:
         ob, rew, terminated, truncated, batched = self.vector_env.step(ac)
@@ -131,7 +131,9 @@ class FromGymVectorEnv(SteppedEnv):
                 final = self._ob.take(self._leaves, row)
                 self._infos[row] = {**make_room_for_ending(info), **ending, "final_ob": final}
         if rows and self._mode is not AutoresetMode.SAME_STEP:
-            for row, info in zip(rows, self._reset_rows(ended, None, None), strict=True):
+            with clearing_autoreset(getattr(self.vector_env, "unwrapped", None)):
+                reset_infos = self._reset_rows(ended, None, None)
+            for row, info in zip(rows, reset_infos, strict=True):
                 self._infos[row]["reset_info"] = info
 
     def _reset_rows(self, mask: Bools, seed: Seed, options: Options) -> list[Info]:
@@ -173,32 +175,3 @@ class FromGymVectorEnv(SteppedEnv):
             infos = self._reset_rows(np.array(chosen), seed, options)
             for row, info in zip(np.flatnonzero(chosen), infos, strict=True):
                 self._rew[row], self._first[row], self._infos[row] = 0, True, info
-
-
-def _ignores_options(vector_env: Any) -> bool:
-    """Whether its `reset` plainly never uses `options`, so that it can be refused with no trial."""
-    code = getattr(vector_env.reset, "__code__", None)
-    if code is None or "options" not in code.co_varnames:
-        return False
-    return not any("options" in one.argrepr for one in dis.get_instructions(code))
-
-
-class _WatchedOptions(dict[str, object]):
-    """Options that notice when a reset looks at its mask."""
-
-    mask_was_read = False
-
-    def _read(self, key: str) -> None:
-        self.mask_was_read |= key == "reset_mask"
-
-    def __getitem__(self, key: str) -> object:
-        self._read(key)
-        return super().__getitem__(key)
-
-    def get(self, key: str, *default: Any) -> Any:
-        self._read(key)
-        return super().get(key, *default)
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self._read(key)
-        return super().pop(key, *default)

@@ -218,6 +218,19 @@ def test_from_sync_vector_env_equals_vectorize_gym(mode):
         assert_same(play(ours, plan), play(reference, plan))
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("num", [1, 3])
+def test_from_async_vector_env_without_shared_memory(wrapped, num):
+    vector = gymnasium.vector.AsyncVectorEnv([Careful] * num, shared_memory=False)
+    vector = vector_wrappers.ClipReward(vector, 0, 9) if wrapped else vector
+    with FromGymVectorEnv(vector, seed=2) as ours, vectorize_gym(num, Counter, seed=2) as reference:
+        plan = actions(ours, 12)
+        for env in ours, reference:
+            play(env, plan[:2])
+            env.reset(mask=np.arange(num) == 0)  # so that rows end at different steps
+        assert_same(play(ours, plan), play(reference, plan))
+
+
 def assert_every_step_is_cartpole(env):
     plan, physics = actions(env, 150), gymnasium.make(**CARTPOLE).unwrapped
     shown = play(env, plan)
