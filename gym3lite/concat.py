@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._spaces.joining import join_types
+from gym3lite._spaces.joining import join_rew_shapes, join_types
 from gym3lite._spaces.padding import Padded, real_entries
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments, kinds, rollback
@@ -43,6 +43,7 @@ class ConcatEnv(Env):
         ac_space = join_types({name: env.ac_space for name, env in named.items()}, "ac", pad=pad)
         edges = [0, *accumulate(env.num for env in self.envs)]
         super().__init__(ob_space, ac_space, edges[-1])
+        self.rew_shape = join_rew_shapes({name: env.rew_shape for name, env in named.items()})
         self._spans = [slice(*pair) for pair in pairwise(edges)]
         self._members = [
             Padded(env, ob_space, ac_space) if pad else env for env in map(guarded, self.envs)

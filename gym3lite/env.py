@@ -34,6 +34,7 @@ class Env(Closing):
     the rest is optional. docs/writing-envs.md has examples.
     """
 
+    rew_shape: tuple[int, ...] = ()  # of one row's reward: `(k,)` for k objectives
     _resets_deferred = _is_forwarding = False
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
@@ -44,8 +45,8 @@ class Env(Closing):
     def observe(self) -> Observed:
         """Return `(rew, ob, first)` for the latest step. Calling it again changes nothing.
 
-        `rew` is float32 and `first` is bool, both of shape `(num,)`. Where `first` is true, `ob`
-        opens a new episode and `rew` is the last reward of the old one (0 before any action).
+        `rew` is float32 of shape `(num, *rew_shape)`, and `first` has a bool per row. Where it is
+        true, `ob` opens a new episode and `rew` is the last reward of the old one (0 at the start).
         """
         raise NotImplementedError
 

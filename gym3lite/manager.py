@@ -23,7 +23,7 @@ class Timestep(NamedTuple):
     """One env's step. If `done`, `obs` is the final one and `info` has `eval_episode_return`."""
 
     obs: Any
-    reward: float
+    reward: Any  # a float, or an array for an env with a `reward_space`
     done: bool
     info: Info
 
@@ -154,10 +154,11 @@ class EnvManager(Closing):
             self._stepping = False
             leaves = self._ob.flatten(ob)
             for index, env_id in enumerate(ids.tolist()):
-                reward, done = float(rew[index]), bool(first[index])
+                reward = rew[index].astype(float) if rew.ndim > 1 else float(rew[index])
+                done = bool(first[index])
                 steps[env_id] = Timestep(self._obs[env_id], reward, done, {})
                 self._obs[env_id] = self._ob.take(leaves, index)
-                self._returns[env_id] += reward
+                self._returns[env_id] = self._returns[env_id] + reward
                 if done:
                     steps[env_id].info["eval_episode_return"] = self._returns[env_id]
                     self._returns[env_id] = 0.0

@@ -19,6 +19,7 @@ from gym3lite._util import arguments
 from gym3lite._util.aliases import Array, Bools, EnvFn, Info, Options
 from gym3lite._util.background import Background
 from gym3lite._util.closing import Closing
+from gym3lite.errors import NotSupportedError
 
 __all__ = ["BatchSimulator", "BatchStep", "Rollout"]
 
@@ -75,6 +76,8 @@ class BatchSimulator(Closing):
         self._state = b""
         self._state_lock = threading.RLock()
         try:
+            if self._batch.rew_shape:
+                raise NotSupportedError("BatchSimulator needs one reward per step: scalarise it")
             self._batch.defer_resets(enabled=True)
             self._batch.check_saveable()
         except BaseException:

@@ -26,7 +26,7 @@ class Wrapper(Env):
             env.ac_space if ac_space is None else ac_space,
             env.num,
         )
-        self.env = env
+        self.env, self.rew_shape = env, env.rew_shape
 
     def observe(self) -> Observed:
         return self.env.observe()

@@ -1,5 +1,6 @@
-"""Find an attribute under any depth of wrappers."""
+"""Look under any depth of wrappers."""
 
+import math
 from typing import Any
 
 import gymnasium
@@ -20,3 +21,21 @@ def owner_of(env: object, name: str) -> object:
     """The outermost layer that has the attribute, or else the innermost."""
     layers = layers_of(env)
     return next((layer for layer in layers if hasattr(layer, name)), layers[-1])
+
+
+def reward_shape(env: object) -> tuple[int, ...]:
+    """That of the `reward_space`, unless a wrapper above it may turn rewards into one number."""
+    for layer in layers_of(env):
+        if hasattr(layer, "reward_space"):
+            shape = tuple(getattr(layer.reward_space, "shape", None) or ())
+            return shape if math.prod(shape) > 1 else ()
+        if not _keeps_reward_shape(type(layer)):
+            break
+    return ()
+
+
+def _keeps_reward_shape(kind: type) -> bool:
+    if kind.__module__.startswith(("gymnasium.", "mo_gymnasium.")):
+        return kind.__name__ not in ("LinearReward", "TransformReward")
+    passing_on = gymnasium.Wrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper
+    return any(getattr(kind, "step", None) is base.step for base in passing_on)

@@ -15,7 +15,7 @@ class LockstepEnv(Env):
 
     def __init__(self, batch: LockstepBatch, *, copy: bool = True) -> None:
         super().__init__(batch.ob.type, batch.ac.type, batch.num)
-        self._batch, self._copy = batch, copy
+        self._batch, self._copy, self.rew_shape = batch, copy, batch.rew_shape
 
     def observe(self) -> Observed:
         return self._batch.observe() if self._copy else self._batch.observe_views()

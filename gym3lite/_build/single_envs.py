@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 
 from gym3lite import _snapshots
-from gym3lite._build.layers import find_attribute, layers_of
+from gym3lite._build.layers import find_attribute, layers_of, reward_shape
 from gym3lite._spaces.conversion import space_to_type, spec_to_type
 from gym3lite._util import kinds
 from gym3lite._util.aliases import (
@@ -31,7 +31,7 @@ class SingleEnvAdapter:
     _step: Callable[[object], StepResult]
 
     def __init__(self, env: Any, render_mode: str | None) -> None:
-        self.env, self._render_mode = env, render_mode
+        self.env, self._render_mode, self.rew_shape = env, render_mode, reward_shape(env)
         if render_mode is not None and not hasattr(env, "render_mode"):
             with contextlib.suppress(AttributeError):
                 env.render_mode = render_mode  # adapters on top read it, as from a gymnasium env

@@ -51,7 +51,8 @@ def run(
             source, file = FrameSource(env, None, None, "rgb"), VideoFile(video, fps)
             closing.callback(file.close)
         env.observe()  # the first reset is not timed
-        rng, running, returns = np.random.default_rng(seed), np.zeros(num), []
+        rng = np.random.default_rng(seed)
+        running, returns = np.zeros((num, *env.rew_shape)), []
         taken, status, started = 0, 0, time.perf_counter()
         try:
             for step in closing.enter_context(trange(steps, unit="step", leave=False)):

@@ -18,10 +18,15 @@ class Layout:
     """Which arrays a batch has, and where. Raises MemoryError if the machine cannot hold them."""
 
     def __init__(
-        self, ob_space: ValType, ac_space: ValType, num: int, rew_dtype: str = "float32"
+        self,
+        ob_space: ValType,
+        ac_space: ValType,
+        num: int,
+        rew_dtype: str = "float32",
+        rew_shape: tuple[int, ...] = (),
     ) -> None:
         self.ob, self.ac, self.num = Tree(ob_space, "ob"), Tree(ac_space, "ac"), num
-        self.rew = Leaf(TensorType(Real(rew_dtype), ()), "reward")
+        self.rew = Leaf(TensorType(Real(rew_dtype), rew_shape), "reward")
         self.first = Leaf(TensorType(Discrete(2, "bool"), ()), "first")
         self.leaves = [self.rew, self.first, *self.ob.leaves, *self.ac.leaves]
         self.offsets = [0]
@@ -33,7 +38,7 @@ class Layout:
 
     def __reduce__(self) -> tuple[object, ...]:
         # Unpickled dtypes are copies, and the fast paths compare dtypes by identity.
-        return Layout, (self.ob.type, self.ac.type, self.num, self.rew.dtype.name)
+        return Layout, (self.ob.type, self.ac.type, self.num, self.rew.dtype.name, self.rew.shape)
 
 
 class Buffers:

@@ -36,6 +36,7 @@ class BuiltEnvs(NamedTuple):
 
     sizes: list[int]
     spaces: dict[int, tuple[ValType, ValType]]  # wherever they differ from the slot before
+    rew_shapes: dict[int, tuple[int, ...]]  # likewise
     cannot_reset: dict[int, str]  # with a description of the env
     cannot_defer_resets: dict[int, str]
 
@@ -57,7 +58,7 @@ class Shard:
     def build(
         self, factory: Factory, recipes: list[object], first_slot: int, slots_in_batch: int
     ) -> BuiltEnvs:
-        built = BuiltEnvs([], {}, {}, {})
+        built = BuiltEnvs([], {}, {}, {}, {})
         gauge = limits.MemoryGauge(slots_in_batch, len(recipes))
         previous: tuple[ValType, ValType] | None = None
         for index, recipe in enumerate(recipes, first_slot):
@@ -69,6 +70,8 @@ class Shard:
                 built.cannot_reset[index] = str(env)
             if isinstance(env, Env) and not env.can_defer_resets:
                 built.cannot_defer_resets[index] = str(env)
+            if index == first_slot or slot.rew_shape != self.slots[-2].rew_shape:
+                built.rew_shapes[index] = slot.rew_shape
             spaces = slot.ob_space, slot.ac_space
             try:  # rather than build envs until the machine is full
                 if not previous or not all(map(identical, previous, spaces)):

@@ -49,3 +49,13 @@ def unseal(state: bytes, kind: str) -> bytes:
     if codec == LZ4:
         return bytes(require("lz4.block", extra="retro").decompress(body))
     return zlib.decompress(body) if codec == ZLIB else body
+
+
+def unseal_rows(states: list[bytes], kind: str) -> list[bytes]:
+    bodies = []
+    for row, state in enumerate(states):
+        try:
+            bodies.append(unseal(state, kind))
+        except ValueError as error:
+            raise ValueError(f"env {row}: {error}") from None
+    return bodies

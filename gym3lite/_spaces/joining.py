@@ -40,6 +40,16 @@ def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) 
     return DictType(joined) if isinstance(first, DictType) else TupleType(*joined.values())
 
 
+def join_rew_shapes(members: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+    (first_label, first), *others = members.items()
+    for label, other in others:
+        if other != first:
+            raise ValueError(
+                f"cannot join rewards: {label} has shape {other}, but {first_label} has {first}"
+            )
+    return first
+
+
 def corner(shape: tuple[int, ...]) -> tuple[slice | EllipsisType, ...]:
     """The index of the part of a padded array that holds a smaller one."""
     return (*map(slice, shape), ...)

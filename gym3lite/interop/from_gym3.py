@@ -50,12 +50,8 @@ class FromGym3Env(SteppedEnv):
         return [envelope.seal(self._kind(), state) for state in self._call_optional("get_state")]
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        bodies = []
-        for row, state in enumerate(arguments.row_states(states, self.num)):
-            try:  # procgen would end the process over a state that is not its own
-                bodies.append(envelope.unseal(state, self._kind()))
-            except ValueError as error:
-                raise ValueError(f"env {row}: {error}") from None
+        # procgen would end the process over a state that is not its own.
+        bodies = envelope.unseal_rows(arguments.row_states(states, self.num), self._kind())
         self._call_optional("set_state", bodies)
 
     def _call_optional(self, name: str, *args: object) -> Any:

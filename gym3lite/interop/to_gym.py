@@ -47,7 +47,7 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         self._over = False
         return self._sample_form(self._shown()), detach(self._episodes.reset_info(0))
 
-    def step(self, action: object) -> tuple[Any, float, bool, bool, Info]:
+    def step(self, action: object) -> tuple[Any, Any, bool, bool, Info]:
         episodes = self._episodes
         if self._over:
             raise gymnasium.error.ResetNeeded("the episode is over: call reset() before step()")
@@ -61,7 +61,8 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         if episodes.first[0] or ("final_ob" in info and waiting_rows(episodes.first, [info])):
             terminated, truncated, info = episodes.ending(0)
             self._over = True
-        return self._sample_form(ob), float(episodes.rew[0]), terminated, truncated, detach(info)
+        rew = episodes.rew[0].copy() if episodes.rew.ndim > 1 else float(episodes.rew[0])
+        return self._sample_form(ob), rew, terminated, truncated, detach(info)
 
     @cached_property
     def render_mode(self) -> str | None:  # type: ignore[override]

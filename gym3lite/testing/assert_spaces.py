@@ -17,7 +17,7 @@ class AssertSpacesWrapper(Wrapper):
 
     def observe(self) -> Observed:
         rew, ob, first = self.env.observe()
-        self._check(types.TensorType(types.Real(), ()), rew, "rew")
+        self._check(types.TensorType(types.Real(), self.rew_shape), rew, "rew")
         self._check(self.ob_space, ob, "ob")
         self._check(types.TensorType(types.Discrete(2, "bool"), ()), first, "first")
         return rew, ob, first

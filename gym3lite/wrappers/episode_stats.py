@@ -1,5 +1,6 @@
 """Report each episode's return and length."""
 
+import math
 import struct
 from collections.abc import Sequence
 
@@ -14,7 +15,6 @@ from gym3lite.wrappers.step_watcher import Step, StepWatcher
 __all__ = ["EpisodeStatsWrapper"]
 
 _KIND = "EpisodeStatsWrapper"
-_COUNTS = struct.Struct("<dq?")  # return, length, whether the episode has just ended
 
 
 class EpisodeStatsWrapper(StepWatcher):
@@ -22,14 +22,14 @@ class EpisodeStatsWrapper(StepWatcher):
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
-        self._returns = np.zeros(env.num)
+        self._returns = np.zeros((env.num, *env.rew_shape))
         self._lengths = np.zeros(env.num, np.int64)
         self._ended = np.zeros(env.num, bool)
 
     def on_step(self, step: Step) -> None:
         for row in self._ended.nonzero()[0].tolist():
             self._returns[row] = self._lengths[row] = 0
-        self._returns += np.where(step.stepped, step.rew, 0)
+        self._returns += np.where(step.stepped, np.asarray(step.rew).T, 0).T
         self._lengths += step.stepped
         self._ended = step.ended
 
@@ -42,25 +42,30 @@ class EpisodeStatsWrapper(StepWatcher):
         for row in self._ended.nonzero()[0].tolist():
             infos[row] = {
                 **infos[row],
-                "episode_return": self._returns.item(row),
+                "episode_return": self._returns[row].copy()
+                if self.rew_shape
+                else self._returns.item(row),
                 "episode_length": self._lengths.item(row),
             }
         return infos
 
+    def _state_format(self) -> tuple[str, struct.Struct]:
+        """The kind of state, and its counts: the return, the length, and whether it has ended."""
+        size = math.prod(self.rew_shape)
+        return _KIND + f" of {size} rewards" * (size > 1), struct.Struct(f"<{size}dq?")
+
     def get_state(self) -> list[bytes]:
+        kind, counts = self._state_format()
         rows = zip(super().get_state(), self._returns, self._lengths, self._ended, strict=True)
         return [
-            envelope.seal(_KIND, _COUNTS.pack(*counts) + inner, envelope.RAW)
-            for inner, *counts in rows
+            envelope.seal(kind, counts.pack(*total.flat, length, ended) + inner, envelope.RAW)
+            for inner, total, length, ended in rows
         ]
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        bodies = []
-        for row, state in enumerate(arguments.row_states(states, self.num)):
-            try:
-                bodies.append(envelope.unseal(state, _KIND))
-            except ValueError as error:
-                raise ValueError(f"env {row}: {error}") from None
-        super().set_state([body[_COUNTS.size :] for body in bodies])
+        kind, counts = self._state_format()
+        bodies = envelope.unseal_rows(arguments.row_states(states, self.num), kind)
+        super().set_state([body[counts.size :] for body in bodies])
         for row, body in enumerate(bodies):
-            self._returns[row], self._lengths[row], self._ended[row] = _COUNTS.unpack_from(body)
+            *total, self._lengths[row], self._ended[row] = counts.unpack_from(body)
+            self._returns[row] = np.reshape(total, self.rew_shape)

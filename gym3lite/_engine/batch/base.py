@@ -14,7 +14,7 @@ from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import BuiltEnvs, Shard
 from gym3lite._engine.transports.base import ShardFunction, Transport
-from gym3lite._spaces.joining import join_types
+from gym3lite._spaces.joining import join_rew_shapes, join_types
 from gym3lite._spaces.values import read_rows
 from gym3lite._util.aliases import Info
 from gym3lite._util.arguments import ResetArguments
@@ -61,7 +61,10 @@ class Batch:
         spaces = {f"env {slot}": pair for one in built for slot, pair in one.spaces.items()}
         ob_space = join_types({name: ob for name, (ob, _) in spaces.items()}, "ob")
         ac_space = join_types({name: ac for name, (_, ac) in spaces.items()}, "ac")
-        self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE)
+        self.rew_shape = join_rew_shapes(
+            {f"env {slot}": shape for one in built for slot, shape in one.rew_shapes.items()}
+        )
+        self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE, self.rew_shape)
         self.ob, self.ac = self._layout.ob, self._layout.ac
         self._buffers = self._transport.allocate(self._layout)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from gym3lite._engine.buffers import Buffers
 from gym3lite._util.aliases import EnvVisitor, Info
@@ -14,14 +14,23 @@ class BadResultError(ValueError):
     """What an env returned does not fit its rows."""
 
 
+class Described(Protocol):
+    """Tells what one row's values look like."""
+
+    ob_space: ValType
+    ac_space: ValType
+    rew_shape: tuple[int, ...]
+
+
 class Slot(ABC):
     """One env, and its `num` rows. Every list here has one entry for each of those rows.
 
     :param index: its place among the slots of the whole batch
     """
 
-    def __init__(self, index: int, ob_space: ValType, ac_space: ValType, num: int) -> None:
-        self.index, self.ob_space, self.ac_space, self.num = index, ob_space, ac_space, num
+    def __init__(self, index: int, env: Described, num: int) -> None:
+        self.index, self.num = index, num
+        self.ob_space, self.ac_space, self.rew_shape = env.ob_space, env.ac_space, env.rew_shape
         self.awaits_first_reset = True
         self._resets_deferred = False
         # What the next step does in place of taking its action.

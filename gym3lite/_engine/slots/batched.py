@@ -15,7 +15,7 @@ class EnvSlot(Slot):
     """Passes each call on to an Env, and then copies what that shows into the batch."""
 
     def __init__(self, index: int, env: Env) -> None:
-        super().__init__(index, env.ob_space, env.ac_space, env.num)
+        super().__init__(index, env, env.num)
         self._env = env
         if env.resets_deferred:  # the batch decides that
             env.defer_resets(enabled=False)

@@ -7,23 +7,20 @@ import numpy as np
 from numpy import ndarray
 
 from gym3lite._engine.buffers import Buffers
-from gym3lite._engine.slots.base import BadResultError, Slot
+from gym3lite._engine.slots.base import BadResultError, Described, Slot
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import EnvVisitor, Info, Options, StepResult
 from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
 from gym3lite._util.copying import detach
 from gym3lite._util.endings import make_room_for_ending
-from gym3lite.types import ValType
 
 _NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
 
 
-class SingleEnv(Protocol):
+class SingleEnv(Described, Protocol):
     """An env with gymnasium's `step` and `reset`, whichever library it comes from."""
 
     env: Any
-    ob_space: ValType
-    ac_space: ValType
     step: Callable[[object], StepResult]
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]: ...
@@ -39,7 +36,7 @@ class SingleEnvSlot(Slot):
     """Steps a single env, checks what it returns, and resets it when its episode ends."""
 
     def __init__(self, index: int, env: SingleEnv) -> None:
-        super().__init__(index, env.ob_space, env.ac_space, 1)
+        super().__init__(index, env, 1)
         self._env, self._step_env = env, env.step
         self._info: Info | None = None
         self._next_seed: int | None = None
@@ -48,7 +45,8 @@ class SingleEnvSlot(Slot):
         super().attach(buffers, first_row)
         self._row = first_row
         # For one value, a memoryview is quicker than numpy.
-        self._rew: Any = buffers.rew.data
+        self._rew: Any = _VectorRewards(buffers) if self.rew_shape else buffers.rew.data
+        self._no_rew = np.zeros(self.rew_shape) if self.rew_shape else 0.0
         self._first: Any = buffers.first.data
         # An observation that is one array of exactly this dtype and shape needs no other check.
         self._ob_row: Any = None
@@ -129,13 +127,13 @@ class SingleEnvSlot(Slot):
 
     def _start_episode(self, seed: int | None = None, options: Options = None) -> None:
         self._info = self._reset_env(seed, options)
-        self._rew[self._row], self._first[self._row] = 0.0, True
+        self._rew[self._row], self._first[self._row] = self._no_rew, True
         self._pending_reset = self._loss_cause = None
         self.awaits_first_reset = False
 
     def _report_loss(self) -> None:
         cause, self._loss_cause, self._pending_reset = self._loss_cause, None, None
-        self._rew[self._row] = 0.0
+        self._rew[self._row] = self._no_rew
         self._end_episode({"restarted": cause}, terminated=False, truncated=True)
 
     def episode_is_over(self) -> bool:
@@ -189,8 +187,25 @@ class SingleEnvSlot(Slot):
         self._env.close()
 
 
+class _VectorRewards:
+    """The batch's rewards by row. A write is checked, since numpy would broadcast one number."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._array, self._leaf = buffers.rew, buffers.layout.rew
+
+    def __getitem__(self, row: int) -> object:
+        return self._array[row].copy()
+
+    def __setitem__(self, row: int, value: object) -> None:
+        try:
+            self._array[row] = self._leaf.convert(value, ())
+        except ValueError as error:
+            raise BadResultError(f"{error}, as its reward_space has") from None
+
+
 def _as_reward(value: object) -> float:
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        raise BadResultError(f"the reward must be one number, got {value!r}")
+        hint = ": for a vector, give the outermost wrapper a reward_space" * (array.size > 1)
+        raise BadResultError(f"the reward must be one number, got {value!r}{hint}")
     return float(array.item())
