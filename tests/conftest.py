@@ -49,6 +49,11 @@ def protocol(request, monkeypatch, _fast_steps_by_default):
 
 
 @pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setattr("gym3lite._engine.limits.usable_cores", lambda: 2)
+
+
+@pytest.fixture
 def no_leaks():
     """Fails the test if it leaves a process, a descriptor, a thread or shared memory behind."""
     gc.collect()

@@ -10,7 +10,7 @@ from typing import TypeVar
 from gym3lite._build.options import Placement
 from gym3lite._build.recipes import Factory, make_recipes
 from gym3lite._engine import limits
-from gym3lite._engine.batch import Batch
+from gym3lite._engine.batch import Batch, Sharing
 from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.transports.base import Transport
 from gym3lite._util import arguments
@@ -44,15 +44,15 @@ def launch(
     seeds = arguments.row_seeds(seed, num)
     recipes = make_recipes(num, env_fn, env_kwargs, render_mode, remote=placement.use_subproc)
     factory = Factory(render_mode, max_rows, remote=placement.use_subproc)
+    isolates = (Sharing.NEVER,) if placement.use_subproc and not placement.num_workers else ()
 
     def start(transport: Transport, envs: slice = slice(None)) -> _BatchT:
-        return kind(
-            transport, Blueprint(factory, recipes[envs], seeds[envs], placement.max_restarts)
-        )
+        blueprint = Blueprint(factory, recipes[envs], seeds[envs], placement.max_restarts, isolates)
+        return kind(transport, blueprint)
 
     transport = placement.transport(num, workers)
     try:
-        return start(transport)
+        batch = start(transport)
     except SubprocError as error:
         if placement.num_workers or not transport.may_need_isolation(error):
             raise
@@ -61,6 +61,10 @@ def launch(
             start(placement.transport(1, 1), slice(index, index + 1)).close()
         except SubprocError:
             raise error from None
+    else:
+        if batch.num_workers > workers:
+            _logger.info("some envs cannot share a process, so there are %d", batch.num_workers)
+        return batch
     _logger.info("env %d cannot share a process, so each env gets its own", index)
     return start(placement.transport(num, num))
 

@@ -14,6 +14,8 @@ from gymnasium.envs import registration
 
 from gym3lite import _snapshots
 from gym3lite._build import single_envs
+from gym3lite._build.sharing import sharing_of
+from gym3lite._engine.batch import Sharing
 from gym3lite._util import arguments
 from gym3lite._util.aliases import (
     EnvFn,
@@ -57,6 +59,9 @@ class Factory:
         if not self._built:  # the caller may have registered an id again, to mean something else
             self._register(self._specs.keys() & gymnasium.registry.keys())
         return partial(self._build, partial(function, **kwargs))
+
+    def sharing(self, env: single_envs.SingleEnvAdapter | Env) -> Sharing:
+        return sharing_of(env if isinstance(env, Env) else env.env)
 
     def _build(self, make: Callable[[], object]) -> single_envs.SingleEnvAdapter | Env:
         try:

@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 
 from gym3lite._engine.buffers import Layout
+from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import as_slice
-from gym3lite._engine.shard import Factory, Shard
+from gym3lite._engine.shard import BuiltEnvs, Factory, Shard
 from gym3lite._engine.transports.base import Transport
 from gym3lite.errors import SubprocError
 
@@ -23,12 +24,14 @@ class Blueprint:
 
     :param recipes: one for each slot
     :param seeds: each slot's latest seed, from which its seed after a restart derives
+    :param isolates: once a worker has built such an env, its remaining envs get a worker each
     """
 
     factory: Factory
     recipes: list[object]
     seeds: list[int | None]
     max_restarts: int = 0
+    isolates: tuple[Sharing, ...] = ()
 
 
 class ShardSetup:
@@ -38,7 +41,30 @@ class ShardSetup:
         self._transport, self._blueprint = transport, blueprint
         self.restarts_left = blueprint.max_restarts
 
-    def build(self, shard: int) -> Request:
+    def build_all(self) -> list[BuiltEnvs]:
+        """Build every env once, in more shards than there are now if some cannot share one."""
+        transport = self._transport
+        built: dict[int, BuiltEnvs] = {}  # by each shard's first slot
+        while True:
+            shard_slots = transport.row_map.shard_slots
+            calls = {
+                slots.start: self.build(shard, self._blueprint.isolates)
+                for shard, slots in enumerate(shard_slots)
+                if slots.start not in built
+            }
+            if not calls:
+                return [built[slots.start] for slots in shard_slots]
+            transport.submit(list(calls.values()))
+            transport.wait()
+            built |= {start: transport.result(call) for start, call in calls.items()}
+            regrouped = []
+            for slots in shard_slots:
+                count = len(built[slots.start].sizes)
+                regrouped += [slots[:count], *(range(slot, slot + 1) for slot in slots[count:])]
+            if len(regrouped) > len(shard_slots):
+                transport.regroup(regrouped)
+
+    def build(self, shard: int, stop_after: tuple[Sharing, ...] = ()) -> Request:
         recipes, slots = self._blueprint.recipes, self._transport.row_map.shard_slots[shard]
         build = partial(
             Shard.build,
@@ -46,6 +72,7 @@ class ShardSetup:
             recipes=recipes[as_slice(slots)],
             first_slot=slots.start,
             slots_in_batch=len(recipes),
+            stop_after=stop_after,
         )
         return self._transport.call(shard, SETUP, build)
 

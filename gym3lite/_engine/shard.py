@@ -1,13 +1,14 @@
 """Some envs and their rows of the batch. A shard knows nothing of processes."""
 
 import os
-from collections.abc import Callable, Iterable, MutableSequence
+from collections.abc import Callable, Collection, Iterable, MutableSequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
+from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.slots.base import Slot
@@ -29,6 +30,8 @@ class Factory(Protocol):
 
     def prepare(self, recipe: Any) -> Callable[[], SingleEnv | Env]:
         """Do the imports that a recipe needs, and return the function that builds its env."""
+
+    def sharing(self, env: Any) -> Sharing: ...
 
 
 class BuiltEnvs(NamedTuple):
@@ -56,8 +59,14 @@ class Shard:
         self._open_buffers = open_buffers
 
     def build(
-        self, factory: Factory, recipes: list[object], first_slot: int, slots_in_batch: int
+        self,
+        factory: Factory,
+        recipes: list[object],
+        first_slot: int,
+        slots_in_batch: int,
+        stop_after: Collection[Sharing],
     ) -> BuiltEnvs:
+        """Build the envs in order. Those after one of a kind in `stop_after` are left to others."""
         built = BuiltEnvs([], {}, {}, {}, {})
         gauge = limits.MemoryGauge(slots_in_batch, len(recipes))
         previous: tuple[ValType, ValType] | None = None
@@ -80,6 +89,8 @@ class Shard:
                 gauge.count_env()
             except MemoryError as error:
                 raise Refusal(error) from None
+            if len(recipes) > 1 and factory.sharing(env) in stop_after:
+                break
         return built
 
     def _build_env(self, index: int, factory: Factory, recipe: object) -> SingleEnv | Env:

@@ -4,6 +4,16 @@ from gym3lite._engine.batch.base import Batch
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
 from gym3lite._engine.batch.simulator import SimulatorBatch
+from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 from gym3lite._engine.simulation import Job, Outcome
 
-__all__ = ["Batch", "Job", "LockstepBatch", "Outcome", "PoolBatch", "SimulatorBatch"]
+__all__ = [
+    "Batch",
+    "Job",
+    "LockstepBatch",
+    "Outcome",
+    "PoolBatch",
+    "Sharing",
+    "SimulatorBatch",
+    "uses_default_pybullet_world",
+]

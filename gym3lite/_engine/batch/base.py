@@ -12,7 +12,7 @@ from gym3lite._engine.protocol import ACT, FIRST_RESET, NO_INFOS, WHOLE_SHARD, O
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.setup import Blueprint, ShardSetup
-from gym3lite._engine.shard import BuiltEnvs, Shard
+from gym3lite._engine.shard import Shard
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._spaces.joining import join_rew_shapes, join_types
 from gym3lite._spaces.values import read_rows
@@ -37,10 +37,8 @@ class Batch:
     def __init__(self, transport: Transport, blueprint: Blueprint) -> None:
         self._transport = transport
         self._setup = ShardSetup(transport, blueprint)
-        self._shards = range(len(transport.row_map.shard_slots))
         self._groups: list[RowGroup] = []
         self._steps_with_infos = 0
-        self.num_workers = len(self._shards)
         self.resets_deferred = self.awaits_first_reset = False
         try:
             self._build()
@@ -50,8 +48,8 @@ class Batch:
             raise
 
     def _build(self) -> None:
-        built: list[BuiltEnvs] = self._run([self._setup.build(shard) for shard in self._shards])
-        row_map = self._transport.row_map
+        built, row_map = self._setup.build_all(), self._transport.row_map
+        self._shards, self.num_workers = range(len(built)), len(built)
         row_map.set_sizes(size for one in built for size in one.sizes)
         self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
         self._cannot_reset = {slot: env for one in built for slot, env in one.cannot_reset.items()}

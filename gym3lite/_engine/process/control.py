@@ -1,6 +1,6 @@
 """The control memory: all that the caller and its workers share, but for the batch's arrays.
 
-| worker 0's block | worker 1's block | ... | the fast step's cell |
+| the fast step's cell | a block for each worker, in the order that they were started |
 
 a block:  | status and close cells | request ring | reply ring | fast step's report |
 """
@@ -35,7 +35,7 @@ class ControlBlock:
     """One side's view of one worker's part of the control memory."""
 
     def __init__(self, memory: mmap.mmap, index: int, files: WorkerFiles, *, ordered: bool) -> None:
-        start = index * _BLOCK_BYTES
+        start = _PAGE + index * _BLOCK_BYTES
         with memoryview(memory) as whole, whole[start : start + _BLOCK_BYTES] as block:
             self.cells = block[:_REQUESTS].cast("q")
             self.requests = MessageRing(
@@ -59,4 +59,4 @@ def size_for(workers: int) -> int:
 def open_step_cell(memory: mmap.mmap) -> memoryview:
     """The cell that starts a fast step in every worker."""
     with memoryview(memory) as whole:
-        return whole[-8:].cast("q")
+        return whole[:8].cast("q")

@@ -25,7 +25,7 @@ class ProcessLink(Link):
     ) -> None:
         super().__init__()
         self.started: list[Process] = []  # its descendants, as of the last search
-        self.terminated = self._released = False
+        self.terminated = self.released = False
         with contextlib.ExitStack() as on_error:
             keep = on_error.enter_context
             request_spill, reply_spill = keep(posix.anonymous_file()), keep(posix.anonymous_file())
@@ -69,7 +69,7 @@ class ProcessLink(Link):
         return self.block.cells[RUNNING_SLOT], self.block.cells[PROGRESS]
 
     def is_running(self) -> bool:
-        return not self._released and self.process.exit_code() is None
+        return not self.released and self.process.exit_code() is None
 
     def death(self) -> Death | None:
         if self._reply_pipe.hung_up():
@@ -99,7 +99,7 @@ class ProcessLink(Link):
             running[pid].started += found
 
     def ask_to_close(self) -> None:
-        if not self._released:
+        if not self.released:
             self.block.cells[control.CLOSING] = 1
             self.requests.wake()
 
@@ -109,7 +109,7 @@ class ProcessLink(Link):
             self.process.terminate()
 
     def destroy(self) -> None:
-        if not self._released:
+        if not self.released:
             self.note_descendants([self])
             self.ask_to_close()
             if self.status()[0] != WHOLE_SHARD:  # it is inside an env, and will not hear us
@@ -119,14 +119,14 @@ class ProcessLink(Link):
 
     def kill(self) -> None:
         """End the worker and all that it started, and free what it held."""
-        if not self._released:
+        if not self.released:
             self.process.kill_group()
             descendants.kill(self.started)
             self.process.wait(1.0)
             self.release()
 
     def release(self) -> None:
-        self._released = True
+        self.released = True
         for file in self._files:
             file.close()
         self.block.release()

@@ -1,6 +1,7 @@
 """The transport whose shards are in worker processes on this machine."""
 
 import contextlib
+import mmap
 import os
 import sys
 import threading
@@ -46,11 +47,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def __init__(self, row_map: RowMap, timeout: float | None) -> None:
         super().__init__(row_map, timeout)
-        workers = len(row_map.shard_slots)
         posix.require_workers()
-        purpose = f"{workers} workers"
-        limits.check_descriptors(16 + _DESCRIPTORS_PER_WORKER * workers, purpose)
-        limits.check_memory(_BYTES_PER_WORKER * workers, purpose)
+        self._refuse_unless_room(len(row_map.shard_slots))
         self._ordered_memory = posix.ORDERED_MEMORY
         self._cores = len(posix.allowed_cores())
         self._poller = Poller(enabled=self.polls)
@@ -58,9 +56,11 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         # Only we hold the writing end, so it closes when we die.
         caller_pipe, self._caller_pipe_writer = posix.open_pipe(blocking=True)
         self._shared_files = [self._arrays_file, control_file, caller_pipe]
-        control_file.truncate(control.size_for(workers))
-        self._control = posix.map_file(control_file)
-        self._step_cell = control.open_step_cell(self._control)
+        self._control_file = control_file
+        self._control_maps: list[mmap.mmap] = []  # a new one each time the file grows
+        self._blocks: dict[int, int] = {}  # each shard's block of it, by the shard's first slot
+        self._map_control(len(row_map.shard_slots))
+        self._step_cell = control.open_step_cell(self._control_maps[0])
         self._finished_step = 0
         self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
         self._no_open_requests = True
@@ -68,29 +68,42 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._closed = False
         _live.add(self)
         try:
-            for shard in range(workers):
-                with HeldInterrupts():
-                    self.links.append(self._connect(shard))
+            self.regroup(row_map.shard_slots)
         except BaseException:
             self.close(hurry=True)
             raise
 
+    def _refuse_unless_room(self, workers: int) -> None:
+        purpose, more = f"{workers} workers", workers - len(self.links)
+        limits.check_descriptors(16 + _DESCRIPTORS_PER_WORKER * more, purpose)
+        limits.check_memory(_BYTES_PER_WORKER * workers, purpose)
+
+    def _map_control(self, workers: int) -> None:
+        self._control_file.truncate(control.size_for(workers))
+        self._control_maps.append(posix.map_file(self._control_file))
+
+    def _make_room(self, workers: int) -> None:
+        if self.links:  # else the constructor has
+            self._refuse_unless_room(workers)
+            self._map_control(workers)
+
     def _connect(self, shard: int) -> ProcessLink:
+        block = self._blocks.setdefault(self.row_map.shard_slots[shard].start, len(self._blocks))
         # With a worker per core and the caller as well, the kernel finds two workers on one core
         # as balanced as any other placement, and leaves them there.
         cores = posix.allowed_cores()
         settings = WorkerSettings(
-            block_index=shard,
+            block_index=block,
             caller_pid=os.getpid(),
             path=[os.fspath(entry) for entry in sys.path],
             ordered_memory=self._ordered_memory,
             polls=self.polls,
-            core=cores[shard % len(cores)]
+            core=cores[block % len(cores)]
             if len(self.row_map.shard_slots) % len(cores) == 0
             else None,
         )
-        link = ProcessLink(self._control, self._shared_files, settings)
-        links = [*self.links[:shard], link, *self.links[shard + 1 :]]
+        link = ProcessLink(self._control_maps[-1], self._shared_files, settings)
+        links = [one for one in (*self.links, link) if not one.released]
         self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
         return link
 
@@ -234,8 +247,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         for file in *self._shared_files, self._caller_pipe_writer:
             file.close()
         self._step_cell.release()
-        with contextlib.suppress(BufferError):  # a traceback still holds a view
-            self._control.close()
+        for memory in self._control_maps:
+            with contextlib.suppress(BufferError):  # a traceback still holds a view
+                memory.close()
 
     def disown(self) -> None:
         """In a fork of the caller: neither keep the workers alive nor end them."""

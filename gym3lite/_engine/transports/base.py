@@ -72,6 +72,10 @@ class Transport(ABC):
     def close(self, *, hurry: bool = False) -> None:
         """Close the envs and end the shards. With `hurry`, busy ones get hardly any time."""
 
+    def regroup(self, shard_slots: list[range]) -> None:
+        """While envs are built: each shard keeps its first slot, and the other shards are new."""
+        raise NotImplementedError
+
     def submit_with_publishes(self, calls: list[Request], publishes: list[Request]) -> None:
         """Submit calls that may change rows. Those rows are published even if a call fails."""
         self.submit([*calls, *publishes])

@@ -122,14 +122,12 @@ class RayTransport(RemoteTransport[RayLink]):
         self, row_map: RowMap, timeout: float | None, options: dict[str, Any] | None
     ) -> None:
         super().__init__(row_map, timeout)
-        workers = len(row_map.shard_slots)
         self._ray = _connected_ray()
         # With no CPU reserved, an env that needs a process to itself never waits for a free one.
         self._options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(options or {})}
         self._options["max_restarts"] = 0  # Ray's own restart would lose the envs silently
         self._deadline: float | None = None
-        self._refuse_unless_room(workers)
-        self.links = [self._connect(shard) for shard in range(workers)]
+        self.regroup(row_map.shard_slots)
 
     @staticmethod
     def capacity(options: dict[str, Any] | None) -> int:
@@ -138,7 +136,7 @@ class RayTransport(RemoteTransport[RayLink]):
         needs = {"CPU": 1, **_needs(options or {})}
         return max(1, min(int(totals.get(name, 0) / amount) for name, amount in needs.items()))
 
-    def _refuse_unless_room(self, count: int) -> None:
+    def _make_room(self, workers: int) -> None:
         """Ray would wait for ever for resources that the cluster lacks."""
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         needs = _needs(self._options)
@@ -146,9 +144,9 @@ class RayTransport(RemoteTransport[RayLink]):
             room = sum(
                 min(int(node.get(k, 0) / v + 1e-6) for k, v in needs.items()) for node in nodes
             )
-            if room < count:
+            if room < workers:
                 raise ValueError(
-                    f"the Ray cluster has room for {room} actors that need {needs}, not {count}"
+                    f"the Ray cluster has room for {room} actors that need {needs}, not {workers}"
                 )
 
     def _connect(self, shard: int) -> RayLink:

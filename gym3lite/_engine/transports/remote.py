@@ -97,6 +97,10 @@ class RemoteTransport(Transport, Generic[LinkT]):
         self._out_of_resources = False
 
     @abstractmethod
+    def _make_room(self, workers: int) -> None:
+        """Prepare to have this many shards in all, or raise if they would not fit."""
+
+    @abstractmethod
     def _connect(self, shard: int) -> LinkT:
         """Start a new, empty shard."""
 
@@ -107,6 +111,15 @@ class RemoteTransport(Transport, Generic[LinkT]):
     def _some_link_hung_up(self) -> bool:
         """A cheap hint that some shard has died."""
         return False
+
+    def regroup(self, shard_slots: list[range]) -> None:
+        connected = {slots.start for slots in self.row_map.shard_slots[: len(self.links)]}
+        self._make_room(len(shard_slots))
+        self.row_map.shard_slots = shard_slots
+        for shard, slots in enumerate(shard_slots):
+            if slots.start not in connected:
+                with HeldInterrupts():
+                    self.links.insert(shard, self._connect(shard))
 
     # Sending
 

@@ -1,0 +1,83 @@
+"""Tell from an env's layers whether it can share a process."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import gymnasium
+
+from gym3lite._build.layers import layers_of
+from gym3lite._engine.batch import Sharing, uses_default_pybullet_world
+
+# These keep all their state in their instances. tests/simulators/test_sharing.py checks each.
+SAFE_MODULES = (
+    "ale_py.env",
+    "dm_control.rl.control",
+    "dm_control.suite",
+    "gymnasium.core",
+    "gymnasium.envs",
+    "gymnasium.wrappers",
+    "minigrid",
+    "shimmy.dm_control_compatibility",
+    "stable_baselines3.common.atari_wrappers",
+    "stable_baselines3.common.monitor",
+)
+# pygame has one window per process, and older MiniGrids draw from numpy's global generator here.
+_UNSAFE_CLASSES = "HumanRendering", "StochasticActionWrapper"
+_ONE_PER_PROCESS = "retro.retro_env", "stable_retro.retro_env"
+
+
+def sharing_of(env: object) -> Sharing:
+    layers = list(_all_layers(env))
+    for layer in layers:
+        declared = _declaration(layer)  # it stands for the layers below too
+        if declared is not None:
+            return Sharing.SAFE if declared else Sharing.NEVER
+        if not _is_known_to_be_safe(layer):
+            break
+    else:
+        return Sharing.SAFE
+    declarations = [one for one in map(_declaration, layers) if one is not None]
+    if declarations:
+        return Sharing.UNKNOWN if declarations[0] else Sharing.NEVER
+    modules = {kind.__module__ for layer in layers for kind in type(layer).__mro__}
+    is_alone = not modules.isdisjoint(_ONE_PER_PROCESS) or uses_default_pybullet_world()
+    return Sharing.NEVER if is_alone else Sharing.UNKNOWN
+
+
+def _all_layers(env: object) -> Iterator[object]:
+    """Also through shimmy and dm_control, down to the task."""
+    *wrappers, base = layers_of(env)
+    yield from (*wrappers, base)
+    for name in "_env", "_task":
+        if (inner := getattr(base, "__dict__", {}).get(name)) is not None and _is_listed(base):
+            yield from _all_layers(inner)
+
+
+def _declaration(layer: object) -> bool | None:
+    metadata = getattr(layer, "metadata", None)
+    if isinstance(layer, gymnasium.Wrapper) and metadata is layer.env.metadata:
+        return None  # it only passes on that of the layer below
+    return metadata.get("shares_process") if isinstance(metadata, Mapping) else None
+
+
+def _is_listed(layer: object) -> bool:
+    return f"{type(layer).__module__}.".startswith(tuple(f"{one}." for one in SAFE_MODULES))
+
+
+def _is_known_to_be_safe(layer: object) -> bool:
+    if not _is_listed(layer) or type(layer).__name__ in _UNSAFE_CLASSES:
+        return False
+    # TransformObservation and its kin run a function of the user's.
+    function = getattr(layer, "__dict__", {}).get("func")
+    return getattr(layer, "render_mode", None) != "human" and not _may_draw_numbers(function)
+
+
+def _may_draw_numbers(function: object) -> bool:
+    if function is None:
+        return False
+    if isinstance(function, partial):
+        return _may_draw_numbers(function.func)
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    helpers = [getattr(function, "__globals__", {}).get(name) for name in names]
+    modules = [getattr(one, "__module__", None) or "" for one in (function, *helpers)]
+    return any("rand" in name for name in (*names, *modules))
