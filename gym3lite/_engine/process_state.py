@@ -2,7 +2,15 @@
 
 import enum
 import gc
+import os
+import pickle
+import random
 import sys
+from contextlib import suppress
+
+import numpy as np
+
+_SIMULATOR = "a simulator that runs once per process"
 
 
 class Sharing(enum.Enum):
@@ -20,3 +28,55 @@ def uses_default_pybullet_world() -> bool:
         return False
     client = getattr(sys.modules.get("pybullet_utils.bullet_client"), "BulletClient", None)
     return client is None or not any(type(one) is client for one in gc.get_objects())
+
+
+class ProcessWatch:
+    """Notices envs that change what they share. It looks only when asked, so steps pay nothing."""
+
+    def __init__(self) -> None:
+        self._changed: dict[str, None] = {}  # in the order found
+        self._settings: tuple[dict[str, str], str, int] | None = None
+        self._generators: dict[str, object] = {}
+
+    def env_was_built(self, sharing: Sharing) -> None:
+        """The first env may set the process up, and seeding a generator alone does no harm."""
+        if sharing is Sharing.NEVER:
+            self._changed[_SIMULATOR] = None
+        self._compare_settings()
+
+    def all_were_built(self) -> None:
+        self._generators = _generator_states()
+
+    def changes(self) -> list[str]:
+        self._compare_settings()
+        before, self._generators = self._generators, _generator_states()
+        for name, state in before.items():
+            if state != self._generators.get(name):
+                self._changed[name] = None
+        if uses_default_pybullet_world():
+            self._changed[_SIMULATOR] = None
+        return list(self._changed)
+
+    def _compare_settings(self) -> None:
+        variables, folder, modules = dict(os.environ), "", len(sys.modules)
+        with suppress(OSError):  # it has been removed
+            folder = os.getcwd()
+        if self._settings:
+            old_variables, old_folder, old_modules = self._settings
+            # Libraries add variables as they are imported.
+            ignored = variables.keys() - old_variables.keys() if modules > old_modules else set()
+            if {name for name, _ in variables.items() ^ old_variables.items()} - ignored:
+                self._changed["os.environ"] = None
+            if folder != old_folder:
+                self._changed["the working directory"] = None
+        self._settings = variables, folder, modules
+
+
+def _generator_states() -> dict[str, object]:
+    states: dict[str, object] = {
+        "numpy's global generator": pickle.dumps(np.random.get_state(legacy=False)),
+        "the global generator of `random`": random.getstate(),
+    }
+    with suppress(KeyError, AttributeError):  # torch is absent, or still importing
+        states["torch's global generator"] = sys.modules["torch"].get_rng_state().tolist()
+    return states

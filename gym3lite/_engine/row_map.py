@@ -21,6 +21,10 @@ class RowMap:
         self._first_rows = [0, *accumulate(rows_per_slot)]
 
     @property
+    def num_slots(self) -> int:
+        return self.shard_slots[-1].stop
+
+    @property
     def num_rows(self) -> int:
         return self._first_rows[-1]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.process_state import Sharing
+from gym3lite._engine.process_state import ProcessWatch, Sharing
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.slots.base import Slot
@@ -42,6 +42,7 @@ class BuiltEnvs(NamedTuple):
     rew_shapes: dict[int, tuple[int, ...]]  # likewise
     cannot_reset: dict[int, str]  # with a description of the env
     cannot_defer_resets: dict[int, str]
+    doubtful: set[Sharing]  # the kinds of env that share the process, and may not be able to
 
 
 class Shard:
@@ -57,6 +58,7 @@ class Shard:
         self.slots: list[Slot] = []
         self.task = ""  # which part of a long request is running, for error messages
         self._open_buffers = open_buffers
+        self._watch = ProcessWatch()
 
     def build(
         self,
@@ -67,7 +69,7 @@ class Shard:
         stop_after: Collection[Sharing],
     ) -> BuiltEnvs:
         """Build the envs in order. Those after one of a kind in `stop_after` are left to others."""
-        built = BuiltEnvs([], {}, {}, {}, {})
+        built = BuiltEnvs([], {}, {}, {}, {}, set())
         gauge = limits.MemoryGauge(slots_in_batch, len(recipes))
         previous: tuple[ValType, ValType] | None = None
         for index, recipe in enumerate(recipes, first_slot):
@@ -89,8 +91,13 @@ class Shard:
                 gauge.count_env()
             except MemoryError as error:
                 raise Refusal(error) from None
-            if len(recipes) > 1 and factory.sharing(env) in stop_after:
-                break
+            if len(recipes) > 1 and (sharing := factory.sharing(env)) is not Sharing.SAFE:
+                if sharing in stop_after:
+                    break
+                built.doubtful.add(sharing)
+                self._watch.env_was_built(sharing)
+        if built.doubtful:
+            self._watch.all_were_built()
         return built
 
     def _build_env(self, index: int, factory: Factory, recipe: object) -> SingleEnv | Env:
@@ -188,6 +195,9 @@ class Shard:
 
     def get_state(self) -> list[list[bytes]]:
         return self._each(lambda slot: slot.get_state(), refusals=(NotSupportedError,))
+
+    def process_changes(self) -> list[str]:
+        return self._watch.changes()
 
     def check_saveable(self) -> None:
         self._each(lambda slot: slot.check_saveable(), refusals=(NotSupportedError,))

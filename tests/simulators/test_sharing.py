@@ -58,6 +58,12 @@ def test_pybullet(own_client, processes):
         assert heights.tolist() == play(alone, [[0]] * 9)[-1][1].tolist() * 5
 
 
+@needs("pybullet")
+def test_pybullet_warns_if_it_is_made_to_share():
+    with pytest.warns(UserWarning, match="once per process.*num_workers=2"):
+        vectorize_gym(2, Falling, num_workers=1).close()
+
+
 @needs("stable_retro")
 def test_retro_is_not_built_twice():
     def make():

@@ -13,6 +13,7 @@ from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
+from gym3lite._engine.sharing_check import SharingCheck
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._spaces.joining import join_rew_shapes, join_types
 from gym3lite._spaces.values import read_rows
@@ -50,6 +51,9 @@ class Batch:
     def _build(self) -> None:
         built, row_map = self._setup.build_all(), self._transport.row_map
         self._shards, self.num_workers = range(len(built)), len(built)
+        # In the caller's process, the caller itself draws numbers, and a plain loop shares too.
+        doubtful = [shard for shard, one in enumerate(built) if one.doubtful]
+        self._sharing = SharingCheck(self._transport, doubtful if self._transport.is_remote else [])
         row_map.set_sizes(size for one in built for size in one.sizes)
         self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
         self._cannot_reset = {slot: env for one in built for slot, env in one.cannot_reset.items()}
@@ -73,6 +77,7 @@ class Batch:
         starts = [self._setup.start(shard, self._layout) for shard in self._shards]
         self.awaits_first_reset = any(self._run(starts, self._groups, FIRST_RESET.name))
         self._transport.replacer = self._replace
+        self._sharing.run()
 
     def _make_groups(self) -> list[RowGroup]:
         rows = self._transport.row_map.rows
@@ -102,6 +107,7 @@ class Batch:
                 self._transport.recover()
             self._transport.wait()
             self._reset(given)
+            self._sharing.count_call()
             if all(given.mask):
                 self._ensure_reset()
 
@@ -183,6 +189,8 @@ class Batch:
     def _step(self, groups: Sequence[RowGroup]) -> None:
         """Step these groups, which must be idle, with the actions that are in the buffers."""
         code = protocol.STEP
+        if self._sharing.is_on:
+            self._sharing.count_call()
         # A dead worker cannot be asked for its infos, so a restart needs them from every step.
         if self._steps_with_infos or self._setup.restarts_left:
             self._steps_with_infos -= self._steps_with_infos > 0

@@ -52,6 +52,8 @@ class LockstepBatch(Batch):
             if self.awaits_first_reset:
                 self._ensure_reset()
             self._transport.wait()
+            if self._sharing.is_due:
+                self._sharing.run()
             buffers = self._buffers
             ob = buffers.ob[0].copy() if self._ob_is_one_array else self.ob.take(buffers.ob, ...)
             return buffers.rew.copy(), ob, buffers.first.copy()
@@ -62,6 +64,8 @@ class LockstepBatch(Batch):
             if self.awaits_first_reset:
                 self._ensure_reset()
             self._transport.wait()
+            if self._sharing.is_due:
+                self._sharing.run()
             buffers = self._buffers
             ob = self.ob.unflatten([_read_only(array) for array in buffers.ob])
             return _read_only(buffers.rew.copy()), ob, _read_only(buffers.first)

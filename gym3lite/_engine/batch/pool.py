@@ -35,6 +35,8 @@ class PoolBatch(Batch):
         with self._transport.lock:
             self._transport.check()
             self._ensure_reset()
+            if self._sharing.is_on:
+                self._sharing.advance()
             ready, buffers = self._ready, self._buffers
             waiting, count = ready.waiting, min(most, ready.outstanding)
             if not count:

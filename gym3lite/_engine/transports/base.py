@@ -35,6 +35,8 @@ class Transport(ABC):
     :ivar failure: once set, every call raises it
     """
 
+    is_remote = False
+
     def __init__(self, row_map: RowMap) -> None:
         self.row_map = row_map
         self.lock = threading.RLock()

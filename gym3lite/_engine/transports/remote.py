@@ -88,6 +88,8 @@ LinkT = TypeVar("LinkT", bound=Link)
 class RemoteTransport(Transport, Generic[LinkT]):
     """Queues requests on a link per shard, collects replies, and replaces lost shards."""
 
+    is_remote = True
+
     def __init__(self, row_map: RowMap, timeout: float | None) -> None:
         super().__init__(row_map)
         self.links: list[LinkT] = []
