@@ -212,14 +212,21 @@ class RemoteTransport(Transport, Generic[LinkT]):
             request.error = failure.refusal
         elif failure.exitcode is not None:
             text = f"exited in {place} with exit code {failure.exitcode} ({failure.text})"
+            text += self._sharing_hint(request.shard)
             self._lose(request.shard, SubprocError(text, rows, failure.exitcode, failure.traceback))
         else:
-            text = f"raised in {place}: {failure.text}"
+            text = f"raised in {place}: {failure.text}{self._sharing_hint(request.shard)}"
             request.error = error = SubprocError(text, rows, None, failure.traceback)
             with contextlib.suppress(Exception):  # its module may import only in the worker
                 error.remote_type = pickle.loads(failure.pickled_type)
             if request.operation.fatal:
                 self.fail(request.error)
+
+    def _sharing_hint(self, shard: int) -> str:
+        count, num = len(self.row_map.shard_slots[shard]), self.row_map.num_slots
+        if count == 1:
+            return ""
+        return f"\nIts worker runs {count} envs. If they cannot share one, pass num_workers={num}."
 
     def _check_health(self) -> None:
         now = monotonic()
@@ -239,7 +246,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         rows = self.row_map.rows(shard, slot)
         place = f"in {link.open[0].operation.name}" if link.open else "while idle"
         if death:
-            text = f"died {place}: {death.cause}"
+            text = f"died {place}: {death.cause}{self._sharing_hint(shard)}"
             self._lose(shard, SubprocError(text, rows, death.exitcode, death.stack))
             return
         link.flush()  # in case a Ctrl-C came before a request was sent
@@ -247,7 +254,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         if slot == protocol.IMPORTING:
             allowed += _IMPORT_SECONDS
         if link.seconds_without_progress() > allowed:
-            text = f"timed out {place} after {self._timeout:g} s"
+            text = f"timed out {place} after {self._timeout:g} s{self._sharing_hint(shard)}"
             self._lose(shard, SubprocTimeoutError(text, rows, None, link.stack()))
 
     def _lose(self, shard: int, error: SubprocError) -> None:
