@@ -75,7 +75,8 @@ class Batch:
         for group in self._groups:
             group.last_good = [] if self._setup.restarts_left else None
         starts = [self._setup.start(shard, self._layout) for shard in self._shards]
-        self.awaits_first_reset = any(self._run(starts, self._groups, FIRST_RESET.name))
+        self._submit(starts, self._groups, FIRST_RESET.name)
+        self.awaits_first_reset = any(self._results(starts))
         self._transport.replacer = self._replace
         self._sharing.run()
 
@@ -107,12 +108,14 @@ class Batch:
                 self._transport.recover()
             self._transport.wait()
             self._reset(given)
-            self._sharing.count_call()
             if all(given.mask):
                 self._ensure_reset()
 
     def _reset(self, given: ResetArguments) -> None:
-        self._call_shards(
+        self._results(self._submit_reset(given))
+
+    def _submit_reset(self, given: ResetArguments) -> list[Request]:
+        calls = self._submit_to_shards(
             Operation("reset()", fatal=True),
             lambda rows, slots: partial(Shard.reset, given=given.of_rows(rows)),
             changes=[group for group in self._groups if any(given.mask[group.rows])],
@@ -121,6 +124,8 @@ class Batch:
         self._setup.note_seeds(
             [given.seeds[row] if given.mask[row] else None for row in first_rows]
         )
+        self._sharing.count_call()
+        return calls
 
     @property
     def can_defer_resets(self) -> bool:
@@ -166,16 +171,24 @@ class Batch:
     ) -> list[Any]:
         """Run `function_for(its rows, its slots)` in each shard, and list the results."""
         self._transport.wait()
+        return self._results(self._submit_to_shards(operation, function_for, changes))
+
+    def _submit_to_shards(
+        self,
+        operation: Operation,
+        function_for: Callable[[slice, slice], ShardFunction],
+        changes: Sequence[RowGroup],
+    ) -> list[Request]:
         row_map, calls = self._transport.row_map, []
         for shard, slots in enumerate(row_map.shard_slots):
             function = function_for(as_slice(row_map.rows(shard)), as_slice(slots))
             calls.append(self._transport.call(shard, operation, function))
-        return self._run(calls, changes, operation.name)
+        return self._submit(calls, changes, operation.name)
 
-    def _run(
+    def _submit(
         self, calls: list[Request], changes: Sequence[RowGroup] = (), name: str = ""
-    ) -> list[Any]:
-        """Return each call's result. They may change the rows of the groups in `changes`."""
+    ) -> list[Request]:
+        """The calls may change the rows of the groups in `changes`."""
         code = protocol.PUBLISH | (protocol.WITH_INFOS if self._setup.restarts_left else 0)
         operation = Operation(name, fatal=True)
         publishes = [
@@ -183,6 +196,9 @@ class Batch:
             for group in changes
         ]
         self._transport.submit_with_publishes(calls, publishes)
+        return calls
+
+    def _results(self, calls: list[Request]) -> list[Any]:
         self._transport.wait()
         return [self._transport.result(call) for call in calls]
 

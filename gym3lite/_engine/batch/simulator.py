@@ -30,7 +30,7 @@ class SimulatorBatch(Batch):
             # Each worker's env needs a reset before it can take a state, and perhaps these options.
             shards = self._shards if self.awaits_first_reset else [0]
             calls = [self._transport.call(shard, Operation("reset()"), begin) for shard in shards]
-            outcomes: list[Outcome] = self._run(calls)
+            outcomes: list[Outcome] = self._results(self._submit(calls))
             self._ensure_reset()
             return outcomes[0]
 
