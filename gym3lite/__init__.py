@@ -13,14 +13,17 @@ from gym3lite.concat import ConcatEnv
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError, SubprocTimeoutError
 from gym3lite.interop import (
+    AsyncVectorEnv,
     FromBaselinesVecEnv,
     FromDmEnv,
     FromGym3Env,
     FromGymEnv,
     FromGymVectorEnv,
+    SubprocVecEnv,
     ToBaselinesVecEnv,
     ToGymEnv,
     ToGymVectorEnv,
+    make_vec,
     space_to_type,
     type_to_space,
 )
@@ -46,6 +49,7 @@ from gym3lite.wrappers.viewer import ViewerWrapper
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncVectorEnv",
     "AsynchronousWrapper",
     "BatchSimulator",
     "BatchStep",
@@ -70,6 +74,7 @@ __all__ = [
     "SubprocEnv",
     "SubprocError",
     "SubprocTimeoutError",
+    "SubprocVecEnv",
     "Timestep",
     "ToBaselinesVecEnv",
     "ToGymEnv",
@@ -79,6 +84,7 @@ __all__ = [
     "ViewerWrapper",
     "Wrapper",
     "call_func",
+    "make_vec",
     "register_snapshot",
     "space_to_type",
     "testing",

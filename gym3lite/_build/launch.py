@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from gym3lite._build.options import Placement
 from gym3lite._build.recipes import Factory, make_recipes
+from gym3lite._build.verbatim import Verbatim
 from gym3lite._engine import limits
 from gym3lite._engine.batch import Batch, Sharing
 from gym3lite._engine.setup import Blueprint
@@ -21,6 +22,10 @@ _BatchT = TypeVar("_BatchT", bound=Batch)
 
 _logger = logging.getLogger("gym3lite")
 _LEAST_BYTES_PER_ENV = 2048
+_HOW_TO_GO_FASTER = (
+    "%d envs run in %d processes. If they keep no process-wide state, it is faster to pass "
+    'num_workers=%d, or to set their metadata["shares_process"] = True.'
+)
 
 _unclosed: dict[Batch, int] = {}  # each with the process that made it
 
@@ -35,16 +40,22 @@ def launch(
     seed: Seed = None,
     render_mode: str | None = None,
     max_rows: int | None = 1,
+    verbatim: Verbatim | None = None,
 ) -> _BatchT:
-    """Build and start a batch of `num` envs, each of at most `max_rows` rows."""
+    """Build and start a batch of `num` envs, each of at most `max_rows` rows.
+
+    :param verbatim: for a drop-in, whose envs share a process only if that is known to be safe
+    """
     num = arguments.whole_number(num, "num")
     workers = placement.num_workers or min(num, placement.default_workers())
     arguments.whole_number(workers, "num_workers", most=num)
     limits.check_memory(num * _LEAST_BYTES_PER_ENV, f"{num} envs")
     seeds = arguments.row_seeds(seed, num)
     recipes = make_recipes(num, env_fn, env_kwargs, render_mode, remote=placement.use_subproc)
-    factory = Factory(render_mode, max_rows, remote=placement.use_subproc)
-    isolates = (Sharing.NEVER,) if placement.use_subproc and not placement.num_workers else ()
+    factory = Factory(render_mode, max_rows, verbatim, remote=placement.use_subproc)
+    isolates: tuple[Sharing, ...] = ()
+    if placement.use_subproc and not placement.num_workers:
+        isolates = (Sharing.NEVER, Sharing.UNKNOWN) if verbatim else (Sharing.NEVER,)
 
     def start(transport: Transport, envs: slice = slice(None)) -> _BatchT:
         blueprint = Blueprint(factory, recipes[envs], seeds[envs], placement.max_restarts, isolates)
@@ -54,7 +65,7 @@ def launch(
     try:
         batch = start(transport)
     except SubprocError as error:
-        if placement.num_workers or not transport.may_need_isolation(error):
+        if placement.num_workers or verbatim or not transport.may_need_isolation(error):
             raise
         index = error.env_indices[0]
         try:  # one process tells a crowded env from a broken one, before we start `num` of them
@@ -62,7 +73,9 @@ def launch(
         except SubprocError:
             raise error from None
     else:
-        if batch.num_workers > workers:
+        if batch.num_workers > workers and batch.isolated_in_doubt:
+            _logger.warning(_HOW_TO_GO_FASTER, num, batch.num_workers, workers)
+        elif batch.num_workers > workers:
             _logger.info("some envs cannot share a process, so there are %d", batch.num_workers)
         return batch
     _logger.info("env %d cannot share a process, so each env gets its own", index)

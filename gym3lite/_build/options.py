@@ -61,13 +61,15 @@ def takes_worker_options(function: _FunctionT) -> _FunctionT:
 class Placement:
     """Checked worker options: where envs run, and what happens when they fail."""
 
-    def __init__(self, options: WorkerOptions, *, use_subproc: bool) -> None:
+    def __init__(
+        self, options: WorkerOptions, *, use_subproc: bool, most_by_default: int | None = None
+    ) -> None:
         for name in options.keys() - _DEFAULTS.keys():
             guesses = difflib.get_close_matches(name, _DEFAULTS, n=1)
             hint = f": did you mean {guesses[0]!r}?" if guesses else ""
             raise TypeError(f"got an unexpected keyword argument {name!r}{hint}")
         given: WorkerOptions = {**_DEFAULTS, **options}
-        self.use_subproc = use_subproc
+        self.use_subproc, self._most_by_default = use_subproc, most_by_default
         self.num_workers, self._timeout = given["num_workers"], given["timeout"]
         self.max_restarts = arguments.whole_number(given["max_restarts"], "max_restarts", least=0)
         self._on_ray, self._ray_options = given["backend"] == "ray", given["ray_options"]
@@ -87,7 +89,8 @@ class Placement:
     def default_workers(self) -> int:
         if not self.use_subproc:
             return 1
-        return RayTransport.capacity(self._ray_options) if self._on_ray else limits.usable_cores()
+        room = RayTransport.capacity(self._ray_options) if self._on_ray else limits.usable_cores()
+        return min(room, self._most_by_default or room)
 
     def transport(self, num_envs: int, num_workers: int) -> Transport:
         if not self.use_subproc:

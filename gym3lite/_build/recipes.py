@@ -15,6 +15,7 @@ from gymnasium.envs import registration
 from gym3lite import _snapshots
 from gym3lite._build import single_envs
 from gym3lite._build.sharing import sharing_of
+from gym3lite._build.verbatim import Verbatim, VerbatimAdapter
 from gym3lite._engine.batch import Sharing
 from gym3lite._util import arguments
 from gym3lite._util.aliases import (
@@ -45,10 +46,17 @@ def make_recipes(
 class Factory:
     """Builds envs from recipes, with what the caller's process has registered."""
 
-    def __init__(self, render_mode: str | None, max_rows: int | None, *, remote: bool) -> None:
+    def __init__(
+        self,
+        render_mode: str | None,
+        max_rows: int | None,
+        verbatim: Verbatim | None,
+        *,
+        remote: bool,
+    ) -> None:
         if render_mode is not None and not isinstance(render_mode, str):
             raise TypeError(f"render_mode must be a string or None, got {render_mode!r}")
-        self._render_mode, self._max_rows = render_mode, max_rows
+        self._render_mode, self._max_rows, self._verbatim = render_mode, max_rows, verbatim
         self._snapshot_hooks = dict(_snapshots.hooks)
         self._specs = _pickled_each(gymnasium.registry) if remote else {}
         self._built: set[int] = set()
@@ -75,6 +83,8 @@ class Factory:
             raise ValueError("env_fn returned the same object twice: it must build a new env")
         self._built.add(id(env))
         try:
+            if self._verbatim:
+                return VerbatimAdapter(single_envs.adapt(env, None), self._verbatim)
             if not isinstance(env, Env):
                 return single_envs.adapt(env, self._render_mode)
             if self._max_rows and env.num > self._max_rows:

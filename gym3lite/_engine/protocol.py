@@ -47,7 +47,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # Request codes. PUBLISH and STEP may add WITH_INFOS. RECALL asks how the latest fast step went.
-PUBLISH, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
+# A STEP AS_GIVEN carries each env's action as the user gave it, in place of the shared arrays.
+PUBLISH, STEP, WITH_INFOS, CALL, RECALL, AS_GIVEN = 0, 1, 2, 4, 8, 16
 # Reply codes.
 DONE, FAILED = 0, 1
 # In place of a list of empty infos, which is all that many envs have to say.

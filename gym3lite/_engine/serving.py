@@ -12,6 +12,7 @@ import numpy as np
 
 from gym3lite._engine import protocol
 from gym3lite._engine.protocol import (
+    AS_GIVEN,
     CALL,
     DONE,
     FAILED,
@@ -32,10 +33,12 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
         if code == CALL:
             reply = _pickle_result(shard, pickle.loads(payload)(shard))
         else:
-            if payload:
-                actions = pickle.loads(payload)
-                write_rows(shard.buffers.pickled_actions, shard.rows_of(which), actions)
-            if code & STEP:
+            if code & AS_GIVEN:
+                shard.step_as_given(pickle.loads(payload))
+            elif code & STEP:
+                if payload:
+                    actions = pickle.loads(payload)
+                    write_rows(shard.buffers.pickled_actions, shard.rows_of(which), actions)
                 shard.step(which)
             reply = infos_if_they_pickle(shard, which) if code & WITH_INFOS else b""
             if shard.buffers.pickled_results:

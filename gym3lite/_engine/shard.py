@@ -18,6 +18,7 @@ from gym3lite._spaces.type_trees import identical
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.arguments import MethodArguments, ResetArguments
+from gym3lite._util.copying import detach
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
@@ -43,6 +44,7 @@ class BuiltEnvs(NamedTuple):
     cannot_reset: dict[int, str]  # with a description of the env
     cannot_defer_resets: dict[int, str]
     doubtful: set[Sharing]  # the kinds of env that share the process, and may not be able to
+    stopped_by: set[Sharing]  # the kind of its last env, if that was to have no more beside it
 
 
 class Shard:
@@ -69,7 +71,7 @@ class Shard:
         stop_after: Collection[Sharing],
     ) -> BuiltEnvs:
         """Build the envs in order. Those after one of a kind in `stop_after` are left to others."""
-        built = BuiltEnvs([], {}, {}, {}, {}, set())
+        built = BuiltEnvs([], {}, {}, {}, {}, set(), set())
         gauge = limits.MemoryGauge(slots_in_batch, len(recipes))
         previous: tuple[ValType, ValType] | None = None
         for index, recipe in enumerate(recipes, first_slot):
@@ -93,6 +95,7 @@ class Shard:
                 raise Refusal(error) from None
             if len(recipes) > 1 and (sharing := factory.sharing(env)) is not Sharing.SAFE:
                 if sharing in stop_after:
+                    built.stopped_by.add(sharing)
                     break
                 built.doubtful.add(sharing)
                 self._watch.env_was_built(sharing)
@@ -165,6 +168,12 @@ class Shard:
         for slot in self.select(which):
             self.status[RUNNING_SLOT] = slot.index
             slot.step()
+
+    def step_as_given(self, actions: Iterable[object]) -> None:
+        """Step single envs with actions that need not fit their spaces."""
+        for slot, action in zip(self._single_slots, actions, strict=True):
+            self.status[RUNNING_SLOT] = slot.index
+            slot.step_with(detach(action))  # two envs may have been given the same array
 
     def infos(self, which: int) -> list[Info]:
         if which == WHOLE_SHARD and self._read_actions is not None and not self._replacing:

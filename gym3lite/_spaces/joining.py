@@ -10,6 +10,10 @@ from gym3lite._spaces.type_trees import LeafType, bounded_type, identical, map_t
 from gym3lite.types import DictType, OpaqueType, Real, TensorType, TupleType, ValType
 
 
+class UnlikeSpacesError(ValueError):
+    """The members of a batch have spaces that cannot be joined."""
+
+
 def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) -> ValType:
     """Join the types of labelled members, or raise an error that names the member and the leaf.
 
@@ -20,7 +24,7 @@ def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) 
         if not _can_join(first, other, name, pad=pad):
             paddable = _can_join(first, other, name, pad=True)
             hint = "; ConcatEnv(pad=True) joins these" if paddable else ""
-            raise ValueError(
+            raise UnlikeSpacesError(
                 f"cannot join {name}: {label} has {_describe(other)}, "
                 f"but {first_label} has {_describe(first)}{hint}"
             )

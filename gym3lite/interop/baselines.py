@@ -1,9 +1,9 @@
 """stable-baselines3's VecEnv, in both directions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,32 +14,19 @@ from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Array, Bools, Info, Mask, RowOptions, Seed
 from gym3lite._util.copying import detach
 from gym3lite._util.endings import make_room_for_ending
-from gym3lite._util.extras import require
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
 from gym3lite.interop._rendering import Rendering, render
 from gym3lite.interop._stepped import SteppedEnv
+from gym3lite.interop._vec_env_base import Indices, LazyVecEnv
 
 __all__ = ["FromBaselinesVecEnv", "ToBaselinesVecEnv"]
 
-Indices = int | Iterable[int] | None
 
-
-if TYPE_CHECKING:
-    from stable_baselines3.common.vec_env import VecEnv as _VecEnv
-else:
-    _VecEnv = object
-
-
-class ToBaselinesVecEnv(_VecEnv):
+class ToBaselinesVecEnv(LazyVecEnv):
     """`env` as a stable-baselines3 `VecEnv`."""
-
-    def __new__(cls, *args: object, **kwargs: object) -> "ToBaselinesVecEnv":
-        # VecEnv becomes a base only now, so that importing gym3lite does not import torch.
-        instance: ToBaselinesVecEnv = object.__new__(_with_vec_env_base(cls))
-        return instance
 
     def __init__(self, env: Env) -> None:
         kinds.require_instance(env, Env, type(self).__name__)
@@ -137,12 +124,6 @@ class ToBaselinesVecEnv(_VecEnv):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r})"
 
-    def _rows(self, indices: Indices) -> list[int]:
-        rows = range(self.env.num)
-        if indices is None:
-            return list(rows)
-        return [rows[index] for index in (indices if isinstance(indices, Iterable) else [indices])]
-
 
 def _as_batch(tree: Tree, actions: object, num: int) -> object:
     """stable-baselines3 gives one dict or tuple per env. A dict or a tuple of arrays is a batch."""
@@ -158,12 +139,6 @@ def _as_batch(tree: Tree, actions: object, num: int) -> object:
         with suppress(ValueError):
             return tree.unflatten(tree.actions(actions, num))
         raise ValueError(f"actions must be a list of {num}, one for each env: {error}") from None
-
-
-@cache
-def _with_vec_env_base(cls: type) -> type:
-    base = require("stable_baselines3.common.vec_env", extra="sb3").VecEnv
-    return cls if issubclass(cls, base) else type(base)(cls.__name__, (cls, base), {})
 
 
 class FromBaselinesVecEnv(SteppedEnv):

@@ -17,6 +17,8 @@ ADAPTERS = {
     "next step": lambda fns: gym3lite.ToGymVectorEnv(gym3lite.vectorize_gym(2, fns)),
     "same step": lambda fns: gym3lite.ToGymVectorEnv(gym3lite.vectorize_gym(2, fns), "SameStep"),
     "stable-baselines3": lambda fns: gym3lite.ToBaselinesVecEnv(gym3lite.vectorize_gym(2, fns)),
+    "AsyncVectorEnv": gym3lite.AsyncVectorEnv,
+    "SubprocVecEnv": gym3lite.SubprocVecEnv,
 }
 STEPS = 9
 

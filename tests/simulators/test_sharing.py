@@ -1,16 +1,22 @@
 """Envs that cannot share a process get their own, and those on the safe list really can."""
 
+import importlib.util
 import os
+import re
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import psutil
 import pytest
-from envs import Counter, make_retro
-from helpers import actions, assert_same, needs, play
+from envs import Counter, make_dm, make_retro
+from helpers import actions, assert_same, case, needs, play
 
+import gym3lite
 from gym3lite import vectorize_gym
+from gym3lite._build.sharing import SAFE_MODULES
 
 pytestmark = pytest.mark.usefixtures("no_leaks", "two_cores")
 
@@ -93,3 +99,67 @@ def test_rows_keep_their_order_when_a_worker_is_split(max_restarts):
         if max_restarts:
             psutil.Process(found[4]).kill()
             assert np.flatnonzero(play(env, plan[:1])[1][2]).tolist() == [4]
+
+
+def wrapped_cartpole():
+    wrappers = gymnasium.wrappers
+    env = wrappers.StickyAction(gymnasium.make("CartPole-v1", render_mode="rgb_array"), 0.3)
+    return wrappers.AddRenderObservation(wrappers.NormalizeReward(env))
+
+
+def atari():
+    from stable_baselines3.common.atari_wrappers import AtariWrapper
+    from stable_baselines3.common.monitor import Monitor
+
+    env = Monitor(gymnasium.make("ale_py:ALE/Breakout-v5"))
+    return AtariWrapper(env, action_repeat_probability=0.25)
+
+
+def by_id(env_id):
+    return partial(gymnasium.make, env_id, max_episode_steps=15)
+
+
+@pytest.mark.parametrize(
+    "env_fn",
+    [
+        case(wrapped_cartpole, modules=["pygame"], name="gymnasium"),
+        case(by_id("LunarLander-v3"), modules=["Box2D"], name="Box2D"),
+        case(by_id("Ant-v5"), modules=["mujoco"], name="MuJoCo"),
+        case(
+            by_id("minigrid:MiniGrid-Dynamic-Obstacles-8x8-v0"), modules=["minigrid"], name="grid"
+        ),
+        case(by_id("shimmy:dm_control/reacher-easy-v0"), modules=["shimmy"], name="shimmy"),
+        case(partial(make_dm, "finger", "spin"), modules=["dm_control"], name="dm_control"),
+        case(atari, modules=["ale_py", "stable_baselines3", "cv2"], name="Atari"),
+    ],
+)
+def test_a_listed_env_shares_and_does_as_it_would_alone(env_fn):
+    runs = []
+    for workers in None, 3:
+        with closing(gym3lite.AsyncVectorEnv([env_fn] * 3, num_workers=workers)) as envs:
+            assert len({process.pid for process in envs.processes}) == (workers or 2)
+            envs.action_space.seed(0)
+            first = envs.reset(seed=0)[0]
+            runs.append([first, *(envs.step(envs.action_space.sample())[:4] for _ in range(40))])
+    assert_same(*runs)
+
+
+GLOBAL_DRAW = re.compile(
+    r"^import random$|^from random import|\b(np|numpy)\.random\.(?![A-Z]|default_rng)\w+\(|"
+    r"os\.chdir|os\.environ\[.*\] =",
+    re.MULTILINE,
+)
+
+
+@needs("ale_py", "dm_control", "minigrid", "shimmy", "stable_baselines3")
+@pytest.mark.parametrize("module", SAFE_MODULES)
+def test_a_listed_module_leaves_the_process_alone(module):
+    top, *rest = module.split(".")
+    path = Path(importlib.util.find_spec(top).origin).parent.joinpath(*rest)
+    files = [*path.rglob("*.py")] if path.is_dir() else [path.with_suffix(".py")]
+    sources = {
+        file: re.sub(r"(?m)^\s*(>>>|\.\.\.) .*", "", file.read_text())
+        for file in files
+        if not file.stem.endswith("_test")
+    }
+    assert [file for file, source in sources.items() if GLOBAL_DRAW.search(source)] == []

@@ -1,6 +1,7 @@
-"""The only way into the engine: a Batch, in one of three ways of waiting on it."""
+"""The only way into the engine: a Batch, in one of four ways of waiting on it."""
 
 from gym3lite._engine.batch.base import Batch
+from gym3lite._engine.batch.drop_in import DropInBatch
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
 from gym3lite._engine.batch.simulator import SimulatorBatch
@@ -9,6 +10,7 @@ from gym3lite._engine.simulation import Job, Outcome
 
 __all__ = [
     "Batch",
+    "DropInBatch",
     "Job",
     "LockstepBatch",
     "Outcome",

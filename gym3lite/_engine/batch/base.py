@@ -8,6 +8,7 @@ import cloudpickle
 
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Layout
+from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import ACT, FIRST_RESET, NO_INFOS, WHOLE_SHARD, Operation, Request
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import as_slice
@@ -34,6 +35,7 @@ class Batch:
     """
 
     _REW_DTYPE = "float32"
+    _JOINS_UNLIKE_SPACES = False
 
     def __init__(self, transport: Transport, blueprint: Blueprint) -> None:
         self._transport = transport
@@ -51,6 +53,7 @@ class Batch:
     def _build(self) -> None:
         built, row_map = self._setup.build_all(), self._transport.row_map
         self._shards, self.num_workers = range(len(built)), len(built)
+        self.isolated_in_doubt = any(Sharing.UNKNOWN in one.stopped_by for one in built)
         # In the caller's process, the caller itself draws numbers, and a plain loop shares too.
         doubtful = [shard for shard, one in enumerate(built) if one.doubtful]
         self._sharing = SharingCheck(self._transport, doubtful if self._transport.is_remote else [])
@@ -61,8 +64,9 @@ class Batch:
             slot: env for one in built for slot, env in one.cannot_defer_resets.items()
         }
         spaces = {f"env {slot}": pair for one in built for slot, pair in one.spaces.items()}
-        ob_space = join_types({name: ob for name, (ob, _) in spaces.items()}, "ob")
-        ac_space = join_types({name: ac for name, (_, ac) in spaces.items()}, "ac")
+        join = partial(join_types, pad=self._JOINS_UNLIKE_SPACES)
+        ob_space = join({name: ob for name, (ob, _) in spaces.items()}, "ob")
+        ac_space = join({name: ac for name, (_, ac) in spaces.items()}, "ac")
         self.rew_shape = join_rew_shapes(
             {f"env {slot}": shape for one in built for slot, shape in one.rew_shapes.items()}
         )

@@ -107,6 +107,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
         return link
 
+    def local_pid(self, shard: int) -> int:
+        return self.links[shard].process.pid
+
     def allocate(self, layout: Layout) -> Buffers:
         self._arrays_file.truncate(layout.size)
         return Buffers(layout, posix.map_file(self._arrays_file), is_opaque)
@@ -141,7 +144,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             if number != self._finished_step:
                 started, spins = monotonic(), _SPINS
                 for report, infos, receiver in self._reports:
-                    while report[NUMBER] != number and spins:
+                    while report[NUMBER] != number and spins and not (enough and enough()):
                         yield_core()
                         spins -= 1
                     if report[NUMBER] != number or (length := report[INFOS_LENGTH]) == NEEDS_RECALL:
@@ -157,7 +160,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                     return
             if not self._no_open_requests or monotonic() > self._next_hang_up_check:
                 super().wait(enough)
-                self._no_open_requests = not any(link.open for link in self.links)
+                self._no_open_requests = self.is_idle
         except ValueError:
             self.check()  # a signal handler may have closed us, and released the memory
             raise

@@ -65,8 +65,11 @@ class SingleEnvSlot(Slot):
             self._start_episode()
 
     def step(self) -> None:
+        self.step_with(self._ac.take(self._buffers.ac, self._row))
+
+    def step_with(self, action: object) -> None:
         self._first[self._row] = False
-        self.step_all([self], [self._ac.take(self._buffers.ac, self._row)], [0])
+        self.step_all([self], [action], [0])
 
     @staticmethod
     def step_all(

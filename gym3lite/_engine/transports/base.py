@@ -74,6 +74,15 @@ class Transport(ABC):
     def close(self, *, hurry: bool = False) -> None:
         """Close the envs and end the shards. With `hurry`, busy ones get hardly any time."""
 
+    @property
+    def is_idle(self) -> bool:
+        """After a `wait`: whether every request has been answered."""
+        return True
+
+    def local_pid(self, shard: int) -> int | None:
+        """The id of the shard's worker, if that is a process of this machine."""
+        return None
+
     def regroup(self, shard_slots: list[range]) -> None:
         """While envs are built: each shard keeps its first slot, and the other shards are new."""
         raise NotImplementedError

@@ -173,6 +173,10 @@ class RemoteTransport(Transport, Generic[LinkT]):
             if self.failure:  # closed by another thread or a signal handler
                 self.check()
 
+    @property
+    def is_idle(self) -> bool:
+        return not any(link.open for link in self.links)
+
     def _collect(self, link: LinkT) -> LinkT | None:
         """Take in the replies that have come. Return the link that owes more, if any does."""
         queue = link.open

@@ -1,9 +1,11 @@
 import copy
 from contextlib import closing
+from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
+from envs import Traceable
 from gymnasium.vector import AutoresetMode
 from helpers import assert_same, needs, slow
 from hypothesis import strategies as st
@@ -50,7 +52,7 @@ class Checkpointed(Adapted):
     def set_state(self, pick, underneath):
         states, rows = self.saved[pick % len(self.saved)]
         self.rows = copy.deepcopy(rows)
-        if underneath:
+        if underneath and hasattr(self.env, "env"):
             self.env.env.set_state(states)
         else:
             assert_same(self.env.set_state(states), column(self.rows, "ob"))
@@ -81,7 +83,7 @@ class GymVector(Checkpointed):
         for index, row in enumerate(self.rows):
             if self.env.autoreset_mode is AutoresetMode.SAME_STEP:
                 row.step_and_autoreset(ac[index])
-            elif row.ended:
+            elif row.ended and self.env.autoreset_mode is AutoresetMode.NEXT_STEP:
                 row.reset()
             else:
                 row.step(ac[index])
@@ -123,7 +125,35 @@ def test_to_gym_vector_env_over_a_gym3_wrapper(mode):
         stacks.run(GymVector, env, GYM3_STYLE)
 
 
+class GymDropIn(GymVector):
+    """It refuses an empty mask, and in disabled mode steps an env that has ended."""
+
+    @rule(seed=stacks.seeds, options=stacks.options, mask=stacks.masks)
+    def reset(self, seed, options, mask=None):
+        super().reset(seed, options, mask if mask and any(mask) else None)
+
+    @rule(
+        plan=st.lists(stacks.actions, min_size=1, max_size=6),
+        form=st.sampled_from([list, np.array]),
+    )
+    def play(self, plan, form):
+        for ac in plan:
+            self.step(form(ac))
+
+
+def drop_in(kind, **options):
+    return closing(kind([partial(Traceable, row) for row in range(NUM)], num_workers=2, **options))
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_async_vector_env(mode):
+    with drop_in(gym3lite.AsyncVectorEnv, autoreset_mode=mode) as env:
+        stacks.run(GymDropIn, env, STACKS["workers"])
+
+
 class Baselines(Checkpointed):
+    REW_DTYPE = np.float32
+
     @rule(seed=stacks.seed, options=stacks.options)
     def reset(self, seed, options):
         if seed is not None:
@@ -147,7 +177,7 @@ class Baselines(Checkpointed):
                     assert self.env.reset_infos[index] == row.info
                 assert_same(infos[index], info)
             assert_same((ob, done), (column(self.rows, "ob"), column(self.rows, "first")))
-            assert_same(rew, column(self.rows, "rew", np.float32))
+            assert_same(rew, column(self.rows, "rew", self.REW_DTYPE))
 
     @rule(bonus=stacks.action, indices=st.lists(st.integers(0, NUM - 1), unique=True))
     def env_method(self, bonus, indices):
@@ -160,6 +190,16 @@ class Baselines(Checkpointed):
 def test_to_baselines_vec_env(name):
     with closing(gym3lite.ToBaselinesVecEnv(STACKS[name].build())) as env:
         stacks.run(Baselines, env, STACKS[name])
+
+
+class BaselinesDropIn(Baselines):
+    REW_DTYPE = np.float64
+
+
+@needs("stable_baselines3")
+def test_subproc_vec_env():
+    with drop_in(gym3lite.SubprocVecEnv) as env:
+        stacks.run(BaselinesDropIn, env, STACKS["workers"])
 
 
 class Gym(Adapted):

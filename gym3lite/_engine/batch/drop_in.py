@@ -1,0 +1,119 @@
+"""Lockstep as gymnasium's and stable-baselines3's vectorizers have it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from gym3lite._engine.batch.lockstep import LockstepBatch
+from gym3lite._engine.protocol import ACT, AS_GIVEN, STEP, WITH_INFOS, Operation, Request
+from gym3lite._engine.shard import Shard
+from gym3lite._util.aliases import EnvVisitor
+from gym3lite._util.arguments import ResetArguments
+
+
+class DropInBatch(LockstepBatch):
+    """A batch of single envs in workers, whose calls are begun and finished apart.
+
+    Beginning one never waits for an earlier one, which may have been given up on because it hangs.
+    It queues behind that, and `finish` gives the results of the latest.
+    """
+
+    _REW_DTYPE = "float64"
+    _JOINS_UNLIKE_SPACES = True  # each front end has the rules of its original
+
+    def _start(self) -> None:
+        super()._start()
+        self._calls: list[Request] = []
+        self._is_idle = True
+
+    def begin_step(self, ac: object, per_env: Callable[[Any], Any], *, is_batched: bool) -> None:
+        """Step through the shared arrays if that changes no action, and else with `per_env(ac)`.
+
+        :param is_batched: whether `ac` is meant to have the rows in each leaf
+        """
+        with self._transport.lock:
+            was_idle, self._is_idle, self._calls = self._is_idle, False, []
+            if was_idle and is_batched and self._fits_exactly(ac):
+                with suppress(ValueError):  # a discrete action is out of range
+                    return self.act(ac)
+            actions = per_env(ac)
+            if len(actions) != self.num:
+                raise ValueError(f"got {len(actions)} actions for {self.num} envs")
+            self._step_as_given(actions, was_idle=was_idle)
+
+    def _fits_exactly(self, ac: object) -> bool:
+        try:
+            parts = [ac] if self.ac.is_leaf else self.ac.flatten(ac)
+        except ValueError:
+            return False
+        for leaf, part in zip(self.ac.leaves, parts):  # noqa: B905
+            if type(part) is not np.ndarray or part.dtype != leaf.dtype or leaf.opaque:
+                return False
+            if part.shape != (self.num, *leaf.shape):
+                return False
+        return True
+
+    def _step_as_given(self, actions: Any, *, was_idle: bool) -> None:
+        try:
+            payloads = [cloudpickle.dumps(actions[group.rows]) for group in self._groups]
+        except Exception as error:
+            raise TypeError(f"the actions cannot be pickled: {error}") from error
+        if was_idle:
+            self._ensure_reset()
+        self._wait_at_most(0)
+        self._sharing.count_call()
+        code = STEP | AS_GIVEN | WITH_INFOS
+        self._transport.submit(
+            [
+                Request(group.shard, code, group.slot, payload, ACT, group.accept)
+                for group, payload in zip(self._groups, payloads, strict=True)
+            ]
+        )
+
+    def begin_reset(self, given: ResetArguments) -> None:
+        with self._transport.lock:
+            self._wait_at_most(0)
+            self._is_idle = False
+            self._calls = self._submit_reset(given)
+
+    def begin_call(self, name: str, functions: list[EnvVisitor | None]) -> None:
+        with self._transport.lock:
+            self._wait_at_most(0)
+            self._is_idle = False
+            self._calls = self._submit_to_shards(
+                Operation(name),
+                lambda rows, slots: partial(Shard.call_on_envs, functions=functions[rows]),
+                changes=self._groups,
+            )
+
+    def has_finished(self, seconds: float) -> bool:
+        """Wait at most this long for the latest call."""
+        with self._transport.lock:
+            self._wait_at_most(seconds)
+            return self._transport.is_idle
+
+    def finish(self) -> list[Any]:
+        """Wait for the latest call. For `begin_call`, return each env's result."""
+        with self._transport.lock:
+            self._transport.wait()
+            self._is_idle = True
+            per_shard = [self._transport.result(call) for call in self._calls]
+        return [result for slots in per_shard for (result,) in slots or ()]
+
+    def _wait_at_most(self, seconds: float) -> None:
+        """Even with no time, this raises a failure, and turns a fast step into messages."""
+        deadline = monotonic() + seconds
+        self._transport.wait(lambda: monotonic() >= deadline)
+
+    def worker_pids(self) -> list[int]:
+        """For each env whose worker is on this machine."""
+        with self._transport.lock:
+            self._transport.check()
+            shards = enumerate(self._transport.row_map.shard_slots)
+            pids = [self._transport.local_pid(shard) for shard, slots in shards for _ in slots]
+        return [pid for pid in pids if pid]

@@ -1,0 +1,233 @@
+"""What AsyncVectorEnv and SubprocVecEnv share."""
+
+import multiprocessing
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import cloudpickle
+import numpy as np
+from gymnasium import Space
+from numpy.typing import NDArray
+
+from gym3lite._build.launch import close_with, launch
+from gym3lite._build.layers import find_attribute
+from gym3lite._build.options import Placement
+from gym3lite._build.single_envs import adapter_for
+from gym3lite._build.verbatim import GIVEN, ResetKeywords, Verbatim
+from gym3lite._engine.batch import DropInBatch
+from gym3lite._spaces.conversion import type_to_space
+from gym3lite._util import arguments
+from gym3lite._util.aliases import Array, Bools, EnvFn, EnvVisitor, Info
+from gym3lite._util.endings import waiting_rows, without_ending
+from gym3lite.errors import SubprocError
+from gym3lite.interop._errors import also_original_type
+from gym3lite.interop._processes import WorkerHandle
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _with_original_types(method: Callable[_P, _T]) -> Callable[_P, _T]:
+    @wraps(method)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return method(*args, **kwargs)
+        except SubprocError as error:
+            raise also_original_type(error) from None
+
+    return call
+
+
+class Ending(NamedTuple):
+    """An episode's end, in an env that has been reset since."""
+
+    final_ob: object
+    reset_info: Info
+
+
+class Shown(NamedTuple):
+    """What each env's latest step or reset returned. Infos have only the envs' own keys."""
+
+    ob: Any
+    rew: Array  # float64
+    terminated: Bools
+    truncated: Bools
+    infos: list[Info]
+    endings: dict[int, Ending]
+
+
+class DropIn:
+    """Envs in workers, whose results are exactly those that they returned.
+
+    :param start_method: only checked, because workers are always fresh interpreters
+    """
+
+    @_with_original_types
+    def __init__(
+        self,
+        env_fns: Iterable[EnvFn],
+        start_method: str | None,
+        placement: Placement,
+        rules: Verbatim,
+    ) -> None:
+        if start_method is not None:
+            multiprocessing.get_context(start_method)
+        if not isinstance(env_fns, Iterable) or not (functions := list(env_fns)):
+            raise TypeError(f"env_fns must be a list of functions that build envs, got {env_fns!r}")
+        self.num, self._casts_obs = len(functions), rules.casts_obs
+        self._batch = launch(DropInBatch, self.num, functions, None, placement, verbatim=rules)
+        close_with(self, self._batch)
+        self.ob = self._batch.ob
+        self._processes: list[WorkerHandle] = []
+        self.processes()
+        self._rew_shape: tuple[int, ...] = ()  # as the envs last gave it
+
+    @_with_original_types
+    def defer_resets(self) -> None:
+        self._batch.defer_resets(enabled=True)
+
+    @_with_original_types
+    def begin_step(
+        self, actions: object, per_env: Callable[[Any], Any], *, is_batched: bool
+    ) -> None:
+        self._batch.begin_step(actions, per_env, is_batched=is_batched)
+
+    @_with_original_types
+    def begin_reset(self, keywords: Mapping[int, Info]) -> None:
+        """Call `reset(**keywords[row])` in these rows."""
+        rows = range(self.num)
+        self._batch.begin_reset(
+            arguments.ResetArguments(
+                arguments.row_seeds([keywords.get(row, {}).get("seed") for row in rows], self.num),
+                [ResetKeywords(keywords.get(row, {})) for row in rows],
+                [row in keywords for row in rows],
+            )
+        )
+
+    @_with_original_types
+    def begin_call(self, name: str, functions: Mapping[int, EnvVisitor]) -> None:
+        """Each env gets its own copy of a function's arguments, even if they share a worker."""
+        try:
+            pickles = {id(one): cloudpickle.dumps(one) for one in set(functions.values())}
+        except Exception as error:
+            raise TypeError(f"the arguments of {name} cannot be pickled: {error}") from error
+        visitors = {row: partial(_run, pickles[id(one)]) for row, one in functions.items()}
+        self._batch.begin_call(name, [visitors.get(row) for row in range(self.num)])
+
+    @_with_original_types
+    def finish(self, timeout: float | None = None) -> list[Any]:
+        """Wait for what was begun last. After `begin_call`, return each env's result."""
+        if timeout is not None and not self._batch.has_finished(timeout):
+            raise multiprocessing.TimeoutError(f"the envs did not finish within {timeout} s")
+        return self._batch.finish()
+
+    def call(self, name: str, function: EnvVisitor, rows: Sequence[int]) -> list[Any]:
+        self.begin_call(name, dict.fromkeys(rows, function))
+        results = self.finish()
+        return [results[row] for row in rows]
+
+    @_with_original_types
+    def read(self) -> Shown:
+        rew, ob, first = self._batch.observe()
+        infos = self._batch.get_info()
+        shown = Shown(ob, rew, np.zeros(self.num, bool), np.zeros(self.num, bool), infos, {})
+        if any(infos):
+            self._take_endings(shown, first)
+            shown = self._with_given_values(shown)
+        if self._rew_shape and shown.rew.ndim == 1:  # every env has just been reset
+            return shown._replace(rew=np.zeros((self.num, *self._rew_shape)))
+        return shown
+
+    def _take_endings(self, shown: Shown, first: Bools) -> None:
+        infos = shown.infos
+        if self._batch.resets_deferred:
+            rows = waiting_rows(first, infos)
+        else:  # `first` also follows a reset()
+            rows = [row for row in first.nonzero()[0].tolist() if _tells_of_ending(infos[row])]
+        for row in rows:
+            info, infos[row] = infos[row], without_ending(infos[row])
+            shown.terminated[row], shown.truncated[row] = info["terminated"], info["truncated"]
+            if "reset_info" in info:
+                shown.endings[row] = Ending(info["final_ob"], dict(info["reset_info"]))
+
+    def _with_given_values(self, shown: Shown) -> Shown:
+        obs, rewards = {}, {}
+        for row, info in enumerate(shown.infos):
+            if GIVEN in info:
+                given = info.pop(GIVEN)
+                if "rew" in given:
+                    rewards[row] = given["rew"]
+                if "ending" in given:
+                    shown.terminated[row], shown.truncated[row] = given["ending"]
+                if "ob" in given and row in shown.endings:
+                    shown.endings[row] = shown.endings[row]._replace(final_ob=given["ob"])
+                elif "ob" in given and not self._casts_obs:
+                    obs[row] = given["ob"]
+        for row, (_, reset_info) in shown.endings.items():
+            if GIVEN in reset_info:
+                obs[row] = reset_info.pop(GIVEN)["ob"]
+        if rewards:
+            shown = shown._replace(rew=self._vector_rewards(shown.rew, rewards))
+        return shown._replace(ob=self._stacked(shown.ob, obs)) if obs else shown
+
+    def _vector_rewards(self, numbers: NDArray[np.float64], vectors: Mapping[int, Any]) -> Any:
+        """A row with no vector has taken no step, so its number is 0."""
+        self._rew_shape = shape = next(iter(vectors.values())).shape
+        rows = [vectors.get(row, one or np.zeros(shape)) for row, one in enumerate(numbers)]
+        if any(np.shape(one) != shape for one in rows):
+            raise ValueError(f"the envs' rewards differ in shape: {rows}")
+        return np.array(rows, np.float64)
+
+    def _stacked(self, batch: object, given: Mapping[int, object]) -> object:
+        leaves = self.ob.flatten(batch)
+        rows = [
+            self.ob.flatten(given[row], lenient=True)
+            if row in given
+            else [leaf[row] for leaf in leaves]
+            for row in range(self.num)
+        ]
+        return self.ob.unflatten([np.stack(parts) for parts in zip(*rows, strict=True)])
+
+    @_with_original_types
+    def get_state(self) -> list[bytes]:
+        return self._batch.get_state()
+
+    @_with_original_types
+    def set_state(self, states: Sequence[bytes]) -> Shown:
+        self._batch.set_state(arguments.row_states(states, self.num))
+        return self.read()
+
+    def processes(self) -> list[WorkerHandle]:
+        """Each env's worker. Once the batch has failed or is closed, the last that it had."""
+        with suppress(Exception):
+            self._processes = [WorkerHandle(pid) for pid in self._batch.worker_pids()]
+        return self._processes
+
+    def close(self, *, hurry: bool = False) -> None:
+        self._batch.close(hurry=hurry)
+
+
+def _tells_of_ending(info: Info) -> bool:
+    return "final_ob" in info and "reset_info" in info and "terminated" in info
+
+
+def _run(pickled: bytes, env: object) -> object:
+    return pickle.loads(pickled)(env)
+
+
+# These run in the workers.
+
+
+def spaces_of(env: Any) -> tuple[Space[Any], Space[Any]]:
+    if isinstance(getattr(env, "observation_space", None), Space):
+        return env.observation_space, env.action_space
+    adapter = adapter_for(env, "each row")(env, None)  # of old gym or dm_env
+    return type_to_space(adapter.ob_space), type_to_space(adapter.ac_space)
+
+
+def get_attribute(name: str, env: Any) -> Any:
+    is_gymnasium = hasattr(env, "get_wrapper_attr")
+    return env.get_wrapper_attr(name) if is_gymnasium else find_attribute(env, name)

@@ -1,0 +1,69 @@
+"""A drop-in for gymnasium's make_vec."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, VectorizeMode
+from gymnasium.vector import VectorEnv
+
+from gym3lite._build.recipes import find_spec
+from gym3lite.interop.async_vector_env import AsyncVectorEnv
+
+__all__ = ["make_vec"]
+
+_Wrappers = Sequence[Callable[[Any], Any]]
+
+
+def make_vec(
+    id: str | EnvSpec,
+    num_envs: int = 1,
+    vectorization_mode: VectorizeMode | str | None = None,
+    vector_kwargs: Mapping[str, Any] | None = None,
+    wrappers: _Wrappers | None = None,
+    *,
+    num_workers: int | None = None,
+    **kwargs: Any,
+) -> VectorEnv[Any, Any, Any]:
+    """`gymnasium.make_vec` with gym3lite's AsyncVectorEnv, which is the default mode here.
+
+    The modes "sync" and "vector_entry_point" are left to gymnasium.
+
+    :param vector_kwargs: for AsyncVectorEnv, which takes all the worker options
+    :param wrappers: applied to each env, in order
+    :param kwargs: for each env's constructor
+    """
+    spec = copy.deepcopy(_find(id))
+    # The spec of a vector env holds these too, so that it can be made again.
+    num_envs = spec.kwargs.pop("num_envs", num_envs)
+    mode = VectorizeMode(spec.kwargs.pop("vectorization_mode", vectorization_mode) or "async")
+    vector_kwargs = dict(spec.kwargs.pop("vector_kwargs", vector_kwargs) or {})
+    wrappers = spec.kwargs.pop("wrappers", wrappers) or []
+    if num_workers is not None:
+        vector_kwargs["num_workers"] = num_workers
+    if mode is not VectorizeMode.ASYNC or (spec.entry_point is None and not vectorization_mode):
+        given = None if spec.entry_point is None else mode
+        return gymnasium.make_vec(spec, num_envs, given, vector_kwargs, wrappers, **kwargs)
+    env_kwargs, spec.kwargs = {**spec.kwargs, **kwargs}, {}
+    env = AsyncVectorEnv([partial(_make, spec, env_kwargs, wrappers)] * num_envs, **vector_kwargs)
+    optional = {"num_envs": num_envs * (num_envs != 1), "vector_kwargs": vector_kwargs}
+    optional |= {"vectorization_mode": mode.value, "wrappers": wrappers}
+    env.spec = copy.deepcopy(spec)
+    env.spec.kwargs = env_kwargs | {name: value for name, value in optional.items() if value}
+    return env
+
+
+def _find(env_id: object) -> EnvSpec:
+    try:
+        return find_spec(env_id)
+    except (TypeError, ValueError) as error:
+        raise error.__context__ or gymnasium.error.Error(error) from None  # as gymnasium would
+
+
+def _make(spec: EnvSpec, kwargs: dict[str, Any], wrappers: _Wrappers) -> object:
+    env = gymnasium.make(spec, **kwargs)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env

@@ -1,0 +1,52 @@
+"""Envs and actions that only a true drop-in passes on unchanged."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Awkward(gymnasium.Env):
+    """Returns float64 for a float32 Box, and logs the exact form of each call."""
+
+    observation_space = spaces.Box(-9, 9, (2,), np.float32)
+    metadata = {"shares_process": True, "render_modes": ["rgb_array"]}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def __init__(self, action_space=None, reward_size=(), nested=False):
+        self.action_space, self.reward_size = action_space or spaces.Discrete(3), reward_size
+        self.log, self.time = [], 0
+        if nested:
+            self.observation_space = spaces.Dict(a=self.observation_space, b=spaces.Discrete(9))
+
+    def reset(self, **kwargs):
+        super().reset(seed=kwargs.get("seed"))
+        self.log.append(f"reset {kwargs}")
+        self.time = self.np_random.integers(3)
+        return self._observe(), {"final_ob": 1}
+
+    def step(self, action):
+        self.log.append(f"step {type(action)} {getattr(action, 'dtype', '')} {action!r}")
+        self.time += 1
+        rew = self.np_random.random(self.reward_size or None)
+        info = {"terminated": 0.5, "nested": {"time": self.time}}
+        return self._observe(), rew, self.time == 4, self.time >= 4 and self.time % 3 > 0, info
+
+    def _observe(self):
+        ob = self.np_random.random(2)
+        ob = ob.astype(np.float32) if self.time == 2 else ob
+        return {"a": ob, "b": 3} if isinstance(self.observation_space, spaces.Dict) else ob
+
+    def render(self):
+        self.log.append("render")
+        return np.full((2, 2, 3), self.time, np.uint8)
+
+
+BOX, PAIR = spaces.Box(-1, 1, (2,)), spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))])
+THIRDS = np.arange(6).reshape(3, 2) / 3
+# Each for three envs: their keywords, and the actions of some steps.
+CASES = {
+    "discrete": ({}, [np.arange(3), [0, 1, 2], np.int32([2, 1, 0]), np.array([7, -1, 0])]),
+    "box": ({"action_space": BOX}, [np.float32(THIRDS), THIRDS, THIRDS.tolist(), THIRDS[:, :1]]),
+    "integer box": ({"action_space": spaces.Box(0, 2, (2,), int)}, [np.float32(THIRDS)]),
+    "nested": ({"nested": True}, [np.arange(3)]),
+}
