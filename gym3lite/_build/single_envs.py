@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -195,6 +195,19 @@ def _prepare_vizdoom(env: object) -> None:
             Path("_vizdoom").mkdir(exist_ok=True)
 
 
+def _prepare_mujoco(env: object) -> None:
+    """gymnasium draws in whichever OpenGL context is current, which may be another env's."""
+    renderer: Any = getattr(layers_of(env)[-1], "__dict__", {}).get("mujoco_renderer")
+    if type(renderer).__name__ == "MujocoRenderer":
+        renderer.render = partial(_render_in_own_context, renderer)
+
+
+def _render_in_own_context(renderer: Any, *args: object, **kwargs: object) -> object:
+    if renderer.viewer is not None:
+        renderer.viewer.make_context_current()
+    return type(renderer).render(renderer, *args, **kwargs)
+
+
 def adapter_for(env: object, who: str) -> type[SingleEnvAdapter]:
     """The adapter for this env's library. If there is none, the TypeError names `who`."""
     is_vec_env = hasattr(env, "step_async") and hasattr(env, "num_envs")
@@ -211,4 +224,5 @@ def adapter_for(env: object, who: str) -> type[SingleEnvAdapter]:
 def adapt(env: object, render_mode: str | None) -> SingleEnvAdapter:
     adapter = adapter_for(env, "each row")
     _prepare_vizdoom(env)
+    _prepare_mujoco(env)
     return adapter(env, render_mode)

@@ -163,3 +163,19 @@ def test_a_listed_module_leaves_the_process_alone(module):
         if not file.stem.endswith("_test")
     }
     assert [file for file, source in sources.items() if GLOBAL_DRAW.search(source)] == []
+
+
+@needs("mujoco")
+def test_mujoco_envs_in_one_worker_draw_their_own_scenes(monkeypatch):
+    def drawing(name):
+        env = gymnasium.make(name, render_mode="rgb_array", width=32, height=32)
+        env.reset(seed=0)  # the camera is aimed at the first frame
+        return gymnasium.wrappers.AddRenderObservation(env)
+
+    monkeypatch.setenv("MUJOCO_GL", "egl")
+    env_fns, frames = [partial(drawing, name) for name in ("Swimmer-v5", "Reacher-v5")], []
+    for workers in 1, 2:
+        with vectorize_gym(2, env_fns, seed=0, num_workers=workers) as env:
+            frames.append(env.observe()[1])
+    assert frames[0].any()
+    assert_same(*frames)
