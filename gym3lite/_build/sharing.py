@@ -1,9 +1,13 @@
 """Tell from an env's layers whether it can share a process."""
 
+import dis
 from collections.abc import Iterator, Mapping
 from functools import partial
+from numbers import Number
+from types import CodeType, FunctionType, ModuleType
 
 import gymnasium
+import numpy as np
 
 from gym3lite._build.layers import layers_of
 from gym3lite._engine.batch import Sharing, uses_default_pybullet_world
@@ -55,9 +59,11 @@ def _all_layers(env: object) -> Iterator[object]:
 
 def _declaration(layer: object) -> bool | None:
     metadata = getattr(layer, "metadata", None)
-    if isinstance(layer, gymnasium.Wrapper) and metadata is layer.env.metadata:
-        return None  # it only passes on that of the layer below
-    return metadata.get("shares_process") if isinstance(metadata, Mapping) else None
+    declared = metadata.get("shares_process") if isinstance(metadata, Mapping) else None
+    if isinstance(layer, gymnasium.Wrapper) and not isinstance(type(layer).metadata, Mapping):
+        is_passed_on = declared == (layer.env.metadata or {}).get("shares_process")
+        return None if is_passed_on else declared
+    return declared
 
 
 def _is_listed(layer: object) -> bool:
@@ -69,15 +75,27 @@ def _is_known_to_be_safe(layer: object) -> bool:
         return False
     # TransformObservation and its kin run a function of the user's.
     function = getattr(layer, "__dict__", {}).get("func")
-    return getattr(layer, "render_mode", None) != "human" and not _may_draw_numbers(function)
+    return getattr(layer, "render_mode", None) != "human" and _is_plain_arithmetic(function)
 
 
-def _may_draw_numbers(function: object) -> bool:
-    if function is None:
+def _is_plain_arithmetic(value: object) -> bool:
+    """Whether a function, like `lambda ob: np.clip(ob, -10, 10)`, can reach no shared state."""
+    if isinstance(value, partial):
+        return all(map(_is_plain_arithmetic, (value.func, *value.args, *value.keywords.values())))
+    if isinstance(value, ModuleType):
+        return value.__name__ in ("math", "numpy")
+    if value is None or isinstance(value, str | Number | np.generic | np.ndarray | np.ufunc):
+        return True
+    module = getattr(value, "__module__", None) or ""
+    if module.partition(".")[0] in ("builtins", "gymnasium", "math", "numpy"):
+        return "random" not in module and callable(value) and not hasattr(value, "__func__")
+    if not isinstance(value, FunctionType):
         return False
-    if isinstance(function, partial):
-        return _may_draw_numbers(function.func)
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    helpers = [getattr(function, "__globals__", {}).get(name) for name in names]
-    modules = [getattr(one, "__module__", None) or "" for one in (function, *helpers)]
-    return any("rand" in name for name in (*names, *modules))
+    code, known = value.__code__, value.__globals__
+    if "random" in code.co_names or any(isinstance(one, CodeType) for one in code.co_consts):
+        return False
+    if any(one.opname == "IMPORT_NAME" for one in dis.get_instructions(code)):
+        return False
+    cells = [cell.cell_contents for cell in value.__closure__ or ()]
+    used = [*cells, *(value.__defaults__ or ()), *(known.get(name) for name in code.co_names)]
+    return all(not isinstance(one, FunctionType) and _is_plain_arithmetic(one) for one in used)

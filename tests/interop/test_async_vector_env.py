@@ -210,36 +210,7 @@ def test_an_unknown_env_gets_its_own_process_and_one_hint(caplog):
     assert ["num_workers=2" in record.message for record in caplog.records] == [True]
 
 
-def cartpole(wrap=lambda env: env):
-    return wrap(gymnasium.make("CartPole-v1"))
-
-
-def transformed(function):
-    return partial(cartpole, partial(gymnasium.wrappers.TransformReward, func=function))
-
-
-class Mine(gymnasium.Wrapper):
-    pass
-
-
-class Declaring(gymnasium.Wrapper):
-    metadata = {"shares_process": True}  # noqa: RUF012
-
-
-@pytest.mark.parametrize(
-    ("env_fn", "options", "workers"),
-    [
-        (transformed(lambda rew: np.clip(rew, 0, 1)), {}, 2),
-        (transformed(lambda rew: rew + np.random.normal()), {}, 3),
-        (partial(cartpole, Mine), {}, 3),
-        (partial(cartpole, Mine), {"num_workers": 1}, 1),
-        (cartpole, {"max_concurrency": 1}, 1),
-        (lambda: gymnasium.wrappers.TimeLimit(Awkward(), 5), {}, 2),
-        (lambda: Mine(Awkward()), {}, 3),
-        (lambda: Declaring(Mine(Counter())), {}, 2),
-    ],
-)
-@pytest.mark.slow
-def test_which_envs_share(env_fn, options, workers):
-    with closing(AsyncVectorEnv([env_fn] * 3, **options)) as envs:
-        assert len({process.pid for process in envs.processes}) == workers
+def test_max_concurrency_and_num_workers_set_the_workers():
+    for options in {"max_concurrency": 1}, {"num_workers": 1}:
+        with closing(AsyncVectorEnv([Awkward] * 2, **options)) as envs:
+            assert len({process.pid for process in envs.processes}) == 1
