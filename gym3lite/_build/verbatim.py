@@ -10,7 +10,7 @@ from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Info, Options, StepResult
 from gym3lite._util.copying import detach
 
-# In an info, this holds some of "ob", "rew" and "ending", as the env returned them.
+# In an info, this holds some of "ob", "rew", "ending" and "info", as the env returned them.
 GIVEN = "gym3lite.given"
 
 
@@ -52,7 +52,9 @@ class VerbatimAdapter(SingleEnvAdapter):
                 given["ob"] = copy.deepcopy(ob)
         elif not self._casts_obs and not self._is_kept(ob):
             given["ob"] = detach(ob)
-        return ob, rew, terminated, truncated, {**(info or {}), GIVEN: given} if given else info
+        if given or (info and "final_ob" in info):
+            info = _with_given(info, given)
+        return ob, rew, terminated, truncated, info
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
         if not isinstance(options, ResetKeywords):
@@ -61,9 +63,8 @@ class VerbatimAdapter(SingleEnvAdapter):
             ob, info = self.env.reset(**copy.deepcopy(dict(options)))  # each env has its own
         else:
             ob, info = self._inner.reset(seed, options.get("options"))  # type: ignore[arg-type]
-        if self._casts_obs or self._is_kept(ob):
-            return ob, info
-        return ob, {**(info or {}), GIVEN: {"ob": detach(ob)}}
+        given: Info = {} if self._casts_obs or self._is_kept(ob) else {"ob": detach(ob)}
+        return ob, _with_given(info, given)
 
     def _is_kept(self, ob: object) -> bool:
         """Whether the arrays will hold this observation in its own dtypes."""
@@ -72,3 +73,9 @@ class VerbatimAdapter(SingleEnvAdapter):
             return bool(ob.dtype == leaves[0].dtype and ob.shape)
         parts = zip(leaves, self._ob.flatten(ob, lenient=True), strict=True)
         return all(not leaf.opaque and np.asarray(part).dtype == leaf.dtype for leaf, part in parts)
+
+
+def _with_given(info: Info | None, given: Info) -> Info | None:
+    if info and "final_ob" in info:  # it could be taken for our sign of an episode's end
+        return {GIVEN: {**given, "info": {**info}}}
+    return {**(info or {}), GIVEN: given} if given else info

@@ -146,7 +146,7 @@ class DropIn:
         if self._batch.resets_deferred:
             rows = waiting_rows(first, infos)
         else:  # `first` also follows a reset()
-            rows = [row for row in first.nonzero()[0].tolist() if _tells_of_ending(infos[row])]
+            rows = [row for row in first.nonzero()[0].tolist() if "final_ob" in infos[row]]
         for row in rows:
             info, infos[row] = infos[row], without_ending(infos[row])
             shown.terminated[row], shown.truncated[row] = info["terminated"], info["truncated"]
@@ -157,7 +157,7 @@ class DropIn:
         obs, rewards = {}, {}
         for row, info in enumerate(shown.infos):
             if GIVEN in info:
-                given = info.pop(GIVEN)
+                given = _take_given(info)
                 if "rew" in given:
                     rewards[row] = given["rew"]
                 if "ending" in given:
@@ -167,8 +167,8 @@ class DropIn:
                 elif "ob" in given and not self._casts_obs:
                     obs[row] = given["ob"]
         for row, (_, reset_info) in shown.endings.items():
-            if GIVEN in reset_info:
-                obs[row] = reset_info.pop(GIVEN)["ob"]
+            if GIVEN in reset_info and "ob" in (given := _take_given(reset_info)):
+                obs[row] = given["ob"]
         if rewards:
             shown = shown._replace(rew=self._vector_rewards(shown.rew, rewards))
         return shown._replace(ob=self._stacked(shown.ob, obs)) if obs else shown
@@ -210,8 +210,11 @@ class DropIn:
         self._batch.close(hurry=hurry)
 
 
-def _tells_of_ending(info: Info) -> bool:
-    return "final_ob" in info and "reset_info" in info and "terminated" in info
+def _take_given(info: Info) -> Info:
+    """Leave the info as the env gave it, and return what else was sent in it."""
+    given: Info = info.pop(GIVEN)
+    info.update(given.get("info", ()))
+    return given
 
 
 def _run(pickled: bytes, env: object) -> object:

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import cloudpickle
 import gymnasium
 import numpy as np
 from gymnasium import Space
@@ -19,7 +21,9 @@ from typing_extensions import Unpack
 from gym3lite._build.layers import owner_of
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._build.verbatim import Verbatim
+from gym3lite._spaces.conversion import space_to_type
 from gym3lite._spaces.joining import UnlikeSpacesError
+from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Bools, EnvFn, Info, Seed
 from gym3lite.errors import NotSupportedError
@@ -95,6 +99,8 @@ class AsyncVectorEnv(_Original):
             _check_spaces(row, (ob_spaces[row], ac_spaces[row]), (single, ac_spaces[0]))
         self.single_observation_space, self.single_action_space = single, ac_spaces[0]
         self.action_space = utils.batch_space(ac_spaces[0], self.num_envs)
+        # Batching may sort a Dict's keys, and the original's envs get them in that order.
+        self._keeps_key_order = _leaf_names(self.action_space) == _leaf_names(ac_spaces[0])
         if isinstance(observation_mode, tuple):
             self.observation_space = observation_mode[0]
         elif observation_mode == "same":
@@ -125,7 +131,7 @@ class AsyncVectorEnv(_Original):
 
     def step_async(self, actions: object) -> None:
         self._require_idle("step_async")
-        self._envs.begin_step(actions, self._actions_per_env, is_batched=True)
+        self._envs.begin_step(actions, self._actions_per_env, is_batched=self._keeps_key_order)
         self._state = AsyncState.WAITING_STEP
 
     def _actions_per_env(self, actions: object) -> object:
@@ -239,6 +245,10 @@ def _check_arguments(worker: object, observation_mode: object, max_concurrency: 
         raise ValueError(f"max_concurrency must be a positive int, got {max_concurrency!r}")
 
 
+def _leaf_names(space: Space[Any]) -> list[str]:
+    return [leaf.name for leaf in Tree(space_to_type(space), "").leaves]
+
+
 def _check_spaces(row: int, own: _SpacePair, batch: _SpacePair) -> None:
     if own[0] != batch[0] and not is_space_dtype_shape_equiv(batch[0], own[0]):
         raise RuntimeError(f"env {row} observes {own[0]}, unlike {batch[0]} in shape or dtype")
@@ -250,7 +260,12 @@ def _check_spaces(row: int, own: _SpacePair, batch: _SpacePair) -> None:
 
 
 def _rendering(env: object) -> tuple[str | None, Info]:
-    return getattr(env, "render_mode", None), dict(getattr(env, "metadata", None) or {})
+    metadata = {}
+    for key, value in (getattr(env, "metadata", None) or {}).items():
+        with suppress(Exception):
+            cloudpickle.dumps(value)
+            metadata[key] = value
+    return getattr(env, "render_mode", None), metadata
 
 
 def _call_or_get(name: str, args: Sequence[object], kwargs: Info, env: object) -> object:

@@ -22,13 +22,15 @@ class Awkward(gymnasium.Env):
         super().reset(seed=kwargs.get("seed"))
         self.log.append(f"reset {kwargs}")
         self.time = self.np_random.integers(3)
-        return self._observe(), {"final_ob": 1}
+        return self._observe(), {"final_ob": 1, "terminated": 1.0, "reset_info": 2}
 
     def step(self, action):
         self.log.append(f"step {type(action)} {getattr(action, 'dtype', '')} {action!r}")
         self.time += 1
         rew = self.np_random.random(self.reward_size or None)
         info = {"terminated": 0.5, "nested": {"time": self.time}}
+        if self.time % 2:  # as gym3lite tells of an episode's end
+            info.update(final_ob=1, truncated=True)
         return self._observe(), rew, self.time == 4, self.time >= 4 and self.time % 3 > 0, info
 
     def _observe(self):

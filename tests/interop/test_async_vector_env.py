@@ -1,6 +1,7 @@
 """gym3lite.AsyncVectorEnv's arguments, errors, time-outs and processes."""
 
 import multiprocessing
+import threading
 import time
 from contextlib import closing
 from functools import partial
@@ -214,3 +215,13 @@ def test_max_concurrency_and_num_workers_set_the_workers():
     for options in {"max_concurrency": 1}, {"num_workers": 1}:
         with closing(AsyncVectorEnv([Awkward] * 2, **options)) as envs:
             assert len({process.pid for process in envs.processes}) == 1
+
+
+def test_metadata_that_does_not_pickle_is_left_out():
+    def make():
+        env = Counter()
+        env.metadata = {"lock": threading.Lock(), "render_fps": 3}
+        return env
+
+    with closing(AsyncVectorEnv([make])) as envs:
+        assert list(envs.metadata) == ["render_fps", "autoreset_mode"]

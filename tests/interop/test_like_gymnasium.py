@@ -11,12 +11,16 @@ from helpers import assert_same, slow
 
 import gym3lite
 from gym3lite import AsyncVectorEnv
-from interop.awkward import CASES, PAIR, Awkward
+from interop.awkward import BOX, CASES, PAIR, Awkward
 
 pytestmark = pytest.mark.usefixtures("two_cores")
 
 GYM_CASES = {
     **CASES,
+    "dict": (
+        {"action_space": gymnasium.spaces.Dict(steer=BOX, gas=BOX)},
+        [dict.fromkeys(["steer", "gas"], np.ones((3, 2), np.float32))],
+    ),
     "tuple": ({"action_space": PAIR}, [(np.arange(3), np.ones((3, 1), one)) for one in "fd"]),
 }
 
