@@ -1,6 +1,7 @@
 """What an adapter declares about rendering, and where its frames come from."""
 
 from functools import cached_property
+from types import CodeType
 from typing import Any
 
 from gym3lite._build.layers import layers_of
@@ -23,7 +24,7 @@ class Rendering:
     def is_known(self) -> bool:
         """False if only a reset would show whether one of the user's wrappers adds frames."""
         wrappers = [layer for layer in layers_of(self._env) if isinstance(layer, Wrapper)]
-        may_add_frames = any(kinds.is_overridden(type(one).get_info) for one in wrappers)
+        may_add_frames = any(map(_may_add_frames, wrappers))
         is_open = may_add_frames and self._own_mode != "rgb_array"
         return not (is_open and self._env.awaits_first_reset)
 
@@ -44,8 +45,21 @@ class Rendering:
         return {**self._metadata, "render_modes": modes + [mode] * (mode not in [*modes, None])}
 
 
+def _may_add_frames(wrapper: Wrapper) -> bool:
+    """Whether its own `get_info`, or some other method of that class, names the key "rgb"."""
+    owners = [kind for kind in type(wrapper).__mro__ if "get_info" in vars(kind)]
+    methods = [one for kind in owners for one in vars(kind).values() if kinds.is_overridden(one)]
+    return any(_holds_rgb(getattr(method, "__code__", None)) for method in methods)
+
+
+def _holds_rgb(constant: object) -> bool:
+    if isinstance(constant, CodeType):
+        return _holds_rgb(constant.co_consts)
+    return any(map(_holds_rgb, constant)) if isinstance(constant, tuple) else constant == "rgb"
+
+
 def render(env: Env, mode: str | None) -> list[Any]:
-    infos = [{}] if env.awaits_first_reset else env.get_info()
+    infos = env.get_info()
     if all("rgb" in info for info in infos):
         return [info.get("reset_info", info).get("rgb", info["rgb"]) for info in infos]
     if mode is None:

@@ -165,12 +165,16 @@ class FromGymVectorEnv(SteppedEnv):
         if any(one is not row_options[0] for one in row_options):
             raise NotSupportedError("a vector env takes the same options for all rows")
         seed, options = seeds if seeds != [None] * self.num else None, row_options[0]
-        if all(chosen):
+        is_native = self._is_envpool or self._is_cartpole
+        if self._awaits_first_reset and any(chosen) and not (options or is_native):
+            # The other rows must show something too, so this is their plain first reset.
+            seeds = [one if wanted else None for one, wanted in zip(seeds, chosen, strict=True)]
+            self._publish_start(self._reset_all(seed and seeds, None))
+        elif all(chosen):
             self._publish_start(self._reset_all(seed, options))
         elif any(chosen):
-            self._ensure_reset()  # the other rows must show something too
-            native = self._is_envpool or self._is_cartpole
-            if not self._resets_rows or (native and (seed or options)):
+            self._ensure_reset()
+            if not self._resets_rows or (is_native and (seed or options)):
                 raise NotSupportedError(f"{self.vector_env} cannot reset only some rows this way")
             infos = self._reset_rows(np.array(chosen), seed, options)
             for row, info in zip(np.flatnonzero(chosen), infos, strict=True):

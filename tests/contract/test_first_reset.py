@@ -140,6 +140,21 @@ def test_to_gym_env_resets_once():
     assert logged.log == [SEEDED]
 
 
+def test_reading_the_render_mode_is_no_reset_but_rendering_is():
+    env = gym3lite.ToGymEnv(Stacking(FromGymEnv(logged := Logged())))
+    assert (env.render_mode, logged.log) == (None, [])
+    env = gym3lite.ToGymEnv(FromGymEnv(logged := Logged(render_mode="rgb_array")))
+    assert env.render().shape == (15, 21, 3)
+    assert logged.log == [PLAIN, ("render",)]
+
+
+def test_a_first_reset_of_some_rows_of_a_vector_env():
+    envs = [Logged(), Logged()]
+    env = gym3lite.FromGymVectorEnv(SyncVectorEnv([lambda: envs[0], lambda: envs[1]]))
+    env.reset(seed=1, mask=[True, False])
+    assert [env.log for env in envs] == [[SEEDED], [PLAIN]]
+
+
 def test_a_wrapper_that_adds_frames_still_gives_a_render_mode():
     class Drawing(gym3lite.Wrapper):
         def get_info(self):
