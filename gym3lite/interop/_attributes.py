@@ -66,11 +66,23 @@ def gym_spaces(env: Env) -> tuple[Space[Any], Space[Any]]:
     def find(name: str, wanted: ValType) -> Space[Any]:
         with suppress(Exception):  # it may have none, or one that does not pickle
             (own,) = apply(env, partial(_own_space, name), [0])
-            if isinstance(own, Space) and identical(space_to_type(own), wanted):
+            if (
+                isinstance(own, Space)
+                and _is_special(own)
+                and identical(space_to_type(own), wanted)
+            ):
                 return copy.deepcopy(own)
         return type_to_space(wanted)
 
     return find("observation_space", env.ob_space), find("action_space", env.ac_space)
+
+
+def _is_special(space: Space[Any]) -> bool:
+    """Whether it has a class or a seed that rebuilding it from its type would lose."""
+    inner = getattr(space, "spaces", ())
+    parts = inner.values() if isinstance(inner, Mapping) else inner
+    is_subclass = not type(space).__module__.startswith("gymnasium.spaces.")
+    return is_subclass or vars(space).get("_np_random") is not None or any(map(_is_special, parts))
 
 
 def is_wrapped(wrapper_class: type, env: object) -> bool:

@@ -106,3 +106,14 @@ def test_a_missing_attribute_is_an_attribute_error():
                 call("nothing")
             assert isinstance(caught.value, gym3lite.SubprocError)
         assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_the_parts_of_a_plain_space_are_seeded_apart():
+    env = Counter()
+    env.action_space = spaces.Tuple([spaces.Discrete(100)] * 2)
+    found, expected = (
+        ToGymEnv(FromGymEnv(env)).action_space,
+        spaces.Tuple(map(spaces.Discrete, [100] * 2)),
+    )
+    assert found.seed(1) == expected.seed(1)
+    assert found.sample() == expected.sample()
