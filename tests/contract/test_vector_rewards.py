@@ -71,11 +71,20 @@ class Doubling(gymnasium.RewardWrapper):
 
 def test_a_wrapper_that_may_scalarise_is_taken_to():
     assert play(FromGymEnv(Summing(TwoGoals())), [[3]])[1][0].tolist() == [2]
-    with pytest.raises(ValueError, match="give the outermost wrapper a reward_space"):
+    with pytest.raises(ValueError, match="set reward_space in the outermost class"):
         FromGymEnv(Doubling(TwoGoals())).act([3])
     doubling = Doubling(TwoGoals())
     doubling.reward_space = TwoGoals.reward_space
     assert play(FromGymEnv(doubling), [[3]])[1][0].tolist() == [[6, -2]]
+
+
+def test_a_subclass_that_may_scalarise_is_taken_to():
+    class Summed(TwoGoals):
+        def step(self, action):
+            ob, rew, *rest = super().step(action)
+            return ob, rew.sum(), *rest
+
+    assert play(FromGymEnv(Summed()), [[3]])[1][0].tolist() == [2]
 
 
 def test_rewards_that_do_not_fit_are_refused():

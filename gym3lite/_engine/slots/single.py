@@ -203,12 +203,13 @@ class _VectorRewards:
         try:
             self._array[row] = self._leaf.convert(value, ())
         except ValueError as error:
-            raise BadResultError(f"{error}, as its reward_space has") from None
+            raise BadResultError(f"{error}: for one number, set its reward_space to None") from None
 
 
 def _as_reward(value: object) -> float:
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        hint = ": for a vector, give the outermost wrapper a reward_space" * (array.size > 1)
+        remedy = ": for a vector, set reward_space in the outermost class that changes steps"
+        hint = remedy if array.size > 1 else ""
         raise BadResultError(f"the reward must be one number, got {value!r}{hint}")
     return float(array.item())
