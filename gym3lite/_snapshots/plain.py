@@ -100,6 +100,12 @@ class FramesSaver(Saver):
         return saved
 
 
+class MonitorSaver(Saver):
+    """stable-baselines3's Monitor goes on writing to the restored env's own file."""
+
+    skipped = frozenset({"results_writer"})
+
+
 class HookSaver(Saver):
     """A pair of functions from the env's author or its user."""
 

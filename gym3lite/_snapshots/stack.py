@@ -10,7 +10,14 @@ from gym3lite._snapshots import envelope
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
 from gym3lite._snapshots.pickling import Pickler, Unpickler, rebuilds_itself
-from gym3lite._snapshots.plain import FramesSaver, HookSaver, Saved, Saver, unsupported
+from gym3lite._snapshots.plain import (
+    FramesSaver,
+    HookSaver,
+    MonitorSaver,
+    Saved,
+    Saver,
+    unsupported,
+)
 from gym3lite._snapshots.retro import RetroSaver
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import EnvVisitor, Info
@@ -27,6 +34,7 @@ _SAVERS: dict[str, type[Saver]] = {
     "gymnasium.wrappers.rendering.RecordVideo": FramesSaver,
     "gymnasium.wrappers.rendering.RenderCollection": FramesSaver,
     "retro.retro_env.RetroEnv": RetroSaver,
+    "stable_baselines3.common.monitor.Monitor": MonitorSaver,
     "stable_retro.retro_env.RetroEnv": RetroSaver,
     "shimmy.dm_control_compatibility.DmControlCompatibilityV0": Saver,
 }

@@ -1,6 +1,7 @@
 """A trainer's envs resume exactly in a new process."""
 
 import pickle
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -57,3 +58,18 @@ def test_a_checkpoint_at_any_step_even_while_a_video_is_recorded(kind):
     env.close()
     video = "0/rl-video-episode-1.mp4"
     assert_same(frames(f"second/{video}"), frames(f"moved/{video}"))
+
+
+@needs("stable_baselines3")
+def test_a_monitor_that_writes_a_file():
+    from stable_baselines3.common.env_util import make_vec_env
+
+    options = {"vec_env_cls": gym3lite.SubprocVecEnv, "env_kwargs": {"max_episode_steps": 3}}
+    states = None
+    for folder in "first", "second":
+        with closing(make_vec_env("CartPole-v1", 1, monitor_dir=folder, **options)) as env:
+            env.set_state(states) if states else env.reset()
+            env.step([0]), env.step([1])
+            states = env.get_state()
+    (episode,) = Path("second/0.monitor.csv").read_text().splitlines()[2:]
+    assert episode.startswith("3.0,3,")
