@@ -87,9 +87,11 @@ class EnvManager(Closing):
                 raise ValueError(
                     f"env {env_id!r} {'has no episodes left' if known else 'is unknown'}"
                 )
-        batch = self._ac.unflatten(
-            self._ac.stack([self._squeezed(one) for one in actions.values()])
-        )
+        try:
+            leaves = self._ac.stack(list(actions.values()))
+        except ValueError:
+            leaves = self._ac.stack([self._squeezed(one) for one in actions.values()])
+        batch = self._ac.unflatten(leaves)
         with HeldInterrupts():
             self._used = True
             self._batch.send(
