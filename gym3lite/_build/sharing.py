@@ -52,8 +52,9 @@ def _all_layers(env: object) -> Iterator[object]:
     """Also through shimmy and dm_control, down to the task."""
     *wrappers, base = layers_of(env)
     yield from (*wrappers, base)
-    for name in "_env", "_task":
-        if (inner := getattr(base, "__dict__", {}).get(name)) is not None and _is_listed(base):
+    # Not through vars(): asking for an object's __dict__ makes its attributes slower for good.
+    for name in ("_env", "_task") if _is_listed(base) else ():
+        if (inner := getattr(base, name, None)) is not None:
             yield from _all_layers(inner)
 
 
@@ -74,7 +75,7 @@ def _is_known_to_be_safe(layer: object) -> bool:
     if not _is_listed(layer) or type(layer).__name__ in _UNSAFE_CLASSES:
         return False
     # TransformObservation and its kin run a function of the user's.
-    function = getattr(layer, "__dict__", {}).get("func")
+    function = getattr(layer, "func", None)
     return getattr(layer, "render_mode", None) != "human" and _is_plain_arithmetic(function)
 
 

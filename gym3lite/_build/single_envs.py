@@ -197,7 +197,7 @@ def _prepare_vizdoom(env: object) -> None:
 
 def _prepare_mujoco(env: object) -> None:
     """gymnasium draws in whichever OpenGL context is current, which may be another env's."""
-    renderer: Any = getattr(layers_of(env)[-1], "__dict__", {}).get("mujoco_renderer")
+    renderer: Any = getattr(layers_of(env)[-1], "mujoco_renderer", None)
     if type(renderer).__name__ == "MujocoRenderer":
         renderer.render = partial(_render_in_own_context, renderer)
 
