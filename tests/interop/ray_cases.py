@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from isolated_ray import add_node, two_nodes
 
 import gym3lite
 from gym3lite import SubprocError, vectorize_gym
+from interop.awkward import CASES, Awkward
+from interop.test_like_gymnasium import run as run_vector_env
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,6 +46,15 @@ def test_trajectories_equal_local_ones():
     with vectorize_gym(5, None, kwargs, seed=1, backend="ray") as env:
         plan = actions(env, 40)
         assert_same(play(env, plan), play(vectorize_gym(5, None, kwargs, False, seed=1), plan))
+
+
+def test_a_drop_in_equals_a_local_one():
+    on_ray = partial(gym3lite.AsyncVectorEnv, backend="ray")
+    found, expected = (
+        run_vector_env(kind, Awkward, CASES["discrete"][1])
+        for kind in (on_ray, gym3lite.AsyncVectorEnv)
+    )
+    assert_same(found, expected)
 
 
 def test_a_subproc_env_of_several_rows():
