@@ -59,7 +59,9 @@ def _find(env_id: object) -> EnvSpec:
     try:
         return find_spec(env_id)
     except (TypeError, ValueError) as error:
-        raise error.__context__ or gymnasium.error.Error(error) from None  # as gymnasium would
+        if isinstance(cause := error.__context__, gymnasium.error.Error | ModuleNotFoundError):
+            raise cause from None  # as gymnasium would
+        raise gymnasium.error.Error(error) from None
 
 
 def _make(spec: EnvSpec, kwargs: dict[str, Any], wrappers: _Wrappers) -> object:
