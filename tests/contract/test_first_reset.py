@@ -82,7 +82,8 @@ def test_what_causes_the_first_reset(kind, call, log):
 def test_a_seed_is_the_first_reset_of_its_row():
     with vectorize_gym(2, Logged, seed=[1, None], use_subproc=False) as env:
         assert logs(env) == [[SEEDED], []]
-        gym3lite.ToGymVectorEnv(env).reset()
+        adapter = gym3lite.ToGymVectorEnv(env)
+        adapter.reset()
         assert logs(env) == [[SEEDED], [PLAIN]]
 
 

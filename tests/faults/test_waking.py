@@ -74,7 +74,7 @@ def test_a_worker_that_is_losing_its_pipes_is_reported_at_once(no_health_checks,
 
 
 def step_a_long_queue(pool):
-    pool.send([3] * pool.num, pool.recv()[0])
+    pool.send([3] * pool.num, range(pool.num))
     while True:
         try:
             return pool.recv()[1].tolist()
@@ -85,6 +85,7 @@ def step_a_long_queue(pool):
 def test_steps_queued_beyond_the_ring_are_sent_as_it_empties(no_health_checks):
     num = 3 * ring.WINDOW
     with EnvPool(num, Counter, num_workers=1) as pool:
+        pool.recv()
         assert step_a_long_queue(pool) == [3] * num
 
 
@@ -96,5 +97,6 @@ def test_steps_queued_beyond_the_ring_are_sent_despite_interrupts(monkeypatch):
 
     num = 2 * ring.WINDOW
     with EnvPool(num, Counter, num_workers=1) as pool:
+        pool.recv()
         monkeypatch.setattr(link.ProcessLink, "flush", interrupted_flush)
         assert step_a_long_queue(pool) == [3] * num
