@@ -71,6 +71,7 @@ time.sleep(1000)"""
 def test_a_killed_caller_leaves_nothing_of_vizdoom(no_leaks):
     code = f"""{PRELUDE}
 env = gym3lite.vectorize_gym(2, env_kwargs=dict(id="vizdoom.gymnasium_wrapper:VizdoomBasic-v1"))
+env.reset()
 print(flush=True)
 time.sleep(1000)"""
     with start_script(code) as caller:

@@ -203,6 +203,7 @@ def test_in_process_exceptions_propagate_and_leave_no_half_step():
 @needs("vizdoom")
 def test_a_killed_vizdoom_worker_takes_the_game_with_it(no_leaks):
     with vectorize_gym(1, env_kwargs={"id": "vizdoom.gymnasium_wrapper:VizdoomBasic-v1"}) as env:
+        env.reset()
         (game,) = [one for one in no_leaks.processes() if one.name() == "vizdoom"]
         segments = {Path(one.path) for one in game.memory_maps() if "/dev/shm/" in one.path}
         game.parent().kill()

@@ -123,7 +123,7 @@ def test_an_interrupt_after_a_call_was_sent_does_not_repeat_it():
             super().__setitem__(number, reference)
 
     interrupts = []
-    with vectorize_gym(1, Counter, backend="ray") as env:
+    with vectorize_gym(1, Counter, seed=0, backend="ray") as env:
         env._batch._transport.links[0]._references = Interrupting()
         with pytest.raises(KeyboardInterrupt):
             env.act([1])
