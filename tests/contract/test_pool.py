@@ -44,6 +44,7 @@ def assert_pool_equals_lockstep(pool, steps=25):
         (4, {"batch_size": 3, "use_subproc": False}),
     ],
 )
+@pytest.mark.slow
 def test_each_trajectory_equals_lockstep(num, options):
     with EnvPool(num, Counter, seed=1, **options) as pool:
         assert_pool_equals_lockstep(pool)

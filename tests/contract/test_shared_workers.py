@@ -86,6 +86,7 @@ def draw_from_random():
         (change_folder, "reset", "the working directory"),
     ],
 )
+@pytest.mark.slow
 def test_one_warning_names_the_state_and_the_remedy(meddle, when, name):
     (text,) = warnings_of(lambda: run_lockstep(Meddling, {"meddle": meddle, "when": when}))
     assert text.startswith(f"envs 0 to 1 share a process, and with it {name}, so")
@@ -110,6 +111,7 @@ class Declared(Meddling):
         (Meddling, "step", {"use_subproc": False}),
     ],
 )
+@pytest.mark.slow
 def test_no_warning_where_no_harm_is_done(env_fn, when, options):
     kwargs = {"meddle": draw_from_numpy, "when": when}
     assert warnings_of(lambda: run_lockstep(env_fn, kwargs, **options)) == []

@@ -57,6 +57,7 @@ def test_the_current_state_is_the_same_for_all_workers(sim):
     assert_same(sim.reset()[1], alone.reset()[0])
 
 
+@pytest.mark.slow
 def test_futures(sim):
     actions = np.array([1, 2])
     first = sim.step_batch(actions, blocking=False)
@@ -125,6 +126,7 @@ def test_an_env_that_cannot_be_saved_is_refused():
         case(make_retro, None, modules=["stable_retro"], name="Retro"),
     ],
 )
+@pytest.mark.slow
 def test_plans_from_a_live_env_come_true(env_fn, kwargs):
     with gym3lite.vectorize_gym(1, env_fn, kwargs) as env, BatchSimulator(env_fn, kwargs) as sim:
         plans = types_np.sample(sim.ac_space, (4, 6), np.random.default_rng(0))
@@ -145,6 +147,7 @@ def test_the_timeout_of_a_rollout_is_per_step():
         assert sim.rollout([[1] * 12]).rew.sum() == 12
 
 
+@pytest.mark.slow
 def test_a_closed_simulator_says_so(sim):
     sim.close()
     with pytest.raises(RuntimeError, match="closed"):

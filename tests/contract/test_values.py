@@ -206,6 +206,7 @@ class Zeroing(Counter):
 
 @pytest.mark.parametrize("use_subproc", [False, True])
 @pytest.mark.parametrize("later", ["step", "reset", "method", "function"])
+@pytest.mark.slow
 def test_infos_outlive_what_later_happens_to_the_envs_arrays(later, use_subproc):
     length = 1 if later == "reset" else 9
     with vectorize_gym(1, Zeroing, {"length": length}, use_subproc) as env:

@@ -170,6 +170,7 @@ def test_a_script_with_no_main_guard_and_its_own_env():
     assert run_script(MAIN) == ("[3 4] True\n" * 3, "")
 
 
+@pytest.mark.slow
 def test_python_dash_c():
     out = subprocess.check_output([sys.executable, "-c", MAIN], env=python_environment(), text=True)
     assert out == "[3 4] True\n" * 3

@@ -113,6 +113,7 @@ def assert_same_runs(ours, theirs, mode, steps=60, options=None):
         case(partial(gymnasium.make, "Hopper-v5"), None, modules=["mujoco"], name="Hopper"),
     ],
 )
+@pytest.mark.slow
 def test_vector_env_equals_sync_vector_env(mode, env_fn, options):
     ours = ToGymVectorEnv(vectorize_gym(3, env_fn), mode)
     theirs = SyncVectorEnv([env_fn] * 3, autoreset_mode=mode)
@@ -220,6 +221,7 @@ def test_from_sync_vector_env_equals_vectorize_gym(mode):
 
 @pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize("num", [1, 3])
+@pytest.mark.slow
 def test_from_async_vector_env_without_shared_memory(wrapped, num):
     vector = gymnasium.vector.AsyncVectorEnv([Careful] * num, shared_memory=False)
     vector = vector_wrappers.ClipReward(vector, 0, 9) if wrapped else vector

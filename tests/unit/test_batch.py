@@ -53,6 +53,7 @@ def test_slots_of_any_size_equal_single_envs(options):
 
 
 @pytest.mark.parametrize("fault", ["raise", "sigkill"])
+@pytest.mark.slow
 def test_an_error_names_the_rows_of_its_slot(fault):
     with mixed({"fault": fault, "when": "step"}, num_workers=2) as env:
         with pytest.raises(gym3lite.SubprocError, match=r"^envs 6 to 7 ") as caught:
@@ -60,6 +61,7 @@ def test_an_error_names_the_rows_of_its_slot(fault):
         assert caught.value.env_indices == [6, 7]
 
 
+@pytest.mark.slow
 def test_a_restart_truncates_the_rows_of_its_shard():
     with mixed(num_workers=2, max_restarts=1) as env:
         last = play(env, [range(8)])[-1][1]

@@ -146,6 +146,7 @@ def drop_in(kind, **options):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.slow
 def test_async_vector_env(mode):
     with drop_in(gym3lite.AsyncVectorEnv, autoreset_mode=mode) as env:
         stacks.run(GymDropIn, env, STACKS["workers"])
