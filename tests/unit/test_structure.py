@@ -25,9 +25,9 @@ def uses_posix(node):
     return is_of_os and node.attr not in PORTABLE_OS_NAMES
 
 
-def test_only_the_platform_file_makes_posix_calls():
+def test_only_the_platform_files_make_posix_calls():
     users = [name for name, tree in MODULES.items() if any(map(uses_posix, ast.walk(tree)))]
-    assert users == ["_engine/process/posix.py"]
+    assert {Path(name).parent.as_posix() for name in users} == {"_engine/process/posix"}
 
 
 def test_the_root_holds_no_private_module():

@@ -1,0 +1,69 @@
+"""Files and pipes that processes share."""
+
+import io
+import mmap
+import os
+import select
+import tempfile
+from collections.abc import Iterable
+
+
+def anonymous_file() -> io.FileIO:
+    """A file with no name, so that it vanishes with its last user."""
+    if hasattr(os, "memfd_create"):
+        return io.FileIO(os.memfd_create("gym3lite"), "r+")
+    with tempfile.TemporaryFile() as file:
+        return io.FileIO(os.dup(file.fileno()), "r+")
+
+
+def inherited_file(descriptor: int, mode: str) -> io.FileIO:
+    """A file that the caller passed to this worker, and that the env's children must not get."""
+    os.set_inheritable(descriptor, False)
+    return io.FileIO(descriptor, mode, closefd=False)
+
+
+def map_file(file: io.FileIO) -> mmap.mmap:
+    return mmap.mmap(file.fileno(), 0)
+
+
+def read_at(file: io.FileIO, offset: int, length: int) -> bytes:
+    """Up to `length` bytes. Both processes share the file's position, so it is not used."""
+    content = os.pread(file.fileno(), length, offset)
+    while len(content) < length:  # one read stops at 2 GB
+        more = os.pread(file.fileno(), length - len(content), offset + len(content))
+        if not more:
+            break
+        content += more
+    return content
+
+
+def write_at(file: io.FileIO, offset: int, content: bytes) -> None:
+    view, written = memoryview(content), 0
+    while written < len(view):
+        written += os.pwrite(file.fileno(), view[written:], offset + written)
+
+
+def open_pipe(*, blocking: bool) -> tuple[io.FileIO, io.FileIO]:
+    """The end to read from, and the end to write to."""
+    reader, writer = os.pipe()
+    os.set_blocking(reader, blocking)
+    os.set_blocking(writer, blocking)
+    return io.FileIO(reader, "r"), io.FileIO(writer, "w")
+
+
+class PipeWatcher:
+    """Sleeps until one of some pipes can be read."""
+
+    def __init__(self, pipes: Iterable[io.FileIO]) -> None:
+        self._pipes = {pipe.fileno(): pipe for pipe in pipes}
+        self._poll = select.poll()
+        for descriptor in self._pipes:
+            self._poll.register(descriptor, select.POLLIN)
+
+    def wait(self, seconds: float) -> list[io.FileIO]:
+        """The pipes that have data or have lost their writer, as soon as there is one."""
+        return [self._pipes[descriptor] for descriptor, _ in self._poll.poll(seconds * 1000)]
+
+    def hung_up(self, seconds: float = 0) -> bool:
+        """Wait in the same way, and return whether a pipe has lost its writer."""
+        return any(event & select.POLLHUP for _, event in self._poll.poll(seconds * 1000))

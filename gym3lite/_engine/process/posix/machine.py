@@ -1,0 +1,65 @@
+"""The machine: its cores, its memory and its limits."""
+
+import ctypes
+import math
+import os
+import platform
+import sys
+from collections.abc import Callable
+
+from gym3lite.errors import NotSupportedError
+
+# Whether other cores see our stores in program order. If not, only a system call can publish them.
+ORDERED_MEMORY = platform.machine().lower() in ("x86_64", "amd64")
+
+
+def require_workers() -> None:
+    if sys.platform == "win32":
+        raise NotSupportedError(
+            "worker processes need Linux or macOS. On Windows use WSL, or run in process with "
+            "vectorize_gym(..., use_subproc=False)"
+        )
+
+
+def allowed_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def physical_memory() -> float:
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def descriptor_use() -> tuple[int, float]:
+    """How many file descriptors are open, and how many may be."""
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return len(os.listdir("/dev/fd")), math.inf if limit == resource.RLIM_INFINITY else limit
+
+
+yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: None)
+
+
+def core_mover(core: int | None) -> Callable[[], None]:
+    """A function that moves this thread to `core` without pinning it, or its children, there."""
+    if core is None or not hasattr(os, "sched_setaffinity"):
+        return lambda: None
+    current_core = ctypes.PyDLL(None).sched_getcpu
+
+    def move_to_core() -> None:
+        if current_core() != core:
+            allowed = os.sched_getaffinity(0)
+            if core in allowed:
+                os.sched_setaffinity(0, {core})
+                os.sched_setaffinity(0, allowed)
+
+    return move_to_core
+
+
+def after_fork(callback: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
