@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from envs import Scripted
 
-from gym3lite import types, types_np
+from gym3lite import types, types_np, vectorize_gym
 
 TESTS = Path(__file__).parent
 CARTPOLE = {"id": "CartPole-v1"}
@@ -72,6 +73,11 @@ def step(env):
     return env.observe()
 
 
+def in_worker(function, **options):
+    with vectorize_gym(1, Scripted, **options) as env:
+        return env.callmethod("run", [function])[0]
+
+
 def play(env, plan):
     """All that the env shows now and after each action."""
     shown = [(*env.observe(), env.get_info())]
@@ -122,10 +128,10 @@ def python_environment(**more):
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]), **more}
 
 
-def start_script(code, prefix=(), **options):
+def start_script(code, prefix=(), flags=(), **options):
     Path("script.py").write_text(textwrap.dedent(code))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [*prefix, sys.executable, "script.py"]
+    command = [*prefix, sys.executable, *flags, "script.py"]
     return subprocess.Popen(command, **{**pipes, "env": python_environment(), **options})
 
 

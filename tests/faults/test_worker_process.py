@@ -12,17 +12,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from envs import Faulty, Scripted, count_closed
-from helpers import eventually, python_environment, start_script, step
+from envs import Faulty, count_closed
+from helpers import eventually, in_worker, python_environment, start_script, step
 
 from gym3lite import SubprocError, vectorize_gym
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
-
-
-def in_worker(function):
-    with vectorize_gym(1, Scripted) as env:
-        return env.callmethod("run", [function])[0]
 
 
 def test_a_child_of_an_env_inherits_no_descriptor_of_ours():

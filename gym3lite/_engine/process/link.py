@@ -21,7 +21,11 @@ class ProcessLink(Link):
     """Starts a worker, exchanges messages with it, and ends it with all that it started."""
 
     def __init__(
-        self, memory: mmap.mmap, shared_files: list[io.FileIO], settings: startup.WorkerSettings
+        self,
+        memory: mmap.mmap,
+        shared_files: list[io.FileIO],
+        settings: startup.WorkerSettings,
+        command: list[str],
     ) -> None:
         super().__init__()
         self.started: list[Process] = []  # its descendants, as of the last search
@@ -46,7 +50,9 @@ class ProcessLink(Link):
             passed = [*shared_files, *theirs]
             settings = settings._replace(descriptors=tuple(file.fileno() for file in passed))
             self.process = posix.WorkerProcess(
-                startup.BOOT_CODE, settings.to_json(), startup.worker_environment(), passed
+                [*command, "gym3lite._engine.process.worker", settings.to_json()],
+                startup.worker_environment(),
+                passed,
             )
             reply_writer.close()
             on_error.pop_all()

@@ -1,14 +1,15 @@
-"""What a worker is started with."""
+"""What a new interpreter is started with, so that it is like the caller's."""
 
+import io
 import json
+import marshal
 import os
+import sys
+from importlib import machinery
+from types import ModuleType
 from typing import NamedTuple
 
-# The caller's `sys.path` comes first, because gym3lite itself may be found only there.
-BOOT_CODE = (
-    "import json, sys; settings = json.loads(sys.argv.pop()); sys.path[:] = settings['path']; "
-    "from gym3lite._engine.process.worker import main; main(settings)"
-)
+from gym3lite._engine.process import boot, posix
 
 THREAD_LIMITS = (
     "OMP_NUM_THREADS",
@@ -20,13 +21,14 @@ _MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_", "HYDRA_", "HYDI_", "MPIR_", "MPI_LOCA
 # Else glibc hands each freed frame back to the kernel, and the next one faults its pages in again.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
+_FILE_LOADERS = machinery.SourceFileLoader, machinery.ExtensionFileLoader
+
 
 class WorkerSettings(NamedTuple):
-    """Reaches the worker as JSON on its command line."""
+    """Reaches the worker as JSON."""
 
     block_index: int
     caller_pid: int
-    path: list[str]
     ordered_memory: bool
     polls: bool
     core: int | None
@@ -41,3 +43,22 @@ def worker_environment() -> dict[str, str]:
     inherited = {key: text for key, text in os.environ.items() if not key.startswith(_MPI_PREFIXES)}
     one_thread = {} if inherited.keys() & THREAD_LIMITS else dict.fromkeys(THREAD_LIMITS, "1")
     return {**_ALLOCATOR, **one_thread, **inherited}
+
+
+def write_boot_file(file: io.FileIO) -> list[str]:
+    """Return the command for an interpreter that inherits this file, and runs boot.py from it."""
+    code = boot.__loader__.get_code(boot.__name__)  # type: ignore[union-attr]
+    path = [str(entry) for entry in sys.path if isinstance(entry, str | os.PathLike)]
+    content = marshal.dumps((code, path, list(map(str, sys.argv)), _module_origins()))
+    posix.write_at(file, 0, content)
+    return posix.boot_command(file, len(content))
+
+
+def _module_origins() -> dict[str, str]:
+    origins = {}
+    for name, module in list(sys.modules.items()):
+        if "." not in name and type(module) is ModuleType:  # a lazy module would load itself
+            spec = getattr(module, "__spec__", None)
+            if spec and spec.name == name and type(spec.loader) in _FILE_LOADERS:
+                origins[str(name)] = str(spec.origin)
+    return origins

@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import sys
 import threading
 import time
 import weakref
@@ -24,7 +23,7 @@ from gym3lite._engine.process.link import EXIT_SECONDS, ProcessLink
 from gym3lite._engine.process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
 from gym3lite._engine.process.posix import yield_core
 from gym3lite._engine.process.ring import READER_ASLEEP
-from gym3lite._engine.process.startup import WorkerSettings
+from gym3lite._engine.process.startup import WorkerSettings, write_boot_file
 from gym3lite._engine.protocol import ACT, RECALL, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.transports.base import Receiver
@@ -55,7 +54,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._arrays_file, control_file = posix.anonymous_file(), posix.anonymous_file()
         # Only we hold the writing end, so it closes when we die.
         caller_pipe, self._caller_pipe_writer = posix.open_pipe(blocking=True)
-        self._shared_files = [self._arrays_file, control_file, caller_pipe]
+        boot_file = posix.anonymous_file()
+        self._command = write_boot_file(boot_file)
+        self._shared_files = [boot_file, self._arrays_file, control_file, caller_pipe]
         self._control_file = control_file
         self._control_maps: list[mmap.mmap] = []  # a new one each time the file grows
         self._blocks: dict[int, int] = {}  # each shard's block of it, by the shard's first slot
@@ -95,14 +96,13 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         settings = WorkerSettings(
             block_index=block,
             caller_pid=os.getpid(),
-            path=[os.fspath(entry) for entry in sys.path],
             ordered_memory=self._ordered_memory,
             polls=self.polls,
             core=cores[block % len(cores)]
             if len(self.row_map.shard_slots) % len(cores) == 0
             else None,
         )
-        link = ProcessLink(self._control_maps[-1], self._shared_files, settings)
+        link = ProcessLink(self._control_maps[-1], self._shared_files, settings, self._command)
         links = [one for one in (*self.links, link) if not one.released]
         self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
         return link

@@ -1,9 +1,9 @@
 """The main loop of a worker process."""
 
 import contextlib
+import json
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 from gym3lite._engine import serving
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
@@ -17,16 +17,25 @@ from gym3lite._engine.shard import Shard
 _FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0
 
 
-def main(settings: dict[str, Any]) -> None:
-    Worker(WorkerSettings(**settings)).run()
+def main(settings: str) -> None:
+    Worker(WorkerSettings(**json.loads(settings))).run()
 
 
 class Worker:
     """Serves one shard, until the caller asks it to close or is gone."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        modes = "r+", "r+", "r", "r", "r", "r+", "w"  # in the order that ProcessLink passes them
-        self._arrays_file, control_file, caller_pipe, *own_files = map(
+        modes = (
+            "r",
+            "r+",
+            "r+",
+            "r",
+            "r",
+            "r",
+            "r+",
+            "w",
+        )  # in the order that ProcessLink passes them
+        _, self._arrays_file, control_file, caller_pipe, *own_files = map(
             posix.inherited_file, settings.descriptors, modes
         )
         files, memory = control.WorkerFiles(*own_files), posix.map_file(control_file)

@@ -20,7 +20,7 @@ from gym3lite._engine.process.posix.machine import (
     require_workers,
     yield_core,
 )
-from gym3lite._engine.process.posix.processes import WorkerProcess, describe_exit
+from gym3lite._engine.process.posix.processes import WorkerProcess, boot_command, describe_exit
 
 __all__ = [
     "ORDERED_MEMORY",
@@ -30,6 +30,7 @@ __all__ = [
     "after_fork",
     "allowed_cores",
     "anonymous_file",
+    "boot_command",
     "core_mover",
     "describe_exit",
     "descriptor_use",

@@ -10,14 +10,29 @@ import sys
 from collections.abc import Iterable, Mapping
 
 
+def boot_command(file: io.FileIO, length: int) -> list[str]:
+    """This Python, with our flags, running the marshalled `boot` and its arguments from a file."""
+    # Only built-in modules are safe to import here. Before Python 3.11, the child has to leave our
+    # process group by itself.
+    code = (
+        "import marshal, posix; posix.setpgid(0, 0); "
+        f"code, *arguments = marshal.loads(posix.pread({file.fileno()}, {length}, 0)); "
+        "exec(code, names := {'__name__': 'boot'}); names['boot'](*arguments)"
+    )
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    for name, value in sys._xoptions.items():  # that gives only some of these
+        flags += ["-X", name if value is True else f"{name}={value}"]
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    return [sys.executable, *flags, "-c", code]
+
+
 class WorkerProcess:
     """A fresh interpreter in a process group of its own, which Ctrl-C does not reach."""
 
     def __init__(
-        self, code: str, argument: str, environment: Mapping[str, str], files: Iterable[io.FileIO]
+        self, command: list[str], environment: Mapping[str, str], files: Iterable[io.FileIO]
     ) -> None:
-        # Before Python 3.11, the child has to leave our group by itself.
-        command = [sys.executable, "-c", f"import os; os.setpgid(0, 0); {code}", argument]
         descriptors = [file.fileno() for file in files]
         if sys.version_info >= (3, 11):
             start = functools.partial(subprocess.Popen, process_group=0)

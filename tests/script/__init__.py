@@ -1,0 +1,1 @@
+"""What the user's script has set up reaches its envs."""

@@ -1,0 +1,76 @@
+"""A worker has the caller's flags and arguments, and imports what the caller would."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import in_worker, needs, python_environment, run_script
+
+
+def test_flags():
+    code = """
+        import sys, helpers
+        def flags():
+            options = sys.warnoptions, sys._xoptions, sys.__stdout__.write_through
+            return sys.flags.optimize, sys.flags.bytes_warning, *options
+        print(helpers.in_worker(flags))
+    """
+    flags = ["-O", "-b", "-u", "-W", "ignore::FutureWarning", "-X", "utf8", "-X", "own=1"]
+    out, _ = run_script(code, flags=flags, env=python_environment(PYTHONUNBUFFERED=""))
+    assert out.startswith("(1, 1, ['ignore::FutureWarning'")
+    assert out.endswith("{'utf8': True, 'own': '1'}, True)\n")
+
+
+def test_a_module_that_parses_the_command_line(monkeypatch):
+    Path("levels.py").write_text(
+        "import argparse\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--level', default='easy')\n"
+        "LEVEL = parser.parse_args().level\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "argv", ["train.py", "--level", "hard"])
+    assert in_worker(lambda: __import__("levels").LEVEL) == "hard"
+
+
+def test_a_print_into_a_pipe_comes_at_once():
+    code = """
+        import os, envs, gym3lite
+        with gym3lite.vectorize_gym(1, envs.Scripted) as env:
+            env.callmethod("run", [print], ["from the env"])
+            os.write(1, b"from the script\\n")
+    """
+    out, _ = run_script(code, env=python_environment(PYTHONUNBUFFERED=""))
+    assert out == "from the env\nfrom the script\n"
+
+
+@pytest.mark.parametrize("on_the_path", [False, True])
+def test_files_named_like_standard_modules_are_not_run(on_the_path, monkeypatch):
+    for name in "json", "types", "enum", "random":
+        Path(f"{name}.py").write_text("open('was run', 'w')")
+    monkeypatch.setattr(sys, "path", [""] * on_the_path + list(filter(None, sys.path)))
+    assert in_worker(lambda: 7) == 7
+    assert not Path("was run").exists()
+
+
+def test_a_module_that_is_not_on_the_path_any_more(monkeypatch):
+    Path("configs").mkdir()
+    Path("configs/loaded_by_hand.py").write_text("def answer():\n    return 42")
+    spec = importlib.util.spec_from_file_location("loaded_by_hand", "configs/loaded_by_hand.py")
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    monkeypatch.chdir("configs")
+    assert in_worker(module.answer) == 42
+
+
+@needs("cv2")
+def test_a_package_that_imports_another_module_of_its_name():
+    import cv2
+
+    assert in_worker(lambda: __import__("cv2").getBuildInformation()) == cv2.getBuildInformation()
+
+
+def test_an_odd_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, None, Path("a"), *["/long" * 200] * 300])
+    assert in_worker(lambda: sys.path[-301]) == "a"
