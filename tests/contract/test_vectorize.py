@@ -123,15 +123,14 @@ def test_cgroup_quota_limits_the_cores(line, files, cores, tmp_path, monkeypatch
 
 def test_workers_cap_threads_unless_told_otherwise_and_are_not_pinned(monkeypatch):
     def settings():
-        return os.environ["OMP_NUM_THREADS"], os.sched_getaffinity(0)
+        return [os.environ[name] for name in startup.THREAD_LIMITS], os.sched_getaffinity(0)
 
     for name in startup.THREAD_LIMITS:
         monkeypatch.delenv(name, raising=False)
     for expected in "1", "3":
         with vectorize_gym(2, Scripted) as env:
-            assert (
-                env.callmethod("run", [settings] * 2) == [(expected, os.sched_getaffinity(0))] * 2
-            )
+            found = env.callmethod("run", [settings] * 2)
+        assert found == [([expected, "1", "1", "1"], os.sched_getaffinity(0))] * 2
         assert os.environ.get("OMP_NUM_THREADS", "1") == expected
         monkeypatch.setenv("OMP_NUM_THREADS", "3")
 

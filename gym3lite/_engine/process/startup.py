@@ -41,8 +41,7 @@ class WorkerSettings(NamedTuple):
 def worker_environment() -> dict[str, str]:
     # With MPI's variables, a child that imports mpi4py would take itself for one of the ranks.
     inherited = {key: text for key, text in os.environ.items() if not key.startswith(_MPI_PREFIXES)}
-    one_thread = {} if inherited.keys() & THREAD_LIMITS else dict.fromkeys(THREAD_LIMITS, "1")
-    return {**_ALLOCATOR, **one_thread, **inherited}
+    return {**_ALLOCATOR, **dict.fromkeys(THREAD_LIMITS, "1"), **inherited}
 
 
 def write_boot_file(file: io.FileIO) -> list[str]:
