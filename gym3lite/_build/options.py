@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -13,6 +14,7 @@ from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.transports.base import Transport
 from gym3lite._engine.transports.inline import InlineTransport
 from gym3lite._engine.transports.ray import RayTransport
+from gym3lite._engine.transports.remote import RemoteOptions
 from gym3lite._util import arguments
 
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., object])
@@ -95,6 +97,10 @@ class Placement:
     def transport(self, num_envs: int, num_workers: int) -> Transport:
         if not self.use_subproc:
             return InlineTransport(num_envs)
+        row_map, options = (
+            RowMap(num_envs, num_workers),
+            RemoteOptions(self._timeout or math.inf, 2.5),
+        )
         if self._on_ray:
-            return RayTransport(RowMap(num_envs, num_workers), self._timeout, self._ray_options)
-        return ProcessTransport(RowMap(num_envs, num_workers), self._timeout)
+            return RayTransport(row_map, options, self._ray_options)
+        return ProcessTransport(row_map, options)

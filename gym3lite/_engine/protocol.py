@@ -60,8 +60,8 @@ RUNNING_SLOT, PROGRESS = 0, 1
 # In place of a slot. In a status, WHOLE_SHARD means that no env is running.
 IMPORTING, WHOLE_SHARD = -2, -1
 
-# A worker that is asked to close is terminated after the first delay and killed after the second.
-TERMINATE_AFTER, KILL_AFTER = 2.5, 3.5
+# A worker that is asked to close, and is still in a call after this many seconds, is terminated.
+STUCK_AFTER = 2.5
 
 
 class Operation(NamedTuple):

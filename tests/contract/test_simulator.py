@@ -108,7 +108,7 @@ def test_an_env_that_raises_leaves_the_simulator_usable():
 def test_a_restart_repeats_the_lost_work(no_leaks):
     with BatchSimulator(Counter, num_workers=2, max_restarts=1) as sim:
         sim.reset(seed=0)
-        worker = next(one for one in no_leaks.processes() if one.ppid() == os.getpid())
+        worker = next(one for one in no_leaks.processes() if one.parent().ppid() == os.getpid())
         worker.send_signal(signal.SIGKILL)
         check_order_repeats_and_endings(sim)
 

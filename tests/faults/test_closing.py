@@ -91,8 +91,7 @@ def test_a_wait_ends_when_the_env_is_closed_by_a_signal_handler(protocol):
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_close_returns_as_soon_as_the_workers_are_gone(make, killed, monkeypatch):
-    monkeypatch.setattr(protocol, "TERMINATE_AFTER", 30)
-    monkeypatch.setattr(protocol, "KILL_AFTER", 31)
+    monkeypatch.setattr(protocol, "STUCK_AFTER", 30)
     env = make()
     for pid in set(env.callmethod("pid")) if killed else ():
         os.kill(pid, signal.SIGKILL)

@@ -51,9 +51,11 @@ def test_an_interrupt_during_a_restart(monkeypatch):
 
 
 def test_an_interrupt_during_close():
+    caller = os.getpid()
+
     class Saving(Faulty):
         def close(self):
-            os.kill(os.getppid(), signal.SIGINT)
+            os.kill(caller, signal.SIGINT)
             time.sleep(0.3)
             super().close()
 

@@ -12,7 +12,7 @@ from helpers import actions, assert_same, before_call, eventually, is_running, p
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
-from gym3lite._engine.process import posix
+from gym3lite._engine.process.supervisor_link import SupervisorLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -225,7 +225,7 @@ def test_a_replacement_that_cannot_be_started_fails_the_batch(monkeypatch):
 
     with vectorize_gym(1, Counter, max_restarts=2) as env:
         kill(env.callmethod("pid")[0])
-        before_call(monkeypatch, posix.WorkerProcess, "__init__", fail)
+        before_call(monkeypatch, SupervisorLink, "start_worker", fail)
         with pytest.raises(OSError, match="no more processes"):
             step(env)
         with pytest.raises(SubprocError, match="SIGKILL"):

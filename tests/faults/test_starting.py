@@ -13,6 +13,7 @@ from helpers import before_call, ctrl_c, step, within
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
 from gym3lite._engine import protocol
 from gym3lite._engine.process import posix
+from gym3lite._engine.process.supervisor_link import SupervisorLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -58,8 +59,7 @@ def test_a_failed_start_does_not_wait_for_the_other_workers(monkeypatch):
             pass
         raise KeyError
 
-    monkeypatch.setattr(protocol, "TERMINATE_AFTER", 30)
-    monkeypatch.setattr(protocol, "KILL_AFTER", 31)
+    monkeypatch.setattr(protocol, "STUCK_AFTER", 30)
     kwargs = [{"fault": "hang", "when": "build"}, {}]
     with within(10), pytest.raises(SubprocError, match=r"^env 1 raised"):
         vectorize_gym(2, [Faulty, fail_second], kwargs, num_workers=2)
@@ -69,19 +69,25 @@ def test_a_second_worker_that_cannot_be_started(monkeypatch, no_leaks):
     def fail():
         raise OSError(errno.EAGAIN, "no more processes")
 
-    before_call(monkeypatch, posix.WorkerProcess, "__init__", fail, skip=1)
+    before_call(monkeypatch, SupervisorLink, "start_worker", fail, skip=1)
     with pytest.raises(OSError, match="no more processes") as caught:
         vectorize_gym(2, Counter, num_workers=2)
     no_leaks.assert_restored()  # while the traceback still holds all that was opened
     assert caught.value.errno == errno.EAGAIN
 
 
-def test_an_interrupt_as_a_worker_starts(monkeypatch, no_leaks):
-    def start_and_interrupt(self, *args, start=posix.WorkerProcess.__init__):
-        start(self, *args)
-        ctrl_c()
+@pytest.mark.parametrize(
+    ("owner", "name"), [(posix.ChildProcess, "__init__"), (SupervisorLink, "start_worker")]
+)
+def test_an_interrupt_as_a_process_starts(owner, name, monkeypatch, no_leaks):
+    start = getattr(owner, name)
 
-    monkeypatch.setattr(posix.WorkerProcess, "__init__", start_and_interrupt)
+    def start_and_interrupt(*args):
+        started = start(*args)
+        ctrl_c()
+        return started
+
+    monkeypatch.setattr(owner, name, start_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         vectorize_gym(2, Counter, num_workers=2)
     assert not no_leaks.processes()

@@ -166,12 +166,10 @@ ENDINGS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_a_worker_notices_without_its_watchdog_that_the_caller_is_gone(ending, no_leaks):
+def test_workers_close_when_the_caller_is_gone_in_other_ways(ending, no_leaks):
     code = f"""
-        import ctypes, os, time, psutil, envs, gym3lite
+        import ctypes, os, time, envs, gym3lite
         env = gym3lite.vectorize_gym(1, envs.Faulty)
-        (watchdog,) = psutil.Process(env.callmethod("pid")[0]).children()
-        watchdog.kill()
         print(flush=True)
         {ENDINGS[ending]}
     """

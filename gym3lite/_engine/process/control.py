@@ -7,8 +7,10 @@ a block:  | status and close cells | request ring | reply ring | fast step's rep
 
 import io
 import mmap
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from gym3lite._engine.process import posix
 from gym3lite._engine.process.ring import RING_BYTES, MessageRing
 
 _PAGE = 4096
@@ -18,8 +20,26 @@ _REPORT = _REPLIES + RING_BYTES
 _REPORT_INFOS = _REPORT + 24
 _BLOCK_BYTES = _REPORT + 16 * _PAGE
 
-# A block's cells start with the shard's status. The caller writes this one, a cache line further.
-CLOSING = 8
+# A block's cells start with the shard's status. Then each writer has a cache line to itself.
+STAGE = 2  # the worker's: the slot that it is closing, or one of these
+SERVING, ENVS_CLOSED, EXITING = -1, -2, -3
+CLOSING = 8  # set to one of these to ask the worker to close
+BY_CALLER, BY_SUPERVISOR = 1, 2
+CUT_OFF = 9  # the stage that the next SIGTERM is to end
+EXIT_CODE = 16  # the supervisor's: 0 while the worker runs, and then EXITED plus the code
+EXITED = 1000
+
+
+class SharedFiles(NamedTuple):
+    """The files that all workers of a batch have."""
+
+    boot: io.FileIO
+    arrays: io.FileIO
+    control: io.FileIO
+
+    @classmethod
+    def inherit(cls, descriptors: Iterable[int]) -> "SharedFiles":
+        return cls(*(posix.inherited_file(descriptor, "r+") for descriptor in descriptors))
 
 
 class WorkerFiles(NamedTuple):
@@ -37,7 +57,7 @@ class ControlBlock:
     def __init__(self, memory: mmap.mmap, index: int, files: WorkerFiles, *, ordered: bool) -> None:
         start = _PAGE + index * _BLOCK_BYTES
         with memoryview(memory) as whole, whole[start : start + _BLOCK_BYTES] as block:
-            self.cells = block[:_REQUESTS].cast("q")
+            self.cells = open_cells(whole, index)
             self.requests = MessageRing(
                 block[_REQUESTS:_REPLIES], files.request_spill, files.request_pipe, ordered=ordered
             )
@@ -54,6 +74,11 @@ class ControlBlock:
 
 def size_for(workers: int) -> int:
     return workers * _BLOCK_BYTES + _PAGE
+
+
+def open_cells(memory: memoryview, index: int) -> memoryview:
+    start = _PAGE + index * _BLOCK_BYTES
+    return memory[start : start + _REQUESTS].cast("q")
 
 
 def open_step_cell(memory: mmap.mmap) -> memoryview:

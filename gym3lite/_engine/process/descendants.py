@@ -1,6 +1,7 @@
 """Find and end what a worker started, even if that has left the worker's process group."""
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
@@ -10,10 +11,10 @@ if TYPE_CHECKING:
 
 
 def find(pids: Collection[int]) -> "dict[int, list[Process]]":
-    """The processes below each of these, which are this process or below it."""
+    """The processes below each of these."""
     children: dict[int, list[Process]] = defaultdict(list)
     with contextlib.suppress(OSError):  # with no descriptor free, even the import fails
-        children |= _children_by_parent() if pids else {}
+        children |= _children_by_parent(pids) if pids else {}
 
     def below(pid: int) -> "list[Process]":
         return [one for child in children[pid] for one in (child, *below(child.pid))]
@@ -21,15 +22,20 @@ def find(pids: Collection[int]) -> "dict[int, list[Process]]":
     return {pid: below(pid) for pid in pids}
 
 
-def _children_by_parent() -> "dict[int, list[Process]]":
-    """One search serves all workers, because a search reads every process of the machine."""
+def _children_by_parent(pids: Collection[int]) -> "dict[int, list[Process]]":
+    """A search reads every process of the machine, so one serves all that are below this one."""
     import psutil  # most workers never need it, and start sooner without it
 
-    children = defaultdict(list)
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                children[process.ppid()].append(process)
+    children, searched = defaultdict(list), set()
+    for root in os.getpid(), *pids:
+        with contextlib.suppress(psutil.Error):
+            for process in (
+                () if root in searched else psutil.Process(root).children(recursive=True)
+            ):
+                searched.add(process.pid)
+                with contextlib.suppress(psutil.Error):
+                    children[process.ppid()].append(process)
+        searched.add(root)
     return children
 
 

@@ -1,35 +1,27 @@
 """The caller's end of one worker process."""
 
 import contextlib
-import io
 import mmap
 import time
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-from gym3lite._engine.process import control, descendants, posix, ring, startup
+from gym3lite._engine.process import control, posix, ring
+from gym3lite._engine.process.ending import EXIT_SECONDS, Ending, WorkerProcess, note_descendants
+from gym3lite._engine.process.startup import WorkerSettings
+from gym3lite._engine.process.supervisor_link import SupervisorLink
 from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, Death, Link
-
-if TYPE_CHECKING:
-    from psutil import Process
-
-EXIT_SECONDS = 0.3  # for a worker that is given up on to close its envs
 
 
 class ProcessLink(Link):
     """Starts a worker, exchanges messages with it, and ends it with all that it started."""
 
     def __init__(
-        self,
-        memory: mmap.mmap,
-        shared_files: list[io.FileIO],
-        settings: startup.WorkerSettings,
-        command: list[str],
+        self, memory: mmap.mmap, supervisor: SupervisorLink, settings: WorkerSettings
     ) -> None:
         super().__init__()
-        self.started: list[Process] = []  # its descendants, as of the last search
-        self.terminated = self.released = False
+        self._supervisor = supervisor.process
+        self.released = False
+        self.ending: Ending | None = None
         with contextlib.ExitStack() as on_error:
             keep = on_error.enter_context
             request_spill, reply_spill = keep(posix.anonymous_file()), keep(posix.anonymous_file())
@@ -45,14 +37,14 @@ class ProcessLink(Link):
             self.requests, self.replies = self.block.requests, self.block.replies
             self.requests.clear()
             self.replies.clear()
-            self.block.cells[RUNNING_SLOT], self.block.cells[control.CLOSING] = IMPORTING, 0
-            self._reply_pipe = posix.PipeWatcher([reply_reader])
-            passed = [*shared_files, *theirs]
-            settings = settings._replace(descriptors=tuple(file.fileno() for file in passed))
-            self.process = posix.WorkerProcess(
-                [*command, "gym3lite._engine.process.worker", settings.to_json()],
-                startup.worker_environment(),
-                passed,
+            cells = self.block.cells
+            cells[RUNNING_SLOT], cells[control.CLOSING], cells[control.EXIT_CODE] = IMPORTING, 0, 0
+            cells[control.STAGE] = cells[control.CUT_OFF] = control.SERVING
+            self._reply_pipe = pipe = posix.PipeWatcher([reply_reader])
+            self.process = WorkerProcess(
+                supervisor.start_worker(settings, theirs),
+                cells,
+                lambda: pipe.hung_up() and not supervisor.process.is_running(),
             )
             reply_writer.close()
             on_error.pop_all()
@@ -74,22 +66,22 @@ class ProcessLink(Link):
     def status(self) -> tuple[int, int]:
         return self.block.cells[RUNNING_SLOT], self.block.cells[PROGRESS]
 
-    def is_running(self) -> bool:
-        return not self.released and self.process.exit_code() is None
-
     def death(self) -> Death | None:
         if self._reply_pipe.hung_up():
             self.process.wait(EXIT_SECONDS)  # it loses its pipes a moment before it is gone
-        code = self.process.exit_code()
-        if code is None:
-            if self.open:
-                self.requests.wake()  # in case a Ctrl-C came between a request and its wake-up
-            return None
-        cause = f"worker {self.process.pid} {posix.describe_exit(code)}"
-        return Death(cause, code, self._written_stack())
+        if (code := self.process.exit_code()) is not None:
+            cause = f"worker {self.process.pid} {posix.describe_exit(code)}"
+            return Death(cause, code, self._written_stack())
+        if not self._supervisor.is_running():
+            pid, code = self._supervisor.pid, self._supervisor.exit_code
+            return Death(f"the workers' supervisor {pid} {posix.describe_exit(code)}", code)
+        if self.open:
+            self.requests.wake()  # in case a Ctrl-C came between a request and its wake-up
+        return None
 
     def stack(self) -> str | None:
-        self.process.ask_for_stack()
+        if self.process.is_running():
+            posix.ask_for_stack(self.process.pid)
         time.sleep(HEALTH_CHECK_SECONDS)
         return self._written_stack()
 
@@ -97,37 +89,26 @@ class ProcessLink(Link):
         text = posix.read_at(self.replies.spill, 0, ring.SPILL_START).rstrip(b"\0")
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
-    @staticmethod
-    def note_descendants(links: Iterable["ProcessLink"]) -> None:
-        """Call before these workers end: afterwards, nothing ties their descendants to them."""
-        running = {link.process.pid: link for link in links if link.is_running()}
-        for pid, found in descendants.find(running).items():
-            running[pid].started += found
-
-    def ask_to_close(self) -> None:
-        if not self.released:
-            self.block.cells[control.CLOSING] = 1
-            self.requests.wake()
-
-    def terminate(self) -> None:
-        if not self.terminated:
-            self.terminated = True
-            self.process.terminate()
+    def ask_to_close(self, close_timeout: float) -> None:
+        """Its descendants must have been noted."""
+        self.ending = Ending(self.process, close_timeout)
+        self.block.cells[control.CLOSING] = control.BY_CALLER
+        self.requests.wake()
 
     def destroy(self) -> None:
         if not self.released:
-            self.note_descendants([self])
-            self.ask_to_close()
-            if self.status()[0] != WHOLE_SHARD:  # it is inside an env, and will not hear us
-                self.terminate()
-            self.process.wait(EXIT_SECONDS)
+            if self.process.is_running():
+                note_descendants([self.process])
+                self.ask_to_close(EXIT_SECONDS)
+                if self.status()[0] != WHOLE_SHARD:  # it is inside an env, and will not hear us
+                    self.process.terminate()
+                self.process.wait(EXIT_SECONDS)
             self.kill()
 
     def kill(self) -> None:
         """End the worker and all that it started, and free what it held."""
         if not self.released:
-            self.process.kill_group()
-            descendants.kill(self.started)
+            self.process.kill()
             self.process.wait(1.0)
             self.release()
 

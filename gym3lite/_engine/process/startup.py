@@ -1,10 +1,10 @@
 """What a new interpreter is started with, so that it is like the caller's."""
 
 import io
-import json
 import marshal
 import os
 import sys
+from collections.abc import Sequence
 from importlib import machinery
 from types import ModuleType
 from typing import NamedTuple
@@ -24,18 +24,33 @@ _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_":
 _FILE_LOADERS = machinery.SourceFileLoader, machinery.ExtensionFileLoader
 
 
+class SupervisorSettings(NamedTuple):
+    """Reaches the supervisor as JSON on its command line.
+
+    :param command: starts an interpreter, given the module to run and its argument
+    :param modules: to import before the workers are forked
+    :param shared: the descriptors of the `SharedFiles`
+    """
+
+    command: list[str]
+    modules: list[str]
+    may_fork: bool
+    close_timeout: float
+    shared: list[int]
+    channel: int = -1
+    lifeline: int = -1
+
+
 class WorkerSettings(NamedTuple):
-    """Reaches the worker as JSON."""
+    """The supervisor fills in the last three: its id, and the descriptors of the worker's files."""
 
     block_index: int
-    caller_pid: int
     ordered_memory: bool
     polls: bool
     core: int | None
-    descriptors: tuple[int, ...] = ()
-
-    def to_json(self) -> str:
-        return json.dumps(self._asdict())
+    supervisor_pid: int = 0
+    shared: Sequence[int] = ()
+    own: Sequence[int] = ()
 
 
 def worker_environment() -> dict[str, str]:

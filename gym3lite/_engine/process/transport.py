@@ -2,16 +2,16 @@
 
 import contextlib
 import mmap
-import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
-from gym3lite._engine import limits, protocol
+from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.process import control, posix
+from gym3lite._engine.process.ending import Ending, note_descendants
 from gym3lite._engine.process.fast_step import (
     COUNT_UNIT,
     INFOS_LENGTH,
@@ -19,16 +19,18 @@ from gym3lite._engine.process.fast_step import (
     NEEDS_RECALL,
     NUMBER,
 )
-from gym3lite._engine.process.link import EXIT_SECONDS, ProcessLink
+from gym3lite._engine.process.link import ProcessLink
 from gym3lite._engine.process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
 from gym3lite._engine.process.posix import yield_core
 from gym3lite._engine.process.ring import READER_ASLEEP
-from gym3lite._engine.process.startup import WorkerSettings, write_boot_file
+from gym3lite._engine.process.startup import WorkerSettings
+from gym3lite._engine.process.supervisor_link import Supervisors
 from gym3lite._engine.protocol import ACT, RECALL, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.transports.base import Receiver
-from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, RemoteTransport
+from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, RemoteOptions, RemoteTransport
 from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite.errors import SubprocError
 
 # How long to spin for a fast step: about POLL_SECONDS, on a core of our own. It is a count and
 # not a time, because one yield may last a whole step of the worker that shares our core.
@@ -44,20 +46,17 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     polls = True
 
-    def __init__(self, row_map: RowMap, timeout: float | None) -> None:
-        super().__init__(row_map, timeout)
+    def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
+        super().__init__(row_map, options)
         posix.require_workers()
         self._refuse_unless_room(len(row_map.shard_slots))
         self._ordered_memory = posix.ORDERED_MEMORY
         self._cores = len(posix.allowed_cores())
         self._poller = Poller(enabled=self.polls)
-        self._arrays_file, control_file = posix.anonymous_file(), posix.anonymous_file()
-        # Only we hold the writing end, so it closes when we die.
-        caller_pipe, self._caller_pipe_writer = posix.open_pipe(blocking=True)
-        boot_file = posix.anonymous_file()
-        self._command = write_boot_file(boot_file)
-        self._shared_files = [boot_file, self._arrays_file, control_file, caller_pipe]
-        self._control_file = control_file
+        self._shared = control.SharedFiles(
+            *(posix.anonymous_file() for _ in control.SharedFiles._fields)
+        )
+        self._supervisors = Supervisors(self._shared, options)
         self._control_maps: list[mmap.mmap] = []  # a new one each time the file grows
         self._blocks: dict[int, int] = {}  # each shard's block of it, by the shard's first slot
         self._map_control(len(row_map.shard_slots))
@@ -65,8 +64,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._finished_step = 0
         self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
         self._no_open_requests = True
-        self._asked_to_close_at: float | None = None
-        self._closed = False
+        self._closing = self._closed = False
         _live.add(self)
         try:
             self.regroup(row_map.shard_slots)
@@ -80,13 +78,14 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         limits.check_memory(_BYTES_PER_WORKER * workers, purpose)
 
     def _map_control(self, workers: int) -> None:
-        self._control_file.truncate(control.size_for(workers))
-        self._control_maps.append(posix.map_file(self._control_file))
+        self._shared.control.truncate(control.size_for(workers))
+        self._control_maps.append(posix.map_file(self._shared.control))
 
     def _make_room(self, workers: int) -> None:
         if self.links:  # else the constructor has
             self._refuse_unless_room(workers)
             self._map_control(workers)
+        self._supervisors.prepare()
 
     def _connect(self, shard: int) -> ProcessLink:
         block = self._blocks.setdefault(self.row_map.shard_slots[shard].start, len(self._blocks))
@@ -95,14 +94,13 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         cores = posix.allowed_cores()
         settings = WorkerSettings(
             block_index=block,
-            caller_pid=os.getpid(),
             ordered_memory=self._ordered_memory,
             polls=self.polls,
             core=cores[block % len(cores)]
             if len(self.row_map.shard_slots) % len(cores) == 0
             else None,
         )
-        link = ProcessLink(self._control_maps[-1], self._shared_files, settings, self._command)
+        link = ProcessLink(self._control_maps[-1], self._supervisors.running(), settings)
         links = [one for one in (*self.links, link) if not one.released]
         self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
         return link
@@ -111,8 +109,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         return self.links[shard].process.pid
 
     def allocate(self, layout: Layout) -> Buffers:
-        self._arrays_file.truncate(layout.size)
-        return Buffers(layout, posix.map_file(self._arrays_file), is_opaque)
+        self._shared.arrays.truncate(layout.size)
+        return Buffers(layout, posix.map_file(self._shared.arrays), is_opaque)
 
     def submit(self, requests: Iterable[Request]) -> None:
         self._no_open_requests = False
@@ -202,17 +200,26 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _some_link_hung_up(self) -> bool:
         return self._reply_pipes.hung_up()
 
+    def _lose(self, shard: int, error: SubprocError) -> None:
+        try:
+            super()._lose(shard, error)
+        finally:
+            if all(link.released for link in self.links):
+                with HeldInterrupts():
+                    self._supervisors.end()
+
     # Closing
 
     def begin_close(self) -> None:
-        if self._closed or self._asked_to_close_at is not None:
+        if self._closed or self._closing:
             return
         super().begin_close()
         with self.lock:  # a thread that is waiting soon notices the failure, and lets go
-            ProcessLink.note_descendants(self.links)
-            for link in self.links:
-                link.ask_to_close()
-            self._asked_to_close_at = monotonic()
+            links = [link for link in self.links if not (link.released or link.ending)]
+            note_descendants(link.process for link in links)
+            for link in links:
+                link.ask_to_close(self._options.close_timeout)
+            self._closing = True
 
     def close(self, *, hurry: bool = False) -> None:
         with HeldInterrupts():
@@ -220,34 +227,40 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             with self.lock:
                 if self._closed:
                     return
-                if hurry:
-                    self._asked_to_close_at = monotonic() - protocol.TERMINATE_AFTER + EXIT_SECONDS
+                for ending in self._endings() if hurry else ():
+                    ending.hurry()
                 try:
-                    while self.terminate_if_due():
-                        for other in list(_live):  # those closing with us share the time limit
-                            other.terminate_if_due()
-                        time.sleep(0.002)
+                    self._wait_for_workers_to_end()
                 finally:
                     for link in self.links:
                         link.kill()
+                    self._supervisors.end()
                     self._release()
 
-    def terminate_if_due(self) -> bool:
-        """Return whether some worker is still closing, and has time left."""
-        if self._asked_to_close_at is None:
+    def _endings(self) -> list[Ending]:
+        return [link.ending for link in self.links if link.ending and not link.released]
+
+    def advance_endings(self) -> bool:
+        """Return whether some worker is still closing. Another thread's batch is left alone."""
+        if not self.lock.acquire(blocking=False):
             return False
-        waited = monotonic() - self._asked_to_close_at
-        running = [link for link in self.links if link.is_running()]
-        if waited > protocol.TERMINATE_AFTER:
-            ProcessLink.note_descendants(link for link in running if not link.terminated)
-            for link in running:
-                link.terminate()
-        return bool(running) and waited < protocol.KILL_AFTER
+        try:
+            return sum(ending.advance() for ending in self._endings()) > 0
+        finally:
+            self.lock.release()
+
+    def _wait_for_workers_to_end(self) -> None:
+        while self.advance_endings():
+            for other in set(_live) - {
+                self
+            }:  # those that close with us must not wait for their turn
+                other.advance_endings()
+            time.sleep(0.002)
 
     def _release(self) -> None:
         self._closed, self.links, self._reports = True, [], []
         _live.discard(self)
-        for file in *self._shared_files, self._caller_pipe_writer:
+        for file in self._shared:
             file.close()
         self._step_cell.release()
         for memory in self._control_maps:
@@ -261,8 +274,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             "this env belongs to the process that made it, and cannot be used from a fork"
         )
         for link in self.links:
-            link.process.disown()
             link.release()
+        self._supervisors.disown()
         self._release()
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from gym3lite._engine import serving
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.process import control, fast_step, posix
+from gym3lite._engine.process.control import CUT_OFF, SERVING, STAGE
 from gym3lite._engine.process.polling import Poller
 from gym3lite._engine.process.ring import READER_ASLEEP
 from gym3lite._engine.process.startup import WorkerSettings
@@ -17,49 +18,70 @@ from gym3lite._engine.shard import Shard
 _FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0
 
 
-def main(settings: str) -> None:
-    Worker(WorkerSettings(**json.loads(settings))).run()
+def main(argument: str) -> None:
+    """For a worker that is a fresh interpreter."""
+    fields, ties = json.loads(argument)
+    for descriptor in ties:
+        posix.inherited_file(descriptor, "r")
+    posix.reserve_last_act()
+    run(WorkerSettings(*fields))
+
+
+def run(settings: WorkerSettings) -> None:
+    Worker(settings).run()
 
 
 class Worker:
-    """Serves one shard, until the caller asks it to close or is gone."""
+    """Serves one shard, until it is asked to close or its caller is gone."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        modes = (
-            "r",
-            "r+",
-            "r+",
-            "r",
-            "r",
-            "r",
-            "r+",
-            "w",
-        )  # in the order that ProcessLink passes them
-        _, self._arrays_file, control_file, caller_pipe, *own_files = map(
-            posix.inherited_file, settings.descriptors, modes
-        )
-        files, memory = control.WorkerFiles(*own_files), posix.map_file(control_file)
+        self._shared = control.SharedFiles.inherit(settings.shared)
+        modes = "r", "r", "r+", "w"
+        files = control.WorkerFiles(*map(posix.inherited_file, settings.own, modes))
+        memory = posix.map_file(self._shared.control)
         self._block = control.ControlBlock(
             memory, settings.block_index, files, ordered=settings.ordered_memory
         )
-        self._step_cell = control.open_step_cell(memory)
-        self._lifetime = posix.WorkerLifetime(
-            settings.caller_pid, caller_pipe, files.reply_spill, self._was_asked_to_close
-        )
+        self._cells, self._step_cell = self._block.cells, control.open_step_cell(memory)
         self._poller = Poller(enabled=settings.polls)
         self._move_to_core = posix.core_mover(settings.core)
         self._request_pipe = posix.PipeWatcher([files.request_pipe])
-        self._shard = Shard(self._block.cells, self._open_buffers)  # type: ignore[arg-type]
+        self._shard = Shard(self._cells, self._open_buffers)  # type: ignore[arg-type]
+        self._can_be_interrupted = self._was_terminated = False
+        self._lifetime = posix.WorkerLifetime(self, settings.supervisor_pid, files.reply_spill)
 
     def run(self) -> None:
         try:
-            self._serve()
-        except (Terminated, BrokenPipeError):
+            self._interruptibly(self._serve)
+        except BrokenPipeError:
             pass
         finally:
             self._close_envs()
 
+    def _interruptibly(self, function: Callable[[], None]) -> None:
+        with contextlib.suppress(Terminated):
+            try:
+                self._can_be_interrupted = True
+                function()
+            finally:
+                self._can_be_interrupted = False
+
+    def on_terminate(self) -> None:
+        """Any SIGTERM ends the serving. A later stage ends only by one that is meant for it."""
+        self._was_terminated = True
+        if self._can_be_interrupted and self._cells[STAGE] in (SERVING, self._cells[CUT_OFF]):
+            self._can_be_interrupted = False
+            raise Terminated
+
+    def on_exit(self) -> None:
+        self._can_be_interrupted, self._cells[STAGE] = False, control.EXITING
+
+    def was_closed_by_caller(self) -> bool:
+        return self._cells[control.CLOSING] == control.BY_CALLER
+
     def _serve(self) -> None:
+        if self._was_terminated:  # while it started
+            return
         shard, step_cell, block = self._shard, self._step_cell, self._block
         requests, replies = block.requests, block.replies
         answered = last_fast_step = 0
@@ -100,22 +122,23 @@ class Worker:
             if has_work():
                 requests.cells[READER_ASLEEP] = 0
                 return True
-            if closing or self._lifetime.caller_is_gone() or self._request_pipe.hung_up(seconds):
+            if closing or self._lifetime.is_orphaned() or self._request_pipe.hung_up(seconds):
                 return False
             seconds = _LATER_SLEEPS
 
-    def _was_asked_to_close(self) -> bool:
-        return bool(self._block.cells[control.CLOSING])
-
     def _open_buffers(self, layout: Layout) -> Buffers:
-        return Buffers(layout, posix.map_file(self._arrays_file), is_opaque)
+        return Buffers(layout, posix.map_file(self._shared.arrays), is_opaque)
 
     def _close_envs(self) -> None:
-        try:
-            if not self._lifetime.is_in_fork():
-                self._shard.close()
-        except Terminated:
-            pass
-        except BaseException:
-            with contextlib.suppress(OSError):
-                traceback.print_exc()
+        slots = self._shard.slots
+        while not self._lifetime.is_in_fork():
+            if not slots:
+                # What remains is to wait for the envs' threads, and to run their exit handlers.
+                self._cells[STAGE], self._can_be_interrupted = control.ENVS_CLOSED, True
+                return
+            self._cells[STAGE] = slots[0].index
+            try:
+                self._interruptibly(slots.pop(0).close)
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    traceback.print_exc()

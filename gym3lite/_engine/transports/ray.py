@@ -10,7 +10,13 @@ from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.shard import Shard
-from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, Death, Link, RemoteTransport
+from gym3lite._engine.transports.remote import (
+    HEALTH_CHECK_SECONDS,
+    Death,
+    Link,
+    RemoteOptions,
+    RemoteTransport,
+)
 from gym3lite._util.extras import require
 from gym3lite._util.interrupts import HeldInterrupts
 
@@ -119,13 +125,13 @@ class RayTransport(RemoteTransport[RayLink]):
     """Runs shards on the cluster that this program is connected to. No memory is shared."""
 
     def __init__(
-        self, row_map: RowMap, timeout: float | None, options: dict[str, Any] | None
+        self, row_map: RowMap, options: RemoteOptions, ray_options: dict[str, Any] | None
     ) -> None:
-        super().__init__(row_map, timeout)
+        super().__init__(row_map, options)
         self._ray = _connected_ray()
         # With no CPU reserved, an env that needs a process to itself never waits for a free one.
-        self._options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(options or {})}
-        self._options["max_restarts"] = 0  # Ray's own restart would lose the envs silently
+        self._ray_options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(ray_options or {})}
+        self._ray_options["max_restarts"] = 0  # Ray's own restart would lose the envs silently
         self._deadline: float | None = None
         self.regroup(row_map.shard_slots)
 
@@ -139,7 +145,7 @@ class RayTransport(RemoteTransport[RayLink]):
     def _make_room(self, workers: int) -> None:
         """Ray would wait for ever for resources that the cluster lacks."""
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        needs = _needs(self._options)
+        needs = _needs(self._ray_options)
         if needs:
             room = sum(
                 min(int(node.get(k, 0) / v + 1e-6) for k, v in needs.items()) for node in nodes
@@ -150,7 +156,7 @@ class RayTransport(RemoteTransport[RayLink]):
                 )
 
     def _connect(self, shard: int) -> RayLink:
-        return RayLink(self._ray, self._options, len(self.row_map.shard_slots[shard]))
+        return RayLink(self._ray, self._ray_options, len(self.row_map.shard_slots[shard]))
 
     def allocate(self, layout: Layout) -> Buffers:
         return _private_buffers(layout)
@@ -170,7 +176,7 @@ class RayTransport(RemoteTransport[RayLink]):
         super().begin_close()
         with self.lock:
             if self._deadline is None and self._ray.is_initialized():
-                self._deadline = time.monotonic() + protocol.TERMINATE_AFTER
+                self._deadline = time.monotonic() + protocol.STUCK_AFTER
                 for link in self.links:
                     link.ask_to_close()
 

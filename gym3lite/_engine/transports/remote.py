@@ -4,11 +4,10 @@ Ctrl-C can land between any two lines here, so each stage is safe to repeat. pro
 """
 
 import contextlib
-import math
 import pickle
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -24,7 +23,18 @@ from gym3lite.errors import SubprocError, SubprocTimeoutError
 
 HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep
 _HANG_UP_CHECK_SECONDS = 0.001
-_IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
+IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
+
+
+class RemoteOptions(NamedTuple):
+    """The worker options that every remote transport follows.
+
+    :param modules: those that the envs need, where importing them ahead saves time
+    """
+
+    timeout: float
+    close_timeout: float
+    modules: Sequence[str] = ()
 
 
 class Death(NamedTuple):
@@ -90,10 +100,10 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     is_remote = True
 
-    def __init__(self, row_map: RowMap, timeout: float | None) -> None:
+    def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map)
         self.links: list[LinkT] = []
-        self._timeout = timeout or math.inf
+        self._options, self._timeout = options, options.timeout
         self._outbox: deque[Request] = deque()
         self._next_hang_up_check = self._next_health_check = 0.0
         self._out_of_resources = False
@@ -256,7 +266,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         link.flush()  # in case a Ctrl-C came before a request was sent
         allowed = self._timeout * link.calls_unseen()
         if slot == protocol.IMPORTING:
-            allowed += _IMPORT_SECONDS
+            allowed += IMPORT_SECONDS
         if link.seconds_without_progress() > allowed:
             text = f"timed out {place} after {self._timeout:g} s{self._sharing_hint(shard)}"
             self._lose(shard, SubprocTimeoutError(text, rows, None, link.stack()))

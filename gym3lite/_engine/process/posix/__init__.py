@@ -1,5 +1,6 @@
 """Every call that needs Linux or macOS. On Windows this imports, but starts no workers."""
 
+from gym3lite._engine.process.posix.channel import Channel
 from gym3lite._engine.process.posix.files import (
     PipeWatcher,
     anonymous_file,
@@ -9,7 +10,9 @@ from gym3lite._engine.process.posix.files import (
     read_at,
     write_at,
 )
-from gym3lite._engine.process.posix.lifetime import WorkerLifetime
+from gym3lite._engine.process.posix.forking import CAN_FORK, is_safe_to_fork
+from gym3lite._engine.process.posix.lifeline import Lifeline
+from gym3lite._engine.process.posix.lifetime import WorkerLifetime, reserve_last_act
 from gym3lite._engine.process.posix.machine import (
     ORDERED_MEMORY,
     after_fork,
@@ -20,26 +23,49 @@ from gym3lite._engine.process.posix.machine import (
     require_workers,
     yield_core,
 )
-from gym3lite._engine.process.posix.processes import WorkerProcess, boot_command, describe_exit
+from gym3lite._engine.process.posix.processes import (
+    ChildProcess,
+    Children,
+    ask_for_stack,
+    boot_command,
+    describe_exit,
+    exit_at_once,
+    kill,
+    kill_group,
+    parent_pid,
+    terminate,
+)
 
 __all__ = [
+    "CAN_FORK",
     "ORDERED_MEMORY",
+    "Channel",
+    "ChildProcess",
+    "Children",
+    "Lifeline",
     "PipeWatcher",
     "WorkerLifetime",
-    "WorkerProcess",
     "after_fork",
     "allowed_cores",
     "anonymous_file",
+    "ask_for_stack",
     "boot_command",
     "core_mover",
     "describe_exit",
     "descriptor_use",
+    "exit_at_once",
     "inherited_file",
+    "is_safe_to_fork",
+    "kill",
+    "kill_group",
     "map_file",
     "open_pipe",
+    "parent_pid",
     "physical_memory",
     "read_at",
     "require_workers",
+    "reserve_last_act",
+    "terminate",
     "write_at",
     "yield_core",
 ]

@@ -6,6 +6,10 @@ import os
 import select
 import tempfile
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from _typeshed import HasFileno
 
 
 def anonymous_file() -> io.FileIO:
@@ -16,10 +20,10 @@ def anonymous_file() -> io.FileIO:
         return io.FileIO(os.dup(file.fileno()), "r+")
 
 
-def inherited_file(descriptor: int, mode: str) -> io.FileIO:
-    """A file that the caller passed to this worker, and that the env's children must not get."""
+def inherited_file(descriptor: int, mode: str, *, owned: bool = False) -> io.FileIO:
+    """A file that was passed to this process, and that an env's children must not get."""
     os.set_inheritable(descriptor, False)
-    return io.FileIO(descriptor, mode, closefd=False)
+    return io.FileIO(descriptor, mode, closefd=owned)
 
 
 def map_file(file: io.FileIO) -> mmap.mmap:
@@ -54,13 +58,13 @@ def open_pipe(*, blocking: bool) -> tuple[io.FileIO, io.FileIO]:
 class PipeWatcher:
     """Sleeps until one of some pipes can be read."""
 
-    def __init__(self, pipes: Iterable[io.FileIO]) -> None:
+    def __init__(self, pipes: "Iterable[HasFileno]") -> None:
         self._pipes = {pipe.fileno(): pipe for pipe in pipes}
         self._poll = select.poll()
         for descriptor in self._pipes:
             self._poll.register(descriptor, select.POLLIN)
 
-    def wait(self, seconds: float) -> list[io.FileIO]:
+    def wait(self, seconds: float) -> "list[HasFileno]":
         """The pipes that have data or have lost their writer, as soon as there is one."""
         return [self._pipes[descriptor] for descriptor, _ in self._poll.poll(seconds * 1000)]
 

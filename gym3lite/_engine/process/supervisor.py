@@ -1,0 +1,137 @@
+"""The process between the caller and its workers. It never runs env code.
+
+    caller                              supervisor
+      start it            ────────────▶ imports what the envs need (template.py)
+                          ◀──────────── "ready"
+      a worker's settings
+      and its files       ────────────▶ forks it or, if that is unsafe, starts a fresh interpreter
+                          ◀──────────── its process id
+      read the exit code  ◀──────────── when a worker ends: kills its group, and records the code
+
+When the caller dies, the supervisor closes the workers as the caller would have. When the
+supervisor dies, its workers get SIGTERM and the caller reports them as lost. When both are gone,
+the lifeline kills whatever is left. The caller's half is in supervisor_link.py.
+"""
+
+import contextlib
+import io
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from gym3lite._engine.process import control, posix, template, worker
+from gym3lite._engine.process.ending import Ending, WorkerProcess, note_descendants
+from gym3lite._engine.process.startup import SupervisorSettings, WorkerSettings
+
+_CALLER_CHECK_SECONDS = 0.5
+
+
+def main(argument: str) -> None:
+    settings = SupervisorSettings(**json.loads(argument))
+    posix.reserve_last_act()
+    if own_settings := Supervisor(settings).run():
+        template.renew_generators()
+        worker.run(own_settings)
+    else:
+        posix.exit_at_once()  # the exit handlers of the template's modules have run in each worker
+
+
+class Supervisor:
+    """Starts workers on request, records how they end, and ends them when the caller is gone."""
+
+    def __init__(self, settings: SupervisorSettings) -> None:
+        self._settings, self._parent = settings, posix.parent_pid()
+        self._channel = posix.Channel(settings.channel)
+        lifeline = posix.inherited_file(settings.lifeline, "r", owned=True)
+        self._lifeline = posix.Lifeline(lifeline)
+        self._shared = control.SharedFiles.inherit(settings.shared)
+        self._workers: dict[int, WorkerProcess] = {}  # by block
+        self._memory: memoryview | None = None
+
+        self._lifeline.tie_own_group()  # an import may hang
+        if posix.PipeWatcher([lifeline]).hung_up():
+            sys.exit()
+        own = settings.channel, settings.lifeline, *settings.shared
+        self._forks = settings.may_fork and template.prepare(
+            settings.modules, own, self._channel.send
+        )
+        self._lifeline.hold()
+        self._children = posix.Children()
+
+    def run(self) -> WorkerSettings | None:
+        """Return when all workers have ended. In a fork, return the settings of its worker."""
+        self._channel.send("ready")
+        watcher = posix.PipeWatcher([self._channel, self._children.exit_pipe])
+        with contextlib.suppress(EOFError):
+            # A fork of the caller may hold its end of the channel open.
+            while posix.parent_pid() == self._parent:
+                watcher.wait(_CALLER_CHECK_SECONDS)
+                self._record_exits()
+                if (request := self._channel.receive(0)) and (forked := self._start(*request)):
+                    return forked
+        self._end_workers()
+        return None
+
+    def _start(self, fields: list[Any], descriptors: list[int]) -> WorkerSettings | None:
+        settings = WorkerSettings(*fields)._replace(
+            supervisor_pid=os.getpid(), shared=self._settings.shared, own=descriptors
+        )
+        block = settings.block_index
+        try:
+            cells = self._cells(block)
+            cells[control.EXIT_CODE] = 0
+            self._workers.pop(block, None)  # one that is slow to die must not speak for the next
+            tie = self._lifeline.open_tie(block)
+            pid = self._fork() if self._forks else self._spawn(settings, tie)
+        except OSError as error:
+            self._channel.send({"errno": error.errno})
+        else:
+            if pid == 0:
+                self._channel.close()
+                self._lifeline.keep_only(block)
+                return settings
+            self._lifeline.tie(block, pid)
+            self._workers[block] = WorkerProcess(pid, cells)
+            self._channel.send({"pid": pid})
+        for descriptor in descriptors:
+            io.FileIO(descriptor).close()
+        return None
+
+    def _cells(self, block: int) -> memoryview:
+        if self._memory is None or len(self._memory) < control.size_for(block + 1):
+            self._memory = memoryview(posix.map_file(self._shared.control))
+        return control.open_cells(self._memory, block)
+
+    def _fork(self) -> int:
+        for stream in sys.stdout, sys.stderr:  # else each worker would write what is left in them
+            with contextlib.suppress(Exception):
+                stream.flush()
+        return self._children.fork()
+
+    def _spawn(self, settings: WorkerSettings, tie: int | None) -> int:
+        ties = [] if tie is None else [tie]
+        command = [*self._settings.command, worker.__name__, json.dumps([settings, ties])]
+        return self._children.spawn(command, [*settings.shared, *settings.own, *ties])
+
+    def _record_exits(self) -> None:
+        for pid, code in self._children.ended():
+            posix.kill_group(pid)
+            for block, process in list(self._workers.items()):
+                if process.pid == pid:
+                    process.cells[control.EXIT_CODE] = control.EXITED + code
+                    del self._workers[block]
+
+    def _end_workers(self) -> None:
+        self._record_exits()
+        workers = list(self._workers.values())
+        note_descendants(workers)
+        for process in workers:
+            process.cells[control.CLOSING] = control.BY_SUPERVISOR
+        endings = [Ending(process, self._settings.close_timeout) for process in workers]
+        while endings := [ending for ending in endings if ending.advance()]:
+            time.sleep(0.01)
+            self._record_exits()
+        for process in workers:
+            process.kill()

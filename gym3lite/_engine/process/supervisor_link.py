@@ -1,0 +1,146 @@
+"""The caller's end of a supervisor. supervisor.py has the diagram."""
+
+import contextlib
+import errno
+import io
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gym3lite._engine.process import posix
+from gym3lite._engine.process.control import SharedFiles
+from gym3lite._engine.process.ending import EXIT_SECONDS
+from gym3lite._engine.process.startup import (
+    SupervisorSettings,
+    WorkerSettings,
+    worker_environment,
+    write_boot_file,
+)
+from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, RemoteOptions
+from gym3lite._util.interrupts import HeldInterrupts
+
+
+class SupervisorLink:
+    """Starts a supervisor, has it start workers, and ends it."""
+
+    def __init__(self, settings: SupervisorSettings, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self._is_ready = False
+        self._start(settings)
+
+    def _start(self, settings: SupervisorSettings) -> None:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_error:
+            self._channel, channel = posix.Channel.pair()
+            theirs.callback(channel.close)
+            on_error.callback(self._channel.close)
+            lifeline, self._lifeline = posix.open_pipe(blocking=False)
+            theirs.callback(lifeline.close)
+            on_error.callback(self._lifeline.close)
+            self._settings = settings._replace(channel=channel.fileno(), lifeline=lifeline.fileno())
+            argument = json.dumps(self._settings._asdict())
+            self.process = posix.ChildProcess(
+                [*settings.command, "gym3lite._engine.process.supervisor", argument],
+                self._environment,
+                [channel.fileno(), lifeline.fileno(), *settings.shared],
+            )
+            on_error.pop_all()
+
+    def wait_until_ready(self, timeout: float) -> None:
+        """If an import spoils the template, fails or hangs, start again without it.
+
+        The workers then import that module themselves, and show what is wrong with it.
+        """
+        harmless: list[str] = []
+        is_second_try = False
+        while not self._is_ready:
+            message = self._receive(timeout + IMPORT_SECONDS)
+            if message == "ready":
+                self._is_ready = True
+            elif message is not None:
+                harmless += message
+            elif not self._settings.modules:
+                self.end()
+                return
+            else:
+                fewer, harmless = [] if is_second_try else harmless, []
+                is_second_try = True
+                with HeldInterrupts():
+                    self.end()
+                    self._start(self._settings._replace(modules=fewer))
+
+    def was_lost(self) -> bool:
+        return self._is_ready and not self.process.is_running()
+
+    def start_worker(self, settings: WorkerSettings, files: Iterable[io.FileIO]) -> int:
+        """Return its process id, or 0 if the supervisor is gone."""
+        if not self._is_ready:
+            return 0
+        self._channel.send(settings, [file.fileno() for file in files])
+        reply = self._receive(IMPORT_SECONDS)
+        if reply is None:
+            self.process.end(EXIT_SECONDS)
+            return 0
+        if "errno" in reply:
+            raise OSError(
+                reply["errno"], f"cannot start a worker: {errno.errorcode[reply['errno']]}"
+            )
+        return int(reply["pid"])
+
+    def _receive(self, seconds: float) -> Any:
+        """The next message, or None if the supervisor is gone or takes longer than this."""
+        with contextlib.suppress(EOFError):
+            while seconds > 0:  # counted, so that the time passes only while we run
+                was_running = self.process.is_running()
+                if received := self._channel.receive(HEALTH_CHECK_SECONDS):
+                    return received[0]
+                seconds = seconds - HEALTH_CHECK_SECONDS if was_running else 0
+        return None
+
+    def end(self) -> None:
+        """Its workers must have ended, or are killed."""
+        self._channel.close()
+        self.process.end(EXIT_SECONDS)
+        self._lifeline.close()
+
+    def disown(self) -> None:
+        """In a fork of the caller."""
+        self._channel.close()
+        self._lifeline.close()
+
+
+class Supervisors:
+    """The supervisor of a batch, which is replaced if it is needed after it has died."""
+
+    def __init__(self, shared: SharedFiles, options: RemoteOptions) -> None:
+        self._timeout = options.timeout
+        self._environment = worker_environment()
+        self._settings = SupervisorSettings(
+            command=write_boot_file(shared.boot),
+            modules=list(options.modules) if posix.CAN_FORK else [],
+            may_fork=posix.CAN_FORK,
+            close_timeout=options.close_timeout,
+            shared=[file.fileno() for file in shared],
+        )
+        self._all: list[SupervisorLink] = []
+
+    def prepare(self) -> None:
+        """The wait for the imports can be interrupted here, which in `running` it cannot."""
+        if not self._all:
+            with HeldInterrupts():
+                self._all.append(SupervisorLink(self._settings, self._environment))
+            self._all[0].wait_until_ready(self._timeout)
+
+    def running(self) -> SupervisorLink:
+        """Unless it cannot start: then its workers are lost at once, with the cause."""
+        if self._all[-1].was_lost():
+            self._all.append(SupervisorLink(self._settings._replace(modules=[]), self._environment))
+            self._all[-1].wait_until_ready(0)
+        return self._all[-1]
+
+    def end(self) -> None:
+        while self._all:
+            self._all.pop().end()
+
+    def disown(self) -> None:
+        while self._all:
+            self._all.pop().disown()

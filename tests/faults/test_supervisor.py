@@ -1,0 +1,121 @@
+"""The promises hold when it is the workers' supervisor that is killed or stopped."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import protocols
+import psutil
+import pytest
+from envs import Counter, Faulty, count_closed
+from helpers import eventually, is_running, play, start_script, step, within
+
+from gym3lite import SubprocError, vectorize_gym
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+@pytest.fixture(params=["forked", "fresh"], autouse=True)
+def kind_of_worker(request, monkeypatch):
+    if request.param == "fresh":
+        protocols.portable(monkeypatch)
+
+
+def supervisor_of(env):
+    (pid,) = {psutil.Process(pid).ppid() for pid in env.callmethod("pid")}
+    assert pid != os.getpid()
+    return pid
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: not is_running(pid))
+
+
+def test_its_death_is_reported_and_the_envs_are_closed(no_leaks):
+    with vectorize_gym(3, Faulty, {"child": "session"}, num_workers=2) as env:
+        kill(supervisor_of(env))
+        assert eventually(lambda: not no_leaks.processes())
+        assert count_closed() == 3
+        with pytest.raises(SubprocError, match=r"supervisor \d+ was killed by SIGKILL") as caught:
+            step(env)
+        assert caught.value.exitcode == -9
+
+
+def test_its_death_is_reported_while_a_worker_is_stuck(no_leaks):
+    kwargs = {"fault": "gil", "when": "step", "child": "session"}
+    with vectorize_gym(1, Faulty, kwargs) as env:
+        supervisor = supervisor_of(env)
+        env.act([0])
+        assert eventually(Path("suffering").exists)
+        kill(supervisor)
+        with within(1), pytest.raises(SubprocError, match="supervisor"):
+            env.observe()
+        assert eventually(lambda: not no_leaks.processes())
+
+
+def test_it_is_replaced_with_its_workers():
+    with vectorize_gym(2, Counter, seed=0, num_workers=2, max_restarts=3) as env:
+        kill(first := supervisor_of(env))
+        assert supervisor_of(env) != first
+        assert all("supervisor" in info["restarted"] for info in play(env, [[1, 1]])[-1][3])
+        kill(env.callmethod("pid")[1])
+        assert "SIGKILL" in play(env, [[1, 1]])[-1][3][1]["restarted"]
+
+
+def test_close_just_after_its_death():
+    env = vectorize_gym(2, Faulty, {"child": "fork"}, num_workers=2)
+    os.kill(supervisor_of(env), signal.SIGKILL)
+    with within(0):
+        env.close()
+    assert count_closed() == 2
+
+
+def test_it_is_continued_if_it_was_stopped():
+    with vectorize_gym(1, Faulty, {"fault": "os._exit", "when": "step", "child": "fork"}) as env:
+        os.kill(supervisor_of(env), signal.SIGSTOP)
+        with within(1), pytest.raises(SubprocError, match="exit code 4"):
+            step(env)
+
+
+def test_it_outlasts_a_sigterm():
+    with vectorize_gym(1, Counter) as env:
+        os.kill(supervisor := supervisor_of(env), signal.SIGTERM)
+        assert step(env)[0] == 1
+        assert supervisor_of(env) == supervisor
+
+
+def test_an_exit_code_reaches_a_caller_that_ignores_its_children():
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with vectorize_gym(1, Faulty, {"fault": "sigkill", "when": "step"}) as env:
+            with pytest.raises(SubprocError, match="SIGKILL"):
+                step(env)
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+
+
+def test_an_interpreter_that_cannot_start(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    with pytest.raises(SubprocError, match=r"in its constructor: .* exit code 1"):
+        vectorize_gym(2, Counter, num_workers=2)
+
+
+@pytest.mark.parametrize("first", ["supervisor", "caller"])
+def test_a_stuck_worker_ends_when_both_are_killed(first, no_leaks):
+    code = f"""
+        import os, time, psutil, envs, gym3lite
+        from gym3lite._engine.process import posix
+        posix.CAN_FORK = {hasattr(os, "memfd_create")}
+        env = gym3lite.vectorize_gym(1, envs.Faulty, dict(fault="gil", when="step", child="spawn"))
+        print(psutil.Process(env.callmethod("pid")[0]).ppid(), flush=True)
+        env.act([0])
+        time.sleep(1000)
+    """
+    with start_script(code) as caller:
+        pids = [int(caller.stdout.readline()), caller.pid]
+        assert eventually(Path("suffering").exists)
+        for pid in pids if first == "supervisor" else pids[::-1]:
+            kill(pid)
+    assert eventually(lambda: not no_leaks.processes())
