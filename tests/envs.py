@@ -270,3 +270,16 @@ class Traceable(gymnasium.Env):
     def set_bonus(self, bonus):
         self.bonus = bonus
         return self.row, self.episode
+
+
+class Saving(Faulty):
+    """Its `close` takes this long to write its file."""
+
+    def __init__(self, seconds, **kwargs):
+        super().__init__(**kwargs)
+        self.seconds = seconds
+
+    def close(self):
+        (self.folder / "saving").touch()
+        time.sleep(self.seconds)
+        super().close()

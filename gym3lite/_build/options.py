@@ -24,6 +24,7 @@ class WorkerOptions(TypedDict, total=False):
     """
     :param num_workers: defaults to the usable cores, or to one per env if they cannot share one
     :param timeout: the seconds that one env may take over one call
+    :param close_timeout: the seconds that one env may take over its `close`
     :param max_restarts: how many times in all a worker that dies or times out is replaced
     :param backend: "process", or "ray" to use the cluster that this program is connected to
     :param ray_options: passed to each Ray actor's `options()`, such as `num_cpus` or `resources`
@@ -31,13 +32,19 @@ class WorkerOptions(TypedDict, total=False):
 
     num_workers: int | None
     timeout: float | None
+    close_timeout: float
     max_restarts: int
     backend: Literal["process", "ray"]
     ray_options: dict[str, Any] | None
 
 
 _DEFAULTS = WorkerOptions(
-    num_workers=None, timeout=None, max_restarts=0, backend="process", ray_options=None
+    num_workers=None,
+    timeout=None,
+    close_timeout=30.0,
+    max_restarts=0,
+    backend="process",
+    ray_options=None,
 )
 
 
@@ -79,6 +86,7 @@ class Placement:
             self.num_workers = arguments.whole_number(self.num_workers, "num_workers")
         if self._timeout is not None:
             self._timeout = arguments.positive_number(self._timeout, "timeout")
+        self._close_timeout = arguments.positive_number(given["close_timeout"], "close_timeout")
         if given["backend"] not in ("process", "ray"):
             raise ValueError(f"backend must be 'process' or 'ray', got {given['backend']!r}")
         if self._ray_options is not None and not self._on_ray:
@@ -97,10 +105,8 @@ class Placement:
     def transport(self, num_envs: int, num_workers: int) -> Transport:
         if not self.use_subproc:
             return InlineTransport(num_envs)
-        row_map, options = (
-            RowMap(num_envs, num_workers),
-            RemoteOptions(self._timeout or math.inf, 2.5),
-        )
+        row_map = RowMap(num_envs, num_workers)
+        options = RemoteOptions(self._timeout or math.inf, self._close_timeout)
         if self._on_ray:
             return RayTransport(row_map, options, self._ray_options)
         return ProcessTransport(row_map, options)

@@ -39,3 +39,7 @@ class RowMap:
 
 def as_slice(span: range) -> slice:
     return slice(span.start, span.stop)
+
+
+def name_envs(rows: range) -> str:
+    return f"env {rows[0]}" if len(rows) == 1 else f"envs {rows[0]} to {rows[-1]}"

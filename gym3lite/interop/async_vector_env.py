@@ -193,7 +193,7 @@ class AsyncVectorEnv(_Original):
         return self._envs.processes()
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """It always ends in a few seconds. With `terminate`, busy envs get hardly any time."""
+        """With `terminate`, envs get about a second in all, and not `close_timeout` each."""
         pending, self._state = self._state, AsyncState.DEFAULT
         self._envs.close(hurry=terminate or timeout == 0)
         if pending is not AsyncState.DEFAULT:

@@ -164,12 +164,7 @@ os._exit(0)"""
 
 def test_exit_waits_for_the_envs_to_close():
     code = f"""{PRELUDE}
-class Saving(envs.Faulty):
-    def close(self):
-        time.sleep(1)
-        super().close()
-
-env = gym3lite.SubprocEnv(Saving)
+env = gym3lite.SubprocEnv(envs.Saving, dict(seconds=1))
 import ctypes; ctypes.pythonapi.Py_IncRef(ctypes.py_object(env))  # never dropped"""
     with start_script(code) as caller:
         assert (caller.wait(), count_closed()) == (0, 1)

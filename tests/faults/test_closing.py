@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 
 @pytest.mark.parametrize(("fault", "when"), [("hang", "step"), ("gil", "step"), ("deaf", "close")])
 def test_close_is_bounded(make, fault, when):
-    env = make(kwargs={"fault": fault, "when": when, "child": "spawn"})
+    env = make(kwargs={"fault": fault, "when": when, "child": "spawn"}, close_timeout=0.5)
     env.act([0] * env.num)
     with within(5):
         env.close()
@@ -32,11 +32,6 @@ def test_close_is_bounded(make, fault, when):
 def test_close_ends_a_child_that_left_the_process_group(no_leaks):
     with SubprocEnv(Faulty, {"child": "session"}):
         assert any("sleep" in process.cmdline()[-1] for process in no_leaks.processes())
-
-
-def test_close_reaches_the_env_behind_one_that_hangs():
-    vectorize_gym(3, Faulty, [{"fault": "hang", "when": "close"}, {}, {}], num_workers=1).close()
-    assert count_closed() == 3
 
 
 @pytest.mark.parametrize(("fault", "closed"), [("gil", 0), ("hang", 4)])
@@ -57,7 +52,7 @@ def test_close_ends_a_child_that_was_started_while_closing(no_leaks):
             Path("littered").touch()
             time.sleep(1000)
 
-    SubprocEnv(Littering).close()
+    SubprocEnv(Littering, close_timeout=0.5).close()
     assert Path("littered").exists()
     assert eventually(lambda: not no_leaks.processes())
 

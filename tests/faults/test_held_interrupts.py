@@ -2,10 +2,9 @@
 
 import os
 import signal
-import time
 
 import pytest
-from envs import Counter, Faulty, count_closed
+from envs import Counter
 from helpers import assert_same, before_call, ctrl_c, play, step
 
 import gym3lite
@@ -48,21 +47,6 @@ def test_an_interrupt_during_a_restart(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             env.callmethod("pid")
         assert "restarted" in play(env, [[0]])[-1][3][0]
-
-
-def test_an_interrupt_during_close():
-    caller = os.getpid()
-
-    class Saving(Faulty):
-        def close(self):
-            os.kill(caller, signal.SIGINT)
-            time.sleep(0.3)
-            super().close()
-
-    env = vectorize_gym(1, Saving)
-    with pytest.raises(KeyboardInterrupt):
-        env.close()
-    assert count_closed() == 1
 
 
 @pytest.mark.parametrize("call", ["recv", "send", "reset"])

@@ -38,6 +38,7 @@ def huge():
         ({"env_fn": "CartPole-v1"}, TypeError, "callable"),
         ({"env_kwargs": {**CARTPOLE, "lock": threading.Lock()}}, TypeError, "picklable"),
         ({"timeout": 0}, ValueError, "timeout must be above 0"),
+        ({"close_timeout": 0}, ValueError, "close_timeout must be above 0"),
         ({"timeout": 1, "use_subproc": False}, ValueError, "need workers"),
         ({"backend": "thread"}, ValueError, "'process' or 'ray'"),
         ({"num": 10**12}, MemoryError, "the limit here is"),

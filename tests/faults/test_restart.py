@@ -47,7 +47,7 @@ def test_a_lost_worker_is_replaced(fault, cause, caplog):
     assert ob[2:, 0].tolist() == [0, 0]
     assert len({*ob[2:, 2], *shown[0][1][:, 2]}) == 6
     assert shown[5][1][2:, 0].tolist() == [2, 2]
-    assert [cause in record.message for record in caplog.records] == [True]
+    assert [cause in text for text in caplog.messages if "close()" not in text] == [True]
 
 
 def seeded_counters():

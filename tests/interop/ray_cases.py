@@ -11,7 +11,7 @@ import ray
 from contract.test_conformance import check_complete_contract, local_batch
 from contract.test_pool import assert_pool_equals_lockstep
 from contract.test_simulator import check_order_repeats_and_endings
-from envs import Counter, Faulty, Scripted, make_retro
+from envs import Counter, Faulty, Saving, Scripted, count_closed, make_retro
 from helpers import actions, assert_same, ctrl_c, eventually, is_running, needs, play, step, within
 from isolated_ray import add_node, two_nodes
 
@@ -112,6 +112,17 @@ def test_close_from_another_thread_ends_a_wait_and_the_hung_actor():
     closer.join()
     assert links
     assert eventually(lambda: not is_running(pid))
+
+
+def test_each_env_has_its_own_time_to_close(caplog, tmp_path):
+    def make(seconds):
+        os.chdir(tmp_path)
+        return Saving(seconds)
+
+    kwargs = [{"seconds": seconds} for seconds in (1, 1, 1, 1000, 0)]
+    vectorize_gym(5, make, kwargs, num_workers=1, backend="ray", close_timeout=2).close()
+    assert count_closed() == 3
+    assert caplog.messages == ["envs 3 to 4 did not finish close(), because the worker was ended"]
 
 
 def test_an_interrupt_after_a_call_was_sent_does_not_repeat_it():

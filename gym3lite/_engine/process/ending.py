@@ -53,9 +53,8 @@ class WorkerProcess:
             posix.terminate(self.pid)
 
     def kill(self) -> None:
-        """End it and all that it started."""
+        """End it, its group, and the descendants that have been noted."""
         if self.is_running():
-            note_descendants([self])
             posix.kill_group(self.pid)
             posix.kill(self.pid)  # an env may have moved it to another group
         descendants.kill(self.descendants)
@@ -74,7 +73,7 @@ class Ending:
     A stage that takes too long is ended by SIGTERM, and the worker goes on to the next. If it does
     not, it is given up on.
 
-    :ivar cut_off: each slot whose `close` was ended, with the seconds that it had
+    :ivar cut_off: each stage after the serving that was ended, with the seconds that it had
     """
 
     def __init__(self, worker: WorkerProcess, close_timeout: float) -> None:
@@ -107,6 +106,7 @@ class Ending:
         if worker.cells[STAGE] != self._stage:
             self._enter(worker.cells[STAGE])
         if now > self._last_deadline or (now > self._deadline and self._terminated):
+            note_descendants([worker])
             worker.kill()
             return False
         if now > self._deadline:
@@ -117,7 +117,7 @@ class Ending:
         worker = self.worker
         if self._stage == SERVING and worker.cells[RUNNING_SLOT] == self._busy_slot:
             self._stuck_slot = self._busy_slot
-        elif self._stage >= 0:
+        elif self._stage != SERVING:
             self.cut_off[self._stage] = self._allowed
         note_descendants([worker])
         worker.cells[CUT_OFF] = self._stage

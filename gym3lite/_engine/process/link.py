@@ -22,6 +22,7 @@ class ProcessLink(Link):
         self._supervisor = supervisor.process
         self.released = False
         self.ending: Ending | None = None
+        self.last_stage = control.SERVING  # known once it is released
         with contextlib.ExitStack() as on_error:
             keep = on_error.enter_context
             request_spill, reply_spill = keep(posix.anonymous_file()), keep(posix.anonymous_file())
@@ -103,6 +104,7 @@ class ProcessLink(Link):
                 if self.status()[0] != WHOLE_SHARD:  # it is inside an env, and will not hear us
                     self.process.terminate()
                 self.process.wait(EXIT_SECONDS)
+                note_descendants([self.process])
             self.kill()
 
     def kill(self) -> None:
@@ -110,6 +112,7 @@ class ProcessLink(Link):
         if not self.released:
             self.process.kill()
             self.process.wait(1.0)
+            self.last_stage = self.block.cells[control.STAGE]
             self.release()
 
     def release(self) -> None:

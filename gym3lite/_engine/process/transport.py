@@ -201,11 +201,13 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         return self._reply_pipes.hung_up()
 
     def _lose(self, shard: int, error: SubprocError) -> None:
+        link = self.links[shard]
         try:
             super()._lose(shard, error)
         finally:
-            if all(link.released for link in self.links):
-                with HeldInterrupts():
+            with HeldInterrupts():
+                self._log_what_was_cut_off(shard, link)
+                if all(one.released for one in self.links):
                     self._supervisors.end()
 
     # Closing
@@ -232,30 +234,45 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 try:
                     self._wait_for_workers_to_end()
                 finally:
-                    for link in self.links:
+                    links = self.links
+                    self.kill_workers()
+                    for link in links:
                         link.kill()
                     self._supervisors.end()
                     self._release()
+                for shard, link in enumerate(links):
+                    self._log_what_was_cut_off(shard, link)
 
     def _endings(self) -> list[Ending]:
         return [link.ending for link in self.links if link.ending and not link.released]
 
     def advance_endings(self) -> bool:
-        """Return whether some worker is still closing. Another thread's batch is left alone."""
-        if not self.lock.acquire(blocking=False):
-            return False
-        try:
-            return sum(ending.advance() for ending in self._endings()) > 0
-        finally:
-            self.lock.release()
+        """Return whether some worker is still closing."""
+        return sum(ending.advance() for ending in self._endings()) > 0
+
+    def kill_workers(self) -> None:
+        """Those that are closing, and without waiting for them to be gone."""
+        workers = [ending.worker for ending in self._endings()]
+        note_descendants(workers)
+        for worker in workers:
+            worker.kill()
 
     def _wait_for_workers_to_end(self) -> None:
+        """Other batches that are closing too, as a ConcatEnv's do, must not wait for their turn."""
         while self.advance_endings():
-            for other in set(_live) - {
-                self
-            }:  # those that close with us must not wait for their turn
-                other.advance_endings()
+            if HeldInterrupts.is_pending():
+                _for_each_free(ProcessTransport.kill_workers)
+                return
+            _for_each_free(ProcessTransport.advance_endings)
             time.sleep(0.002)
+
+    def _log_what_was_cut_off(self, shard: int, link: ProcessLink) -> None:
+        ending, link.ending = link.ending, None
+        if ending and link.answered:  # else it had died before, or had built no env
+            for stage, seconds in ending.cut_off.items():
+                self._log_cut_off(shard, stage, seconds)
+            if link.last_stage not in (control.ENVS_CLOSED, control.EXITING):
+                self._log_unclosed(shard, link.last_stage)
 
     def _release(self) -> None:
         self._closed, self.links, self._reports = True, [], []
@@ -277,6 +294,16 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             link.release()
         self._supervisors.disown()
         self._release()
+
+
+def _for_each_free(action: Callable[[ProcessTransport], object]) -> None:
+    """Skip the transports that another thread is using."""
+    for transport in list(_live):
+        if transport.lock.acquire(blocking=False):
+            try:
+                action(transport)
+            finally:
+                transport.lock.release()
 
 
 def _disown_all() -> None:

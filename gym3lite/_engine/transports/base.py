@@ -72,7 +72,7 @@ class Transport(ABC):
 
     @abstractmethod
     def close(self, *, hurry: bool = False) -> None:
-        """Close the envs and end the shards. With `hurry`, busy ones get hardly any time."""
+        """Close the envs and end the shards. With `hurry`, they get hardly any time."""
 
     @property
     def is_idle(self) -> bool:

@@ -1,7 +1,10 @@
 """Shards as Ray actors, for more than one machine."""
 
 import contextlib
+import math
 import time
+import traceback
+from collections import deque
 from types import ModuleType
 from typing import Any
 
@@ -39,8 +42,12 @@ class ShardActor:
     def ping(self) -> None:
         """Answers as soon as Ray has placed the actor."""
 
-    def close(self) -> None:
-        self._shard.close()
+    def close_next(self) -> None:
+        try:
+            if self._shard.slots:
+                self._shard.slots.pop(0).close()
+        except Exception:
+            traceback.print_exc()
 
 
 class RayLink(Link):
@@ -52,7 +59,9 @@ class RayLink(Link):
         self._death: Death | None = None
         self._placements_left = 3
         self.ready: set[object] = set()
-        self.closing: object = None
+        # The calls that close it: a ping that answers when it is free, and then one for each env.
+        self.closing: deque[object] = deque()
+        self._closing_since = 0.0
         self._place()
 
     def _place(self) -> None:
@@ -114,7 +123,17 @@ class RayLink(Link):
         return self._death
 
     def ask_to_close(self) -> None:
-        self.closing = self.closing or self._actor.close.remote()
+        self._closing_since = time.monotonic()
+        self.closing.append(self._actor.ping.remote())
+        self.closing.extend(self._actor.close_next.remote() for _ in range(self._size))
+
+    def is_closing(self, close_timeout: float) -> bool:
+        """Whether it has envs left to close, and time for them. A lost actor has neither."""
+        while self.closing and self._ray.wait([self.closing[0]], timeout=0)[0]:
+            self.closing.popleft()
+            self._closing_since = time.monotonic()
+        allowed = protocol.STUCK_AFTER if len(self.closing) > self._size else close_timeout
+        return bool(self.closing) and time.monotonic() < self._closing_since + allowed
 
     def destroy(self) -> None:
         with contextlib.suppress(Exception):  # the cluster may be gone
@@ -132,7 +151,7 @@ class RayTransport(RemoteTransport[RayLink]):
         # With no CPU reserved, an env that needs a process to itself never waits for a free one.
         self._ray_options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(ray_options or {})}
         self._ray_options["max_restarts"] = 0  # Ray's own restart would lose the envs silently
-        self._deadline: float | None = None
+        self._closing = False
         self.regroup(row_map.shard_slots)
 
     @staticmethod
@@ -175,22 +194,31 @@ class RayTransport(RemoteTransport[RayLink]):
     def begin_close(self) -> None:
         super().begin_close()
         with self.lock:
-            if self._deadline is None and self._ray.is_initialized():
-                self._deadline = time.monotonic() + protocol.STUCK_AFTER
+            if not self._closing and self._ray.is_initialized():
+                self._closing = True
                 for link in self.links:
                     link.ask_to_close()
 
     def close(self, *, hurry: bool = False) -> None:
         self.begin_close()
-        with self.lock:
+        with self.lock, HeldInterrupts():
             links, self.links = self.links, []
-            if links and self._deadline and self._ray.is_initialized():
-                patience = max(0, self._deadline - time.monotonic())
-                self._ray.wait(
-                    [one.closing for one in links], num_returns=len(links), timeout=patience
-                )
-                for link in links:
-                    link.destroy()
+            if not self._ray.is_initialized():
+                return
+            deadline = time.monotonic() + (protocol.STUCK_AFTER if hurry else math.inf)
+            closing = links
+            while closing := [
+                one for one in closing if one.is_closing(self._options.close_timeout)
+            ]:
+                if HeldInterrupts.is_pending() or time.monotonic() > deadline:
+                    break
+                self._ray.wait([one.closing[0] for one in closing], timeout=HEALTH_CHECK_SECONDS)
+            for shard, link in enumerate(links):
+                link.destroy()
+                if link.closing and link.answered:
+                    self._log_unclosed(
+                        shard, self.row_map.shard_slots[shard][-len(link.closing) :][0]
+                    )
 
 
 def _connected_ray() -> ModuleType:

@@ -4,6 +4,7 @@ Ctrl-C can land between any two lines here, so each stage is safe to repeat. pro
 """
 
 import contextlib
+import logging
 import pickle
 from abc import ABC, abstractmethod
 from collections import deque
@@ -16,10 +17,12 @@ import cloudpickle
 
 from gym3lite._engine import protocol, serving
 from gym3lite._engine.protocol import DONE, Failure, Operation, Request
-from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.row_map import RowMap, name_envs
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import SubprocError, SubprocTimeoutError
+
+_logger = logging.getLogger("gym3lite")
 
 HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep
 _HANG_UP_CHECK_SECONDS = 0.001
@@ -286,6 +289,18 @@ class RemoteTransport(Transport, Generic[LinkT]):
             self.submit([*setup, *_requests_to_repeat(old, error)])
             if self.failure is error:
                 self.failure = None
+
+    def _log_cut_off(self, shard: int, slot: int, seconds: float) -> None:
+        """Given no slot, it was the threads or the exit handlers of the shard's envs."""
+        what = "close()" if slot >= 0 else "a thread or an exit handler"
+        remedy = ": raise close_timeout" if seconds == self._options.close_timeout else ""
+        envs = name_envs(self.row_map.rows(shard, slot))
+        _logger.warning("%s of %s was cut off after %g s%s", what, envs, seconds, remedy)
+
+    def _log_unclosed(self, shard: int, first_slot: int) -> None:
+        """Given no slot, none of the shard's was closed."""
+        rows = range(self.row_map.rows(shard, first_slot).start, self.row_map.rows(shard).stop)
+        _logger.warning("%s did not finish close(), because the worker was ended", name_envs(rows))
 
     def may_need_isolation(self, error: SubprocError) -> bool:
         if isinstance(error, SubprocTimeoutError) or self._out_of_resources:

@@ -1,0 +1,115 @@
+"""Each env has its own time to close, and one that is cut off is named."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import gymnasium
+import pytest
+from envs import Counter, Faulty, Saving, count_closed
+from helpers import assert_same, eventually, needs, run_script, step, within
+
+from gym3lite import ConcatEnv, SubprocEnv, SubprocTimeoutError, vectorize_gym
+
+pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
+
+
+def saving(*seconds, **options):
+    kwargs = [{"seconds": one} for one in seconds]
+    return vectorize_gym(len(kwargs), Saving, kwargs, num_workers=1, **options)
+
+
+def test_envs_do_not_share_their_time(caplog):
+    saving(*[0.6] * 8, close_timeout=3).close()
+    assert (count_closed(), caplog.messages) == (8, [])
+
+
+def test_nor_do_they_when_the_caller_is_killed():
+    code = """
+        import os, envs, gym3lite
+        env = gym3lite.vectorize_gym(2, envs.Saving, dict(seconds=2), num_workers=1)
+        os.kill(os.getpid(), 9)
+    """
+    run_script(code, -9)  # it returns when the workers have let go of its pipes
+    assert count_closed() == 2
+
+
+def test_the_envs_behind_those_that_hang_are_closed(caplog):
+    saving(1000, 0, 1000, 0, close_timeout=0.5).close()
+    assert count_closed() == 2
+    assert caplog.messages == [
+        f"close() of env {row} was cut off after 0.5 s: raise close_timeout" for row in (0, 2)
+    ]
+
+
+@pytest.mark.parametrize("fault", ["gil", "segfault"])
+def test_the_envs_that_end_with_their_worker_are_named(fault, caplog):
+    kwargs = [{}, {"fault": fault, "when": "close"}, {}]
+    vectorize_gym(3, Faulty, kwargs, num_workers=1, close_timeout=0.5).close()
+    assert caplog.messages[-1].startswith("envs 1 to 2 did not finish close()")
+
+
+def test_an_env_that_is_stuck_in_a_step_has_little_time_but_its_neighbours_have_all(caplog):
+    kwargs = [{"seconds": 1000, "fault": "hang", "when": "step"}, {"seconds": 1.5}]
+    env = vectorize_gym(2, Saving, kwargs, num_workers=1)
+    env.act([0, 0])
+    assert eventually(Path("suffering").exists)
+    with within(5):
+        env.close()
+    assert (count_closed(), caplog.messages) == (1, ["close() of env 0 was cut off after 1 s"])
+
+
+def test_a_timed_out_worker_that_cannot_close_is_named(caplog):
+    with SubprocEnv(Faulty, {"fault": "gil", "when": "step"}, timeout=0.5) as env:
+        with pytest.raises(SubprocTimeoutError):
+            step(env)
+    assert caplog.messages == ["env 0 did not finish close(), because the worker was ended"]
+
+
+def test_a_thread_that_never_ends(caplog):
+    def make():
+        threading.Thread(target=time.sleep, args=[1000]).start()
+        return Counter()
+
+    with within(5):
+        SubprocEnv(make).close()
+    assert caplog.messages == ["a thread or an exit handler of env 0 was cut off after 2.5 s"]
+
+
+def test_ctrl_c_ends_all_at_once(caplog, no_leaks):
+    def interrupt():
+        eventually(Path("saving").exists)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    env = ConcatEnv([saving(1000, 1000), saving(1000)])
+    (thread := threading.Thread(target=interrupt)).start()
+    with within(0), pytest.raises(KeyboardInterrupt):
+        env.close()
+    thread.join()
+    assert not no_leaks.processes()
+    assert [text.partition(" did not")[0] for text in caplog.messages] == ["envs 0 to 1", "env 0"]
+
+
+@needs("moviepy", "imageio")
+def test_videos_that_take_long_to_write_are_whole():
+    import imageio.v3
+
+    class SlowDisk(gymnasium.wrappers.RecordVideo):
+        def stop_recording(self):
+            time.sleep(1)
+            super().stop_recording()
+
+    def make(folder):
+        return SlowDisk(Counter(length=99, render_mode="rgb_array"), folder, lambda episode: True)
+
+    kwargs = [{"folder": str(row)} for row in range(4)]
+    with vectorize_gym(4, make, kwargs, num_workers=1) as env:
+        for _ in range(9):
+            step(env)
+    with vectorize_gym(1, make, {"folder": "here"}, use_subproc=False) as env:
+        for _ in range(9):
+            step(env)
+    videos = [imageio.v3.imread(path) for path in Path().glob("*/*.mp4")]
+    assert_same(videos, [imageio.v3.imread(next(Path("here").glob("*.mp4")))] * 5)
