@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeAlias
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs import registration
 
@@ -16,7 +15,7 @@ from gym3lite import _snapshots
 from gym3lite._build import single_envs
 from gym3lite._build.sharing import sharing_of
 from gym3lite._build.verbatim import Verbatim, VerbatimAdapter
-from gym3lite._engine.batch import Sharing
+from gym3lite._engine.batch import Sharing, dumps
 from gym3lite._util import arguments
 from gym3lite._util.aliases import (
     EnvFn,
@@ -146,7 +145,7 @@ def find_spec(env_id: object) -> registration.EnvSpec:
 
 def _pickled(recipe: Recipe) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(recipe))
+        return dumps(recipe)
     except Exception as error:
         raise TypeError(f"env_fn and env_kwargs must be picklable: {error}") from error
 
@@ -155,5 +154,5 @@ def _pickled_each(registry: Mapping[str, object]) -> dict[str, bytes]:
     pickled = {}
     for name, entry in list(registry.items()):
         with contextlib.suppress(Exception):  # an unrelated entry must not stop this batch
-            pickled[name] = cloudpickle.dumps(entry)
+            pickled[name] = dumps(entry)
     return pickled

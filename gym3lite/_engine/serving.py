@@ -7,10 +7,9 @@ import os
 import pickle
 import traceback
 
-import cloudpickle
 import numpy as np
 
-from gym3lite._engine import protocol
+from gym3lite._engine import pickling, protocol
 from gym3lite._engine.protocol import (
     AS_GIVEN,
     CALL,
@@ -152,7 +151,7 @@ def dumps(value: object) -> bytes:
         _pickler.dump(value)
         return _file.getvalue()
     except Exception:  # such as an instance of a class from the caller's __main__
-        return bytes(cloudpickle.dumps(value))
+        return pickling.dumps(value)
     finally:
         _pickler.clear_memo()
         _file.seek(0)

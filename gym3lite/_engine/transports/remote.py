@@ -13,9 +13,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import cloudpickle
-
-from gym3lite._engine import protocol, serving
+from gym3lite._engine import pickling, protocol, serving
 from gym3lite._engine.protocol import DONE, Failure, Operation, Request
 from gym3lite._engine.row_map import RowMap, name_envs
 from gym3lite._engine.transports.base import ShardFunction, Transport
@@ -140,7 +138,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
         try:
-            payload = cloudpickle.dumps(function)
+            payload = pickling.dumps(function)
         except Exception as error:
             text = f"the arguments of {operation.name} cannot be pickled: {error}"
             raise TypeError(text) from error
