@@ -54,6 +54,7 @@ def switching(patch):
 def portable(patch):
     """As on an ARM Mac: no memfd, no /proc, no affinity, no forks, and no order among stores."""
     patch.setattr(posix, "CAN_FORK", False)
+    patch.setattr(posix, "address_of", lambda file: None)
     patch.delattr(os, "memfd_create")
     patch.delattr(os, "sched_getaffinity")
     patch.setattr(limits, "_OWN_CGROUPS", Path("/nowhere"))

@@ -51,15 +51,18 @@ def launch(
     arguments.whole_number(workers, "num_workers", most=num)
     limits.check_memory(num * _LEAST_BYTES_PER_ENV, f"{num} envs")
     seeds = arguments.row_seeds(seed, num)
-    recipes = make_recipes(num, env_fn, env_kwargs, render_mode, remote=placement.use_subproc)
+    pickling = placement.pickling()
+    recipes = make_recipes(num, env_fn, env_kwargs, render_mode, pickling)
     factory = Factory(render_mode, max_rows, verbatim, remote=placement.use_subproc)
     isolates: tuple[Sharing, ...] = ()
     if placement.use_subproc and not placement.num_workers:
         isolates = (Sharing.NEVER, Sharing.UNKNOWN) if verbatim else (Sharing.NEVER,)
 
     def start(transport: Transport, envs: slice = slice(None)) -> _BatchT:
-        blueprint = Blueprint(factory, recipes[envs], seeds[envs], placement.max_restarts, isolates)
-        return kind(transport, blueprint)
+        keeps, restarts = pickling and pickling.array_file, placement.max_restarts
+        return kind(
+            transport, Blueprint(factory, recipes[envs], seeds[envs], keeps, restarts, isolates)
+        )
 
     transport = placement.transport(num, workers)
     try:

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 from typing_extensions import TypedDict
 
 from gym3lite._engine import limits
+from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.process.transport import ProcessTransport
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.transports.base import Transport
@@ -101,6 +102,10 @@ class Placement:
             return 1
         room = RayTransport.capacity(self._ray_options) if self._on_ray else limits.usable_cores()
         return min(room, self._most_by_default or room)
+
+    def pickling(self) -> Pickling | None:
+        """For the recipes, unless they stay in this process."""
+        return Pickling(maps_arrays=not self._on_ray) if self.use_subproc else None
 
     def transport(self, num_envs: int, num_workers: int) -> Transport:
         if not self.use_subproc:

@@ -15,7 +15,7 @@ from gym3lite import _snapshots
 from gym3lite._build import single_envs
 from gym3lite._build.sharing import sharing_of
 from gym3lite._build.verbatim import Verbatim, VerbatimAdapter
-from gym3lite._engine.batch import Sharing, dumps
+from gym3lite._engine.batch import Pickling, Sharing, dumps
 from gym3lite._util import arguments
 from gym3lite._util.aliases import (
     EnvFn,
@@ -29,7 +29,11 @@ Recipe: TypeAlias = tuple[EnvFn, dict[str, object]]
 
 
 def make_recipes(
-    num: int, env_fn: EnvFns, env_kwargs: EnvKwargs, render_mode: str | None, *, remote: bool
+    num: int,
+    env_fn: EnvFns,
+    env_kwargs: EnvKwargs,
+    render_mode: str | None,
+    pickling: Pickling | None,
 ) -> list[object]:
     """One recipe per env. Pickled apart, so that envs in one worker share no state through them."""
     made: dict[tuple[int, int], Recipe | bytes] = {}
@@ -38,7 +42,7 @@ def make_recipes(
     for function, kwargs in pairs:
         if (id(function), id(kwargs)) not in made:
             recipe = _recipe(function, kwargs, render_mode)
-            made[id(function), id(kwargs)] = _pickled(recipe) if remote else recipe
+            made[id(function), id(kwargs)] = _pickled(recipe, pickling) if pickling else recipe
     return [made[id(function), id(kwargs)] for function, kwargs in pairs]
 
 
@@ -143,9 +147,9 @@ def find_spec(env_id: object) -> registration.EnvSpec:
         raise ValueError(f"unknown env id {env_id!r}: {error}") from None
 
 
-def _pickled(recipe: Recipe) -> bytes:
+def _pickled(recipe: Recipe, pickling: Pickling) -> bytes:
     try:
-        return dumps(recipe)
+        return pickling.dumps(recipe)
     except Exception as error:
         raise TypeError(f"env_fn and env_kwargs must be picklable: {error}") from error
 

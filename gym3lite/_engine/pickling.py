@@ -3,24 +3,89 @@
 import io
 import linecache
 import marshal
+import pickle
+from collections.abc import Callable, Hashable, Iterable
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
+from gym3lite._engine import large_arrays
+from gym3lite._util.aliases import Array
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends the script's own functions and classes by value, with their places in the source."""
+_T = TypeVar("_T")
+
+
+class Apart(list[_T]):
+    """A list whose items share nothing once it has been pickled: each env gets its own copy.
+
+    :param key: equal for items that would pickle alike, so that it is done once
+    """
+
+    def __init__(self, items: Iterable[_T], key: Callable[[_T], Hashable] = id) -> None:
+        super().__init__(items)
+        self.key = key
+
+
+class Pickling:
+    """Makes pickles that belong together. A large array that several hold is written once.
+
+    :param maps_arrays: whether they are for this machine
+    :ivar array_file: to be kept until the last of the pickles has been loaded
+    """
+
+    def __init__(self, *, maps_arrays: bool = False) -> None:
+        self.array_file = large_arrays.ArrayFile() if maps_arrays else None
+        # With each array, so that its address cannot go to another.
+        self._written: dict[object, tuple[Array, tuple[Any, ...] | None]] = {}
+
+    def dumps(self, value: object) -> bytes:
+        _Pickler(file := io.BytesIO(), self).dump(value)
+        return file.getvalue()
+
+    def reduce(self, value: Any) -> tuple[Any, ...] | None:
+        """How to rebuild a value, if not in cloudpickle's way."""
+        kind = type(value)
+        if kind is CodeType:
+            return _load_code, (marshal.dumps(value), _lines_without_file(value.co_filename))
+        if kind is Apart:
+            keys = list(map(value.key, value))
+            pickles = {
+                key: self.dumps(item) for key, item in dict(zip(keys, value, strict=True)).items()
+            }
+            return _load_each, ([pickles[key] for key in keys],)
+        if self.array_file and large_arrays.is_large(value):
+            key = (
+                kind,
+                value.ctypes.data,
+                value.shape,
+                value.strides,
+                value.dtype,
+                value.flags.writeable,
+            )
+            if key not in self._written:
+                self._written[key] = value, self.array_file.append(value)
+            return self._written[key][1]
+        return None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Asks its Pickling first."""
+
+    def __init__(self, file: io.BytesIO, pickling: Pickling) -> None:
+        super().__init__(file)
+        self._pickling = pickling
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is CodeType:
-            return _load_code, (marshal.dumps(value), _lines_without_file(value.co_filename))
-        return super().reducer_override(value)
+        return self._pickling.reduce(value) or super().reducer_override(value)
 
 
 def dumps(value: object) -> bytes:
-    Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
+    return Pickling().dumps(value)
+
+
+def _load_each(pickles: list[bytes]) -> list[object]:
+    return list(map(pickle.loads, pickles))
 
 
 def _lines_without_file(filename: str) -> list[str]:

@@ -93,6 +93,7 @@ class Request:
         "code",
         "env_calls",
         "error",
+        "keeps",
         "number",
         "on_reply",
         "operation",
@@ -116,6 +117,7 @@ class Request:
         self.operation, self.on_reply = operation, on_reply
         self.number = self.workers_lost = 0
         self.env_calls = 0  # the most that it can make, where that is not one per slot
+        self.keeps: tuple[object, ...] = ()  # what the payload refers to, until it is answered
         self.reply: Any = None
         self.error: Exception | None = None
 

@@ -24,12 +24,14 @@ class Blueprint:
 
     :param recipes: one for each slot
     :param seeds: each slot's latest seed, from which its seed after a restart derives
+    :param keeps: what the recipes refer to
     :param isolates: once a worker has built such an env, its remaining envs get a worker each
     """
 
     factory: Factory
     recipes: list[object]
     seeds: list[int | None]
+    keeps: object = None
     max_restarts: int = 0
     isolates: tuple[Sharing, ...] = ()
 
@@ -74,7 +76,12 @@ class ShardSetup:
             slots_in_batch=len(recipes),
             stop_after=stop_after,
         )
-        return self._transport.call(shard, SETUP, build)
+        request = self._transport.call(shard, SETUP, build)
+        request.keeps += (self._blueprint.keeps,)
+        return request
+
+    def drop_recipes(self) -> None:
+        self._blueprint.recipes, self._blueprint.keeps = [], None
 
     def start(
         self, shard: int, layout: Layout, lost: list[bool] | None = None, restart: int = 0

@@ -9,7 +9,7 @@ from gym3lite._util.aliases import Array
 
 _T = TypeVar("_T")
 
-_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.float32, np.float64, np.int64})
+IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.float32, np.float64, np.int64})
 
 
 def reduce_array(array: Array) -> str | tuple[Any, ...]:
@@ -34,12 +34,12 @@ def detach(value: _T) -> _T:
 
 def _detach(value: Any) -> Any:
     kind = type(value)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return value
     if isinstance(value, dict):
         copied = value.copy()
         for key, item in value.items():
-            if type(item) not in _IMMUTABLE:
+            if type(item) not in IMMUTABLE:
                 copied[key] = _detach(item)
         return copied
     if isinstance(value, np.ndarray | set | bytearray):

@@ -1,13 +1,11 @@
 """What AsyncVectorEnv and SubprocVecEnv share."""
 
 import multiprocessing
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import cloudpickle
 import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
@@ -109,13 +107,7 @@ class DropIn:
 
     @_with_original_types
     def begin_call(self, name: str, functions: Mapping[int, EnvVisitor]) -> None:
-        """Each env gets its own copy of a function's arguments, even if they share a worker."""
-        try:
-            pickles = {id(one): cloudpickle.dumps(one) for one in set(functions.values())}
-        except Exception as error:
-            raise TypeError(f"the arguments of {name} cannot be pickled: {error}") from error
-        visitors = {row: partial(_run, pickles[id(one)]) for row, one in functions.items()}
-        self._batch.begin_call(name, [visitors.get(row) for row in range(self.num)])
+        self._batch.begin_call(name, [functions.get(row) for row in range(self.num)])
 
     @_with_original_types
     def finish(self, timeout: float | None = None) -> list[Any]:
@@ -215,10 +207,6 @@ def _take_given(info: Info) -> Info:
     given: Info = info.pop(GIVEN)
     info.update(given.get("info", ()))
     return given
-
-
-def _run(pickled: bytes, env: object) -> object:
-    return pickle.loads(pickled)(env)
 
 
 # These run in the workers.

@@ -5,7 +5,7 @@ from gym3lite._engine.batch.drop_in import DropInBatch
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
 from gym3lite._engine.batch.simulator import SimulatorBatch
-from gym3lite._engine.pickling import dumps
+from gym3lite._engine.pickling import Pickling, dumps
 from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 from gym3lite._engine.simulation import Job, Outcome
 
@@ -15,6 +15,7 @@ __all__ = [
     "Job",
     "LockstepBatch",
     "Outcome",
+    "Pickling",
     "PoolBatch",
     "Sharing",
     "SimulatorBatch",

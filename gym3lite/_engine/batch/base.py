@@ -82,6 +82,9 @@ class Batch:
         self._submit(starts, self._groups, FIRST_RESET.name)
         self.awaits_first_reset = any(self._results(starts))
         self._transport.replacer = self._replace
+        if not self._setup.restarts_left:
+            self._setup.drop_recipes()
+            self._transport.forbid_new_shards()
         self._sharing.run()
 
     def _make_groups(self) -> list[RowGroup]:
@@ -183,10 +186,12 @@ class Batch:
         function_for: Callable[[slice, slice], ShardFunction],
         changes: Sequence[RowGroup],
     ) -> list[Request]:
-        row_map, calls = self._transport.row_map, []
-        for shard, slots in enumerate(row_map.shard_slots):
-            function = function_for(as_slice(row_map.rows(shard)), as_slice(slots))
-            calls.append(self._transport.call(shard, operation, function))
+        row_map = self._transport.row_map
+        functions = [
+            function_for(as_slice(row_map.rows(shard)), as_slice(slots))
+            for shard, slots in enumerate(row_map.shard_slots)
+        ]
+        calls = self._transport.call_each(operation, functions)
         return self._submit(calls, changes, operation.name)
 
     def _submit(
@@ -258,6 +263,7 @@ class Batch:
             awaits_first_reset=self.awaits_first_reset,
         )
         if not self._setup.restarts_left:
+            self._setup.drop_recipes()
             for group in self._groups:
                 group.last_good = None
         return setup

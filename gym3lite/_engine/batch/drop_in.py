@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 
 from gym3lite._engine.batch.lockstep import LockstepBatch
+from gym3lite._engine.pickling import Apart
 from gym3lite._engine.protocol import ACT, AS_GIVEN, STEP, WITH_INFOS, Operation, Request
 from gym3lite._engine.shard import Shard
 from gym3lite._util.aliases import EnvVisitor
@@ -87,7 +88,7 @@ class DropInBatch(LockstepBatch):
             self._is_idle = False
             self._calls = self._submit_to_shards(
                 Operation(name),
-                lambda rows, slots: partial(Shard.call_on_envs, functions=functions[rows]),
+                lambda rows, slots: partial(Shard.call_on_envs, functions=Apart(functions[rows])),
                 changes=self._groups,
             )
 

@@ -6,12 +6,14 @@ from functools import partial
 from typing import TypeVar
 
 from gym3lite._engine.batch.base import Batch
+from gym3lite._engine.pickling import Apart
 from gym3lite._engine.protocol import Operation
 from gym3lite._engine.shard import Shard
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import rollback
 from gym3lite._util.aliases import Array, EnvVisitor, Info, Observed
 from gym3lite._util.arguments import AdapterCall, MethodArguments
+from gym3lite._util.copying import IMMUTABLE
 
 _T = TypeVar("_T")
 
@@ -98,7 +100,9 @@ class LockstepBatch(Batch):
                 self._ensure_reset()
             per_shard = self._call_shards(
                 Operation(f"callmethod({name!r})"),
-                lambda rows, slots: partial(Shard.callmethod, name=name, per_slot=per_slot[slots]),
+                lambda rows, slots: partial(
+                    Shard.callmethod, name=name, per_slot=_own_copies(per_slot[slots])
+                ),
                 changes=self._groups,
             )
         return _joined(per_shard)
@@ -107,7 +111,7 @@ class LockstepBatch(Batch):
         with self._transport.lock:
             per_shard = self._call_shards(
                 Operation("call_on_envs()"),
-                lambda rows, slots: partial(Shard.call_on_envs, functions=functions[rows]),
+                lambda rows, slots: partial(Shard.call_on_envs, functions=Apart(functions[rows])),
                 changes=self._groups,
             )
         return _joined(_joined(per_shard))
@@ -136,6 +140,18 @@ class LockstepBatch(Batch):
             now = rollback.states_unless_lost(self.get_state)
             whole = rollback.Part(restore, states, now, all_or_nothing=False)
             rollback.set_states([whole], cannot_undo=self._transport.fail)
+
+
+def _own_copies(calls: list[MethodArguments]) -> list[MethodArguments]:
+    """Envs that share a worker must not share an argument."""
+
+    def entries(call: MethodArguments) -> list[object]:
+        lists = *call.args, *call.kwargs.values()
+        return [one for values in lists for one in (values if type(values) is list else [values])]
+
+    if len(calls) == 1 or all(type(one) in IMMUTABLE for call in calls for one in entries(call)):
+        return calls
+    return Apart(calls, key=lambda call: tuple(map(id, entries(call))))
 
 
 def _joined(lists: Sequence[Sequence[_T]]) -> list[_T]:

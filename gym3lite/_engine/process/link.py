@@ -64,6 +64,11 @@ class ProcessLink(Link):
         code, _, payload, _ = self.replies.get(request.number)
         return code, payload
 
+    def free_space(self) -> None:
+        self.requests.free_spill()
+        self.replies.free_spill()
+        super().free_space()
+
     def status(self) -> tuple[int, int]:
         return self.block.cells[RUNNING_SLOT], self.block.cells[PROGRESS]
 

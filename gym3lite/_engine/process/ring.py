@@ -78,8 +78,7 @@ class MessageRing:
         """Write to the first gap among the payloads that the reader still needs."""
         needed = {key: span for key, span in self._spilled.items() if consumed < key != number}
         if not needed and self._largest_spill > max(_SPILL_KEPT, 4 * len(payload)):
-            self.spill.truncate(SPILL_START)
-            self._largest_spill = 0
+            self.free_spill()
         offset = SPILL_START
         for start, stop in sorted(needed.values()):
             if offset + len(payload) <= start:
@@ -89,6 +88,11 @@ class MessageRing:
         self._largest_spill = max(self._largest_spill, len(payload))
         posix.write_at(self.spill, offset, payload)
         return offset
+
+    def free_spill(self) -> None:
+        """Either side may do this, while no message is under way."""
+        self.spill.truncate(SPILL_START)
+        self._largest_spill = 0
 
     def clear(self) -> None:
         """Forget the messages of an earlier worker."""

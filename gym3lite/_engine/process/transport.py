@@ -44,7 +44,7 @@ _live: "weakref.WeakSet[ProcessTransport]" = weakref.WeakSet()
 class ProcessTransport(RemoteTransport[ProcessLink]):
     """Starts the workers, shares the batch's arrays with them, waits for them and ends them."""
 
-    polls = True
+    polls = is_local = True
 
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map, options)
@@ -104,6 +104,10 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         links = [one for one in (*self.links, link) if not one.released]
         self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
         return link
+
+    def forbid_new_shards(self) -> None:
+        for file in self._shared.boot, self._shared.arrays, self._shared.control:
+            file.close()
 
     def local_pid(self, shard: int) -> int:
         return self.links[shard].process.pid

@@ -105,6 +105,7 @@ class Worker:
                 recall_reply if code == RECALL else serving.serve(shard, code, slot, payload)
             )
             replies.put(answered, code, slot, payload, consumed)
+            del payload  # it may be large
             if code == FAILED:  # the caller may be asleep on another worker
                 replies.wake()
             if requests.latest() > answered:

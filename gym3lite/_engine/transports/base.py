@@ -51,6 +51,10 @@ class Transport(ABC):
     def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
         """A request to run `function` where the shard is."""
 
+    def call_each(self, operation: Operation, functions: Sequence[ShardFunction]) -> list[Request]:
+        """A request for each shard."""
+        return [self.call(shard, operation, function) for shard, function in enumerate(functions)]
+
     @abstractmethod
     def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
         """A request whose result is these infos: a list that is ours to keep, or its pickle.
@@ -86,6 +90,9 @@ class Transport(ABC):
     def regroup(self, shard_slots: list[range]) -> None:
         """While envs are built: each shard keeps its first slot, and the other shards are new."""
         raise NotImplementedError
+
+    def forbid_new_shards(self) -> None:  # noqa: B027
+        """No shard will be added or replaced, so free what only that needs."""
 
     def submit_with_publishes(self, calls: list[Request], publishes: list[Request]) -> None:
         """Submit calls that may change rows. Those rows are published even if a call fails."""

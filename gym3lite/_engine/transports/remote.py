@@ -13,7 +13,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from gym3lite._engine import pickling, protocol, serving
+from gym3lite._engine import protocol, serving
+from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import DONE, Failure, Operation, Request
 from gym3lite._engine.row_map import RowMap, name_envs
 from gym3lite._engine.transports.base import ShardFunction, Transport
@@ -24,6 +25,7 @@ _logger = logging.getLogger("gym3lite")
 
 HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep
 _HANG_UP_CHECK_SECONDS = 0.001
+_LARGEST_KEPT_CALL = 4 << 20  # in bytes. Reusing the room of smaller ones makes them faster.
 IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
 
 
@@ -51,11 +53,13 @@ class Link(ABC):
 
     :ivar open: the requests that have no reply yet, oldest first
     :ivar answered: the number of the last request that has one
+    :ivar has_spent_space: a call has needed room that later ones are unlikely to
     """
 
     def __init__(self) -> None:
         self.open: deque[Request] = deque()
         self.answered = 0
+        self.has_spent_space = False
         self._progress: tuple[int, int, int] | None = None
         self._progress_time = 0.0
 
@@ -77,6 +81,10 @@ class Link(ABC):
     @abstractmethod
     def destroy(self) -> None:
         """End the shard now. It writes nothing after this returns."""
+
+    def free_space(self) -> None:
+        """Only while no request is open."""
+        self.has_spent_space = False
 
     def calls_unseen(self) -> int:
         """How many env calls can pass with no change in `status`."""
@@ -100,6 +108,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
     """Queues requests on a link per shard, collects replies, and replaces lost shards."""
 
     is_remote = True
+    is_local = False  # whether the shards are on this machine
 
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map)
@@ -137,12 +146,23 @@ class RemoteTransport(Transport, Generic[LinkT]):
     # Sending
 
     def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
+        return self._call(shard, operation, function, Pickling(maps_arrays=self.is_local))
+
+    def call_each(self, operation: Operation, functions: Sequence[ShardFunction]) -> list[Request]:
+        pickling = Pickling(maps_arrays=self.is_local)
+        return [self._call(shard, operation, one, pickling) for shard, one in enumerate(functions)]
+
+    def _call(
+        self, shard: int, operation: Operation, function: ShardFunction, pickling: Pickling
+    ) -> Request:
         try:
             payload = pickling.dumps(function)
         except Exception as error:
             text = f"the arguments of {operation.name} cannot be pickled: {error}"
             raise TypeError(text) from error
-        return Request(shard, protocol.CALL, protocol.WHOLE_SHARD, payload, operation)
+        request = Request(shard, protocol.CALL, protocol.WHOLE_SHARD, payload, operation)
+        request.keeps = (pickling.array_file,)
+        return request
 
     def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
         function = partial(serving.pickled_infos, which=which, verify=verify)
@@ -207,8 +227,14 @@ class RemoteTransport(Transport, Generic[LinkT]):
                 request.reply = payload
             link.answered = request.number
             queue.popleft()
+            if request.code == protocol.CALL:
+                size = max(len(request.payload), len(payload))
+                link.has_spent_space |= request.operation.is_setup or size > _LARGEST_KEPT_CALL
+                request.payload, request.keeps = b"", ()
             if queue:
                 link.flush()
+            elif link.has_spent_space:
+                link.free_space()
         return None
 
     def result(self, request: Request) -> Any:

@@ -23,6 +23,7 @@ from gym3lite._engine.process.posix.machine import (
     require_workers,
     yield_core,
 )
+from gym3lite._engine.process.posix.private_maps import FileAddress, address_of, map_privately
 from gym3lite._engine.process.posix.processes import (
     ChildProcess,
     Children,
@@ -42,9 +43,11 @@ __all__ = [
     "Channel",
     "ChildProcess",
     "Children",
+    "FileAddress",
     "Lifeline",
     "PipeWatcher",
     "WorkerLifetime",
+    "address_of",
     "after_fork",
     "allowed_cores",
     "anonymous_file",
@@ -59,6 +62,7 @@ __all__ = [
     "kill",
     "kill_group",
     "map_file",
+    "map_privately",
     "open_pipe",
     "parent_pid",
     "physical_memory",

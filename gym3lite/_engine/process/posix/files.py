@@ -41,7 +41,7 @@ def read_at(file: io.FileIO, offset: int, length: int) -> bytes:
     return content
 
 
-def write_at(file: io.FileIO, offset: int, content: bytes) -> None:
+def write_at(file: io.FileIO, offset: int, content: bytes | memoryview) -> None:
     view, written = memoryview(content), 0
     while written < len(view):
         written += os.pwrite(file.fileno(), view[written:], offset + written)
