@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import warnings
 import weakref
 from contextlib import ExitStack
 from typing import TypeVar
@@ -13,6 +14,7 @@ from gym3lite._build.verbatim import Verbatim
 from gym3lite._engine import limits
 from gym3lite._engine.batch import Batch, Sharing
 from gym3lite._engine.setup import Blueprint
+from gym3lite._engine.shared_objects import COPY_WARNING
 from gym3lite._engine.transports.base import Transport
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
@@ -53,6 +55,8 @@ def launch(
     seeds = arguments.row_seeds(seed, num)
     pickling = placement.pickling()
     recipes = make_recipes(num, env_fn, env_kwargs, render_mode, pickling)
+    if pickling and pickling.copies_shared_memory:
+        warnings.warn(COPY_WARNING, stacklevel=3)
     factory = Factory(render_mode, max_rows, verbatim, remote=placement.use_subproc)
     isolates: tuple[Sharing, ...] = ()
     if placement.use_subproc and not placement.num_workers:

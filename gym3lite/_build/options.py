@@ -12,6 +12,7 @@ from gym3lite._engine import limits
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.process.transport import ProcessTransport
 from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import Transport
 from gym3lite._engine.transports.inline import InlineTransport
 from gym3lite._engine.transports.ray import RayTransport
@@ -111,7 +112,8 @@ class Placement:
         if not self.use_subproc:
             return InlineTransport(num_envs)
         row_map = RowMap(num_envs, num_workers)
-        options = RemoteOptions(self._timeout or math.inf, self._close_timeout)
+        script = ScriptSettings(is_local=not self._on_ray)
+        options = RemoteOptions(self._timeout or math.inf, self._close_timeout, script)
         if self._on_ray:
             return RayTransport(row_map, options, self._ray_options)
         return ProcessTransport(row_map, options)

@@ -6,7 +6,7 @@ import inspect
 import pickle
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.envs import registration
@@ -15,7 +15,7 @@ from gym3lite import _snapshots
 from gym3lite._build import single_envs
 from gym3lite._build.sharing import sharing_of
 from gym3lite._build.verbatim import Verbatim, VerbatimAdapter
-from gym3lite._engine.batch import Pickling, Sharing, dumps
+from gym3lite._engine.batch import Pickling, Sharing, dumps, importing
 from gym3lite._util import arguments
 from gym3lite._util.aliases import (
     EnvFn,
@@ -66,7 +66,7 @@ class Factory:
 
     def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
         _snapshots.hooks.update(self._snapshot_hooks)
-        function, kwargs = pickle.loads(recipe) if isinstance(recipe, bytes) else recipe
+        function, kwargs = _load(recipe) if isinstance(recipe, bytes) else recipe
         if not self._built:  # the caller may have registered an id again, to mean something else
             self._register(self._specs.keys() & gymnasium.registry.keys())
         return partial(self._build, partial(function, **kwargs))
@@ -145,6 +145,11 @@ def find_spec(env_id: object) -> registration.EnvSpec:
         return gymnasium.spec(registration.get_env_id(namespace, base, version))
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
         raise ValueError(f"unknown env id {env_id!r}: {error}") from None
+
+
+def _load(pickled: bytes) -> Any:
+    with importing():
+        return pickle.loads(pickled)
 
 
 def _pickled(recipe: Recipe, pickling: Pickling) -> bytes:

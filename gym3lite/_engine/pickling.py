@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from gym3lite._engine import large_arrays
+from gym3lite._engine import large_arrays, shared_objects
 from gym3lite._util.aliases import Array
 
 _T = TypeVar("_T")
@@ -36,6 +36,7 @@ class Pickling:
 
     def __init__(self, *, maps_arrays: bool = False) -> None:
         self.array_file = large_arrays.ArrayFile() if maps_arrays else None
+        self.copies_shared_memory = False
         # With each array, so that its address cannot go to another.
         self._written: dict[object, tuple[Array, tuple[Any, ...] | None]] = {}
 
@@ -54,6 +55,7 @@ class Pickling:
                 key: self.dumps(item) for key, item in dict(zip(keys, value, strict=True)).items()
             }
             return _load_each, ([pickles[key] for key in keys],)
+        self.copies_shared_memory |= shared_objects.is_in_shared_memory(value)
         if self.array_file and large_arrays.is_large(value):
             key = (
                 kind,
@@ -66,7 +68,7 @@ class Pickling:
             if key not in self._written:
                 self._written[key] = value, self.array_file.append(value)
             return self._written[key][1]
-        return None
+        return shared_objects.reduce(value)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

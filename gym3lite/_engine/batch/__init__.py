@@ -7,6 +7,7 @@ from gym3lite._engine.batch.pool import PoolBatch
 from gym3lite._engine.batch.simulator import SimulatorBatch
 from gym3lite._engine.pickling import Pickling, dumps
 from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
+from gym3lite._engine.script import importing
 from gym3lite._engine.simulation import Job, Outcome
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "Sharing",
     "SimulatorBatch",
     "dumps",
+    "importing",
     "uses_default_pybullet_world",
 ]

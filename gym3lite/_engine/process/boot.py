@@ -37,8 +37,11 @@ class _SameFileFinder:
         return frame is not None
 
 
-def boot(path: list[str], argv: list[str], origins: dict[str, str]) -> None:
-    """Then call `main` in the module that the command line names, with the argument after it."""
+def boot(path: list[str], argv: list[str], origins: dict[str, str], script: bytes) -> None:
+    """Then call `main` in the module that the command line names, with the argument after it.
+
+    :param script: the pickled ScriptSettings, for `main`
+    """
     module, argument = sys.argv[-2:]
     sys.path[:] = filter(None, sys.path)  # `-c` has put the working directory first
     from importlib import import_module
@@ -48,4 +51,4 @@ def boot(path: list[str], argv: list[str], origins: dict[str, str]) -> None:
     sys.path[:], sys.argv[:] = path, argv
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(line_buffering=True)  # also into a pipe or a file
-    import_module(module).main(argument)
+    import_module(module).main(argument, script)

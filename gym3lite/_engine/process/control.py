@@ -1,6 +1,6 @@
 """The control memory: all that the caller and its workers share, but for the batch's arrays.
 
-| the fast step's cell | a block for each worker, in the order that they were started |
+| the fast step's cell, the output's stamp | a block for each worker, by its index |
 
 a block:  | status and close cells | request ring | reply ring | fast step's report |
 """
@@ -19,6 +19,7 @@ _REPLIES = _REQUESTS + RING_BYTES
 _REPORT = _REPLIES + RING_BYTES
 _REPORT_INFOS = _REPORT + 24
 _BLOCK_BYTES = _REPORT + 16 * _PAGE
+OUTPUT_STAMP_AT = 64
 
 # A block's cells start with the shard's status. Then each writer has a cache line to itself.
 STAGE = 2  # the worker's: the slot that it is closing, or one of these
@@ -36,6 +37,7 @@ class SharedFiles(NamedTuple):
     boot: io.FileIO
     arrays: io.FileIO
     control: io.FileIO
+    output: io.FileIO
 
     @classmethod
     def inherit(cls, descriptors: Iterable[int]) -> "SharedFiles":
@@ -85,3 +87,9 @@ def open_step_cell(memory: mmap.mmap) -> memoryview:
     """The cell that starts a fast step in every worker."""
     with memoryview(memory) as whole:
         return whole[:8].cast("q")
+
+
+def open_output_stamp(memory: mmap.mmap) -> memoryview:
+    """The cell that changes whenever a worker has logged or printed something for the caller."""
+    with memoryview(memory) as whole:
+        return whole[OUTPUT_STAMP_AT : OUTPUT_STAMP_AT + 8].cast("q")

@@ -3,6 +3,7 @@
 import io
 import marshal
 import os
+import pickle
 import sys
 from collections.abc import Sequence
 from importlib import machinery
@@ -10,6 +11,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from gym3lite._engine.process import boot, posix
+from gym3lite._engine.script import ScriptSettings
 
 THREAD_LIMITS = (
     "OMP_NUM_THREADS",
@@ -30,6 +32,7 @@ class SupervisorSettings(NamedTuple):
     :param command: starts an interpreter, given the module to run and its argument
     :param modules: to import before the workers are forked
     :param shared: the descriptors of the `SharedFiles`
+    :param inherited: other descriptors that each worker gets
     """
 
     command: list[str]
@@ -37,6 +40,7 @@ class SupervisorSettings(NamedTuple):
     may_fork: bool
     close_timeout: float
     shared: list[int]
+    inherited: list[int]
     channel: int = -1
     lifeline: int = -1
 
@@ -59,11 +63,12 @@ def worker_environment() -> dict[str, str]:
     return {**_ALLOCATOR, **dict.fromkeys(THREAD_LIMITS, "1"), **inherited}
 
 
-def write_boot_file(file: io.FileIO) -> list[str]:
+def write_boot_file(file: io.FileIO, script: ScriptSettings) -> list[str]:
     """Return the command for an interpreter that inherits this file, and runs boot.py from it."""
     code = boot.__loader__.get_code(boot.__name__)  # type: ignore[union-attr]
     path = [str(entry) for entry in sys.path if isinstance(entry, str | os.PathLike)]
-    content = marshal.dumps((code, path, list(map(str, sys.argv)), _module_origins()))
+    argv = list(map(str, sys.argv))
+    content = marshal.dumps((code, path, argv, _module_origins(), pickle.dumps(script)))
     posix.write_at(file, 0, content)
     return posix.boot_command(file, len(content))
 

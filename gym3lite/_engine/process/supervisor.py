@@ -28,14 +28,10 @@ from gym3lite._engine.process.startup import SupervisorSettings, WorkerSettings
 _CALLER_CHECK_SECONDS = 0.5
 
 
-def main(argument: str) -> None:
+def main(argument: str, script: bytes) -> None:
     settings = SupervisorSettings(**json.loads(argument))
-    posix.reserve_last_act()
-    if own_settings := Supervisor(settings).run():
-        template.renew_generators()
-        worker.run(own_settings)
-    else:
-        posix.exit_at_once()  # the exit handlers of the template's modules have run in each worker
+    worker.set_up_process(script, settings.shared, settings.inherited)
+    worker.run(Supervisor(settings).run())
 
 
 class Supervisor:
@@ -53,15 +49,15 @@ class Supervisor:
         self._lifeline.tie_own_group()  # an import may hang
         if posix.PipeWatcher([lifeline]).hung_up():
             sys.exit()
-        own = settings.channel, settings.lifeline, *settings.shared
+        own = settings.channel, settings.lifeline, *settings.shared, *settings.inherited
         self._forks = settings.may_fork and template.prepare(
             settings.modules, own, self._channel.send
         )
         self._lifeline.hold()
         self._children = posix.Children()
 
-    def run(self) -> WorkerSettings | None:
-        """Return when all workers have ended. In a fork, return the settings of its worker."""
+    def run(self) -> WorkerSettings:
+        """Exit when all workers have ended. In a fork, return the settings of its worker."""
         self._channel.send("ready")
         watcher = posix.PipeWatcher([self._channel, self._children.exit_pipe])
         with contextlib.suppress(EOFError):
@@ -72,7 +68,7 @@ class Supervisor:
                 if (request := self._channel.receive(0)) and (forked := self._start(*request)):
                     return forked
         self._end_workers()
-        return None
+        posix.exit_at_once()  # the exit handlers of the template's modules have run in each worker
 
     def _start(self, fields: list[Any], descriptors: list[int]) -> WorkerSettings | None:
         settings = WorkerSettings(*fields)._replace(
@@ -91,6 +87,7 @@ class Supervisor:
             if pid == 0:
                 self._channel.close()
                 self._lifeline.keep_only(block)
+                template.renew_generators()
                 return settings
             self._lifeline.tie(block, pid)
             self._workers[block] = WorkerProcess(pid, cells)
@@ -111,9 +108,9 @@ class Supervisor:
         return self._children.fork()
 
     def _spawn(self, settings: WorkerSettings, tie: int | None) -> int:
-        ties = [] if tie is None else [tie]
-        command = [*self._settings.command, worker.__name__, json.dumps([settings, ties])]
-        return self._children.spawn(command, [*settings.shared, *settings.own, *ties])
+        others = [*self._settings.inherited, *([] if tie is None else [tie])]
+        command = [*self._settings.command, worker.__name__, json.dumps([settings, others])]
+        return self._children.spawn(command, [*settings.shared, *settings.own, *others])
 
     def _record_exits(self) -> None:
         for pid, code in self._children.ended():

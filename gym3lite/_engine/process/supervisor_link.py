@@ -41,7 +41,7 @@ class SupervisorLink:
             self.process = posix.ChildProcess(
                 [*settings.command, "gym3lite._engine.process.supervisor", argument],
                 self._environment,
-                [channel.fileno(), lifeline.fileno(), *settings.shared],
+                [channel.fileno(), lifeline.fileno(), *settings.shared, *settings.inherited],
             )
             on_error.pop_all()
 
@@ -115,11 +115,12 @@ class Supervisors:
         self._timeout = options.timeout
         self._environment = worker_environment()
         self._settings = SupervisorSettings(
-            command=write_boot_file(shared.boot),
+            command=write_boot_file(shared.boot, options.script),
             modules=list(options.modules) if posix.CAN_FORK else [],
             may_fork=posix.CAN_FORK,
             close_timeout=options.close_timeout,
             shared=[file.fileno() for file in shared],
+            inherited=options.script.descriptors,
         )
         self._all: list[SupervisorLink] = []
 

@@ -20,6 +20,7 @@ from gym3lite._engine.process.fast_step import (
     NUMBER,
 )
 from gym3lite._engine.process.link import ProcessLink
+from gym3lite._engine.process.output import OutputReader
 from gym3lite._engine.process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
 from gym3lite._engine.process.posix import yield_core
 from gym3lite._engine.process.ring import READER_ASLEEP
@@ -61,6 +62,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._blocks: dict[int, int] = {}  # each shard's block of it, by the shard's first slot
         self._map_control(len(row_map.shard_slots))
         self._step_cell = control.open_step_cell(self._control_maps[0])
+        self._output = OutputReader(self._shared.output, self._control_maps[0])
         self._finished_step = 0
         self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
         self._no_open_requests = True
@@ -166,6 +168,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         except ValueError:
             self.check()  # a signal handler may have closed us, and released the memory
             raise
+        finally:
+            if self._output.stamp[0] != self._output.seen:
+                self._output.deliver()
 
     def _recall(self, receiver: Receiver) -> None:
         request = Request(receiver.shard, RECALL, WHOLE_SHARD, b"", ACT, receiver.accept)
@@ -183,6 +188,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     # Waiting for messages
 
     def _pause(self, link: ProcessLink | None) -> None:
+        self._deliver_output()
+        self.check()  # a log handler may have closed us
         awaited = [link] if link else [one for one in self.links if one.open]
 
         def arrived() -> bool:
@@ -201,11 +208,16 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             if one.replies.wake_pipe in readable:
                 one.replies.drain_pipe()
 
+    def _deliver_output(self) -> None:
+        if self._output.stamp[0] != self._output.seen:
+            self._output.deliver()
+
     def _some_link_hung_up(self) -> bool:
         return self._reply_pipes.hung_up()
 
     def _lose(self, shard: int, error: SubprocError) -> None:
         link = self.links[shard]
+        self._output.deliver()  # its last words come before the news of its end
         try:
             super()._lose(shard, error)
         finally:
@@ -243,7 +255,10 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                     for link in links:
                         link.kill()
                     self._supervisors.end()
-                    self._release()
+                    try:
+                        self._output.deliver()
+                    finally:
+                        self._release()
                 for shard, link in enumerate(links):
                     self._log_what_was_cut_off(shard, link)
 
@@ -268,6 +283,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 _for_each_free(ProcessTransport.kill_workers)
                 return
             _for_each_free(ProcessTransport.advance_endings)
+            self._deliver_output()
             time.sleep(0.002)
 
     def _log_what_was_cut_off(self, shard: int, link: ProcessLink) -> None:
@@ -284,6 +300,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         for file in self._shared:
             file.close()
         self._step_cell.release()
+        self._output.release()
         for memory in self._control_maps:
             with contextlib.suppress(BufferError):  # a traceback still holds a view
                 memory.close()

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from gym3lite._engine import serving
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.process import control, fast_step, posix
+from gym3lite._engine.process import control, fast_step, output, posix
 from gym3lite._engine.process.control import CUT_OFF, SERVING, STAGE
 from gym3lite._engine.process.polling import Poller
 from gym3lite._engine.process.ring import READER_ASLEEP
@@ -18,13 +20,20 @@ from gym3lite._engine.shard import Shard
 _FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0
 
 
-def main(argument: str) -> None:
+def main(argument: str, script: bytes) -> None:
     """For a worker that is a fresh interpreter."""
-    fields, ties = json.loads(argument)
-    for descriptor in ties:
-        posix.inherited_file(descriptor, "r")
+    fields, inherited = json.loads(argument)
+    settings = WorkerSettings(*fields)
+    set_up_process(script, settings.shared, inherited)
+    run(settings)
+
+
+def set_up_process(script: bytes, shared: Sequence[int], inherited: Sequence[int]) -> None:
+    """What comes before any of the user's modules is imported. A fork has it from its template."""
     posix.reserve_last_act()
-    run(WorkerSettings(*fields))
+    for descriptor in inherited:
+        posix.inherited_file(descriptor, "r")
+    pickle.loads(script).apply(partial(output.send, control.SharedFiles.inherit(shared)))
 
 
 def run(settings: WorkerSettings) -> None:

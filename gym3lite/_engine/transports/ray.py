@@ -8,7 +8,7 @@ from collections import deque
 from types import ModuleType
 from typing import Any
 
-from gym3lite._engine import protocol, serving
+from gym3lite._engine import protocol, script, serving
 from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
@@ -33,28 +33,38 @@ def _private_buffers(layout: Layout) -> Buffers:
 class ShardActor:
     """A shard, as Ray runs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: script.ScriptSettings) -> None:
+        self._output: deque[bytes] = deque()
+        settings.apply(self._output.append)
         self._shard = Shard([WHOLE_SHARD, 0], _private_buffers)
 
-    def serve(self, code: int, slot: int, payload: bytes) -> tuple[int, bytes]:
-        return serving.serve(self._shard, code, slot, payload)
+    def serve(self, code: int, slot: int, payload: bytes) -> tuple[int, bytes, list[bytes]]:
+        """The reply, and what has been logged since the last one."""
+        return *serving.serve(self._shard, code, slot, payload), self._take_output()
+
+    def _take_output(self) -> list[bytes]:
+        return [self._output.popleft() for _ in range(len(self._output))]
 
     def ping(self) -> None:
         """Answers as soon as Ray has placed the actor."""
 
-    def close_next(self) -> None:
+    def close_next(self) -> list[bytes]:
         try:
             if self._shard.slots:
                 self._shard.slots.pop(0).close()
         except Exception:
             traceback.print_exc()
+        return self._take_output()
 
 
 class RayLink(Link):
     """Places one actor, and keeps the reference to each of its open calls."""
 
-    def __init__(self, ray: ModuleType, options: dict[str, Any], size: int) -> None:
+    def __init__(
+        self, ray: ModuleType, options: dict[str, Any], size: int, settings: script.ScriptSettings
+    ) -> None:
         super().__init__()
+        self._settings, self._delivered = settings, 0
         self._ray, self._options, self._size = ray, options, size
         self._death: Death | None = None
         self._placements_left = 3
@@ -67,7 +77,7 @@ class RayLink(Link):
     def _place(self) -> None:
         self._placements_left -= 1
         self._references: dict[int, object] = {}
-        self._actor = self._ray.remote(ShardActor).options(**self._options).remote()
+        self._actor = self._ray.remote(ShardActor).options(**self._options).remote(self._settings)
         self._ping = self._actor.ping.remote()
         self._placement_deadline = time.monotonic() + _PLACEMENT_SECONDS
 
@@ -98,14 +108,18 @@ class RayLink(Link):
             return None
         try:
             with HeldInterrupts():
-                reply: tuple[int, bytes] = self._ray.get(reference)
+                code, payload, output = self._ray.get(reference)
+                if self._delivered < request.number:  # a reply may be read twice
+                    self._delivered = request.number
+                    for message in output:
+                        script.deliver(message)
         except self._ray.exceptions.RayError as error:
             if not self.answered and self._placements_left and self._never_ran():
                 self._place()  # Ray chose a node whose death it had not noticed yet
                 return None
             self._death = Death(f"its Ray actor was lost: {' '.join(str(error).split())}")
             return None
-        return reply
+        return code, payload
 
     def status(self) -> tuple[int, int]:
         if not self.open:
@@ -130,7 +144,9 @@ class RayLink(Link):
     def is_closing(self, close_timeout: float) -> bool:
         """Whether it has envs left to close, and time for them. A lost actor has neither."""
         while self.closing and self._ray.wait([self.closing[0]], timeout=0)[0]:
-            self.closing.popleft()
+            with contextlib.suppress(self._ray.exceptions.RayError):
+                for message in self._ray.get(self.closing.popleft()) or ():
+                    script.deliver(message)
             self._closing_since = time.monotonic()
         allowed = protocol.STUCK_AFTER if len(self.closing) > self._size else close_timeout
         return bool(self.closing) and time.monotonic() < self._closing_since + allowed
@@ -175,7 +191,9 @@ class RayTransport(RemoteTransport[RayLink]):
                 )
 
     def _connect(self, shard: int) -> RayLink:
-        return RayLink(self._ray, self._ray_options, len(self.row_map.shard_slots[shard]))
+        return RayLink(
+            self._ray, self._ray_options, len(self.row_map.shard_slots[shard]), self._options.script
+        )
 
     def allocate(self, layout: Layout) -> Buffers:
         return _private_buffers(layout)

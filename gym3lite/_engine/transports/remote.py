@@ -17,6 +17,7 @@ from gym3lite._engine import protocol, serving
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import DONE, Failure, Operation, Request
 from gym3lite._engine.row_map import RowMap, name_envs
+from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import SubprocError, SubprocTimeoutError
@@ -37,6 +38,7 @@ class RemoteOptions(NamedTuple):
 
     timeout: float
     close_timeout: float
+    script: ScriptSettings
     modules: Sequence[str] = ()
 
 

@@ -1,12 +1,13 @@
 """Files and pipes that processes share."""
 
+import contextlib
 import io
 import mmap
 import os
 import select
 import tempfile
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from _typeshed import HasFileno
@@ -45,6 +46,33 @@ def write_at(file: io.FileIO, offset: int, content: bytes | memoryview) -> None:
     view, written = memoryview(content), 0
     while written < len(view):
         written += os.pwrite(file.fileno(), view[written:], offset + written)
+
+
+def size_of(file: io.FileIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def only_append(file: io.FileIO) -> None:
+    """From now on each write, by any process, goes to the end in one piece."""
+    import fcntl
+
+    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+
+
+def free_start(file: io.FileIO, length: int) -> None:
+    """Give back the memory of the file's first bytes, on Linux. Its size stays."""
+    if hasattr(mmap, "MADV_REMOVE"):
+        whole_pages = length - length % mmap.PAGESIZE
+        with contextlib.suppress(OSError), mmap.mmap(file.fileno(), whole_pages) as start:
+            start.madvise(mmap.MADV_REMOVE)
+
+
+def is_callers_terminal(stream: Any) -> bool:
+    """A worker is in the background there, and cannot read from it."""
+    try:
+        return os.tcgetpgrp(stream.fileno()) > 0
+    except (AttributeError, OSError, ValueError):
+        return False
 
 
 def open_pipe(*, blocking: bool) -> tuple[io.FileIO, io.FileIO]:

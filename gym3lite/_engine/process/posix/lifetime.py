@@ -52,6 +52,7 @@ class WorkerLifetime:
         faulthandler.register(signal.SIGURG, stack_file)
         signal.signal(signal.SIGINT, lambda number, frame: None)  # children get the default back
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # let a background group use the terminal
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # reading it fails, and does not stop us
         signal.signal(signal.SIGTERM, self._on_terminate)
         self._restore_sigterm_in_forks()
         if sys.platform == "linux":

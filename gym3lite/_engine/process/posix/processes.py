@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NoReturn
 
 from gym3lite._engine.process.posix.files import open_pipe
 
@@ -143,7 +144,7 @@ def parent_pid() -> int:
     return os.getppid()
 
 
-def exit_at_once() -> None:
+def exit_at_once() -> NoReturn:
     os._exit(0)
 
 

@@ -1,0 +1,57 @@
+"""What workers log and print, on its way to the caller.
+
+All append to one unnamed file. So they never wait for the caller, the messages keep their order,
+and a crash loses none. Each is a line of its own, so one that a kill has torn spoils no other.
+"""
+
+import base64
+import binascii
+import contextlib
+import io
+import mmap
+import struct
+import time
+from collections import deque
+
+from gym3lite._engine import script
+from gym3lite._engine.process import control, posix
+from gym3lite._util.interrupts import HeldInterrupts
+
+_KEPT_BYTES = 1 << 20
+
+
+def send(shared: control.SharedFiles, message: bytes) -> None:
+    shared.output.write(b"\n%b\n" % base64.b64encode(message))
+    # A template must not map the control memory, so this goes through its file.
+    posix.write_at(shared.control, control.OUTPUT_STAMP_AT, struct.pack("q", time.monotonic_ns()))
+
+
+class OutputReader:
+    """The caller's end. There is something to `deliver` while `stamp[0]` differs from `seen`."""
+
+    def __init__(self, file: io.FileIO, memory: mmap.mmap) -> None:
+        posix.only_append(file)
+        self._file, self.stamp = file, control.open_output_stamp(memory)
+        self.seen = self._read = self._freed = 0
+        self._lines: deque[bytes] = deque()  # a handler may use the batch, and so call us again
+
+    def deliver(self) -> None:
+        if self._file.closed:
+            return
+        with HeldInterrupts():
+            stamp = self.stamp[0]
+            content = posix.read_at(self._file, self._read, posix.size_of(self._file) - self._read)
+            *lines, unfinished = content.split(b"\n")
+            self._lines.extend(filter(None, lines))
+            self._read += len(content) - len(unfinished)
+            if self._read > self._freed + _KEPT_BYTES:
+                posix.free_start(self._file, self._read)
+                self._freed = self._read
+            while self._lines:
+                with contextlib.suppress(binascii.Error):
+                    script.deliver(base64.b64decode(self._lines.popleft()))
+            self.seen = self.seen if self._file.closed else stamp
+
+    def release(self) -> None:
+        stamp, self.stamp = self.stamp, memoryview(struct.pack("q", self.seen)).cast("q")
+        stamp.release()

@@ -1,0 +1,31 @@
+"""A worker has no terminal, so a debugger's prompt could only quit or hang."""
+
+import sys
+from functools import wraps
+from types import FrameType, ModuleType
+from typing import Any
+
+from gym3lite._engine.process import posix
+from gym3lite._util.import_hooks import when_imported
+
+_REMEDY = (
+    "a worker has no terminal for a debugger's prompt. To debug an env, run it in your own process "
+    "with vectorize_gym(..., use_subproc=False)"
+)
+
+
+def refuse_prompts() -> None:
+    """A debugger that talks through a socket or another terminal still works."""
+    when_imported("pdb", _guard)
+
+
+def _guard(pdb: ModuleType) -> None:
+    set_trace = pdb.Pdb.set_trace
+
+    @wraps(set_trace)
+    def guarded(debugger: Any, frame: FrameType | None = None, **options: Any) -> None:
+        if debugger.stdin is sys.__stdin__ or posix.is_callers_terminal(debugger.stdin):
+            raise RuntimeError(_REMEDY)
+        set_trace(debugger, frame or sys._getframe(1), **options)  # noqa: SLF001
+
+    pdb.Pdb.set_trace = guarded

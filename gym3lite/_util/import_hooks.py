@@ -1,0 +1,43 @@
+"""Set up a module if and when something imports it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
+    if module := sys.modules.get(name):
+        callback(module)
+    else:
+        sys.meta_path.insert(0, _Hook(name, callback))
+
+
+class _Hook:
+    """Lets the finders after it find its module, and calls back when that has run."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+        self._name, self._callback = name, callback
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                if spec.loader:
+                    self._follow(spec.loader)
+                return spec
+        return None
+
+    def _follow(self, loader: Loader) -> None:
+        execute = loader.exec_module
+
+        def execute_and_call_back(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == self._name:  # a loader may serve many modules
+                self._callback(module)
+
+        loader.exec_module = execute_and_call_back  # type: ignore[method-assign]

@@ -1,0 +1,164 @@
+"""Envs can use what the script made with `multiprocessing`, or are told what to use instead."""
+
+import mmap
+import multiprocessing
+import uuid
+from multiprocessing.managers import SyncManager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from envs import Counter, Scripted
+from helpers import in_worker, needs, run_script
+
+from gym3lite import vectorize_gym
+
+FORK = multiprocessing.get_context("fork")
+
+
+def test_a_block_that_envs_attach_to_outlives_the_batch():
+    Path("child.py").write_text("def mark(block):\n    block.buf[2] = 3")
+    code = """
+        import multiprocessing, time, child, envs, gym3lite
+        from multiprocessing.shared_memory import SharedMemory
+
+        def mark(name, place):
+            block = SharedMemory(name)
+            block.buf[place] = place + 1
+            return block
+
+        def mark_in_a_child(block):
+            process = multiprocessing.get_context("spawn").Process(target=child.mark, args=[block])
+            process.start()
+            process.join()
+
+        first = gym3lite.vectorize_gym(1, envs.Scripted)  # from before there is any block
+        block = SharedMemory(create=True, size=3)
+        with first, gym3lite.vectorize_gym(1, envs.Scripted) as second:
+            first.callmethod("run", [lambda: mark(block.name, 0).close()])
+            second.callmethod("run", [lambda: mark(block.name, 1).close()])
+            second.callmethod("run", [mark_in_a_child], [block])
+        time.sleep(0.3)
+        again = SharedMemory(block.name)
+        print(list(again.buf))
+        block.unlink()
+    """
+    assert run_script(code) == ("[1, 2, 3]\n", "")
+
+
+def test_a_block_of_another_program_outlives_the_script():
+    block = Path("/dev/shm", f"test-{uuid.uuid4().hex}")
+    block.write_bytes(b"data")
+    code = f"""
+        import time, helpers
+        def read():
+            from multiprocessing.shared_memory import SharedMemory
+            block = SharedMemory({block.name!r})
+            return bytes(block.buf)
+        print(helpers.in_worker(read))
+    """
+    try:
+        assert (run_script(code), block.exists()) == (("b'data'\n", ""), True)
+    finally:
+        block.unlink(missing_ok=True)
+
+
+def test_an_env_may_make_and_remove_a_block():
+    code = """
+        import helpers
+        from multiprocessing.shared_memory import SharedMemory
+        def use():
+            block = SharedMemory(create=True, size=1)
+            SharedMemory(block.name).unlink()
+            return block.name
+        print(helpers.in_worker(use))
+    """
+    out, err = run_script(code)
+    assert (Path("/dev/shm", out.strip()).exists(), err) == (False, "")
+
+
+@pytest.mark.parametrize("authkey", [None, b"its own"])
+def test_a_managers_proxies(authkey):
+    with SyncManager(authkey=authkey, ctx=FORK) as manager:
+        queue, levels = manager.Queue(), manager.dict(level=3)
+
+        def make():
+            queue.put(levels["level"])
+            return Scripted()
+
+        with vectorize_gym(2, make) as env:
+            env.callmethod("run", [lambda queue: queue.put(4)] * 2, [queue] * 2)
+        assert [queue.get_nowait() for _ in range(4)] == [3, 3, 4, 4]
+
+
+def test_a_proxy_inside_a_proxy():
+    with FORK.Manager() as manager:
+        outer = manager.list([inner := manager.list()])
+        in_worker(lambda: outer[0].append(1))
+        assert list(inner) == [1]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        FORK.Queue,
+        FORK.SimpleQueue,
+        FORK.Lock,
+        FORK.Event,
+        FORK.Pipe,
+        lambda: FORK.Value("i"),
+        lambda: FORK.RawValue("i"),
+        lambda: FORK.RawArray("d", 3),
+    ],
+)
+def test_what_only_a_child_can_inherit_is_refused(make):
+    shared = make()
+    with pytest.raises(TypeError, match=r"multiprocessing\.Manager\(\)"):
+        vectorize_gym(1, lambda: shared and Counter())
+
+
+def shared_tensor():
+    import torch
+
+    return torch.ones(2).share_memory_()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.frombuffer(FORK.RawArray("d", 4))[1:],
+        lambda: np.ndarray(2, buffer=memoryview(mmap.mmap(-1, 16))),
+        pytest.param(shared_tensor, marks=needs("torch")),
+    ],
+)
+def test_a_copy_of_shared_memory_is_warned_of(make):
+    shared = make()
+    with pytest.warns(UserWarning, match="each env gets a copy"):
+        vectorize_gym(1, lambda: Counter(len(shared))).close()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_an_env_passes_the_scripts_functions_to_its_own_processes(method):
+    code = f"""
+        import dataclasses, multiprocessing, helpers
+        print("the script runs once")
+        SCALE, offset = 10, None
+
+        @dataclasses.dataclass
+        class Result:
+            value: int
+
+        def set_offset(value):
+            global offset
+            offset = value
+
+        def work(number):
+            return Result(SCALE * number + offset)
+
+        def fan_out():
+            with multiprocessing.get_context({method!r}).Pool(1, set_offset, [5]) as pool:
+                return pool.map(work, [1, 2], chunksize=1) == [Result(15), Result(25)]
+
+        print(helpers.in_worker(fan_out, timeout=20))
+    """
+    assert run_script(code) == ("the script runs once\nTrue\n", "")

@@ -1,0 +1,80 @@
+"""The script's warning filters and numpy settings hold in its envs."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import in_worker, run_script
+
+from gym3lite import SubprocError
+
+
+def test_a_filter_that_raises():
+    class OwnWarning(UserWarning):
+        pass
+
+    class NarrowerWarning(OwnWarning):
+        pass
+
+    warnings.simplefilter("error", OwnWarning)
+    in_worker(lambda: warnings.warn("harmless", stacklevel=1))
+    with pytest.raises(SubprocError, match="NarrowerWarning: careful"):
+        in_worker(lambda: warnings.warn("careful", NarrowerWarning, stacklevel=1))
+
+
+def test_a_filter_that_ignores(capfd):
+    warnings.filterwarnings("ignore", "quiet")
+    in_worker(lambda: [warnings.warn(text, stacklevel=1) for text in ("quiet", "loud")])
+    err = capfd.readouterr().err
+    assert ("Warning: quiet" in err, "Warning: loud" in err) == (False, True)
+
+
+def test_a_filter_does_not_import_the_module_of_its_category(monkeypatch):
+    Path("heavy.py").write_text("class HeavyWarning(Warning): pass")
+    monkeypatch.syspath_prepend(Path.cwd())
+    warnings.simplefilter("ignore", __import__("heavy").HeavyWarning)
+    assert not in_worker(lambda: "heavy" in sys.modules)
+
+
+def test_numpy_errors():
+    with np.errstate(divide="raise"), pytest.raises(SubprocError, match="FloatingPointError"):
+        in_worker(lambda: np.ones(1) / 0)
+    with np.errstate(divide="call", call=lambda *_: Path("called").touch()):
+        in_worker(lambda: np.ones(1) / 0)
+    assert Path("called").exists()
+
+
+def test_print_options_and_the_recursion_limit():
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(12345)
+    try:
+        with np.printoptions(precision=1):
+            found = in_worker(lambda: (str(np.array([0.123])), sys.getrecursionlimit()))
+    finally:
+        sys.setrecursionlimit(before)
+    assert found == ("[0.1]", 12345)
+
+
+@pytest.mark.parametrize("num", [1, 2])
+def test_an_import_from_before_the_set_up_neither_fails_by_it_nor_undoes_it(num):
+    Path("sloppy.py").write_text(
+        "import warnings, numpy, envs\n"
+        "warnings.warn('old', DeprecationWarning)\n"
+        "warnings.simplefilter('ignore', RuntimeWarning)\n"
+        "INFINITY = numpy.ones(1) / 0\n"
+        "class Env(envs.Scripted): pass\n"
+    )
+    code = f"""
+        import warnings, numpy, gym3lite, sloppy
+        warnings.simplefilter("error")
+        numpy.seterr(all="raise")
+        with gym3lite.vectorize_gym({num}, sloppy.Env) as env:
+            for fail in lambda: warnings.warn("new", RuntimeWarning), lambda: numpy.ones(1) / 0:
+                try:
+                    env.callmethod("run", [fail] * {num})
+                except gym3lite.SubprocError as error:
+                    print(error.remote_type.__name__)
+    """
+    assert run_script(code) == ("RuntimeWarning\nFloatingPointError\n", "")
