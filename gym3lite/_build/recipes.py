@@ -13,9 +13,10 @@ from gymnasium.envs import registration
 
 from gym3lite import _snapshots
 from gym3lite._build import single_envs
+from gym3lite._build.registries import Registries, portable
 from gym3lite._build.sharing import sharing_of
 from gym3lite._build.verbatim import Verbatim, VerbatimAdapter
-from gym3lite._engine.batch import Pickling, Sharing, dumps, importing
+from gym3lite._engine.batch import Pickling, Sharing, importing
 from gym3lite._util import arguments
 from gym3lite._util.aliases import (
     EnvFn,
@@ -61,27 +62,21 @@ class Factory:
             raise TypeError(f"render_mode must be a string or None, got {render_mode!r}")
         self._render_mode, self._max_rows, self._verbatim = render_mode, max_rows, verbatim
         self._snapshot_hooks = dict(_snapshots.hooks)
-        self._specs = _pickled_each(gymnasium.registry) if remote else {}
+        self._registries = Registries() if remote else None
         self._built: set[int] = set()
 
     def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
         _snapshots.hooks.update(self._snapshot_hooks)
         function, kwargs = _load(recipe) if isinstance(recipe, bytes) else recipe
-        if not self._built:  # the caller may have registered an id again, to mean something else
-            self._register(self._specs.keys() & gymnasium.registry.keys())
+        if self._registries and not self._built:
+            self._registries.install()
         return partial(self._build, partial(function, **kwargs))
 
     def sharing(self, env: single_envs.SingleEnvAdapter | Env) -> Sharing:
         return sharing_of(env if isinstance(env, Env) else env.env)
 
     def _build(self, make: Callable[[], object]) -> single_envs.SingleEnvAdapter | Env:
-        try:
-            env = make()
-        except gymnasium.error.UnregisteredEnv:
-            # Only on a miss, because loading a spec can import a whole simulator.
-            if not self._register(self._specs.keys() - gymnasium.registry.keys()):
-                raise
-            env = make()
+        env = self._registries.call(make) if self._registries else make()
         if id(env) in self._built:
             raise ValueError("env_fn returned the same object twice: it must build a new env")
         self._built.add(id(env))
@@ -98,12 +93,6 @@ class Factory:
                 getattr(env, "close", bool)()
             raise
 
-    def _register(self, ids: set[str]) -> bool:
-        for env_id in ids:
-            with contextlib.suppress(Exception):  # most of them are not the one that is needed
-                gymnasium.registry[env_id] = pickle.loads(self._specs[env_id])
-        return bool(ids)
-
 
 def _recipe(function: object, kwargs: object, render_mode: str | None) -> Recipe:
     function = gymnasium.make if function is None else function
@@ -117,7 +106,7 @@ def _recipe(function: object, kwargs: object, render_mode: str | None) -> Recipe
     if function is gymnasium.make:
         if "id" not in kwargs:
             raise ValueError("pass an env_fn, or an id as in env_kwargs={'id': 'CartPole-v1'}")
-        kwargs["id"] = find_spec(kwargs["id"])
+        kwargs["id"] = portable(find_spec(kwargs["id"]))
     if render_mode is not None and (function is gymnasium.make or _takes_render_mode(function)):
         kwargs.setdefault("render_mode", render_mode)
     return function, kwargs
@@ -157,11 +146,3 @@ def _pickled(recipe: Recipe, pickling: Pickling) -> bytes:
         return pickling.dumps(recipe)
     except Exception as error:
         raise TypeError(f"env_fn and env_kwargs must be picklable: {error}") from error
-
-
-def _pickled_each(registry: Mapping[str, object]) -> dict[str, bytes]:
-    pickled = {}
-    for name, entry in list(registry.items()):
-        with contextlib.suppress(Exception):  # an unrelated entry must not stop this batch
-            pickled[name] = dumps(entry)
-    return pickled
