@@ -38,6 +38,7 @@ def test_a_block_that_envs_attach_to_outlives_the_batch():
             first.callmethod("run", [lambda: mark(block.name, 0).close()])
             second.callmethod("run", [lambda: mark(block.name, 1).close()])
             second.callmethod("run", [mark_in_a_child], [block])
+            time.sleep(0.5)  # for any process that would remove it to start
         time.sleep(0.3)
         again = SharedMemory(block.name)
         print(list(again.buf))
@@ -54,6 +55,7 @@ def test_a_block_of_another_program_outlives_the_script():
         def read():
             from multiprocessing.shared_memory import SharedMemory
             block = SharedMemory({block.name!r})
+            time.sleep(0.5)  # for any process that would remove it to start
             return bytes(block.buf)
         print(helpers.in_worker(read))
     """
