@@ -55,9 +55,9 @@ def launch(
     seeds = arguments.row_seeds(seed, num)
     pickling = placement.pickling()
     recipes = make_recipes(num, env_fn, env_kwargs, render_mode, pickling)
+    factory = Factory(render_mode, max_rows, verbatim, placement.worker_init, pickling)
     if pickling and pickling.copies_shared_memory:
         warnings.warn(COPY_WARNING, stacklevel=3)
-    factory = Factory(render_mode, max_rows, verbatim, remote=placement.use_subproc)
     isolates: tuple[Sharing, ...] = ()
     if placement.use_subproc and not placement.num_workers:
         isolates = (Sharing.NEVER, Sharing.UNKNOWN) if verbatim else (Sharing.NEVER,)

@@ -1,10 +1,13 @@
 """The worker options, which every front end takes."""
 
 import difflib
+import functools
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+import os
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from typing_extensions import TypedDict
 
@@ -20,6 +23,7 @@ from gym3lite._engine.transports.remote import RemoteOptions
 from gym3lite._util import arguments
 
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., object])
+_Variables: TypeAlias = Mapping[str, str | int | os.PathLike[str]]
 
 
 class WorkerOptions(TypedDict, total=False):
@@ -28,6 +32,9 @@ class WorkerOptions(TypedDict, total=False):
     :param timeout: the seconds that one env may take over one call
     :param close_timeout: the seconds that one env may take over its `close`
     :param max_restarts: how many times in all a worker that dies or times out is replaced
+    :param worker_env: environment variables that are set before a worker imports anything, or a
+        function from the worker's index to them
+    :param worker_init: is called in each worker with its index, before its envs are built
     :param backend: "process", or "ray" to use the cluster that this program is connected to
     :param ray_options: passed to each Ray actor's `options()`, such as `num_cpus` or `resources`
     """
@@ -36,6 +43,8 @@ class WorkerOptions(TypedDict, total=False):
     timeout: float | None
     close_timeout: float
     max_restarts: int
+    worker_env: _Variables | Callable[[int], _Variables] | None
+    worker_init: Callable[[int], object] | None
     backend: Literal["process", "ray"]
     ray_options: dict[str, Any] | None
 
@@ -45,6 +54,8 @@ _DEFAULTS = WorkerOptions(
     timeout=None,
     close_timeout=30.0,
     max_restarts=0,
+    worker_env=None,
+    worker_init=None,
     backend="process",
     ray_options=None,
 )
@@ -93,9 +104,16 @@ class Placement:
             raise ValueError(f"backend must be 'process' or 'ray', got {given['backend']!r}")
         if self._ray_options is not None and not self._on_ray:
             raise ValueError("ray_options needs backend='ray'")
-        if not use_subproc and (self._timeout or self.max_restarts or self._on_ray):
+        self.worker_init, self._variables = given["worker_init"], _per_worker(given["worker_env"])
+        if not (self.worker_init is None or callable(self.worker_init)):
+            raise TypeError(f"worker_init must be a function, got {self.worker_init!r}")
+        sets_up_workers = given["worker_env"] or self.worker_init
+        if not use_subproc and (
+            self._timeout or self.max_restarts or sets_up_workers or self._on_ray
+        ):
             raise ValueError(
-                "timeout, max_restarts and backend need workers: drop use_subproc=False"
+                "timeout, max_restarts, worker_env, worker_init and backend need workers: "
+                "they cannot go with use_subproc=False"
             )
 
     def default_workers(self) -> int:
@@ -113,7 +131,30 @@ class Placement:
             return InlineTransport(num_envs)
         row_map = RowMap(num_envs, num_workers)
         script = ScriptSettings(is_local=not self._on_ray)
-        options = RemoteOptions(self._timeout or math.inf, self._close_timeout, script)
+        options = RemoteOptions(
+            self._timeout or math.inf, self._close_timeout, script, self._variables
+        )
         if self._on_ray:
             return RayTransport(row_map, options, self._ray_options)
         return ProcessTransport(row_map, options)
+
+
+def _per_worker(worker_env: object) -> Callable[[int], dict[str, str]]:
+    """The user's function is asked once for each worker, and not again after a restart."""
+    if callable(worker_env):
+        return functools.cache(lambda index: _checked(worker_env(index), f"worker_env({index})"))
+    variables = _checked({} if worker_env is None else worker_env, "worker_env")
+    return lambda index: variables
+
+
+def _checked(variables: object, name: str) -> dict[str, str]:
+    if not isinstance(variables, Mapping):
+        raise TypeError(f"{name} must be a dict of environment variables, got {variables!r}")
+    checked = {}
+    for key, value in variables.items():
+        if not isinstance(key, str) or not isinstance(value, str | Integral | os.PathLike):
+            raise TypeError(f"{name} must map names to strings, got {key!r}: {value!r}")
+        checked[key] = os.fspath(value) if isinstance(value, str | os.PathLike) else str(value)
+        if not key or "=" in key or "\0" in key + checked[key]:
+            raise ValueError(f"{name} holds {key!r}: {value!r}, which no environment can")
+    return checked

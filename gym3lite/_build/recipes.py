@@ -55,21 +55,28 @@ class Factory:
         render_mode: str | None,
         max_rows: int | None,
         verbatim: Verbatim | None,
-        *,
-        remote: bool,
+        worker_init: Callable[[int], object] | None,
+        pickling: Pickling | None,
     ) -> None:
         if render_mode is not None and not isinstance(render_mode, str):
             raise TypeError(f"render_mode must be a string or None, got {render_mode!r}")
         self._render_mode, self._max_rows, self._verbatim = render_mode, max_rows, verbatim
         self._snapshot_hooks = dict(_snapshots.hooks)
-        self._registries = Registries() if remote else None
+        self._registries = Registries() if pickling else None
+        self._init = _pickled(worker_init, pickling, "worker_init") if pickling else None
         self._built: set[int] = set()
 
-    def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
+    def set_up_worker(self, index: int) -> None:
         _snapshots.hooks.update(self._snapshot_hooks)
+        if self._registries:
+            self._registries.install()
+        if self._init and (worker_init := _load(self._init)):
+            worker_init(index)
+
+    def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
         function, kwargs = _load(recipe) if isinstance(recipe, bytes) else recipe
         if self._registries and not self._built:
-            self._registries.install()
+            self._registries.override_ids()
         return partial(self._build, partial(function, **kwargs))
 
     def sharing(self, env: single_envs.SingleEnvAdapter | Env) -> Sharing:
@@ -141,8 +148,8 @@ def _load(pickled: bytes) -> Any:
         return pickle.loads(pickled)
 
 
-def _pickled(recipe: Recipe, pickling: Pickling) -> bytes:
+def _pickled(value: object, pickling: Pickling, name: str = "env_fn and env_kwargs") -> bytes:
     try:
-        return pickling.dumps(recipe)
+        return pickling.dumps(value)
     except Exception as error:
-        raise TypeError(f"env_fn and env_kwargs must be picklable: {error}") from error
+        raise TypeError(f"{name} must be picklable: {error}") from error

@@ -31,13 +31,16 @@ class Registries:
     def install(self) -> None:
         for name, integrations in self._integrations.items():
             when_imported(name, partial(_add_integrations, *integrations))
-        for name in self._specs:
-            when_imported(name, self._update)
+        for name, level in self._log_levels.items():
+            if level is not None:
+                when_imported(name, partial(_set_log_level, level))
 
-    def _update(self, gym: ModuleType) -> None:
-        """The caller may have registered an id again, to mean something else."""
-        if (level := self._log_levels[gym.__name__]) is not None:
-            gym.logger.min_level = level
+    def override_ids(self) -> None:
+        """After the recipe's imports: the caller may have given one of their ids a new meaning."""
+        for name in self._specs:
+            when_imported(name, self._override)
+
+    def _override(self, gym: ModuleType) -> None:
         self._register(gym, [one for one in self._specs[gym.__name__] if one in _registry(gym)])
 
     def call(self, make: Callable[[], _T]) -> _T:
@@ -90,6 +93,10 @@ def _pickled_specs(gym: ModuleType) -> dict[str, bytes]:
         with contextlib.suppress(Exception):  # an unrelated entry must not stop this batch
             pickled[env_id] = dumps(portable(spec))
     return pickled
+
+
+def _set_log_level(level: int, gym: ModuleType) -> None:
+    gym.logger.min_level = level
 
 
 def _integrations(data: ModuleType) -> tuple[list[str], int]:

@@ -72,6 +72,7 @@ class ShardSetup:
             Shard.build,
             factory=self._blueprint.factory,
             recipes=recipes[as_slice(slots)],
+            worker_index=self._transport.worker_index(shard),
             first_slot=slots.start,
             slots_in_batch=len(recipes),
             stop_after=stop_after,

@@ -29,6 +29,8 @@ _T = TypeVar("_T")
 class Factory(Protocol):
     """Builds envs. What a recipe is, is its own business."""
 
+    def set_up_worker(self, index: int) -> None: ...
+
     def prepare(self, recipe: Any) -> Callable[[], SingleEnv | Env]:
         """Do the imports that a recipe needs, and return the function that builds its env."""
 
@@ -66,11 +68,15 @@ class Shard:
         self,
         factory: Factory,
         recipes: list[object],
+        worker_index: int,
         first_slot: int,
         slots_in_batch: int,
         stop_after: Collection[Sharing],
     ) -> BuiltEnvs:
         """Build the envs in order. Those after one of a kind in `stop_after` are left to others."""
+        self.status[RUNNING_SLOT], self.task = IMPORTING, "worker_init"
+        factory.set_up_worker(worker_index)
+        self.task = ""
         built = BuiltEnvs([], {}, {}, {}, {}, set(), set())
         gauge = limits.MemoryGauge(slots_in_batch, len(recipes))
         previous: tuple[ValType, ValType] | None = None

@@ -1,5 +1,6 @@
 """Run by test_ray.py, inside a network namespace."""
 
+import logging
 import os
 import signal
 import threading
@@ -12,8 +13,20 @@ from contract.test_conformance import check_complete_contract, local_batch
 from contract.test_pool import assert_pool_equals_lockstep
 from contract.test_simulator import check_order_repeats_and_endings
 from envs import Counter, Faulty, Saving, Scripted, count_closed, make_retro
-from helpers import actions, assert_same, ctrl_c, eventually, is_running, needs, play, step, within
+from helpers import (
+    actions,
+    assert_same,
+    ctrl_c,
+    eventually,
+    in_worker,
+    is_running,
+    needs,
+    play,
+    step,
+    within,
+)
 from isolated_ray import add_node, two_nodes
+from script.test_worker_options import check_set_up_survives_a_restart
 
 import gym3lite
 from gym3lite import SubprocError, vectorize_gym
@@ -123,6 +136,21 @@ def test_each_env_has_its_own_time_to_close(caplog, tmp_path):
     vectorize_gym(5, make, kwargs, num_workers=1, backend="ray", close_timeout=2).close()
     assert count_closed() == 3
     assert caplog.messages == ["envs 3 to 4 did not finish close(), because the worker was ended"]
+
+
+def test_worker_env_and_worker_init():
+    check_set_up_survives_a_restart(backend="ray")
+
+
+def test_the_scripts_set_up_reaches_the_actors(caplog):
+    def complain():
+        logging.getLogger("game").info("dividing")
+        return np.ones(1) / 0
+
+    caplog.set_level(logging.INFO, "game")
+    with np.errstate(divide="raise"), pytest.raises(SubprocError, match="FloatingPointError"):
+        in_worker(complain, backend="ray")
+    assert caplog.messages == ["dividing"]
 
 
 def test_an_interrupt_after_a_call_was_sent_does_not_repeat_it():

@@ -96,9 +96,12 @@ class SupervisorLink:
                 seconds = seconds - HEALTH_CHECK_SECONDS if was_running else 0
         return None
 
+    def begin_end(self) -> None:
+        self._channel.close()
+
     def end(self) -> None:
         """Its workers must have ended, or are killed."""
-        self._channel.close()
+        self.begin_end()
         self.process.end(EXIT_SECONDS)
         self._lifeline.close()
 
@@ -109,11 +112,10 @@ class SupervisorLink:
 
 
 class Supervisors:
-    """The supervisor of a batch, which is replaced if it is needed after it has died."""
+    """A batch's supervisors: one for each set of environment variables that its workers have."""
 
     def __init__(self, shared: SharedFiles, options: RemoteOptions) -> None:
-        self._timeout = options.timeout
-        self._environment = worker_environment()
+        self._options, self._environment = options, worker_environment()
         self._settings = SupervisorSettings(
             command=write_boot_file(shared.boot, options.script),
             modules=list(options.modules) if posix.CAN_FORK else [],
@@ -122,23 +124,36 @@ class Supervisors:
             shared=[file.fileno() for file in shared],
             inherited=options.script.descriptors,
         )
-        self._all: list[SupervisorLink] = []
+        self._all: list[SupervisorLink] = []  # also the lost ones, whose workers may be closing
+        self._latest: dict[frozenset[tuple[str, str]], SupervisorLink] = {}
 
-    def prepare(self) -> None:
+    def prepare(self, workers: int) -> None:
         """The wait for the imports can be interrupted here, which in `running` it cannot."""
-        if not self._all:
-            with HeldInterrupts():
-                self._all.append(SupervisorLink(self._settings, self._environment))
-            self._all[0].wait_until_ready(self._timeout)
+        for variables in map(self._variables, range(workers)):
+            if variables not in self._latest:
+                self._start(variables, self._settings)
+        for supervisor in self._all:
+            supervisor.wait_until_ready(self._options.timeout)
 
-    def running(self) -> SupervisorLink:
+    def running(self, worker: int) -> SupervisorLink:
         """Unless it cannot start: then its workers are lost at once, with the cause."""
-        if self._all[-1].was_lost():
-            self._all.append(SupervisorLink(self._settings._replace(modules=[]), self._environment))
-            self._all[-1].wait_until_ready(0)
-        return self._all[-1]
+        variables = self._variables(worker)
+        if self._latest[variables].was_lost():
+            self._start(variables, self._settings._replace(modules=[]))
+            self._latest[variables].wait_until_ready(0)
+        return self._latest[variables]
+
+    def _variables(self, worker: int) -> frozenset[tuple[str, str]]:
+        return frozenset(self._options.variables(worker).items())
+
+    def _start(self, variables: frozenset[tuple[str, str]], settings: SupervisorSettings) -> None:
+        with HeldInterrupts():
+            self._all.append(SupervisorLink(settings, self._environment | dict(variables)))
+            self._latest[variables] = self._all[-1]
 
     def end(self) -> None:
+        for supervisor in self._all:
+            supervisor.begin_end()
         while self._all:
             self._all.pop().end()
 

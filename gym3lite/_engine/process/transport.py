@@ -59,7 +59,6 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         )
         self._supervisors = Supervisors(self._shared, options)
         self._control_maps: list[mmap.mmap] = []  # a new one each time the file grows
-        self._blocks: dict[int, int] = {}  # each shard's block of it, by the shard's first slot
         self._map_control(len(row_map.shard_slots))
         self._step_cell = control.open_step_cell(self._control_maps[0])
         self._output = OutputReader(self._shared.output, self._control_maps[0])
@@ -87,10 +86,10 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         if self.links:  # else the constructor has
             self._refuse_unless_room(workers)
             self._map_control(workers)
-        self._supervisors.prepare()
+        self._supervisors.prepare(workers)
 
     def _connect(self, shard: int) -> ProcessLink:
-        block = self._blocks.setdefault(self.row_map.shard_slots[shard].start, len(self._blocks))
+        block = self.worker_index(shard)
         # With a worker per core and the caller as well, the kernel finds two workers on one core
         # as balanced as any other placement, and leaves them there.
         cores = posix.allowed_cores()
@@ -102,7 +101,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             if len(self.row_map.shard_slots) % len(cores) == 0
             else None,
         )
-        link = ProcessLink(self._control_maps[-1], self._supervisors.running(), settings)
+        link = ProcessLink(self._control_maps[-1], self._supervisors.running(block), settings)
         links = [one for one in (*self.links, link) if not one.released]
         self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
         return link

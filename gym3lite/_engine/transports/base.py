@@ -83,6 +83,10 @@ class Transport(ABC):
         """After a `wait`: whether every request has been answered."""
         return True
 
+    def worker_index(self, shard: int) -> int:
+        """Workers are numbered as they are started. A replacement keeps the number."""
+        return shard
+
     def local_pid(self, shard: int) -> int | None:
         """The id of the shard's worker, if that is a process of this machine."""
         return None

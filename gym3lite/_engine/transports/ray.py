@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 import traceback
 from collections import deque
@@ -33,7 +34,8 @@ def _private_buffers(layout: Layout) -> Buffers:
 class ShardActor:
     """A shard, as Ray runs it."""
 
-    def __init__(self, settings: script.ScriptSettings) -> None:
+    def __init__(self, settings: script.ScriptSettings, variables: dict[str, str]) -> None:
+        os.environ.update(variables)  # Ray has set these, but then its own CUDA_VISIBLE_DEVICES
         self._output: deque[bytes] = deque()
         settings.apply(self._output.append)
         self._shard = Shard([WHOLE_SHARD, 0], _private_buffers)
@@ -61,10 +63,10 @@ class RayLink(Link):
     """Places one actor, and keeps the reference to each of its open calls."""
 
     def __init__(
-        self, ray: ModuleType, options: dict[str, Any], size: int, settings: script.ScriptSettings
+        self, ray: ModuleType, options: dict[str, Any], size: int, arguments: tuple[object, ...]
     ) -> None:
         super().__init__()
-        self._settings, self._delivered = settings, 0
+        self._arguments, self._delivered = arguments, 0
         self._ray, self._options, self._size = ray, options, size
         self._death: Death | None = None
         self._placements_left = 3
@@ -77,7 +79,7 @@ class RayLink(Link):
     def _place(self) -> None:
         self._placements_left -= 1
         self._references: dict[int, object] = {}
-        self._actor = self._ray.remote(ShardActor).options(**self._options).remote(self._settings)
+        self._actor = self._ray.remote(ShardActor).options(**self._options).remote(*self._arguments)
         self._ping = self._actor.ping.remote()
         self._placement_deadline = time.monotonic() + _PLACEMENT_SECONDS
 
@@ -191,9 +193,13 @@ class RayTransport(RemoteTransport[RayLink]):
                 )
 
     def _connect(self, shard: int) -> RayLink:
-        return RayLink(
-            self._ray, self._ray_options, len(self.row_map.shard_slots[shard]), self._options.script
-        )
+        options, variables = self._ray_options, self._options.variables(self.worker_index(shard))
+        if variables:
+            given = dict(options.get("runtime_env") or {})
+            merged = {**(given.get("env_vars") or {}), **variables}
+            options = {**options, "runtime_env": {**given, "env_vars": merged}}
+        size = len(self.row_map.shard_slots[shard])
+        return RayLink(self._ray, options, size, (self._options.script, variables))
 
     def allocate(self, layout: Layout) -> Buffers:
         return _private_buffers(layout)

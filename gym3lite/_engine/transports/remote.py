@@ -33,12 +33,14 @@ IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and impo
 class RemoteOptions(NamedTuple):
     """The worker options that every remote transport follows.
 
+    :param variables: gives the environment variables for a worker's index
     :param modules: those that the envs need, where importing them ahead saves time
     """
 
     timeout: float
     close_timeout: float
     script: ScriptSettings
+    variables: Callable[[int], dict[str, str]]
     modules: Sequence[str] = ()
 
 
@@ -116,6 +118,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         super().__init__(row_map)
         self.links: list[LinkT] = []
         self._options, self._timeout = options, options.timeout
+        self._indices: dict[int, int] = {}  # of each shard's worker, by the shard's first slot
         self._outbox: deque[Request] = deque()
         self._next_hang_up_check = self._next_health_check = 0.0
         self._out_of_resources = False
@@ -136,8 +139,13 @@ class RemoteTransport(Transport, Generic[LinkT]):
         """A cheap hint that some shard has died."""
         return False
 
+    def worker_index(self, shard: int) -> int:
+        return self._indices[self.row_map.shard_slots[shard].start]
+
     def regroup(self, shard_slots: list[range]) -> None:
-        connected = {slots.start for slots in self.row_map.shard_slots[: len(self.links)]}
+        connected = set(self._indices)
+        for slots in shard_slots:
+            self._indices.setdefault(slots.start, len(self._indices))
         self._make_room(len(shard_slots))
         self.row_map.shard_slots = shard_slots
         for shard, slots in enumerate(shard_slots):
