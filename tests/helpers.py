@@ -124,6 +124,14 @@ def is_running(pid):
         return False
 
 
+def end_own_resource_tracker():
+    """It removes shared memory when a worker ends, unless it is killed first, which is a race."""
+    from multiprocessing.resource_tracker import _resource_tracker
+
+    if _resource_tracker._pid:
+        _resource_tracker._stop()
+
+
 def python_environment(**more):
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]), **more}
 

@@ -19,7 +19,7 @@ FORK = multiprocessing.get_context("fork")
 def test_a_block_that_envs_attach_to_outlives_the_batch():
     Path("child.py").write_text("def mark(block):\n    block.buf[2] = 3")
     code = """
-        import multiprocessing, time, child, envs, gym3lite
+        import multiprocessing, child, envs, gym3lite, helpers
         from multiprocessing.shared_memory import SharedMemory
 
         def mark(name, place):
@@ -38,8 +38,8 @@ def test_a_block_that_envs_attach_to_outlives_the_batch():
             first.callmethod("run", [lambda: mark(block.name, 0).close()])
             second.callmethod("run", [lambda: mark(block.name, 1).close()])
             second.callmethod("run", [mark_in_a_child], [block])
-            time.sleep(0.5)  # for any process that would remove it to start
-        time.sleep(0.3)
+            for env in first, second:
+                env.callmethod("run", [helpers.end_own_resource_tracker])
         again = SharedMemory(block.name)
         print(list(again.buf))
         block.unlink()
@@ -51,11 +51,11 @@ def test_a_block_of_another_program_outlives_the_script():
     block = Path("/dev/shm", f"test-{uuid.uuid4().hex}")
     block.write_bytes(b"data")
     code = f"""
-        import time, helpers
+        import helpers
         def read():
             from multiprocessing.shared_memory import SharedMemory
             block = SharedMemory({block.name!r})
-            time.sleep(0.5)  # for any process that would remove it to start
+            helpers.end_own_resource_tracker()
             return bytes(block.buf)
         print(helpers.in_worker(read))
     """
