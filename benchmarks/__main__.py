@@ -8,6 +8,7 @@ SECTIONS = {
     "adapters": stepping.adapters,
     "scaling": footprint.scaling,
     "startup": footprint.startup,
+    "heavy": footprint.heavy_startup,
     "manners": manners.manners,
     "pool": waiting.pool,
     "cached": waiting.cached,

@@ -5,8 +5,10 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
+import gymnasium
+import numpy as np
 import psutil
 
 import gym3lite
@@ -21,15 +23,23 @@ for env in envs:
     env.reset()
 print(flush=True)
 """
+IMPORT_TORCH = "import torch; print(flush=True)"
 
 
-def workers_of(env):
-    workers = map(psutil.Process, set(env.call_on_envs([lambda _: os.getpid()] * env.num)))
-    return [one for worker in workers for one in (worker, *worker.children())]
+def processes_of(pids):
+    """These workers, their supervisors and their children."""
+    workers = set(map(psutil.Process, pids))
+    parents = {worker.parent() for worker in workers} - {psutil.Process()}
+    children = {child for worker in workers for child in worker.children()}
+    return workers | parents | children
 
 
-def megabytes(env):
-    return round(sum(one.memory_full_info().pss for one in workers_of(env)) / 1e6)
+def megabytes(pids):
+    return round(sum(one.memory_full_info().pss for one in processes_of(pids)) / 1e6)
+
+
+def pids_of(env):
+    return env.call_on_envs([lambda _: os.getpid()] * env.num)
 
 
 def time_bare_start():
@@ -50,7 +60,7 @@ def startup(options):
         with gym3lite.vectorize_gym(64, env_kwargs={"id": "CartPole-v1"}) as env:
             env.observe()
             ours.append(time.perf_counter() - started)
-            memory = megabytes(env)
+            memory = megabytes(pids_of(env))
     row = {
         "64 CartPoles ready (s)": statistics.median(ours),
         "Bare interpreters (s)": statistics.median(bare),
@@ -58,6 +68,40 @@ def startup(options):
         "Worker PSS (MB)": memory,
     }
     print_table([row])
+
+
+def heavy_startup(options):
+    """16 workers whose envs import torch and read one array of 200 MB."""
+    from benchmarks.heavy_env import HeavyEnv
+
+    data = np.ones(25_000_000)
+    env_fns = [lambda: HeavyEnv(data) for _ in range(16)]
+    contestants = {
+        "gym3lite": lambda: gym3lite.AsyncVectorEnv(env_fns, num_workers=16),
+        "AsyncVectorEnv, by fork": lambda: gymnasium.vector.AsyncVectorEnv(env_fns, context="fork"),
+    }
+    bare, seconds, memory = [], {name: [] for name in contestants}, {}
+    for _ in range(max(1, options.rounds // 5)):
+        started = time.perf_counter()
+        with subprocess.Popen([sys.executable, "-c", IMPORT_TORCH], stdout=-1) as process:
+            process.stdout.readline()
+            bare.append(time.perf_counter() - started)
+        for name, start in contestants.items():
+            started = time.perf_counter()
+            with closing(start()) as envs:
+                envs.reset()
+                seconds[name].append(time.perf_counter() - started)
+                memory[name] = megabytes(process.pid for process in envs.processes)
+    rows = [
+        {
+            "16 workers": name,
+            "Ready (s)": statistics.median(seconds[name]),
+            "Against one bare `import torch`": ratio(seconds[name], bare),
+            "Worker PSS (MB)": memory[name],
+        }
+        for name in contestants
+    ]
+    print_table(rows)
 
 
 def scaling(options):
@@ -78,7 +122,7 @@ def scaling(options):
                 "CartPoles": num,
                 "Share of the limit": ratio(rates[num], rates["limit"]),
                 "Share of bare loops over as many envs": ratio(rates[num], rates[num, "bare"]),
-                "Worker PSS (MB)": megabytes(env),
+                "Worker PSS (MB)": megabytes(pids_of(env)),
             }
             for num, env in envs.items()
         ]

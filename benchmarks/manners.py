@@ -9,7 +9,7 @@ from unittest import mock
 import gym3lite
 from benchmarks import common
 from benchmarks.common import CORES, print_table
-from benchmarks.footprint import workers_of
+from benchmarks.footprint import pids_of, processes_of
 from gym3lite._cli.measure import FreeRunner, Limit, compete, lockstep, ratio, sample_actions, timed
 from gym3lite._engine.process.transport import ProcessTransport
 
@@ -98,9 +98,9 @@ def manners(options):
         both = [lockstep(env) for env in envs]
         pairs = [list(threads.map(lambda run: run(0.1), both)) for _ in range(options.rounds)]
         time.sleep(0.1)
-        before = [sum(one.cpu_times()[:2]) for one in workers_of(envs[0])]
+        before = [sum(one.cpu_times()[:2]) for one in processes_of(pids_of(envs[0]))]
         time.sleep(5)
-        after = [sum(one.cpu_times()[:2]) for one in workers_of(envs[0])]
+        after = [sum(one.cpu_times()[:2]) for one in processes_of(pids_of(envs[0]))]
     row = {
         "Two batches on two threads, slower / faster": ratio(map(min, pairs), map(max, pairs)),
         "Idle workers (% of a core)": 100 * (sum(after) - sum(before)) / 5,

@@ -5,11 +5,12 @@ import logging
 import os
 import warnings
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
 from gym3lite._build.options import Placement
-from gym3lite._build.recipes import Factory, make_recipes
+from gym3lite._build.recipes import Factory, make_recipes, pickle_recipes
 from gym3lite._build.verbatim import Verbatim
 from gym3lite._engine import limits
 from gym3lite._engine.batch import Batch, Sharing
@@ -54,10 +55,14 @@ def launch(
     limits.check_memory(num * _LEAST_BYTES_PER_ENV, f"{num} envs")
     seeds = arguments.row_seeds(seed, num)
     pickling = placement.pickling()
-    recipes = make_recipes(num, env_fn, env_kwargs, render_mode, pickling)
     factory = Factory(render_mode, max_rows, verbatim, placement.worker_init, pickling)
-    if pickling and pickling.copies_shared_memory:
-        warnings.warn(COPY_WARNING, stacklevel=3)
+    made = make_recipes(num, env_fn, env_kwargs, render_mode)
+    recipes: Sequence[object] = made
+    modules: list[str] = []
+    if pickling:
+        recipes, modules = pickle_recipes(made, pickling, has_init=bool(placement.worker_init))
+        if pickling.copies_shared_memory:
+            warnings.warn(COPY_WARNING, stacklevel=3)
     isolates: tuple[Sharing, ...] = ()
     if placement.use_subproc and not placement.num_workers:
         isolates = (Sharing.NEVER, Sharing.UNKNOWN) if verbatim else (Sharing.NEVER,)
@@ -68,7 +73,7 @@ def launch(
             transport, Blueprint(factory, recipes[envs], seeds[envs], keeps, restarts, isolates)
         )
 
-    transport = placement.transport(num, workers)
+    transport = placement.transport(num, workers, modules)
     try:
         batch = start(transport)
     except SubprocError as error:
@@ -86,7 +91,7 @@ def launch(
             _logger.info("some envs cannot share a process, so there are %d", batch.num_workers)
         return batch
     _logger.info("env %d cannot share a process, so each env gets its own", index)
-    return start(placement.transport(num, num))
+    return start(placement.transport(num, num, modules))
 
 
 def close_with(owner: object, batch: Batch) -> None:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -126,14 +126,15 @@ class Placement:
         """For the recipes, unless they stay in this process."""
         return Pickling(maps_arrays=not self._on_ray) if self.use_subproc else None
 
-    def transport(self, num_envs: int, num_workers: int) -> Transport:
+    def transport(self, num_envs: int, num_workers: int, modules: Sequence[str] = ()) -> Transport:
+        """:param modules: those that the envs need"""
         if not self.use_subproc:
             return InlineTransport(num_envs)
         row_map = RowMap(num_envs, num_workers)
         script = ScriptSettings(is_local=not self._on_ray)
-        options = RemoteOptions(
-            self._timeout or math.inf, self._close_timeout, script, self._variables
-        )
+        shared = modules if num_envs > 1 else ()
+        timeouts = self._timeout or math.inf, self._close_timeout
+        options = RemoteOptions(*timeouts, script, self._variables, shared)
         if self._on_ray:
             return RayTransport(row_map, options, self._ray_options)
         return ProcessTransport(row_map, options)

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import pickle
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from gymnasium.envs import registration
 
 from gym3lite import _snapshots
 from gym3lite._build import single_envs
+from gym3lite._build.preloading import later_imports
 from gym3lite._build.registries import Registries, portable
 from gym3lite._build.sharing import sharing_of
 from gym3lite._build.verbatim import Verbatim, VerbatimAdapter
@@ -30,21 +32,27 @@ Recipe: TypeAlias = tuple[EnvFn, dict[str, object]]
 
 
 def make_recipes(
-    num: int,
-    env_fn: EnvFns,
-    env_kwargs: EnvKwargs,
-    render_mode: str | None,
-    pickling: Pickling | None,
-) -> list[object]:
-    """One recipe per env. Pickled apart, so that envs in one worker share no state through them."""
-    made: dict[tuple[int, int], Recipe | bytes] = {}
+    num: int, env_fn: EnvFns, env_kwargs: EnvKwargs, render_mode: str | None
+) -> list[Recipe]:
+    """One recipe per env. Envs with the same function and kwargs have the same object."""
+    made: dict[tuple[int, int], Recipe] = {}
     functions = arguments.spread(env_fn, num, "env_fn")
     pairs = list(zip(functions, arguments.spread(env_kwargs, num, "env_kwargs"), strict=True))
     for function, kwargs in pairs:
         if (id(function), id(kwargs)) not in made:
-            recipe = _recipe(function, kwargs, render_mode)
-            made[id(function), id(kwargs)] = _pickled(recipe, pickling) if pickling else recipe
+            made[id(function), id(kwargs)] = _recipe(function, kwargs, render_mode)
     return [made[id(function), id(kwargs)] for function, kwargs in pairs]
+
+
+def pickle_recipes(
+    recipes: list[Recipe], pickling: Pickling, *, has_init: bool
+) -> tuple[list[bytes], list[str]]:
+    """Apart, so that envs in one worker share no state. Also list the modules that they need."""
+    distinct = {id(recipe): recipe for recipe in recipes}
+    pickles = {key: _pickled(recipe, pickling) for key, recipe in distinct.items()}
+    named = [name for name in pickling.modules if name in sys.modules and name != "__main__"]
+    modules = dict.fromkeys(named + later_imports(distinct.values(), has_init=has_init))
+    return [pickles[id(recipe)] for recipe in recipes], list(modules)
 
 
 class Factory:

@@ -5,7 +5,7 @@ import linecache
 import marshal
 import pickle
 from collections.abc import Callable, Hashable, Iterable
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -32,10 +32,12 @@ class Pickling:
 
     :param maps_arrays: whether they are for this machine
     :ivar array_file: to be kept until the last of the pickles has been loaded
+    :ivar modules: those that loading the pickles imports, in that order
     """
 
     def __init__(self, *, maps_arrays: bool = False) -> None:
         self.array_file = large_arrays.ArrayFile() if maps_arrays else None
+        self.modules: list[str] = []
         self.copies_shared_memory = False
         # With each array, so that its address cannot go to another.
         self._written: dict[object, tuple[Array, tuple[Any, ...] | None]] = {}
@@ -79,7 +81,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._pickling = pickling
 
     def reducer_override(self, value: Any) -> Any:
-        return self._pickling.reduce(value) or super().reducer_override(value)
+        reduced = self._pickling.reduce(value) or super().reducer_override(value)
+        if isinstance(value, ModuleType):
+            self._pickling.modules.append(value.__name__)
+        elif reduced is NotImplemented and isinstance(value, type | FunctionType):  # goes by name
+            self._pickling.modules.append(value.__module__)
+        return reduced
 
 
 def dumps(value: object) -> bytes:

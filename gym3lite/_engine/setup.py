@@ -1,6 +1,7 @@
 """The requests that set up a shard, at the start and after a loss."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,7 +30,7 @@ class Blueprint:
     """
 
     factory: Factory
-    recipes: list[object]
+    recipes: Sequence[object]
     seeds: list[int | None]
     keeps: object = None
     max_restarts: int = 0

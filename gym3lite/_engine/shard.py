@@ -1,7 +1,7 @@
 """Some envs and their rows of the batch. A shard knows nothing of processes."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, MutableSequence
+from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -67,7 +67,7 @@ class Shard:
     def build(
         self,
         factory: Factory,
-        recipes: list[object],
+        recipes: Sequence[object],
         worker_index: int,
         first_slot: int,
         slots_in_batch: int,

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from gym3lite._engine.process.startup import (
 )
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, RemoteOptions
 from gym3lite._util.interrupts import HeldInterrupts
+
+_logger = logging.getLogger("gym3lite")
 
 
 class SupervisorLink:
@@ -64,6 +67,8 @@ class SupervisorLink:
             else:
                 fewer, harmless = [] if is_second_try else harmless, []
                 is_second_try = True
+                left_out = [name for name in self._settings.modules if name not in fewer]
+                _logger.info("each worker imports these for itself: %s", ", ".join(left_out))
                 with HeldInterrupts():
                     self.end()
                     self._start(self._settings._replace(modules=fewer))

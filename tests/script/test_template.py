@@ -1,0 +1,203 @@
+"""Workers are forked from a template that has done their imports, where that cannot show."""
+
+import importlib
+import os
+import random
+import sys
+import textwrap
+import uuid
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import protocols
+import psutil
+import pytest
+from envs import Scripted
+from helpers import eventually, needs, start_script
+
+from gym3lite import SubprocError, vectorize_gym
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+@pytest.fixture
+def write_module(monkeypatch):
+    """The module notes each time that it is imported. Its code does not run in this process."""
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def write(code=""):
+        name = f"module_{uuid.uuid4().hex}"
+        Path(f"{name}.py").write_text(
+            "import os, random, time, numpy as np, envs\n"
+            "class Env(envs.Scripted):\n"
+            "    def get(self): return get()\n"
+            f"with open('{name}.imports', 'a') as file: file.write('x')\n"
+            "if 'IS_WORKER' in os.environ:\n" + textwrap.indent(code or "pass", "    ")
+        )
+        importlib.invalidate_caches()
+        return name
+
+    return write
+
+
+def imports(name):
+    return len(Path(f"{name}.imports").read_text())
+
+
+def start(env_fn, **options):
+    return vectorize_gym(2, env_fn, num_workers=2, worker_env={"IS_WORKER": 1}, **options)
+
+
+def got(name):
+    with start(__import__(name).Env) as env:
+        return env.callmethod("get")
+
+
+def test_a_module_is_imported_once_for_all_workers_and_their_replacements(write_module):
+    name = write_module("import logging; logging.warning('harmless')")
+    with start(__import__(name).Env, max_restarts=1) as env:
+        psutil.Process(env.callmethod("run", [os.getpid] * 2)[0]).kill()
+        env.callmethod("run", [int] * 2)
+    assert imports(name) == 2  # here, and in the template
+
+
+def test_but_by_each_where_there_are_no_forks(write_module, monkeypatch):
+    protocols.portable(monkeypatch)
+    start(__import__(name := write_module()).Env).close()
+    assert imports(name) == 3
+
+
+def test_the_template_builds_no_env():
+    class Building:
+        def __reduce__(self):
+            return os.getpid, ()
+
+    with start(lambda pid=Building(): Scripted(result=pid)) as env:  # noqa: B008
+        assert env.call_on_envs([lambda env: env.result == os.getpid()] * 2) == [True, True]
+
+
+def test_each_worker_has_its_own_global_streams():
+    with start(Scripted) as env:
+        draws = env.callmethod("run", [lambda: (random.random(), np.random.random())] * 2)
+    assert len(set(np.ravel(draws))) == 4
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "np.random.default_rng().random()",
+        "np.random.random()",
+        "random.random()",
+        "random.Random().random()",
+        "(rng := np.random.default_rng(time.time_ns())).random()",
+        "__import__('uuid').uuid4()",
+        "__import__('tempfile').TemporaryDirectory().name",
+        "os.getpid()",
+    ],
+)
+def test_what_a_module_makes_for_its_process_is_not_shared(value, write_module):
+    assert len(set(got(write_module(f"VALUE = {value}\nget = lambda: VALUE")))) == 2
+
+
+@pytest.mark.parametrize("generator", [random, np.random])
+def test_a_module_that_seeds_a_global_generator_has_its_way(generator, write_module):
+    name = generator.__name__.replace("numpy", "np")
+    expected = (random.Random if generator is random else np.random.RandomState)(3).random()
+    assert got(write_module(f"{name}.seed(3)\nget = {name}.random")) == [expected] * 2
+
+
+OWN_RESOURCES = {
+    "thread": "import threading\n"
+    "(thread := threading.Thread(target=time.sleep, args=[99], daemon=True)).start()\n"
+    "get = thread.is_alive",
+    "file": "file = open(__file__, 'rb', 0)\nget = lambda: file.read(6) == b'import'",
+    "memory": "import mmap\nmemory = mmap.mmap(-1, 1)\n"
+    "def get():\n    memory[0] += 1\n    time.sleep(0.1)\n    return memory[0] == 1",
+    "child": "import subprocess\nchild = subprocess.Popen(['sleep', '99'])\n"
+    "get = lambda: child.poll() is None",
+}
+
+
+@pytest.mark.parametrize("kind", OWN_RESOURCES)
+def test_each_worker_has_its_own(kind, write_module):
+    assert got(write_module(OWN_RESOURCES[kind])) == [True, True]
+
+
+def test_a_thread_from_before_any_import_means_fresh_interpreters(monkeypatch):
+    Path("sitecustomize.py").write_text(f"import time\n{OWN_RESOURCES['thread']}")
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    with start(Scripted) as env:
+        assert env.callmethod("run", [lambda: sys.modules["sitecustomize"].get()] * 2) == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("code", "complaint"),
+    [
+        ("1 / 0", "raised .*ZeroDivisionError"),
+        ("envs.FAULTS['segfault']()", r"worker \d+ .*SIGSEGV"),
+    ],
+)
+def test_an_import_that_fails_is_the_envs_failure(code, complaint, write_module):
+    with pytest.raises(SubprocError, match=f"^env . .*{complaint}"):
+        got(write_module(code))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [2, 9], ids=["interrupted", "killed"])
+def test_a_template_that_hangs_in_an_import_ends_with_its_caller(number, write_module, no_leaks):
+    name = write_module("open('hanging', 'w').close(); envs.FAULTS['gil']()")
+    code = f"""
+        import gym3lite, {name}
+        gym3lite.vectorize_gym(2, {name}.Env, worker_env=dict(IS_WORKER=1))
+    """
+    with start_script(code) as caller:
+        assert eventually(Path("hanging").exists, 30)
+        caller.send_signal(number)
+        assert caller.wait(30) == -number
+        assert eventually(lambda: not no_leaks.processes())
+
+
+@pytest.mark.slow
+def test_an_import_that_hangs_times_out(write_module, monkeypatch):
+    for module in "process.supervisor_link", "transports.remote":
+        monkeypatch.setattr(f"gym3lite._engine.{module}.IMPORT_SECONDS", 3)
+    with pytest.raises(TimeoutError, match="timed out in its constructor"):
+        start(__import__(write_module("time.sleep(1000)")).Env, timeout=0.1)
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "times"),
+    [
+        ("import {0}", {}, 1),
+        ("import {0}", {"worker_init": int}, 2),
+        ("int(); import {0}", {}, 2),
+        ("import {0}; os.environ", {}, 2),
+        ("if os: import {0}", {}, 2),
+    ],
+)
+def test_an_import_inside_env_fn_is_done_ahead_only_if_it_is_first(
+    body, options, times, write_module
+):
+    names = {"os": os, "Scripted": Scripted, "__name__": "__main__"}
+    exec(f"def make():\n    {body.format(name := write_module())}\n    return Scripted()", names)
+    start(names["make"], **options).close()
+    assert imports(name) == times
+
+
+def test_the_module_of_an_id_is_imported_ahead(write_module):
+    spec = gymnasium.envs.registration.EnvSpec("Own-v0", f"{(name := write_module())}:Env")
+    vectorize_gym(2, env_kwargs={"id": spec}, num_workers=2).close()
+    assert imports(name) == 1
+
+
+@needs("torch")
+@pytest.mark.parametrize("seeded", [False, True])
+def test_torch_is_shared_but_not_its_stream(seeded, write_module):
+    name = write_module(
+        "WAS_THERE = 'torch' in __import__('sys').modules\n"
+        f"import torch\n{'torch.manual_seed(3)' * seeded}\n"
+        "get = lambda: (WAS_THERE, torch.rand(1).item())"
+    )
+    (was_there, draw), (_, other) = got(name)
+    assert (was_there, draw == other, imports(name)) == (seeded, seeded, 4 if seeded else 2)
