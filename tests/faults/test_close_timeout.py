@@ -78,6 +78,22 @@ def test_a_thread_that_never_ends(caplog):
     assert caplog.messages == ["a thread or an exit handler of env 0 was cut off after 2.5 s"]
 
 
+def test_a_thread_that_is_still_at_work(caplog):
+    class Encoding(Faulty):
+        def close(self):
+            threading.Thread(target=self.encode).start()
+
+        def encode(self):
+            finish = time.monotonic() + 4
+            while time.monotonic() < finish:
+                sum(range(100_000))
+                time.sleep(0.005)
+            super().close()
+
+    SubprocEnv(Encoding).close()
+    assert (count_closed(), caplog.messages) == (1, [])
+
+
 def test_ctrl_c_ends_all_at_once(caplog, no_leaks):
     def interrupt():
         eventually(Path("saving").exists)

@@ -44,3 +44,11 @@ def kill(processes: "Iterable[Process]") -> None:
     for process in processes:
         with contextlib.suppress(Exception):  # it has ended, or its id has gone to a stranger
             process.kill()
+
+
+def cpu_seconds(pid: int) -> float:
+    with contextlib.suppress(Exception):  # it has ended, or no descriptor is free
+        import psutil
+
+        return sum(psutil.Process(pid).cpu_times()[:2])
+    return 0.0

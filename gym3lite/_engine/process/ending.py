@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 EXIT_SECONDS = 0.3  # for a worker that is given up on to close its envs
 _KILL_DELAY = 1.0  # for a worker to get on after a SIGTERM
 _STUCK_ENVS_SECONDS = 1.0  # to close an env that was stuck. With the other delays, under 5 s.
+_BUSY_SECONDS = 0.025  # of CPU time. Even a worker among 100 per core gets this in 2.5 s.
 
 
 class WorkerProcess:
@@ -92,6 +93,16 @@ class Ending:
         else:
             self._allowed = self._close_timeout
         self._deadline = monotonic() + self._allowed
+        self._is_exiting = stage in (ENVS_CLOSED, EXITING)
+        self._cpu_seconds = descendants.cpu_seconds(self.worker.pid) if self._is_exiting else 0.0
+
+    def _extend_if_at_work(self) -> None:
+        """A thread that never ends must not hold us up, but one that still saves gets its time."""
+        if self._is_exiting and self._allowed < self._close_timeout:
+            before, self._cpu_seconds = self._cpu_seconds, descendants.cpu_seconds(self.worker.pid)
+            if self._cpu_seconds - before > _BUSY_SECONDS:
+                more = min(protocol.STUCK_AFTER, self._close_timeout - self._allowed)
+                self._allowed, self._deadline = self._allowed + more, monotonic() + more
 
     def hurry(self) -> None:
         if self._stage == SERVING:
@@ -105,6 +116,8 @@ class Ending:
             return False
         if worker.cells[STAGE] != self._stage:
             self._enter(worker.cells[STAGE])
+        if now > self._deadline and not self._terminated:
+            self._extend_if_at_work()
         if now > self._last_deadline or (now > self._deadline and self._terminated):
             note_descendants([worker])
             worker.kill()
