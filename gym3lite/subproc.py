@@ -17,7 +17,7 @@ __all__ = ["SubprocEnv", "SubprocError"]
 
 
 class SubprocEnv(LockstepEnv):
-    """Runs `env_fn(**env_kwargs)` in a fresh interpreter. It may return an Env of any `num`.
+    """Runs `env_fn(**env_kwargs)` in a worker process. It may return an Env of any `num`.
 
     `act` returns without waiting, so an exception or a crash in the worker comes back as a
     SubprocError from the next call. `copy` and the worker options are as in `vectorize_gym`.

@@ -60,7 +60,7 @@ class Shown(NamedTuple):
 class DropIn:
     """Envs in workers, whose results are exactly those that they returned.
 
-    :param start_method: only checked, because workers are always fresh interpreters
+    :param start_method: only checked, because workers are never forks of the caller
     """
 
     @_with_original_types
