@@ -72,6 +72,16 @@ def test_close_just_after_its_death():
     assert count_closed() == 2
 
 
+def test_close_after_it_has_died_with_a_worker_whose_fork_lives_on(monkeypatch):
+    monkeypatch.setattr("gym3lite._engine.protocol.STUCK_AFTER", 30)
+    env = vectorize_gym(1, Faulty, {"child": "fork"})
+    (worker,), supervisor = env.callmethod("pid"), supervisor_of(env)
+    os.kill(supervisor, signal.SIGSTOP)
+    kill(worker), kill(supervisor)
+    with within(0):
+        env.close()
+
+
 def test_it_is_continued_if_it_was_stopped():
     with vectorize_gym(1, Faulty, {"fault": "os._exit", "when": "step", "child": "fork"}) as env:
         os.kill(supervisor_of(env), signal.SIGSTOP)

@@ -52,3 +52,14 @@ def cpu_seconds(pid: int) -> float:
 
         return sum(psutil.Process(pid).cpu_times()[:2])
     return 0.0
+
+
+def has_ended(pid: int) -> bool:
+    with contextlib.suppress(OSError):  # no descriptor is free
+        import psutil
+
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return True
+    return False

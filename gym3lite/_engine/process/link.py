@@ -3,8 +3,9 @@
 import contextlib
 import mmap
 import time
+from functools import partial
 
-from gym3lite._engine.process import control, posix, ring
+from gym3lite._engine.process import control, descendants, posix, ring
 from gym3lite._engine.process.ending import EXIT_SECONDS, Ending, WorkerProcess, note_descendants
 from gym3lite._engine.process.startup import WorkerSettings
 from gym3lite._engine.process.supervisor_link import SupervisorLink
@@ -41,12 +42,10 @@ class ProcessLink(Link):
             cells = self.block.cells
             cells[RUNNING_SLOT], cells[control.CLOSING], cells[control.EXIT_CODE] = IMPORTING, 0, 0
             cells[control.STAGE] = cells[control.CUT_OFF] = control.SERVING
-            self._reply_pipe = pipe = posix.PipeWatcher([reply_reader])
-            self.process = WorkerProcess(
-                supervisor.start_worker(settings, theirs),
-                cells,
-                lambda: pipe.hung_up() and not supervisor.process.is_running(),
-            )
+            self._reply_pipe = posix.PipeWatcher([reply_reader])
+            pid = supervisor.start_worker(settings, theirs)
+            has_vanished = partial(_has_vanished, pid, self._reply_pipe, supervisor.process)
+            self.process = WorkerProcess(pid, cells, has_vanished)
             reply_writer.close()
             on_error.pop_all()
 
@@ -125,3 +124,8 @@ class ProcessLink(Link):
         for file in self._files:
             file.close()
         self.block.release()
+
+
+def _has_vanished(pid: int, reply_pipe: posix.PipeWatcher, supervisor: posix.ChildProcess) -> bool:
+    """Neither sign is enough: a fork may hold its pipe, and a stranger may have got its id."""
+    return not supervisor.is_running() and (reply_pipe.hung_up() or descendants.has_ended(pid))
