@@ -68,6 +68,12 @@ def test_but_by_each_where_there_are_no_forks(write_module, monkeypatch):
     assert imports(name) == 3
 
 
+def test_a_file_that_is_never_closed_is_flushed_at_the_end(write_module):
+    code = "def get():\n    Env.log = open(f'{os.getpid()}.log', 'w')\n    Env.log.write('kept')"
+    got(write_module(code))
+    assert [path.read_text() for path in Path().glob("*.log")] == ["kept"] * 2
+
+
 def test_the_template_builds_no_env():
     class Building:
         def __reduce__(self):

@@ -1,6 +1,7 @@
 """The main loop of a worker process."""
 
 import contextlib
+import gc
 import json
 import pickle
 import traceback
@@ -84,6 +85,7 @@ class Worker:
 
     def on_exit(self) -> None:
         self._can_be_interrupted, self._cells[STAGE] = False, control.EXITING
+        gc.unfreeze()  # else what the template's modules hold, such as a file, is never finalised
 
     def was_closed_by_caller(self) -> bool:
         return self._cells[control.CLOSING] == control.BY_CALLER
