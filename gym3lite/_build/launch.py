@@ -60,7 +60,7 @@ def launch(
     recipes: Sequence[object] = made
     modules: list[str] = []
     if pickling:
-        recipes, modules = pickle_recipes(made, pickling, has_init=bool(placement.worker_init))
+        recipes, modules = pickle_recipes(made, pickling, placement.worker_init)
         if pickling.copies_shared_memory:
             warnings.warn(COPY_WARNING, stacklevel=3)
     isolates: tuple[Sharing, ...] = ()

@@ -1,81 +1,112 @@
-"""Find modules that a recipe does not name, but that its env will import when it is built.
+"""Choose the modules that a template imports for all of a batch's workers.
 
-A template can import those once for all workers. That is earlier than the user's code would, so it
-is done only where that cannot matter.
+That is earlier than a worker would import them, so it is done only where no code of the user's
+could have run in between. torch is the exception: it is slow to import, and all that can prepare
+its import is an environment variable.
 """
 
 import contextlib
 import dis
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType, FunctionType
+from typing import NamedTuple
 
 import gymnasium
-
-from gym3lite._engine.batch import HEAVY_LIBRARIES
 
 _DEPTH = 4  # as in: a lambda, a factory, a class, a helper
 _SETS_VARIABLES = {"environ", "putenv", "load_dotenv"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_ONLY_IMPORTING = (
-    "IMPORT_",
-    "LOAD_",
-    "STORE_FAST",
-    "STORE_DEREF",
-    "POP_TOP",
-    "RESUME",
-    "MAKE_CELL",
-    "COPY_FREE_VARS",
-)
+_EFFECTS = "CALL", "STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "DELETE_"
 
 
-def later_imports(
-    recipes: Iterable[tuple[object, Mapping[str, object]]], *, has_init: bool
+def modules_to_share(
+    named: Iterable[str], recipes: Iterable[tuple[object, Mapping[str, object]]], init: object
 ) -> list[str]:
-    """:param has_init: a `worker_init` runs first, and may be there to prepare an import"""
-    depths: dict[CodeType, int] = {}
-    seen: set[int] = set()
-    found: dict[str, bool] = {}  # each with whether it is harmless even if the caller lacks it
-    for function, kwargs in recipes:
-        _collect(function, 0, depths, seen)
-        entry_point = getattr(kwargs.get("id"), "entry_point", None)
-        if function is gymnasium.make and isinstance(entry_point, str):
-            found[entry_point.partition(":")[0]] = True
-    if any(_SETS_VARIABLES.intersection(code.co_names) for code in depths):
-        return []
-    for code, depth in depths.items():
-        for name, is_first in _sure_imports(code):
-            found[name] = found.get(name) or name in HEAVY_LIBRARIES or (is_first and not depth)
-    return [name for name in found if name in sys.modules or (found[name] and not has_init)]
+    """
+    :param named: the modules that loading the recipes imports
+    :param init: the `worker_init`, which has to come before the user's modules
+    """
+    modules = [name for name in named if name in sys.modules and name != "__main__"]
+    first, *others = [_imports_of(*recipe) for recipe in recipes]
+    # Two simulators may be imported inside functions because they cannot be in one process.
+    modules += [name for name in first if all(name in other for other in others)]
+    if init is None:
+        return list(dict.fromkeys(modules))
+    needs_torch = any(map(_uses_torch, modules)) and not _sets_variables(_reach(init))
+    return ["torch"] if needs_torch else []
 
 
-def _collect(value: object, depth: int, depths: dict[CodeType, int], seen: set[int]) -> None:
-    """The code that calling `value` may run, as far as names show it."""
+def _uses_torch(name: str) -> bool:
+    torch, names = sys.modules.get("torch"), getattr(sys.modules.get(name), "__dict__", {})
+    return name.partition(".")[0] == "torch" or bool(torch and names.get("torch") is torch)
+
+
+def _imports_of(function: object, kwargs: Mapping[str, object]) -> list[str]:
+    """Those that a recipe makes when it is called."""
+    entry_point = getattr(kwargs.get("id"), "entry_point", None)
+    if function is gymnasium.make and isinstance(entry_point, str):
+        return [entry_point.partition(":")[0]]
+    reached = _reach(function)
+    may_take_torch = not _sets_variables(reached)
+    return [
+        name
+        for code, runs_first in reached.items()
+        for name, is_first in _summary(code).imports
+        if (runs_first and is_first) or (name == "torch" and may_take_torch)
+    ]
+
+
+def _sets_variables(codes: Iterable[CodeType]) -> bool:
+    return any(_SETS_VARIABLES.intersection(code.co_names) for code in codes)
+
+
+def _reach(value: object, depth: int = 0, *, runs_first: bool = True) -> dict[CodeType, bool]:
+    """The code that calling `value` may run, as far as names show, and whether it runs first."""
     while type(value) is partial:
         value = value.func
     if isinstance(value, type):
         value = value.__init__  # type: ignore[misc]
-    if type(value) is not FunctionType or id(value) in seen or depth == _DEPTH:
-        return
+    if type(value) is not FunctionType or depth == _DEPTH:
+        return {}
     if (value.__module__ or "").partition(".")[0] in ("gymnasium", "gym3lite"):
-        return
-    seen.add(id(value))
-    depths.setdefault(value.__code__, depth)
-    used = [value.__globals__.get(name) for name in value.__code__.co_names]
-    for cell in value.__closure__ or ():
+        return {}
+    reached, callees = {value.__code__: runs_first}, {}
+    for one in _named_by(value):
+        if callable(one):
+            callees[id(one)] = one
+    is_next = runs_first and len(callees) == 1 and _summary(value.__code__).is_one_call
+    for one in callees.values():
+        reached = _reach(one, depth + 1, runs_first=is_next) | reached
+    return reached
+
+
+def _named_by(function: FunctionType) -> Iterator[object]:
+    yield from map(function.__globals__.get, function.__code__.co_names)
+    for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # it is empty
-            used.append(cell.cell_contents)
-    for one in used:
-        _collect(one, depth + 1, depths, seen)
+            yield cell.cell_contents
 
 
-def _sure_imports(code: CodeType) -> Iterator[tuple[str, bool]]:
-    """The absolute imports before any branch, each with whether only imports come before it."""
-    instructions, is_first = list(dis.get_instructions(code)), True
+class _Summary(NamedTuple):
+    """What a function does.
+
+    :param imports: the absolute ones before any branch, each with whether it precedes all else
+    :param is_one_call: as in `lambda: MyEnv(level)`
+    """
+
+    imports: list[tuple[str, bool]]
+    is_one_call: bool
+
+
+@lru_cache(256)
+def _summary(code: CodeType) -> _Summary:
+    instructions, imports, effects = list(dis.get_instructions(code)), [], 0
     for place, one in enumerate(instructions):
         if one.opcode in _JUMPS:
-            return
+            return _Summary(imports, is_one_call=False)
         if one.opname == "IMPORT_NAME" and instructions[place - 2].argval == 0:
-            yield one.argval, is_first
-        is_first &= one.opname.startswith(_ONLY_IMPORTING)
+            imports.append((one.argval, effects == 0))
+        effects += one.opname.startswith(_EFFECTS)
+    return _Summary(imports, effects == 1)

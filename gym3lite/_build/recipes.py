@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import inspect
 import pickle
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
@@ -14,7 +13,7 @@ from gymnasium.envs import registration
 
 from gym3lite import _snapshots
 from gym3lite._build import single_envs
-from gym3lite._build.preloading import later_imports
+from gym3lite._build.preloading import modules_to_share
 from gym3lite._build.registries import Registries, portable
 from gym3lite._build.sharing import sharing_of
 from gym3lite._build.verbatim import Verbatim, VerbatimAdapter
@@ -45,14 +44,13 @@ def make_recipes(
 
 
 def pickle_recipes(
-    recipes: list[Recipe], pickling: Pickling, *, has_init: bool
+    recipes: list[Recipe], pickling: Pickling, worker_init: object
 ) -> tuple[list[bytes], list[str]]:
     """Apart, so that envs in one worker share no state. Also list the modules that they need."""
     distinct = {id(recipe): recipe for recipe in recipes}
     pickles = {key: _pickled(recipe, pickling) for key, recipe in distinct.items()}
-    named = [name for name in pickling.modules if name in sys.modules and name != "__main__"]
-    modules = dict.fromkeys(named + later_imports(distinct.values(), has_init=has_init))
-    return [pickles[id(recipe)] for recipe in recipes], list(modules)
+    modules = modules_to_share(pickling.modules, distinct.values(), worker_init)
+    return [pickles[id(recipe)] for recipe in recipes], modules
 
 
 class Factory:

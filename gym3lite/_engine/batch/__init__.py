@@ -6,13 +6,11 @@ from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
 from gym3lite._engine.batch.simulator import SimulatorBatch
 from gym3lite._engine.pickling import Pickling, dumps
-from gym3lite._engine.process.template import HEAVY_LIBRARIES
 from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 from gym3lite._engine.script import importing
 from gym3lite._engine.simulation import Job, Outcome
 
 __all__ = [
-    "HEAVY_LIBRARIES",
     "Batch",
     "DropInBatch",
     "Job",

@@ -23,9 +23,9 @@ from gym3lite._engine.process import posix
 from gym3lite._util.import_hooks import when_imported
 
 # Large, and used with forks every day. What they make at random while they import does no harm.
-HEAVY_LIBRARIES = "torch", "scipy", "pandas", "matplotlib", "stable_baselines3"
+_LIBRARIES = "torch", "scipy", "pandas", "matplotlib", "stable_baselines3"
 _HARMLESS = {
-    *HEAVY_LIBRARIES,
+    *_LIBRARIES,
     *sys.stdlib_module_names,
     "numpy",
     "more_itertools",
@@ -48,13 +48,13 @@ def prepare(
         return False
     watch = _RandomnessWatch()
     for name in modules:
-        before = set(sys.modules)
-        if name not in before:
-            is_harmless = watch.can_import(name) and posix.is_safe_to_fork(own_descriptors)
-            if not is_harmless:
-                others = sys.modules.keys() - before - {_package(name)}
-                report([library for library in HEAVY_LIBRARIES if library in others])
-                report(None)
+        if name not in sys.modules:
+            had_torch, surroundings = "torch" in sys.modules, (dict(os.environ), sys.path[:])
+            if not (watch.can_import(name) and posix.is_safe_to_fork(own_descriptors)):
+                brought_torch = "torch" in sys.modules and not had_torch
+                is_unprepared = surroundings == (dict(os.environ), sys.path)
+                report(["torch"] * (brought_torch and is_unprepared and _package(name) != "torch"))
+                report(None)  # a thread may keep us from exiting
                 sys.exit()
         report([name])
     gc.freeze()  # a collection would write to, and so copy, the pages of all these objects
@@ -74,7 +74,7 @@ class _RandomnessWatch:
     def __init__(self) -> None:
         self._was_used = False
         self._random_state = random.getstate()
-        for name in HEAVY_LIBRARIES:
+        for name in _LIBRARIES:
             when_imported(name, self._forget_draws)
 
     def _forget_draws(self, library: object) -> None:
