@@ -100,6 +100,8 @@ def test_each_worker_has_its_own_global_streams():
         "__import__('uuid').uuid4()",
         "__import__('tempfile').TemporaryDirectory().name",
         "os.getpid()",
+        "time.time_ns()",
+        "(A := type('A', (), {'rng': np.random.default_rng(time.monotonic_ns())})).rng.random()",
     ],
 )
 def test_what_a_module_makes_for_its_process_is_not_shared(value, write_module):
@@ -111,6 +113,17 @@ def test_a_module_that_seeds_a_global_generator_has_its_way(generator, write_mod
     name = generator.__name__.replace("numpy", "np")
     expected = (random.Random if generator is random else np.random.RandomState)(3).random()
     assert got(write_module(f"{name}.seed(3)\nget = {name}.random")) == [expected] * 2
+
+
+def test_a_module_that_picks_a_free_port_is_imported_by_each(write_module):
+    code = "import socket\nwith socket.socket() as one: one.bind(('127.0.0.1', 0))\nget = int"
+    got(name := write_module(code))
+    assert imports(name) == 4  # here, in a template that gives up, and in both
+
+
+def test_a_module_keeps_the_real_functions_that_it_imports(write_module):
+    name = write_module("from time import time as now\nget = lambda: now is time.time")
+    assert (got(name), imports(name)) == ([True, True], 2)
 
 
 OWN_RESOURCES = {

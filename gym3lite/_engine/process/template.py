@@ -10,9 +10,11 @@ import gc
 import importlib
 import os
 import random
+import socket
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
+import time
+from collections.abc import Callable, Collection, Iterator
+from functools import partial, partialmethod
 from types import FrameType
 from typing import Any
 
@@ -33,6 +35,17 @@ _HARMLESS = {
     "sympy",
 }
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+# What gives each process another value. numpy's generators get their entropy from `_urandom`.
+_WATCHED = (
+    (os, "urandom"),
+    (os, "getpid"),
+    (random, "_urandom"),
+    (random, "seed"),
+    (random.Random, "seed"),
+    (socket.socket, "bind"),
+    (time, "time"),
+    (time, "time_ns"),
+)
 
 
 def prepare(
@@ -69,7 +82,7 @@ def renew_generators() -> None:
 
 
 class _RandomnessWatch:
-    """Notices a module that seeds or draws as it is imported, or asks which process it is in."""
+    """Notices an import that seeds or draws, or asks for the time, a port or the process's id."""
 
     def __init__(self) -> None:
         self._was_used = False
@@ -87,36 +100,50 @@ class _RandomnessWatch:
                 importlib.import_module(name)
         except BaseException:  # the workers will say why
             return False
+        new = [getattr(sys.modules[one], "__dict__", {}) for one in sys.modules.keys() - before]
+        self._unwatch(new)
         return not (
             self._was_used
             or random.getstate() != self._random_state
             or _numpy_state() != numpy_state
             or _torch_generator_was_used()
-            or _hold_a_generator(sys.modules.keys() - before)
+            or any(map(_holds_a_generator, new))
         )
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        # numpy's generators get their entropy from `random._urandom`.
-        watched = [(os, "urandom"), (os, "getpid"), (random, "_urandom"), (random, "seed")]
         with contextlib.ExitStack() as restoring:
-            for owner, name in watched:
+            for owner, name in _WATCHED:
                 function = getattr(owner, name)
                 restoring.callback(setattr, owner, name, function)
-                setattr(owner, name, partial(self._note_use, function))
-            restoring.callback(setattr, random.Random, "seed", seed := random.Random.seed)
-            random.Random.seed = lambda *args, **kwargs: self._note_use(seed, *args, **kwargs)  # type: ignore[method-assign]
+                bind = partialmethod if isinstance(owner, type) else partial
+                setattr(owner, name, bind(_noting, function=function, note=self._note_use))
             yield
 
-    def _note_use(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
+    def _unwatch(self, namespaces: list[dict[str, Any]]) -> None:
+        """After `from time import time`, a module would else keep our slower stand-in."""
+        for names in namespaces:
+            for name, value in list(names.items()):
+                if type(value) is partial and value.func is _noting:
+                    names[name] = value.keywords["function"]
+
+    def _note_use(self) -> None:
         frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
         while frame and frame.f_code.co_name != "<module>":
-            if frame.f_globals.get("__name__") == "logging":  # each record notes the process
-                return function(*args, **kwargs)
+            if (
+                frame.f_globals.get("__name__") == "logging"
+            ):  # a record notes the time and the process
+                return
             frame = frame.f_back
         if frame and _package(frame.f_globals.get("__name__", "")) not in _HARMLESS:
             self._was_used = True
-        return function(*args, **kwargs)
+
+
+def _noting(
+    *args: Any, function: Callable[..., object], note: Callable[[], None], **kwargs: Any
+) -> Any:
+    note()
+    return function(*args, **kwargs)
 
 
 def _package(module: str) -> str:
@@ -137,11 +164,13 @@ def _torch_generator_was_used() -> bool:
     return seed < 2**32 or not torch.equal(torch.get_rng_state(), untouched)  # its own has 64 bits
 
 
-def _hold_a_generator(modules: Iterable[str]) -> bool:
-    """One that was seeded from the clock, for example."""
-    return any(
-        issubclass(type(value), _GENERATORS)
-        for name in modules
-        if _package(name) not in _HARMLESS
-        for value in list(getattr(sys.modules[name], "__dict__", {}).values())
-    )
+def _holds_a_generator(names: dict[str, Any]) -> bool:
+    """In a module's globals or its classes, however it was seeded."""
+    module = str(names.get("__name__"))
+    if _package(module) in _HARMLESS:
+        return False
+    values = list(names.values())
+    classes = [one for one in values if issubclass(type(one), type)]
+    values += [one for kind in classes if kind.__module__ == module for one in vars(kind).values()]
+    kinds = *_GENERATORS, getattr(sys.modules.get("torch"), "Generator", random.Random)
+    return any(issubclass(type(value), kinds) for value in values)
