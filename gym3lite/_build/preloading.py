@@ -10,7 +10,7 @@ import dis
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
 import gymnasium
@@ -39,8 +39,9 @@ def modules_to_share(
 
 
 def _uses_torch(name: str) -> bool:
-    torch, names = sys.modules.get("torch"), getattr(sys.modules.get(name), "__dict__", {})
-    return name.partition(".")[0] == "torch" or bool(torch and names.get("torch") is torch)
+    values = getattr(sys.modules.get(name), "__dict__", {}).values()
+    used = [one.__name__ for one in values if type(one) is ModuleType]
+    return any(one.partition(".")[0] == "torch" for one in (name, *used))
 
 
 def _imports_of(function: object, kwargs: Mapping[str, object]) -> list[str]:
@@ -72,10 +73,8 @@ def _reach(value: object, depth: int = 0, *, runs_first: bool = True) -> dict[Co
         return {}
     if (value.__module__ or "").partition(".")[0] in ("gymnasium", "gym3lite"):
         return {}
-    reached, callees = {value.__code__: runs_first}, {}
-    for one in _named_by(value):
-        if callable(one):
-            callees[id(one)] = one
+    reached = {value.__code__: runs_first}
+    callees = {id(one): one for one in _named_by(value) if callable(one)}
     is_next = runs_first and len(callees) == 1 and _summary(value.__code__).is_one_call
     for one in callees.values():
         reached = _reach(one, depth + 1, runs_first=is_next) | reached
@@ -102,7 +101,8 @@ class _Summary(NamedTuple):
 
 @lru_cache(256)
 def _summary(code: CodeType) -> _Summary:
-    instructions, imports, effects = list(dis.get_instructions(code)), [], 0
+    instructions, effects = list(dis.get_instructions(code)), 0
+    imports: list[tuple[str, bool]] = []
     for place, one in enumerate(instructions):
         if one.opcode in _JUMPS:
             return _Summary(imports, is_one_call=False)
