@@ -164,3 +164,46 @@ def test_an_env_passes_the_scripts_functions_to_its_own_processes(method):
         print(helpers.in_worker(fan_out, timeout=20))
     """
     assert run_script(code) == ("the script runs once\nTrue\n", "")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_lasting_pool_gets_each_new_copy_of_a_function(method):
+    code = f"""
+        import gc, multiprocessing, envs, gym3lite
+
+        class Pooled(envs.Counter):
+            def score(self, function):
+                if not hasattr(self, "pool"):
+                    self.pool = multiprocessing.get_context({method!r}).Pool(1)
+                gc.collect()
+                return self.pool.apply(function)
+
+            def close(self):
+                self.pool.terminate()
+
+        def score():
+            return level
+
+        with gym3lite.vectorize_gym(1, Pooled, timeout=20) as env:
+            for level in range(30):
+                assert env.callmethod("score", [score]) == [level]
+    """
+    assert run_script(code) == ("", "")
+
+
+def test_the_caller_gets_its_own_classes_back_and_its_multiprocessing_is_unchanged():
+    code = """
+        import dataclasses, multiprocessing, helpers
+        from multiprocessing.reduction import ForkingPickler
+
+        @dataclasses.dataclass
+        class Report:
+            score: int
+
+        with multiprocessing.get_context("fork").Manager() as manager:
+            queue, method = manager.Queue(), Report.__init__
+            helpers.in_worker(lambda: queue.put(Report(3)))
+            print(queue.get() == Report(3), Report.__init__ is method)
+        print("reducer_override" in vars(ForkingPickler))
+    """
+    assert run_script(code) == ("True True\nFalse\n", "")

@@ -32,6 +32,7 @@ def apply(settings: MultiprocessingSettings) -> None:
         when_imported(_TRACKER, lambda it: setattr(it._resource_tracker, "_fd", settings.tracker))
     when_imported("multiprocessing.shared_memory", _leave_attached_blocks_alone)
     script_objects.teach_multiprocessing()
+    script_objects.name_objects_before_forks()
 
 
 def _leave_attached_blocks_alone(shared_memory: ModuleType) -> None:

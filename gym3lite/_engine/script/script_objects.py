@@ -6,64 +6,72 @@ look them up in. Running the script again, as a spawned process does, would need
 
 import gc
 import pickle
+import sys
 import uuid
+import weakref
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from gym3lite._engine import pickling
+from gym3lite._engine.process import posix
 
+_NAMESPACE = "__gym3lite_namespace__"
 
-class _Key(NamedTuple):
-    """Names an object in the worker that has it, and so in that worker's forks."""
-
-    worker: str
-    address: int
-    name: str
-    namespace: int  # of a function's globals
-
-
-_own_name = uuid.uuid4().hex
-_objects: dict[_Key, Any] = {}
-_keys: dict[int, _Key] = {}  # of the copies that were made here, which go back as the originals
-_namespaces: dict[tuple[str, int], dict[str, Any]] = {}
+# A token names an object in all the processes that have it: its forks, and those that got a copy.
+_tokens: "weakref.WeakKeyDictionary[object, str]" = weakref.WeakKeyDictionary()
+_objects: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+_copies: list[object] = []
+_namespaces: dict[str, dict[str, Any]] = {}
 
 
 def teach_multiprocessing() -> None:
     ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
 
 
+def name_objects_before_forks() -> None:
+    """A fork then uses its own, with the globals as it has changed them."""
+    posix.before_fork(lambda: [_token(one) for one in gc.get_objects() if _is_top_level(one)])
+
+
+def _is_of_script(value: object) -> bool:
+    return issubclass(type(value), type | FunctionType) and value.__module__ == "__main__"
+
+
+def _is_top_level(value: Any) -> bool:
+    return _is_of_script(value) and "<" not in value.__qualname__
+
+
+def _in_own_script(name: str) -> Any:
+    return getattr(sys.modules["__main__"], name, None)
+
+
+def _token(value: object) -> str:
+    if value not in _tokens:
+        _remember(value, uuid.uuid4().hex)
+    return _tokens[value]
+
+
+def _remember(value: object, token: str) -> None:
+    _tokens[value], _objects[token] = token, value
+
+
 def _reduce(pickler: object, value: Any) -> Any:
-    if not isinstance(value, type | FunctionType) or value.__module__ != "__main__":
+    if not _is_of_script(value) or _in_own_script(value.__qualname__) is value:
         return NotImplemented
-    if "<" in value.__qualname__:  # a lambda or a closure, which may be new each time
-        return _load, (None, pickling.dumps(value))
-    namespace = id(getattr(value, "__globals__", None))
-    key = _keys.get(id(value)) or _Key(_own_name, id(value), value.__qualname__, namespace)
-    return _load, (key, pickling.dumps(value))
+    if not _is_top_level(value):  # a lambda or a closure, whose cells may have changed
+        return pickle.loads, (pickling.dumps(value),)
+    namespace = getattr(value, "__globals__", {}).setdefault(_NAMESPACE, uuid.uuid4().hex)
+    return _load, (_token(value), value.__qualname__, namespace, pickling.dumps(value))
 
 
-def _load(key: _Key | None, pickled: bytes) -> Any:
+def _load(token: str, name: str, namespace: str, pickled: bytes) -> Any:
+    known = _objects.get(token, _in_own_script(name))
+    if _is_of_script(known):
+        return known
     teach_multiprocessing()  # a result may be of the script's classes
-    if key is None:
-        return pickle.loads(pickled)
-    if key not in _objects:
-        _objects[key] = _original(key) or _copy(key, pickled)
-    return _objects[key]
-
-
-def _original(key: _Key) -> Any:
-    candidates = gc.get_objects() if key.worker == _own_name else []
-    found = next((one for one in candidates if id(one) == key.address), None)
-    return (
-        found if isinstance(found, type | FunctionType) and found.__qualname__ == key.name else None
-    )
-
-
-def _copy(key: _Key, pickled: bytes) -> Any:
-    value = pickle.loads(pickled)
-    _keys[id(value)] = key
+    _copies.append(value := pickle.loads(pickled))
+    _remember(value, token)
     if isinstance(value, FunctionType):  # a Pool's task needs the globals that its initializer set
-        first = _namespaces.setdefault((key.worker, key.namespace), value.__globals__)
-        value.__globals__.update(first)
+        value.__globals__.update(_namespaces.setdefault(namespace, value.__globals__))
     return value

@@ -63,3 +63,8 @@ def core_mover(core: int | None) -> Callable[[], None]:
 def after_fork(callback: Callable[[], None]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=callback)
+
+
+def before_fork(callback: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=callback)
