@@ -74,3 +74,21 @@ def test_a_package_that_imports_another_module_of_its_name():
 def test_an_odd_path(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, None, Path("a"), *["/long" * 200] * 300])
     assert in_worker(lambda: sys.path[-301]) == "a"
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_a_folder_that_is_put_first_for_the_worker_is_searched_first(by_variable, monkeypatch):
+    for owner in "script", "simulator":
+        Path(owner).mkdir()
+        Path(owner, "utils.py").write_text(f"OWNER = {owner!r}")
+    monkeypatch.syspath_prepend("script")
+    assert __import__("utils").OWNER == "script"
+
+    def owner():
+        sys.path[:0] = [] if by_variable else ["simulator"]
+        return __import__("utils").OWNER
+
+    try:
+        assert in_worker(owner, worker_env={"PYTHONPATH": "simulator" * by_variable}) == "simulator"
+    finally:
+        del sys.modules["utils"]

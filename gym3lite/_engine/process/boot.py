@@ -15,19 +15,26 @@ class _SameFileFinder:
     """Finds a module that the caller has imported in the file where the caller found it.
 
     A search could now give another, if the caller has since changed its directory or its path.
+    Only a folder that was put before the caller's path is searched first.
     """
 
-    def __init__(self, origins: dict[str, str]) -> None:
+    def __init__(self, origins: dict[str, str], path: list[str]) -> None:
+        from importlib.machinery import PathFinder
         from importlib.util import spec_from_file_location
+        from itertools import takewhile
         from os.path import isfile
 
         self._origins, self._spec_for, self._is_file = origins, spec_from_file_location, isfile
+        self._search = PathFinder.find_spec
+        self._added_folders = lambda: list(takewhile(lambda entry: entry not in path, sys.path))
 
     def find_spec(self, name: str, path: object, target: object = None) -> "ModuleSpec | None":
-        if name in self._origins and name not in sys.modules and not self._is_importing(name):
-            origin = self._origins[name]
-            return self._spec_for(name, origin) if self._is_file(origin) else None
-        return None
+        origin = self._origins.get(name)
+        if not origin or name in sys.modules or self._is_importing(name):
+            return None
+        if (nearer := self._search(name, self._added_folders())) and nearer.loader:
+            return nearer
+        return self._spec_for(name, origin) if self._is_file(origin) else None
 
     def _is_importing(self, name: str) -> bool:
         """OpenCV's package imports another module of its own name, from another folder."""
@@ -37,18 +44,22 @@ class _SameFileFinder:
         return frame is not None
 
 
-def boot(path: list[str], argv: list[str], origins: dict[str, str], script: bytes) -> None:
+def boot(path: list[str], callers_variable: str, origins: dict[str, str], script: bytes) -> None:
     """Then call `main` in the module that the command line names, with the argument after it.
 
+    :param callers_variable: the caller's PYTHONPATH, to which `worker_env` may have added
     :param script: the pickled ScriptSettings, for `main`
     """
     module, argument = sys.argv[-2:]
     sys.path[:] = filter(None, sys.path)  # `-c` has put the working directory first
     from importlib import import_module
     from importlib.machinery import PathFinder
+    from os import environ, pathsep
 
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), _SameFileFinder(origins))
-    sys.path[:], sys.argv[:] = path, argv
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _SameFileFinder(origins, path))
+    known = "", *callers_variable.split(pathsep)
+    added = [one for one in environ.get("PYTHONPATH", "").split(pathsep) if one not in known]
+    sys.path[:] = added + path
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(line_buffering=True)  # also into a pipe or a file
     import_module(module).main(argument, script)

@@ -67,8 +67,8 @@ def write_boot_file(file: io.FileIO, script: ScriptSettings) -> list[str]:
     """Return the command for an interpreter that inherits this file, and runs boot.py from it."""
     code = boot.__loader__.get_code(boot.__name__)  # type: ignore[union-attr]
     path = [str(entry) for entry in sys.path if isinstance(entry, str | os.PathLike)]
-    argv = list(map(str, sys.argv))
-    content = marshal.dumps((code, path, argv, _module_origins(), pickle.dumps(script)))
+    variable = os.environ.get("PYTHONPATH", "")
+    content = marshal.dumps((code, path, variable, _module_origins(), pickle.dumps(script)))
     posix.write_at(file, 0, content)
     return posix.boot_command(file, len(content))
 
