@@ -146,6 +146,19 @@ def test_a_script_with_no_handlers_leaves_logging_to_its_envs():
     assert Path("own").read_text() == "INFO:root:to the file\n"
 
 
+def test_or_to_their_modules():
+    Path("level.py").write_text(
+        "import logging, envs\nlogging.basicConfig(level='INFO')\n"
+        "def make():\n    logging.info('built')\n    return envs.Counter()"
+    )
+    code = """
+        import gymnasium, gym3lite
+        gymnasium.register("Level-v0", "level:make")
+        gym3lite.vectorize_gym(2, env_kwargs=dict(id="Level-v0")).close()
+    """
+    assert run_script(code) == ("", "INFO:root:built\n" * 2)
+
+
 @needs("hydra")
 def test_hydra():
     code = """

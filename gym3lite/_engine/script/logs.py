@@ -62,7 +62,9 @@ def forward(settings: LogSettings, send_call: Callable[..., None]) -> None:
 
 @contextlib.contextmanager
 def keeping_levels() -> Iterator[None]:
-    levels = [(logger, logger.level) for logger in _loggers() if logger.level]
+    """The root always has a level. With no handler, it is for a module's `basicConfig` to set."""
+    set_up = [one for one in _loggers() if (one.handlers if one is logging.root else one.level)]
+    levels = [(logger, logger.level) for logger in set_up]
     try:
         yield
     finally:
