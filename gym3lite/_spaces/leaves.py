@@ -52,7 +52,7 @@ class Leaf:
             raise ValueError(f"{self.name} has shape {array.shape}, expected {shape}")
         if np.can_cast(array.dtype, self.dtype):
             return array.astype(self.dtype, copy=False)
-        with np.errstate(invalid="ignore", over="ignore"):
+        with np.errstate(all="ignore"):
             cast = array.astype(self.dtype)
         lost = np.isinf(cast) != np.isinf(array) if self.dtype.kind == "f" else cast != array
         if lost.any():

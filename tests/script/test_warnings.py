@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import in_worker, run_script
+from envs import Scripted
+from gymnasium.spaces import Box
+from helpers import in_worker, run_script, step
 
-from gym3lite import SubprocError
+from gym3lite import SubprocError, vectorize_gym
 
 
 def test_a_filter_that_raises():
@@ -44,6 +46,13 @@ def test_numpy_errors():
     with np.errstate(divide="call", call=lambda *_: Path("called").touch()):
         in_worker(lambda: np.ones(1) / 0)
     assert Path("called").exists()
+
+
+@pytest.mark.parametrize("tiny", [1e-60, np.float64(1e-60), np.array([1e-60])])
+def test_our_own_casts_do_not_trip_them(tiny):
+    kwargs = {"space": Box(-1, 1, (1,)), "result": lambda: {"ob": np.array([1e-60]), "rew": tiny}}
+    with np.errstate(all="raise"), vectorize_gym(1, Scripted, kwargs) as env:
+        assert [one.sum() for one in step(env)] == [0, 0, 0]
 
 
 def test_print_options_and_the_recursion_limit():
