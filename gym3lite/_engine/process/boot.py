@@ -21,18 +21,17 @@ class _SameFileFinder:
     def __init__(self, origins: dict[str, str], path: list[str]) -> None:
         from importlib.machinery import PathFinder
         from importlib.util import spec_from_file_location
-        from itertools import takewhile
         from os.path import isfile
 
         self._origins, self._spec_for, self._is_file = origins, spec_from_file_location, isfile
-        self._search = PathFinder.find_spec
-        self._added_folders = lambda: list(takewhile(lambda entry: entry not in path, sys.path))
+        self._search, self._path = PathFinder.find_spec, path
 
     def find_spec(self, name: str, path: object, target: object = None) -> "ModuleSpec | None":
         origin = self._origins.get(name)
         if not origin or name in sys.modules or self._is_importing(name):
             return None
-        if (nearer := self._search(name, self._added_folders())) and nearer.loader:
+        own_start = next((at for at, one in enumerate(sys.path) if one in self._path), None)
+        if (nearer := self._search(name, sys.path[:own_start])) and nearer.loader:
             return nearer
         return self._spec_for(name, origin) if self._is_file(origin) else None
 
