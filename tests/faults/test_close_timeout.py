@@ -74,23 +74,20 @@ def test_a_thread_that_never_ends(caplog):
         return Counter()
 
     with within(5):
-        SubprocEnv(make).close()
+        SubprocEnv(make, close_timeout=1).close()
     assert caplog.messages == ["a thread or an exit handler of env 0 was cut off after 2.5 s"]
 
 
 def test_a_thread_that_is_still_at_work(caplog):
-    class Encoding(Faulty):
+    class Uploading(Faulty):
         def close(self):
-            threading.Thread(target=self.encode).start()
+            threading.Thread(target=self.upload).start()
 
-        def encode(self):
-            finish = time.monotonic() + 4
-            while time.monotonic() < finish:
-                sum(range(100_000))
-                time.sleep(0.005)
+        def upload(self):
+            time.sleep(4)
             super().close()
 
-    SubprocEnv(Encoding).close()
+    SubprocEnv(Uploading).close()
     assert (count_closed(), caplog.messages) == (1, [])
 
 

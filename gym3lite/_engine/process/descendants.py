@@ -46,14 +46,6 @@ def kill(processes: "Iterable[Process]") -> None:
             process.kill()
 
 
-def cpu_seconds(pid: int) -> float:
-    with contextlib.suppress(Exception):  # it has ended, or no descriptor is free
-        import psutil
-
-        return sum(psutil.Process(pid).cpu_times()[:2])
-    return 0.0
-
-
 def has_ended(pid: int) -> bool:
     with contextlib.suppress(OSError):  # no descriptor is free
         import psutil

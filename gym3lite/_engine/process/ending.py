@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 EXIT_SECONDS = 0.3  # for a worker that is given up on to close its envs
 _KILL_DELAY = 1.0  # for a worker to get on after a SIGTERM
 _STUCK_ENVS_SECONDS = 1.0  # to close an env that was stuck. With the other delays, under 5 s.
-_BUSY_SECONDS = 0.025  # of CPU time. Even a worker among 100 per core gets this in 2.5 s.
 
 
 class WorkerProcess:
@@ -86,23 +85,15 @@ class Ending:
 
     def _enter(self, stage: int) -> None:
         self._stage, self._terminated = stage, False
-        if stage in (SERVING, ENVS_CLOSED, EXITING):
+        if stage == SERVING:
             self._allowed = protocol.STUCK_AFTER
+        elif stage in (ENVS_CLOSED, EXITING):  # an interpreter with torch takes long to exit
+            self._allowed = max(self._close_timeout, protocol.STUCK_AFTER)
         elif stage == self._stuck_slot:
             self._allowed = min(self._close_timeout, _STUCK_ENVS_SECONDS)
         else:
             self._allowed = self._close_timeout
         self._deadline = monotonic() + self._allowed
-        self._is_exiting = stage in (ENVS_CLOSED, EXITING)
-        self._cpu_seconds = descendants.cpu_seconds(self.worker.pid) if self._is_exiting else 0.0
-
-    def _extend_if_at_work(self) -> None:
-        """A thread that never ends must not hold us up, but one that still saves gets its time."""
-        if self._is_exiting and self._allowed < self._close_timeout:
-            before, self._cpu_seconds = self._cpu_seconds, descendants.cpu_seconds(self.worker.pid)
-            if self._cpu_seconds - before > _BUSY_SECONDS:
-                more = min(protocol.STUCK_AFTER, self._close_timeout - self._allowed)
-                self._allowed, self._deadline = self._allowed + more, monotonic() + more
 
     def hurry(self) -> None:
         if self._stage == SERVING:
@@ -116,8 +107,6 @@ class Ending:
             return False
         if worker.cells[STAGE] != self._stage:
             self._enter(worker.cells[STAGE])
-        if now > self._deadline and not self._terminated:
-            self._extend_if_at_work()
         if now > self._last_deadline or (now > self._deadline and self._terminated):
             note_descendants([worker])
             worker.kill()
