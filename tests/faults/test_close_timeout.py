@@ -1,5 +1,6 @@
 """Each env has its own time to close, and one that is cut off is named."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -11,7 +12,7 @@ import pytest
 from envs import Counter, Faulty, Saving, count_closed
 from helpers import assert_same, eventually, needs, run_script, step, within
 
-from gym3lite import ConcatEnv, SubprocEnv, SubprocTimeoutError, vectorize_gym
+from gym3lite import ConcatEnv, SubprocEnv, SubprocError, SubprocTimeoutError, vectorize_gym
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 
@@ -66,6 +67,18 @@ def test_a_timed_out_worker_that_cannot_close_is_named(caplog):
         with pytest.raises(SubprocTimeoutError):
             step(env)
     assert caplog.messages == ["env 0 did not finish close(), because the worker was ended"]
+
+
+@pytest.mark.parametrize("max_restarts", [0, 1])
+@pytest.mark.parametrize("fault", ["sys.exit", "hang"])
+def test_the_neighbours_of_a_lost_env_have_their_time(fault, max_restarts, caplog):
+    kwargs = [{"seconds": 0, "fault": fault, "when": "step"}, *[{"seconds": 0.6}] * 2]
+    options = {"num_workers": 1, "timeout": 1, "max_restarts": max_restarts}
+    with vectorize_gym(3, Saving, kwargs, **options) as env:
+        with contextlib.nullcontext() if max_restarts else pytest.raises(SubprocError):
+            step(env)
+        assert count_closed() == 3 or not max_restarts  # an error does not wait for them
+    assert (count_closed(), len(caplog.messages)) == (3 + 3 * max_restarts, max_restarts)
 
 
 def test_a_thread_that_never_ends(caplog):

@@ -17,7 +17,7 @@ from gym3lite._engine.protocol import RUNNING_SLOT, WHOLE_SHARD
 if TYPE_CHECKING:
     from psutil import Process
 
-EXIT_SECONDS = 0.3  # for a worker that is given up on to close its envs
+EXIT_SECONDS = 0.3  # for a process to react, before it is given up on
 _KILL_DELAY = 1.0  # for a worker to get on after a SIGTERM
 _STUCK_ENVS_SECONDS = 1.0  # to close an env that was stuck. With the other delays, under 5 s.
 
@@ -112,10 +112,11 @@ class Ending:
             worker.kill()
             return False
         if now > self._deadline:
-            self._terminate()
+            self.interrupt()
         return True
 
-    def _terminate(self) -> None:
+    def interrupt(self) -> None:
+        """End the present stage now."""
         worker = self.worker
         if self._stage == SERVING and worker.cells[RUNNING_SLOT] == self._busy_slot:
             self._stuck_slot = self._busy_slot

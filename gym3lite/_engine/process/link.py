@@ -11,15 +11,21 @@ from gym3lite._engine.process.startup import WorkerSettings
 from gym3lite._engine.process.supervisor_link import SupervisorLink
 from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, Death, Link
+from gym3lite._util.interrupts import HeldInterrupts
 
 
 class ProcessLink(Link):
     """Starts a worker, exchanges messages with it, and ends it with all that it started."""
 
     def __init__(
-        self, memory: mmap.mmap, supervisor: SupervisorLink, settings: WorkerSettings
+        self,
+        memory: mmap.mmap,
+        supervisor: SupervisorLink,
+        settings: WorkerSettings,
+        close_timeout: float,
     ) -> None:
         super().__init__()
+        self._close_timeout = close_timeout
         self._supervisor = supervisor.process
         self.released = False
         self.ending: Ending | None = None
@@ -94,26 +100,39 @@ class ProcessLink(Link):
         text = posix.read_at(self.replies.spill, 0, ring.SPILL_START).rstrip(b"\0")
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
-    def ask_to_close(self, close_timeout: float) -> None:
+    def ask_to_close(self) -> Ending:
         """Its descendants must have been noted."""
-        self.ending = Ending(self.process, close_timeout)
+        self.ending = Ending(self.process, self._close_timeout)
         self.block.cells[control.CLOSING] = control.BY_CALLER
         self.requests.wake()
+        return self.ending
+
+    def abandon(self) -> None:
+        """A worker that has begun to close its envs goes on with that."""
+        if self.released:
+            return
+        if self.process.is_running():
+            note_descendants([self.process])
+            ending = self.ask_to_close()
+            if self.status()[0] != WHOLE_SHARD:  # it is inside an env, and will not hear us
+                ending.interrupt()
+            self.process.wait(EXIT_SECONDS)
+            if self.process.is_running() and self.block.cells[control.STAGE] != control.SERVING:
+                return
+        self.kill()
 
     def destroy(self) -> None:
-        if not self.released:
-            if self.process.is_running():
-                note_descendants([self.process])
-                self.ask_to_close(EXIT_SECONDS)
-                if self.status()[0] != WHOLE_SHARD:  # it is inside an env, and will not hear us
-                    self.process.terminate()
-                self.process.wait(EXIT_SECONDS)
-                note_descendants([self.process])
-            self.kill()
+        self.abandon()
+        while not self.released and self.ending and self.ending.advance():
+            if HeldInterrupts.is_pending():
+                break
+            time.sleep(0.002)
+        self.kill()
 
     def kill(self) -> None:
         """End the worker and all that it started, and free what it held."""
         if not self.released:
+            note_descendants([self.process])
             self.process.kill()
             self.process.wait(1.0)
             self.last_stage = self.block.cells[control.STAGE]

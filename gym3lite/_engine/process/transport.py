@@ -101,7 +101,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             if len(self.row_map.shard_slots) % len(cores) == 0
             else None,
         )
-        link = ProcessLink(self._control_maps[-1], self._supervisors.running(block), settings)
+        supervisor, close_timeout = self._supervisors.running(block), self._options.close_timeout
+        link = ProcessLink(self._control_maps[-1], supervisor, settings, close_timeout)
         links = [one for one in (*self.links, link) if not one.released]
         self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
         return link
@@ -221,7 +222,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             super()._lose(shard, error)
         finally:
             with HeldInterrupts():
-                self._log_what_was_cut_off(shard, link)
+                if link.released:
+                    self._log_what_was_cut_off(shard, link)
                 if all(one.released for one in self.links):
                     self._supervisors.end()
 
@@ -235,7 +237,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             links = [link for link in self.links if not (link.released or link.ending)]
             note_descendants(link.process for link in links)
             for link in links:
-                link.ask_to_close(self._options.close_timeout)
+                link.ask_to_close()
             self._closing = True
 
     def close(self, *, hurry: bool = False) -> None:

@@ -86,6 +86,10 @@ class Link(ABC):
     def destroy(self) -> None:
         """End the shard now. It writes nothing after this returns."""
 
+    def abandon(self) -> None:
+        """The batch has failed. What is slow about ending the shard may wait for `close`."""
+        self.destroy()
+
     def free_space(self) -> None:
         """Only while no request is open."""
         self.has_spent_space = False
@@ -315,10 +319,11 @@ class RemoteTransport(Transport, Generic[LinkT]):
             setup = self.replacer(shard, error) if self.replacer else None
             # From here until the replacement stands, any exception leaves the batch failed.
             earlier, self.failure = self.failure, self.failure or error
-            old.destroy()
             if setup is None or earlier:
+                old.abandon()
                 self.check()
                 return
+            old.destroy()
             self.links[shard] = self._connect(shard)
             self.submit([*setup, *_requests_to_repeat(old, error)])
             if self.failure is error:
