@@ -146,7 +146,26 @@ def test_a_script_with_no_handlers_leaves_logging_to_its_envs():
     assert Path("own").read_text() == "INFO:root:to the file\n"
 
 
-def test_or_to_their_modules():
+def test_what_a_killed_caller_has_not_read_goes_to_stderr():
+    code = """
+        import logging, os, envs, gym3lite
+
+        class Complaining(envs.Counter):
+            def reset(self, **kwargs):
+                logging.error("read")
+                return super().reset(**kwargs)
+
+            def close(self):
+                logging.error("unread")
+
+        logging.basicConfig(filename="log", format="%(message)s")
+        env = gym3lite.vectorize_gym(1, Complaining, seed=0)
+        os.kill(os.getpid(), 15)
+    """
+    assert (run_script(code, -15), Path("log").read_text()) == (("", "unread\n"), "read\n")
+
+
+def test_a_script_with_no_handlers_leaves_logging_to_their_modules():
     Path("level.py").write_text(
         "import logging, envs\nlogging.basicConfig(level='INFO')\n"
         "def make():\n    logging.info('built')\n    return envs.Counter()"

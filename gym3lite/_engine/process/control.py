@@ -89,7 +89,7 @@ def open_step_cell(memory: mmap.mmap) -> memoryview:
         return whole[:8].cast("q")
 
 
-def open_output_stamp(memory: mmap.mmap) -> memoryview:
-    """The cell that changes whenever a worker has logged or printed something for the caller."""
+def open_output_cells(memory: mmap.mmap) -> memoryview:
+    """The first changes whenever a worker has logged or printed. The second is how much is read."""
     with memoryview(memory) as whole:
-        return whole[OUTPUT_STAMP_AT : OUTPUT_STAMP_AT + 8].cast("q")
+        return whole[OUTPUT_STAMP_AT : OUTPUT_STAMP_AT + 16].cast("q")

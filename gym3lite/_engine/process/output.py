@@ -17,6 +17,7 @@ from gym3lite._engine import script
 from gym3lite._engine.process import control, posix
 from gym3lite._util.interrupts import HeldInterrupts
 
+STAMP, _READ = 0, 1
 _KEPT_BYTES = 1 << 20
 
 
@@ -27,31 +28,34 @@ def send(shared: control.SharedFiles, message: bytes) -> None:
 
 
 class OutputReader:
-    """The caller's end. There is something to `deliver` while `stamp[0]` differs from `seen`."""
+    """The end of the caller or, when that is gone, of the supervisor.
+
+    There is something to `deliver` while `cells[STAMP]` differs from `seen`.
+    """
 
     def __init__(self, file: io.FileIO, memory: mmap.mmap) -> None:
         posix.only_append(file)
-        self._file, self.stamp = file, control.open_output_stamp(memory)
-        self.seen = self._read = self._freed = 0
+        self._file, self.cells = file, control.open_output_cells(memory)
+        self.seen = self._freed = 0
         self._lines: deque[bytes] = deque()  # a handler may use the batch, and so call us again
 
     def deliver(self) -> None:
         if self._file.closed:
             return
         with HeldInterrupts():
-            stamp = self.stamp[0]
-            content = posix.read_at(self._file, self._read, posix.size_of(self._file) - self._read)
+            stamp, start = self.cells
+            content = posix.read_at(self._file, start, posix.size_of(self._file) - start)
             *lines, unfinished = content.split(b"\n")
             self._lines.extend(filter(None, lines))
-            self._read += len(content) - len(unfinished)
-            if self._read > self._freed + _KEPT_BYTES:
-                posix.free_start(self._file, self._read)
-                self._freed = self._read
+            self.cells[_READ] = stop = start + len(content) - len(unfinished)
+            if stop > self._freed + _KEPT_BYTES:
+                posix.free_start(self._file, stop)
+                self._freed = stop
             while self._lines:
                 with contextlib.suppress(binascii.Error):
                     script.deliver(base64.b64decode(self._lines.popleft()))
             self.seen = self.seen if self._file.closed else stamp
 
     def release(self) -> None:
-        stamp, self.stamp = self.stamp, memoryview(struct.pack("q", self.seen)).cast("q")
-        stamp.release()
+        cells, self.cells = self.cells, memoryview(struct.pack("q", self.seen)).cast("q")
+        cells.release()

@@ -21,16 +21,18 @@ import sys
 import time
 from typing import Any
 
+from gym3lite._engine import script
 from gym3lite._engine.process import control, posix, template, worker
 from gym3lite._engine.process.ending import Ending, WorkerProcess, note_descendants
+from gym3lite._engine.process.output import OutputReader
 from gym3lite._engine.process.startup import SupervisorSettings, WorkerSettings
 
 _CALLER_CHECK_SECONDS = 0.5
 
 
-def main(argument: str, script: bytes) -> None:
+def main(argument: str, script_settings: bytes) -> None:
     settings = SupervisorSettings(**json.loads(argument))
-    worker.set_up_process(script, settings.shared, settings.inherited)
+    worker.set_up_process(script_settings, settings.shared, settings.inherited)
     worker.run(Supervisor(settings).run())
 
 
@@ -68,6 +70,7 @@ class Supervisor:
                 if (request := self._channel.receive(0)) and (forked := self._start(*request)):
                     return forked
         self._end_workers()
+        self._show_unread_output()
         posix.exit_at_once()  # the exit handlers of the template's modules have run in each worker
 
     def _start(self, fields: list[Any], descriptors: list[int]) -> WorkerSettings | None:
@@ -132,3 +135,9 @@ class Supervisor:
             self._record_exits()
         for process in workers:
             process.kill()
+
+    def _show_unread_output(self) -> None:
+        """Warnings and prints go where they would with no handler."""
+        script.stop_forwarding()
+        with contextlib.suppress(OSError):
+            OutputReader(self._shared.output, posix.map_file(self._shared.control)).deliver()

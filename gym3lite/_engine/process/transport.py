@@ -20,7 +20,7 @@ from gym3lite._engine.process.fast_step import (
     NUMBER,
 )
 from gym3lite._engine.process.link import ProcessLink
-from gym3lite._engine.process.output import OutputReader
+from gym3lite._engine.process.output import STAMP, OutputReader
 from gym3lite._engine.process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
 from gym3lite._engine.process.posix import yield_core
 from gym3lite._engine.process.ring import READER_ASLEEP
@@ -168,8 +168,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         except ValueError:
             self.check()  # a signal handler may have closed us, and released the memory
             raise
-        finally:
-            if self._output.stamp[0] != self._output.seen:
+        finally:  # as `_deliver_output`, but with no call on the fast path
+            if self._output.cells[STAMP] != self._output.seen:
                 self._output.deliver()
 
     def _recall(self, receiver: Receiver) -> None:
@@ -209,7 +209,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 one.replies.drain_pipe()
 
     def _deliver_output(self) -> None:
-        if self._output.stamp[0] != self._output.seen:
+        if self._output.cells[STAMP] != self._output.seen:
             self._output.deliver()
 
     def _some_link_hung_up(self) -> bool:

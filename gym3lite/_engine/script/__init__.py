@@ -53,6 +53,11 @@ class ScriptSettings:
         debugger.refuse_prompts()
 
 
+def stop_forwarding() -> None:
+    prints.stop_forwarding()
+    logs.stop_forwarding()
+
+
 def deliver(message: bytes) -> None:
     """In the caller: show a worker's log record or its text."""
     try:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gym3lite._util.copying import IMMUTABLE
 
 _SENT = "_sent_by_gym3lite"
+_LAST_RESORT = logging.lastResort
 
 
 class _LoggerSettings(NamedTuple):
@@ -58,6 +59,12 @@ def forward(settings: LogSettings, send_call: Callable[..., None]) -> None:
     logging.lastResort = _Forwarder(send_call, logging.WARNING)
     logging.disable(settings.disabled_up_to)  # which also makes the levels take effect
     logging.captureWarnings(settings.captures_warnings)
+
+
+def stop_forwarding() -> None:
+    for logger in _loggers():
+        logger.handlers = [one for one in logger.handlers if not isinstance(one, _Forwarder)]
+    logging.lastResort = _LAST_RESORT
 
 
 @contextlib.contextmanager

@@ -20,6 +20,10 @@ def forward(names: list[str], send_call: Callable[..., None]) -> None:
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True))
 
 
+def stop_forwarding() -> None:
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+
+
 class _Forwarder(io.RawIOBase):
     """Whatever asks for its descriptor writes to the inherited file."""
 
