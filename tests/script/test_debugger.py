@@ -10,7 +10,14 @@ from helpers import in_worker, start_script
 from gym3lite import SubprocError
 
 
-@pytest.mark.parametrize("stop", [lambda: breakpoint(), lambda: __import__("pdb").set_trace()])
+def post_mortem():
+    try:
+        raise KeyError
+    except KeyError:
+        pdb.post_mortem()
+
+
+@pytest.mark.parametrize("stop", [lambda: breakpoint(), lambda: pdb.set_trace(), post_mortem])
 def test_a_breakpoint(stop):
     with pytest.raises(SubprocError, match="use_subproc=False"):
         in_worker(stop)

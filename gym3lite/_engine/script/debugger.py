@@ -20,12 +20,21 @@ def refuse_prompts() -> None:
 
 
 def _guard(pdb: ModuleType) -> None:
-    set_trace = pdb.Pdb.set_trace
+    set_trace, interaction = pdb.Pdb.set_trace, pdb.Pdb.interaction
 
     @wraps(set_trace)
-    def guarded(debugger: Any, frame: FrameType | None = None, **options: Any) -> None:
-        if debugger.stdin is sys.__stdin__ or posix.is_callers_terminal(debugger.stdin):
-            raise RuntimeError(_REMEDY)
+    def guarded_set_trace(debugger: Any, frame: FrameType | None = None, **options: Any) -> None:
+        _require_input(debugger)
         set_trace(debugger, frame or sys._getframe(1), **options)  # noqa: SLF001
 
-    pdb.Pdb.set_trace = guarded
+    @wraps(interaction)
+    def guarded_interaction(debugger: Any, *args: Any, **kwargs: Any) -> None:
+        _require_input(debugger)
+        interaction(debugger, *args, **kwargs)
+
+    pdb.Pdb.set_trace, pdb.Pdb.interaction = guarded_set_trace, guarded_interaction
+
+
+def _require_input(debugger: Any) -> None:
+    if debugger.stdin is sys.__stdin__ or posix.is_callers_terminal(debugger.stdin):
+        raise RuntimeError(_REMEDY)
