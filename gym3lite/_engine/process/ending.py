@@ -4,7 +4,6 @@ The caller does this or, when that is gone, the supervisor.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from gym3lite._engine import protocol
 from gym3lite._engine.process import control, descendants, posix
 from gym3lite._engine.process.control import CUT_OFF, ENVS_CLOSED, EXITING, SERVING, STAGE
 from gym3lite._engine.protocol import RUNNING_SLOT, WHOLE_SHARD
+from gym3lite._util.waiting import wait_while
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -44,9 +44,7 @@ class WorkerProcess:
         return bool(self.pid) and self.exit_code() is None and not self._has_vanished()
 
     def wait(self, seconds: float) -> None:
-        deadline = monotonic() + seconds
-        while self.is_running() and monotonic() < deadline:
-            time.sleep(0.001)
+        wait_while(self.is_running, seconds)
 
     def terminate(self) -> None:
         if self.is_running():

@@ -83,7 +83,7 @@ class Supervisor:
             cells[control.EXIT_CODE] = 0
             self._workers.pop(block, None)  # one that is slow to die must not speak for the next
             tie = self._lifeline.open_tie(block)
-            pid = self._fork() if self._forks else self._spawn(settings, tie)
+            pid = self._children.fork() if self._forks else self._spawn(settings, tie)
         except OSError as error:
             self._channel.send({"errno": error.errno})
         else:
@@ -103,12 +103,6 @@ class Supervisor:
         if self._memory is None or len(self._memory) < control.size_for(block + 1):
             self._memory = memoryview(posix.map_file(self._shared.control))
         return control.open_cells(self._memory, block)
-
-    def _fork(self) -> int:
-        for stream in sys.stdout, sys.stderr:  # else each worker would write what is left in them
-            with contextlib.suppress(Exception):
-                stream.flush()
-        return self._children.fork()
 
     def _spawn(self, settings: WorkerSettings, tie: int | None) -> int:
         others = [*self._settings.inherited, *([] if tie is None else [tie])]

@@ -4,6 +4,7 @@ from gym3lite._engine.process.posix.channel import Channel
 from gym3lite._engine.process.posix.files import (
     PipeWatcher,
     anonymous_file,
+    flush_streams,
     free_start,
     inherited_file,
     is_callers_terminal,
@@ -63,6 +64,7 @@ __all__ = [
     "describe_exit",
     "descriptor_use",
     "exit_at_once",
+    "flush_streams",
     "free_start",
     "inherited_file",
     "is_callers_terminal",

@@ -5,6 +5,7 @@ import io
 import mmap
 import os
 import select
+import sys
 import tempfile
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -73,6 +74,12 @@ def is_callers_terminal(stream: Any) -> bool:
         return os.tcgetpgrp(stream.fileno()) > 0
     except (AttributeError, OSError, ValueError):
         return False
+
+
+def flush_streams() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):
+            stream.flush()
 
 
 def open_pipe(*, blocking: bool) -> tuple[io.FileIO, io.FileIO]:

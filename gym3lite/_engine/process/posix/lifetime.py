@@ -1,7 +1,6 @@
 """A worker's own signals and its end."""
 
 import atexit
-import contextlib
 import ctypes
 import faulthandler
 import io
@@ -14,6 +13,7 @@ from types import FrameType
 from typing import Protocol
 
 from gym3lite._engine.process import descendants
+from gym3lite._engine.process.posix.files import flush_streams
 
 _PR_SET_PDEATHSIG = 1
 
@@ -93,9 +93,7 @@ class WorkerLifetime:
         if self.is_in_fork():
             return
         self._worker.on_exit()
-        for stream in sys.stdout, sys.stderr:
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush_streams()
         if self.is_orphaned() or not self._worker.was_closed_by_caller():
             descendants.kill(descendants.find([self._pid])[self._pid])
             if self.is_orphaned():  # else the supervisor ends the group

@@ -7,11 +7,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NoReturn
 
-from gym3lite._engine.process.posix.files import open_pipe
+from gym3lite._engine.process.posix.files import flush_streams, open_pipe
+from gym3lite._util.waiting import wait_while
 
 _SUPERVISORS_SIGNALS = "SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP"
 
@@ -60,7 +60,7 @@ class ChildProcess:
                 self._has_ended = True
             else:
                 if pid and os.WIFSTOPPED(status):
-                    self._signal(signal.SIGCONT)
+                    _send(self.pid, signal.SIGCONT)
                 elif pid:
                     self.exit_code, self._has_ended = os.waitstatus_to_exitcode(status), True
         return not self._has_ended
@@ -69,19 +69,11 @@ class ChildProcess:
         """Wait at most this long for it to exit, and then kill it and its group."""
         if self._has_ended:  # perhaps long ago, and its id is now another's
             return
-        self._wait(patience)
+        wait_while(self.is_running, patience)
         kill_group(self.pid)
         if self.is_running():
-            self._signal(signal.SIGKILL)  # it may not have made its group yet
-            self._wait(1.0)
-
-    def _wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self.is_running() and time.monotonic() < deadline:
-            time.sleep(0.001)
-
-    def _signal(self, number: int) -> None:
-        _send(self.pid, number)
+            kill(self.pid)  # it may not have made its group yet
+            wait_while(self.is_running, 1.0)
 
 
 class Children:
@@ -105,6 +97,7 @@ class Children:
 
     def fork(self) -> int:
         """Return the child's id and, in the child, 0."""
+        flush_streams()  # else each child would write what is left in them
         signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # the child must not ignore one
         try:
             pid = os.fork()
