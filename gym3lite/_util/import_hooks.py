@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
@@ -32,7 +32,7 @@ class _Hook:
                 return spec
         return None
 
-    def _follow(self, loader: Loader) -> None:
+    def _follow(self, loader: Any) -> None:
         execute = loader.exec_module
 
         def execute_and_call_back(module: ModuleType) -> None:
@@ -40,4 +40,4 @@ class _Hook:
             if module.__name__ == self._name:  # a loader may serve many modules
                 self._callback(module)
 
-        loader.exec_module = execute_and_call_back  # type: ignore[method-assign]
+        loader.exec_module = execute_and_call_back

@@ -51,6 +51,7 @@ def boot(path: list[str], callers_variable: str, origins: dict[str, str], script
     """
     module, argument = sys.argv[-2:]
     sys.path[:] = filter(None, sys.path)  # `-c` has put the working directory first
+    import gc
     from importlib import import_module
     from importlib.machinery import PathFinder
     from os import environ, pathsep
@@ -61,4 +62,8 @@ def boot(path: list[str], callers_variable: str, origins: dict[str, str], script
     sys.path[:] = added + path
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(line_buffering=True)  # also into a pipe or a file
-    import_module(module).main(argument, script)
+    gc.disable()  # these imports make no garbage, only objects to walk through again and again
+    main = import_module(module).main
+    gc.freeze()
+    gc.enable()
+    main(argument, script)
