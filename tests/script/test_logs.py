@@ -57,6 +57,14 @@ def test_the_last_records_before_a_loss(fault, caplog):
         assert caplog.messages[:2] == ["built", "line 0"]
 
 
+def test_the_records_of_a_lost_worker_that_closes(caplog, monkeypatch):
+    monkeypatch.setattr("gym3lite._engine.process.link.EXIT_SECONDS", 5)
+    caplog.set_level(logging.INFO, "game")
+    with vectorize_gym(1, Chatty, {"fault": "sys.exit"}) as env, pytest.raises(SubprocError):
+        step(env)
+    assert caplog.messages == ["built", "line 0", "closed"]
+
+
 def test_a_restart_is_logged_after_the_last_words(caplog):
     caplog.set_level(logging.INFO, "game")
     with vectorize_gym(1, Chatty, {"fault": "sigkill"}, max_restarts=1) as env:

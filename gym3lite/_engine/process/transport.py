@@ -225,7 +225,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 if link.released:
                     self._log_what_was_cut_off(shard, link)
                 if all(one.released for one in self.links):
-                    self._supervisors.end()
+                    self._end_supervisors()
 
     # Closing
 
@@ -255,13 +255,18 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                     self.kill_workers()
                     for link in links:
                         link.kill()
-                    self._supervisors.end()
                     try:
-                        self._output.deliver()
+                        self._end_supervisors()
                     finally:
                         self._release()
                 for shard, link in enumerate(links):
                     self._log_what_was_cut_off(shard, link)
+
+    def _end_supervisors(self) -> None:
+        try:
+            self._output.deliver()  # they would take what is unread for that of a dead caller
+        finally:
+            self._supervisors.end()
 
     def _endings(self) -> list[Ending]:
         return [link.ending for link in self.links if link.ending and not link.released]
