@@ -93,6 +93,8 @@ class Request:
         "code",
         "env_calls",
         "error",
+        "follows",
+        "is_followed",
         "keeps",
         "number",
         "on_reply",
@@ -118,6 +120,9 @@ class Request:
         self.number = self.workers_lost = 0
         self.env_calls = 0  # the most that it can make, where that is not one per slot
         self.keeps: tuple[object, ...] = ()  # what the payload refers to, until it is answered
+        # A call and the PUBLISHes of its rows are repeated as one, if their worker is lost.
+        self.follows: Request | None = None
+        self.is_followed = False
         self.reply: Any = None
         self.error: Exception | None = None
 

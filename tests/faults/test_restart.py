@@ -3,6 +3,8 @@ import random
 import signal
 import threading
 import time
+import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -230,3 +232,52 @@ def test_a_replacement_that_cannot_be_started_fails_the_batch(monkeypatch):
             step(env)
         with pytest.raises(SubprocError, match="SIGKILL"):
             step(env)
+
+
+class Mined(Counter):
+    """If its row has a file, sending the info of its reset kills its worker, once."""
+
+    def __init__(self, row=0):
+        super().__init__(length=99)
+        self.row = row
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"mine": Mine(self.row)}
+
+
+class Mine:
+    def __init__(self, row):
+        self.row = row
+
+    def __reduce__(self):
+        in_publish = any(one.name == "infos_if_they_pickle" for one in traceback.extract_stack())
+        if in_publish and Path(f"mine-{self.row}").exists():
+            Path(f"mine-{self.row}").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return Mine, (self.row,)
+
+
+@pytest.mark.parametrize("call", ["reset", "set_state"])
+def test_a_death_between_a_call_and_the_publishing_of_its_rows(call):
+    with vectorize_gym(2, Mined, seed=5, num_workers=1, max_restarts=1) as env:
+        states, expected = env.get_state(), env.observe()
+        step(env)
+        Path("mine-0").touch()
+        env.reset(seed=5) if call == "reset" else env.set_state(states)
+        assert not Path("mine-0").exists()
+        assert_same(env.observe(), expected)
+        assert step(env)[1][:, 0].tolist() == [1, 1]
+
+
+def test_a_death_between_the_publishing_of_two_envs_of_a_pool():
+    kwargs = [{"row": 0}, {"row": 1}]
+    with gym3lite.EnvPool(2, Mined, kwargs, seed=5, num_workers=1, max_restarts=1) as pool:
+        expected = pool.recv()
+        pool.send([1, 1], [0, 1])
+        pool.recv()
+        Path("mine-1").touch()
+        pool.reset(seed=5)
+        assert not Path("mine-1").exists()
+        assert_same(pool.recv(), expected)
+        pool.send([1, 1], [0, 1])
+        assert pool.recv()[2][:, 0].tolist() == [1, 1]

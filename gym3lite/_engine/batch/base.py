@@ -81,8 +81,9 @@ class Batch:
         starts = [self._setup.start(shard, self._layout) for shard in self._shards]
         self._submit(starts, self._groups, FIRST_RESET.name)
         self.awaits_first_reset = any(self._results(starts))
-        self._transport.replacer = self._replace
-        if not self._setup.restarts_left:
+        if self._setup.restarts_left:
+            self._transport.replacer = self._replace
+        else:
             self._setup.drop_recipes()
             self._transport.forbid_new_shards()
         self._sharing.run()

@@ -186,6 +186,13 @@ class RemoteTransport(Transport, Generic[LinkT]):
         self._outbox.extend(requests)  # atomic, given a list: this commits them
         self._dispatch()
 
+    def submit_with_publishes(self, calls: list[Request], publishes: list[Request]) -> None:
+        latest = {call.shard: call for call in calls} if self.replacer else {}
+        for publish in publishes if latest else ():
+            publish.follows, latest[publish.shard] = latest[publish.shard], publish
+            publish.follows.is_followed = True
+        super().submit_with_publishes(calls, publishes)
+
     def _dispatch(self) -> None:
         outbox = self._outbox
         while outbox:
@@ -244,7 +251,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
             if request.code == protocol.CALL:
                 size = max(len(request.payload), len(payload))
                 link.has_spent_space |= request.operation.is_setup or size > _LARGEST_KEPT_CALL
-                request.payload, request.keeps = b"", ()
+                if not request.is_followed:
+                    request.payload, request.keeps = b"", ()
             if queue:
                 link.flush()
             elif link.has_spent_space:
@@ -355,6 +363,12 @@ def _requests_to_repeat(lost: Link, error: SubprocError) -> list[Request]:
         requests[0].workers_lost += 1
         if requests[0].workers_lost > 1:  # this call would kill every replacement
             requests.pop(0).error = error
+    # What a call did to the rows was lost too, unless all of them have been published.
+    earlier = lost.open[0].follows if lost.open else None
+    while earlier and not (earlier.error or earlier.operation.is_setup):
+        earlier.reply = None
+        requests.insert(0, earlier)
+        earlier = earlier.follows
     return requests
 
 
