@@ -212,3 +212,32 @@ def test_import_and_run_without_the_posix_parts_of_python():
             print(env.observe()[0])
     """
     assert run_script(code)[0] == "[1. 1.]\n"
+
+
+@pytest.mark.parametrize("closing", ["<&-", ">&- 2>&-", "<&- >&- 2>&-"])
+@pytest.mark.parametrize("opens_files", [False, True])
+def test_a_caller_whose_standard_descriptors_are_closed(closing, opens_files):
+    code = f"""
+        import contextlib, os, numpy, envs, gym3lite
+
+        def scribble():
+            for descriptor in 0, 1, 2:
+                with contextlib.suppress(OSError):
+                    os.write(descriptor, b"a warning" * 100)
+
+        class Noisy(envs.Counter):
+            def step(self, action):
+                scribble()
+                return super().step(action)
+
+        own = [open(os.devnull) for _ in range(3 * {opens_files})]  # which no child inherits
+        with gym3lite.vectorize_gym(2, Noisy, seed=0, num_workers=2, timeout=5) as env:
+            for _ in range(3):
+                env.act([1, 2])
+                before = env.observe()
+                scribble()
+                numpy.testing.assert_equal(env.observe(), before)
+        open("result", "w").write(str(before[1][:, :2].tolist()))
+    """
+    run_script(code, prefix=["sh", "-c", f'exec "$@" {closing}', "sh"], stdin=subprocess.DEVNULL)
+    assert Path("result").read_text() == "[[3.0, 3.0], [3.0, 6.0]]"

@@ -31,6 +31,7 @@ def main(argument: str, script: bytes) -> None:
 
 def set_up_process(script: bytes, shared: Sequence[int], inherited: Sequence[int]) -> None:
     """What comes before any of the user's modules is imported. A fork has it from its template."""
+    posix.fill_standard_descriptors()
     posix.reserve_last_act()
     for descriptor in inherited:
         posix.inherited_file(descriptor, "r")

@@ -4,6 +4,7 @@ from gym3lite._engine.process.posix.channel import Channel
 from gym3lite._engine.process.posix.files import (
     PipeWatcher,
     anonymous_file,
+    fill_standard_descriptors,
     flush_streams,
     free_start,
     inherited_file,
@@ -64,6 +65,7 @@ __all__ = [
     "describe_exit",
     "descriptor_use",
     "exit_at_once",
+    "fill_standard_descriptors",
     "flush_streams",
     "free_start",
     "inherited_file",

@@ -14,8 +14,18 @@ if TYPE_CHECKING:
     from _typeshed import HasFileno
 
 
+def fill_standard_descriptors() -> None:
+    """Else one of our files could become stderr, and be overwritten by a warning."""
+    for descriptor in 0, 1, 2:
+        try:
+            os.fstat(descriptor)
+        except OSError:  # a new descriptor is the lowest that is free
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+
+
 def anonymous_file() -> io.FileIO:
     """A file with no name, so that it vanishes with its last user."""
+    fill_standard_descriptors()
     if hasattr(os, "memfd_create"):
         return io.FileIO(os.memfd_create("gym3lite"), "r+")
     with tempfile.TemporaryFile() as file:
