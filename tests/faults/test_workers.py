@@ -11,7 +11,7 @@ import numpy as np
 import protocols
 import psutil
 import pytest
-from envs import Counter, Faulty, Scripted, UnpicklableError, count_closed
+from envs import Counter, Faulty, Saving, Scripted, UnpicklableError, count_closed
 from helpers import eventually, is_running, needs, step, within
 
 from gym3lite import SubprocError, SubprocTimeoutError, vectorize_gym
@@ -266,3 +266,26 @@ def test_an_error_from_a_shared_worker_names_the_remedy(fault, workers):
         with pytest.raises(SubprocError) as caught:
             step(env)
     assert ("pass num_workers=2" in str(caught.value)) == (workers == 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_restarts", [0, 1])
+@pytest.mark.parametrize("linger", ["thread", "close"])
+def test_a_terminated_worker_that_is_slow_to_exit(linger, max_restarts):
+    def make():
+        is_first = not Path("built").exists()
+        Path("built").touch()
+        if is_first and linger == "thread":
+            threading.Thread(target=time.sleep, args=[1000]).start()
+        return Saving(2 * (is_first and linger == "close"))
+
+    with within(5), vectorize_gym(1, make, seed=0, max_restarts=max_restarts) as env:
+        os.kill(env.callmethod("pid")[0], signal.SIGTERM)
+        assert eventually(Path("saving").exists)
+        if max_restarts:
+            assert step(env)[2].all()
+        else:
+            with pytest.raises(SubprocError, match="SIGTERM") as caught:
+                step(env)
+            assert (caught.value.exitcode, count_closed()) == (-15, linger == "thread")
+    assert count_closed() == 1 + max_restarts

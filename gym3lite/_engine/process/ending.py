@@ -71,10 +71,15 @@ class Ending:
     A stage that takes too long is ended by SIGTERM, and the worker goes on to the next. If it does
     not, it is given up on.
 
+    :param is_lost: an error or a restart must not wait long for a thread that never ends
     :ivar cut_off: each stage after the serving that was ended, with the seconds that it had
     """
 
-    def __init__(self, worker: WorkerProcess, close_timeout: float) -> None:
+    def __init__(
+        self, worker: WorkerProcess, close_timeout: float, *, is_lost: bool = False
+    ) -> None:
+        # An interpreter with torch takes long to exit, however quickly its envs close.
+        self._exit_timeout = max(0 if is_lost else close_timeout, protocol.STUCK_AFTER)
         self.worker, self._close_timeout = worker, close_timeout
         self.cut_off: dict[int, float] = {}
         self._busy_slot, self._stuck_slot = worker.cells[RUNNING_SLOT], WHOLE_SHARD
@@ -85,8 +90,8 @@ class Ending:
         self._stage, self._terminated = stage, False
         if stage == SERVING:
             self._allowed = protocol.STUCK_AFTER
-        elif stage in (ENVS_CLOSED, EXITING):  # an interpreter with torch takes long to exit
-            self._allowed = max(self._close_timeout, protocol.STUCK_AFTER)
+        elif stage in (ENVS_CLOSED, EXITING):
+            self._allowed = self._exit_timeout
         elif stage == self._stuck_slot:
             self._allowed = min(self._close_timeout, _STUCK_ENVS_SECONDS)
         else:

@@ -78,14 +78,17 @@ class ProcessLink(Link):
         return self.block.cells[RUNNING_SLOT], self.block.cells[PROGRESS]
 
     def death(self) -> Death | None:
-        if self._reply_pipe.hung_up():
-            self.process.wait(EXIT_SECONDS)  # it loses its pipes a moment before it is gone
+        has_stopped = self.block.cells[control.STAGE] != control.SERVING
+        if has_stopped or self._reply_pipe.hung_up():
+            self.process.wait(EXIT_SECONDS)  # it is usually gone a moment later
         if (code := self.process.exit_code()) is not None:
             cause = f"worker {self.process.pid} {posix.describe_exit(code)}"
             return Death(cause, code, self._written_stack())
         if not self._supervisor.is_running():
             pid, code = self._supervisor.pid, self._supervisor.exit_code
             return Death(f"the workers' supervisor {pid} {posix.describe_exit(code)}", code)
+        if has_stopped:  # it may take long to close, or have a thread that keeps it from exiting
+            return Death(f"worker {self.process.pid} was sent SIGTERM", posix.TERMINATED)
         if self.open:
             self.requests.wake()  # in case a Ctrl-C came between a request and its wake-up
         return None
@@ -100,9 +103,9 @@ class ProcessLink(Link):
         text = posix.read_at(self.replies.spill, 0, ring.SPILL_START).rstrip(b"\0")
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
-    def ask_to_close(self) -> Ending:
+    def ask_to_close(self, *, is_lost: bool = False) -> Ending:
         """Its descendants must have been noted."""
-        self.ending = Ending(self.process, self._close_timeout)
+        self.ending = Ending(self.process, self._close_timeout, is_lost=is_lost)
         self.block.cells[control.CLOSING] = control.BY_CALLER
         self.requests.wake()
         return self.ending
@@ -113,8 +116,9 @@ class ProcessLink(Link):
             return
         if self.process.is_running():
             note_descendants([self.process])
-            ending = self.ask_to_close()
-            if self.status()[0] != WHOLE_SHARD:  # it is inside an env, and will not hear us
+            ending = self.ask_to_close(is_lost=True)
+            is_serving = self.block.cells[control.STAGE] == control.SERVING
+            if is_serving and self.status()[0] != WHOLE_SHARD:  # inside an env, it cannot hear us
                 ending.interrupt()
             self.process.wait(EXIT_SECONDS)
             if self.process.is_running() and self.block.cells[control.STAGE] != control.SERVING:

@@ -32,6 +32,7 @@ from gym3lite._engine.process.posix.machine import (
 )
 from gym3lite._engine.process.posix.private_maps import FileAddress, address_of, map_privately
 from gym3lite._engine.process.posix.processes import (
+    TERMINATED,
     ChildProcess,
     Children,
     ask_for_stack,
@@ -47,6 +48,7 @@ from gym3lite._engine.process.posix.processes import (
 __all__ = [
     "CAN_FORK",
     "ORDERED_MEMORY",
+    "TERMINATED",
     "Channel",
     "ChildProcess",
     "Children",

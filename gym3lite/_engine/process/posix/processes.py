@@ -13,6 +13,7 @@ from typing import NoReturn
 from gym3lite._engine.process.posix.files import flush_streams, open_pipe
 from gym3lite._util.waiting import wait_while
 
+TERMINATED = -int(signal.SIGTERM)  # as an exit code
 _SUPERVISORS_SIGNALS = "SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP"
 
 
