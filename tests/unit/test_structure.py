@@ -13,7 +13,7 @@ MODULES = {
 }
 
 POSIX_MODULES = set("ctypes faulthandler fcntl resource select signal subprocess".split())
-PORTABLE_OS_NAMES = set("PathLike environ fspath getcwd getpid link listdir".split())
+PORTABLE_OS_NAMES = set("PathLike environ fspath getcwd getpid link listdir pathsep".split())
 
 
 def uses_posix(node):

@@ -52,14 +52,14 @@ def boot(path: list[str], callers_variable: str, origins: dict[str, str], script
     module, argument = sys.argv[-2:]
     sys.path[:] = filter(None, sys.path)  # `-c` has put the working directory first
     import gc
+    import os
     from importlib import import_module
     from importlib.machinery import PathFinder
-    from os import environ, pathsep
 
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _SameFileFinder(origins, path))
-    known = "", *callers_variable.split(pathsep)
-    added = [one for one in environ.get("PYTHONPATH", "").split(pathsep) if one not in known]
-    sys.path[:] = added + path
+    known = "", *callers_variable.split(os.pathsep)
+    given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:] = [one for one in given if one not in known] + path
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(line_buffering=True)  # also into a pipe or a file
     gc.disable()  # these imports make no garbage, only objects to walk through again and again
