@@ -126,6 +126,10 @@ def test_a_module_keeps_the_real_functions_that_it_imports(write_module):
     assert (got(name), imports(name)) == ([True, True], 2)
 
 
+def test_a_module_that_replaces_the_clock_has_its_way(write_module):
+    assert got(write_module("time.time = lambda: 7.0\nget = lambda: time.time()")) == [7, 7]
+
+
 OWN_RESOURCES = {
     "thread": "import threading\n"
     "(thread := threading.Thread(target=time.sleep, args=[99], daemon=True)).start()\n"

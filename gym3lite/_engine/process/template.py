@@ -115,10 +115,15 @@ class _RandomnessWatch:
         with contextlib.ExitStack() as restoring:
             for owner, name in _WATCHED:
                 function = getattr(owner, name)
-                restoring.callback(setattr, owner, name, function)
                 bind = partialmethod if isinstance(owner, type) else partial
-                setattr(owner, name, bind(_noting, function=function, note=self._note_use))
+                stand_in = bind(_noting, function=function, note=self._note_use)
+                restoring.callback(self._restore, owner, name, function, stand_in)
+                setattr(owner, name, stand_in)
             yield
+
+    def _restore(self, owner: object, name: str, function: object, stand_in: object) -> None:
+        self._was_used |= vars(owner).get(name) is not stand_in  # the module has put its own there
+        setattr(owner, name, function)
 
     def _unwatch(self, namespaces: list[dict[str, Any]]) -> None:
         """After `from time import time`, a module would else keep our slower stand-in."""
@@ -130,9 +135,7 @@ class _RandomnessWatch:
     def _note_use(self) -> None:
         frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
         while frame and frame.f_code.co_name != "<module>":
-            if (
-                frame.f_globals.get("__name__") == "logging"
-            ):  # a record notes the time and the process
+            if frame.f_globals.get("__name__") == "logging":  # each record notes the time
                 return
             frame = frame.f_back
         if frame and _package(frame.f_globals.get("__name__", "")) not in _HARMLESS:
