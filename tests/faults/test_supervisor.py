@@ -9,9 +9,10 @@ import protocols
 import psutil
 import pytest
 from envs import Counter, Faulty, count_closed
-from helpers import eventually, is_running, play, start_script, step, within
+from helpers import before_call, eventually, is_running, play, start_script, step, within
 
 from gym3lite import SubprocError, vectorize_gym
+from gym3lite._engine.process.supervisor_link import SupervisorLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -62,6 +63,19 @@ def test_it_is_replaced_with_its_workers():
         assert all("supervisor" in info["restarted"] for info in play(env, [[1, 1]])[-1][3])
         kill(env.callmethod("pid")[1])
         assert "SIGKILL" in play(env, [[1, 1]])[-1][3][1]["restarted"]
+
+
+def test_so_is_a_replacement_that_is_killed_as_it_starts(monkeypatch):
+    def kill_new_child():
+        for child in psutil.Process().children():
+            if child.pid not in older:
+                kill(child.pid)
+
+    with vectorize_gym(1, Counter, seed=0, max_restarts=2) as env:
+        older = {child.pid for child in psutil.Process().children()}
+        kill(supervisor_of(env))
+        before_call(monkeypatch, SupervisorLink, "wait_until_ready", kill_new_child)
+        assert step(env)[2].all()
 
 
 def test_close_just_after_its_death():

@@ -73,9 +73,6 @@ class SupervisorLink:
                     self.end()
                     self._start(self._settings._replace(modules=fewer))
 
-    def was_lost(self) -> bool:
-        return self._is_ready and not self.process.is_running()
-
     def start_worker(self, settings: WorkerSettings, files: Iterable[io.FileIO]) -> int:
         """Return its process id, or 0 if the supervisor is gone."""
         if not self._is_ready:
@@ -131,6 +128,7 @@ class Supervisors:
         )
         self._all: list[SupervisorLink] = []  # also the lost ones, whose workers may be closing
         self._latest: dict[frozenset[tuple[str, str]], SupervisorLink] = {}
+        self._started_workers: set[int] = set()
 
     def prepare(self, workers: int) -> None:
         """The wait for the imports can be interrupted here, which in `running` it cannot."""
@@ -141,9 +139,10 @@ class Supervisors:
             supervisor.wait_until_ready(self._options.timeout)
 
     def running(self, worker: int) -> SupervisorLink:
-        """Unless it cannot start: then its workers are lost at once, with the cause."""
-        variables = self._variables(worker)
-        if self._latest[variables].was_lost():
+        """A restart gets a new one if need be. If one cannot start, its workers are lost."""
+        variables, is_restart = self._variables(worker), worker in self._started_workers
+        self._started_workers.add(worker)
+        if is_restart and not self._latest[variables].process.is_running():
             self._start(variables, self._settings._replace(modules=[]))
             self._latest[variables].wait_until_ready(0)
         return self._latest[variables]
