@@ -58,8 +58,10 @@ def test_its_death_is_reported_while_a_worker_is_stuck(no_leaks):
 
 def test_it_is_replaced_with_its_workers():
     with vectorize_gym(2, Counter, seed=0, num_workers=2, max_restarts=3) as env:
+        descriptors = psutil.Process().num_fds()
         kill(first := supervisor_of(env))
         assert supervisor_of(env) != first
+        assert psutil.Process().num_fds() == descriptors
         assert all("supervisor" in info["restarted"] for info in play(env, [[1, 1]])[-1][3])
         kill(env.callmethod("pid")[1])
         assert "SIGKILL" in play(env, [[1, 1]])[-1][3][1]["restarted"]

@@ -128,7 +128,7 @@ class Supervisors:
         )
         self._all: list[SupervisorLink] = []  # also the lost ones, whose workers may be closing
         self._latest: dict[frozenset[tuple[str, str]], SupervisorLink] = {}
-        self._started_workers: set[int] = set()
+        self._of_worker: dict[int, SupervisorLink] = {}
 
     def prepare(self, workers: int) -> None:
         """The wait for the imports can be interrupted here, which in `running` it cannot."""
@@ -140,12 +140,15 @@ class Supervisors:
 
     def running(self, worker: int) -> SupervisorLink:
         """A restart gets a new one if need be. If one cannot start, its workers are lost."""
-        variables, is_restart = self._variables(worker), worker in self._started_workers
-        self._started_workers.add(worker)
-        if is_restart and not self._latest[variables].process.is_running():
+        variables, before = self._variables(worker), self._of_worker.get(worker)
+        if before and not self._latest[variables].process.is_running():
             self._start(variables, self._settings._replace(modules=[]))
             self._latest[variables].wait_until_ready(0)
-        return self._latest[variables]
+        self._of_worker[worker] = self._latest[variables]
+        if before and before not in self._of_worker.values():  # all its workers are replaced
+            self._all.remove(before)
+            before.end()
+        return self._of_worker[worker]
 
     def _variables(self, worker: int) -> frozenset[tuple[str, str]]:
         return frozenset(self._options.variables(worker).items())
