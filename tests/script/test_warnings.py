@@ -40,6 +40,14 @@ def test_a_filter_does_not_import_the_module_of_its_category(monkeypatch):
     assert not in_worker(lambda: "heavy" in sys.modules)
 
 
+def test_a_constructors_warning_shows_once_for_each_worker():
+    Path("wary.py").write_text(
+        "import warnings, envs\ndef make(): warnings.warn('only once'); return envs.Counter()"
+    )
+    code = "import gym3lite, wary; gym3lite.vectorize_gym(5, wary.make, num_workers=1).close()"
+    assert run_script(code)[1].count("UserWarning: only once") == 1
+
+
 def test_numpy_errors():
     with np.errstate(divide="raise"), pytest.raises(SubprocError, match="FloatingPointError"):
         in_worker(lambda: np.ones(1) / 0)

@@ -3,7 +3,7 @@
 import builtins
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 _Filter: TypeAlias = tuple[str, Any, Any, Any, int]  # action, message, category, module, line
@@ -18,11 +18,12 @@ def describe() -> list[_Filter]:
 
 
 def apply(described: list[_Filter]) -> None:
-    _replace(
+    filters = [
         (action, message, _category(*name), module, line)
         for action, message, names, module, line in described
         for name in names
-    )
+    ]
+    _replace(filters)
 
 
 @contextlib.contextmanager
@@ -44,9 +45,10 @@ def _identity(entry: _Filter) -> object:
     return action, message, tuple(map(_name, _each(category))), module, line
 
 
-def _replace(filters: Iterable[_Filter]) -> None:
-    warnings.resetwarnings()  # which also makes Python forget the warnings that it has skipped
-    warnings.filters.extend(filters)  # type: ignore[attr-defined]
+def _replace(filters: list[_Filter]) -> None:
+    if filters != warnings.filters:
+        warnings.resetwarnings()  # which also makes Python forget the warnings that it has shown
+        warnings.filters.extend(filters)  # type: ignore[attr-defined]
 
 
 def _each(category: type | tuple[type, ...]) -> tuple[type, ...]:
