@@ -28,7 +28,7 @@ def modules_to_share(
     :param named: the modules that loading the recipes imports
     :param init: the `worker_init`, which has to come before the user's modules
     """
-    modules = [name for name in named if name in sys.modules and name != "__main__"]
+    modules = [name for name in dict.fromkeys(named) if name in sys.modules and name != "__main__"]
     first, *others = [_imports_of(*recipe) for recipe in recipes]
     # Two simulators may be imported inside functions because they cannot be in one process.
     modules += [name for name in first if all(name in other for other in others)]

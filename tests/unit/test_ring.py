@@ -13,7 +13,7 @@ LARGE = 20 << 20
 @contextlib.contextmanager
 def both_ends(ordered=True):
     memory = memoryview(bytearray(ring.RING_BYTES))
-    reading, writing = posix.open_pipe(blocking=False)
+    reading, writing = posix.open_pipe()
     with posix.anonymous_file() as spill, reading, writing:
         yield [ring.MessageRing(memory, spill, end, ordered=ordered) for end in (writing, reading)]
 

@@ -33,8 +33,8 @@ class ProcessLink(Link):
         with contextlib.ExitStack() as on_error:
             keep = on_error.enter_context
             request_spill, reply_spill = keep(posix.anonymous_file()), keep(posix.anonymous_file())
-            request_reader, request_writer = map(keep, posix.open_pipe(blocking=False))
-            reply_reader, reply_writer = map(keep, posix.open_pipe(blocking=False))
+            request_reader, request_writer = map(keep, posix.open_pipe())
+            reply_reader, reply_writer = map(keep, posix.open_pipe())
             ours = control.WorkerFiles(request_spill, request_writer, reply_spill, reply_reader)
             theirs = control.WorkerFiles(request_spill, request_reader, reply_spill, reply_writer)
             self._files = [*ours, request_reader]  # while we hold that, no write gets SIGPIPE

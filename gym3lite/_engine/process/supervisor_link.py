@@ -36,7 +36,7 @@ class SupervisorLink:
             self._channel, channel = posix.Channel.pair()
             theirs.callback(channel.close)
             on_error.callback(self._channel.close)
-            lifeline, self._lifeline = posix.open_pipe(blocking=False)
+            lifeline, self._lifeline = posix.open_pipe()
             theirs.callback(lifeline.close)
             on_error.callback(self._lifeline.close)
             self._settings = settings._replace(channel=channel.fileno(), lifeline=lifeline.fileno())

@@ -286,9 +286,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         """Other batches that are closing too, as a ConcatEnv's do, must not wait for their turn."""
         while self.advance_endings():
             if HeldInterrupts.is_pending():
-                _for_each_free(ProcessTransport.kill_workers)
+                _for_each_free(ProcessTransport.kill_workers, but=self)
                 return
-            _for_each_free(ProcessTransport.advance_endings)
+            _for_each_free(ProcessTransport.advance_endings, but=self)
             self._deliver_output()
             time.sleep(0.002)
 
@@ -323,10 +323,10 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._release()
 
 
-def _for_each_free(action: Callable[[ProcessTransport], object]) -> None:
+def _for_each_free(action: Callable[[ProcessTransport], object], but: ProcessTransport) -> None:
     """Skip the transports that another thread is using."""
     for transport in list(_live):
-        if transport.lock.acquire(blocking=False):
+        if transport is not but and transport.lock.acquire(blocking=False):
             try:
                 action(transport)
             finally:

@@ -58,7 +58,7 @@ class Worker:
         self._move_to_core = posix.core_mover(settings.core)
         self._request_pipe = posix.PipeWatcher([files.request_pipe])
         self._shard = Shard(self._cells, self._open_buffers)  # type: ignore[arg-type]
-        self._can_be_interrupted = self._was_terminated = False
+        self._can_be_interrupted = False
         self._lifetime = posix.WorkerLifetime(self, settings.supervisor_pid, files.reply_spill)
 
     def run(self) -> None:
@@ -79,7 +79,6 @@ class Worker:
 
     def on_terminate(self) -> None:
         """Any SIGTERM ends the serving. A later stage ends only by one that is meant for it."""
-        self._was_terminated = True
         if self._can_be_interrupted and self._cells[STAGE] in (SERVING, self._cells[CUT_OFF]):
             self._can_be_interrupted = False
             raise Terminated
@@ -92,7 +91,7 @@ class Worker:
         return self._cells[control.CLOSING] == control.BY_CALLER
 
     def _serve(self) -> None:
-        if self._was_terminated:  # while it started
+        if self._lifetime.was_terminated:  # while it started
             return
         shard, step_cell, block = self._shard, self._step_cell, self._block
         requests, replies = block.requests, block.replies

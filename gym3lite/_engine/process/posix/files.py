@@ -92,11 +92,11 @@ def flush_streams() -> None:
             stream.flush()
 
 
-def open_pipe(*, blocking: bool) -> tuple[io.FileIO, io.FileIO]:
-    """The end to read from, and the end to write to."""
+def open_pipe() -> tuple[io.FileIO, io.FileIO]:
+    """The end to read from, and the end to write to. Neither blocks."""
     reader, writer = os.pipe()
-    os.set_blocking(reader, blocking)
-    os.set_blocking(writer, blocking)
+    for end in reader, writer:
+        os.set_blocking(end, False)
     return io.FileIO(reader, "r"), io.FileIO(writer, "w")
 
 

@@ -46,7 +46,7 @@ class WorkerLifetime:
 
     def __init__(self, worker: _Worker, supervisor: int, stack_file: io.FileIO) -> None:
         self._worker, self._pid, self._supervisor = worker, os.getpid(), supervisor
-        self._terminated = False
+        self.was_terminated = False
         _last_acts.append(self._end_descendants)
         faulthandler.enable(stack_file, all_threads=False)
         faulthandler.register(signal.SIGURG, stack_file)
@@ -86,7 +86,7 @@ class WorkerLifetime:
     def _on_terminate(self, number: int, frame: FrameType | None) -> None:
         if self.is_in_fork():  # one that native code made
             _die_by(number)
-        self._terminated = True
+        self.was_terminated = True
         self._worker.on_terminate()
 
     def _end_descendants(self) -> None:
@@ -98,7 +98,7 @@ class WorkerLifetime:
             descendants.kill(descendants.find([self._pid])[self._pid])
             if self.is_orphaned():  # else the supervisor ends the group
                 os.killpg(0, signal.SIGKILL)
-            if self._terminated:
+            if self.was_terminated:
                 _die_by(signal.SIGTERM)
 
 

@@ -86,7 +86,7 @@ class Children:
     """
 
     def __init__(self) -> None:
-        self.exit_pipe, self._exit_pipe_writer = open_pipe(blocking=False)
+        self.exit_pipe, self._exit_pipe_writer = open_pipe()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         signal.set_wakeup_fd(self._exit_pipe_writer.fileno(), warn_on_full_buffer=False)
         numbers = [getattr(signal, name) for name in _SUPERVISORS_SIGNALS]
