@@ -1,51 +1,195 @@
-"""Put off Ctrl-C over a stretch of code that must not stop halfway."""
+"""Put off interrupts over a stretch of code that must not stop halfway.
 
-import importlib
+An interrupt is an exception from a signal handler: Ctrl-C's, or that of the user's own time-out.
+Python runs handlers in the main thread, between any two lines. During a hold each handler has a
+stand-in, which notes the signal, and the handler runs when the hold ends.
+
+The held code may be hung, so a signal can break in: when it comes again a second later or, since
+nobody repeats an alarm or a SIGTERM, when it has waited for five. A single Ctrl-C never does.
+
+Two simpler ways fail. Blocking the signals only hands them to another thread, and Python still runs
+the handler here. Running the handler at once and holding just its exception would let it close
+the envs in the middle of their step.
+"""
+
+import _thread
+import inspect
+import os
+import sys
 import threading
-import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from time import monotonic
 from types import FrameType
 
-try:  # the same functions without their conversions to enums, which cost more than a cheap step
-    _signal = importlib.import_module("_signal")
-except ImportError:
-    _signal = importlib.import_module("signal")
+from gym3lite._util import signals
+from gym3lite._util.signals import SIGALRM, SIGINT, Handler
 
 _INSIST_SECONDS = 1.0
+_LONGEST_HOLD_SECONDS = 5.0
+_NOT_THE_USERS = {"gym3lite", "numpy", "cloudpickle", *sys.stdlib_module_names}
 
 
 class HeldInterrupts:
-    """Delivers SIGINT on exit. A second one, a second later, gets through: the code may be hung."""
+    """Holds interrupts until the outermost such block ends.
 
-    _active: "HeldInterrupts | None" = None
+    :param on_break_in: called if one broke in and ended this block
+    """
 
-    @classmethod
-    def is_pending(cls) -> bool:
-        """Whether a Ctrl-C is being held for this thread."""
-        is_main = threading.current_thread() is threading.main_thread()
-        return is_main and cls._active is not None and cls._active.held_since is not None
+    def __init__(self, on_break_in: Callable[[], object] | None = None) -> None:
+        self._on_break_in = on_break_in
+        self._hold: _Hold | None = None
+        self._is_outermost = False
+
+    @staticmethod
+    def is_pending() -> bool:
+        """For a long wait: whether an interrupt is being held. Other handlers get to run now."""
+        hold = _Hold.current
+        return hold is not None and _in_main_thread() and hold.has_interrupt()
+
+    @staticmethod
+    def disable() -> None:
+        """For a worker, whose SIGTERM must reach a stuck env at once."""
+        _Hold.is_enabled = False
 
     def __enter__(self) -> None:
-        self._handler: Callable[[int, FrameType | None], object] | None = None
-        self.held_since: float | None = None
-        if HeldInterrupts._active or threading.current_thread() is not threading.main_thread():
+        if _Hold.is_enabled and _in_main_thread():
+            self._hold = _Hold.current
+            if self._hold is None:
+                self._hold, self._is_outermost = _Hold(), True
+                self._hold.begin()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._hold is None:
             return
-        handler = _signal.getsignal(_signal.SIGINT)
-        if callable(handler):
-            self._handler = handler
-            _signal.signal(_signal.SIGINT, self._hold)
-            HeldInterrupts._active = self
+        if error is not None and self._on_break_in and self._hold.was_broken:
+            self._on_break_in()
+        if self._is_outermost:
+            self._hold.end()
 
-    def _hold(self, number: int, frame: FrameType | None) -> None:
-        if self.held_since is None:
-            self.held_since = time.monotonic()
-        elif self._handler and time.monotonic() - self.held_since > _INSIST_SECONDS:
-            self.held_since = None
-            self._handler(number, frame)
 
-    def __exit__(self, *exc_info: object) -> None:
-        if self._handler is not None:
-            HeldInterrupts._active = None
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self.held_since is not None:
-                self._handler(_signal.SIGINT, None)
+class _StandIn:
+    """Takes a handler's place. With no hold it is that handler, so one left behind does no harm."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler: Handler = handler.handler if type(handler) is _StandIn else handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        hold = _Hold.current
+        if hold and hold.pid == os.getpid():  # an env's fork never gets to the end of the block
+            hold.receive(number, self.handler, frame)
+        else:
+            self.handler(number, frame)
+
+
+class _Hold:
+    """The signals that have come during the outermost block."""
+
+    current: "_Hold | None" = None
+    is_enabled = True
+    was_broken = _alarm_was_set = False
+    _error: BaseException | None = None  # from a handler that has already run
+    _timers: tuple[_thread.LockType, ...] = ()
+
+    def begin(self) -> None:
+        self.pid, self._numbers = os.getpid(), signals.handled()
+        self._held: dict[int, tuple[Handler, float]] = {}  # with the time when each came
+        self._overdue: set[int] = set()
+        try:
+            for number in self._numbers:
+                signals.swap_handler(number, _StandIn(signals.handler_of(number)))
+            self._alarm_was_set = SIGALRM in self._numbers and signals.alarm_is_set()
+            _Hold.current = self
+        except BaseException:
+            self._put_handlers_back()
+            raise
+
+    def end(self) -> None:
+        try:
+            _Hold.current = None
+            self._put_handlers_back()
+        except BaseException:  # a handler has raised
+            self._put_handlers_back()
+            raise
+        finally:
+            if self._held or self._timers:
+                self._deliver()
+
+    def _put_handlers_back(self) -> None:
+        for number in self._numbers:
+            stand_in = signals.handler_of(number)
+            if type(stand_in) is _StandIn:  # else an env has installed its own meanwhile
+                signals.swap_handler(number, stand_in.handler)
+
+    def _deliver(self) -> None:
+        for timer in self._timers:
+            timer.release()
+        with ExitStack() as handlers:  # reaches each, even if one raises
+            for number in list(self._held):
+                if held := self._held.pop(number, None):
+                    handlers.callback(held[0], number, inspect.currentframe())
+            if self._error:
+                handlers.callback(self._raise_error)
+
+    def _raise_error(self) -> None:
+        try:
+            raise self._error  # type: ignore[misc]
+        finally:
+            self._error = None  # its traceback leads back here
+
+    def receive(self, number: int, handler: Handler, frame: FrameType | None) -> None:
+        held = self._held.get(number)
+        is_insisting = held is not None and monotonic() - held[1] > _INSIST_SECONDS
+        # An env in this process may limit its own work with an alarm, and expect to catch it.
+        is_envs_own = number == SIGALRM and not self._alarm_was_set and _is_in_users_code(frame)
+        may_break_in = frame is None or frame.f_globals is not globals()  # or we might never end
+        if may_break_in and (is_insisting or is_envs_own or number in self._overdue):
+            self._held.pop(number, None)
+            self._overdue.discard(number)
+            was_broken, self.was_broken = self.was_broken, True
+            handler(number, frame)
+            self.was_broken = was_broken
+        elif held is None:
+            self._held[number] = handler, monotonic()
+            if number != SIGINT:
+                self._start_timer(number)
+
+    def _start_timer(self, number: int) -> None:
+        timer = _thread.allocate_lock()
+        timer.acquire()
+        self._timers += (timer,)
+        # Not a `threading.Thread`: starting one takes locks, which the interrupted code may hold.
+        with suppress(RuntimeError):  # the interpreter is exiting
+            _thread.start_new_thread(self._send_again_if_overdue, (number, timer))
+
+    def _send_again_if_overdue(self, number: int, timer: _thread.LockType) -> None:
+        # Whoever pops the signal delivers it, so its handler runs once.
+        has_ended = timer.acquire(timeout=_LONGEST_HOLD_SECONDS)
+        if not has_ended and self._held.pop(number, None) is not None:
+            self._overdue.add(number)
+            signals.send_to_main_thread(number)
+
+    def has_interrupt(self) -> bool:
+        """Only running a handler shows whether it raises. Many just take a note."""
+        for number in list(self._held):
+            if number != SIGINT and (held := self._held.pop(number, None)):
+                try:
+                    held[0](number, inspect.currentframe())
+                except BaseException as error:
+                    self._error = error
+        return SIGINT in self._held or self._error is not None
+
+
+def _in_main_thread() -> bool:
+    return _thread.get_ident() == threading.main_thread().ident
+
+
+def _is_in_users_code(frame: FrameType | None) -> bool:
+    """Whether we have called code of the user's, which has not returned yet."""
+    is_users = False
+    while frame:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if is_users and package == "gym3lite":
+            return True
+        is_users, frame = is_users or package not in _NOT_THE_USERS, frame.f_back
+    return False

@@ -1,11 +1,8 @@
 """A caller may catch Ctrl-C anywhere, and go on."""
 
-import collections
-import linecache
 import os
 import random
 import signal
-import sys
 import threading
 import time
 from functools import partial
@@ -15,12 +12,12 @@ import protocols
 import pytest
 from envs import Counter
 from helpers import case, eventually, start_script, within
+from interrupting import LineInterrupter
 
 import gym3lite
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 
-PACKAGE = str(Path(gym3lite.__file__).parent)
 PRELUDE = "import signal, numpy as np, envs, gym3lite\n"
 INTERRUPTED_LOOP = """
 armed, caught, steps, total = False, 0, 0, 0
@@ -88,48 +85,6 @@ def test_thousands_of_interrupts(protocol, build):
             assert caller.communicate() == ("consistent\n", "")
         finally:
             caller.kill()
-
-
-class LineInterrupter:
-    """Raises KeyboardInterrupt at the first line of ours where it has not done so yet.
-
-    Random signals rarely hit the narrowest windows. A line counts anew in each call of a series,
-    and for each of its first few turns in a loop.
-    """
-
-    TURNS = 4
-
-    def __init__(self):
-        self.places = set()
-
-    def interrupts(self, calls):
-        """Make the calls, and return whether there was a new place to interrupt them."""
-        try:
-            for index, call in enumerate(calls):
-                sys.settrace(partial(self._trace, index, collections.Counter()))
-                call()
-        except KeyboardInterrupt:
-            return True
-        finally:
-            sys.settrace(None)
-        return False
-
-    def _trace(self, index, turns, frame, event, arg):
-        code = frame.f_code
-        if not code.co_filename.startswith(PACKAGE):
-            return None
-        source = linecache.getline(code.co_filename, frame.f_lineno or 0).strip()
-        # Python checks for no signal between a `with` block's last line and its exit.
-        if event == "line" and not source.startswith("with "):
-            turns[code, frame.f_lineno] += 1
-            place = code.co_name, code, frame.f_lineno, index, turns[code, frame.f_lineno]
-            if place[-1] <= self.TURNS and place not in self.places:
-                self.places.add(place)
-                raise KeyboardInterrupt
-        return partial(self._trace, index, turns)
-
-    def functions(self):
-        return {name for name, *_ in self.places}
 
 
 @pytest.mark.parametrize("spill", [False, True], ids=["small", "large"])

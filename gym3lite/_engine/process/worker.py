@@ -17,6 +17,7 @@ from gym3lite._engine.process.ring import READER_ASLEEP
 from gym3lite._engine.process.startup import WorkerSettings
 from gym3lite._engine.protocol import DONE, FAILED, RECALL, WHOLE_SHARD, Terminated
 from gym3lite._engine.shard import Shard
+from gym3lite._util.interrupts import HeldInterrupts
 
 _FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0
 
@@ -39,6 +40,7 @@ def set_up_process(script: bytes, shared: Sequence[int], inherited: Sequence[int
 
 
 def run(settings: WorkerSettings) -> None:
+    HeldInterrupts.disable()
     Worker(settings).run()
 
 
