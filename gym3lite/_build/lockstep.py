@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 from gym3lite._engine.batch import LockstepBatch
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
-from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
 
 
@@ -79,10 +78,6 @@ class LockstepEnv(Env):
 
 
 class InProcessEnv(LockstepEnv):
-    """A batch in the caller's process, where Ctrl-C could else land between two rows."""
-
-    def act(self, ac: Any) -> None:
-        with HeldInterrupts():
-            self._batch.act(ac)
+    """A batch in the caller's process."""
 
     __repr__ = Env.__repr__  # it has no workers

@@ -29,6 +29,24 @@ def test_an_interrupt_between_two_rows(kind, monkeypatch):
         assert env.observe()[0].tolist() == [3, 4]
 
 
+@pytest.mark.parametrize("kind", ["in process"])
+def test_an_interrupt_between_two_resets(kind, monkeypatch):
+    before_call(monkeypatch, Counter, "reset", ctrl_c, skip=3)
+    with TWO_ROWS[kind]() as env:
+        step(env)
+        with pytest.raises(KeyboardInterrupt):
+            env.reset()
+        assert env.observe()[2].tolist() == [True, True]
+
+
+def test_an_interrupt_in_the_step_of_a_single_env(monkeypatch):
+    before_call(monkeypatch, Counter, "step", ctrl_c)
+    with gym3lite.FromGymEnv(Counter()) as env:
+        with pytest.raises(KeyboardInterrupt):
+            env.act([3])
+        assert env.observe()[0].tolist() == [3]
+
+
 @pytest.mark.parametrize("kind", TWO_ROWS)
 def test_an_interrupt_during_set_state(kind, monkeypatch):
     with TWO_ROWS[kind]() as env:

@@ -1,6 +1,7 @@
 """What every way of waiting on a batch shares: its start, its calls, its infos and its end."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from gym3lite._spaces.joining import join_rew_shapes, join_types
 from gym3lite._spaces.values import read_rows
 from gym3lite._util.aliases import Info
 from gym3lite._util.arguments import ResetArguments
+from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import NotSupportedError, SubprocError
 
 
@@ -111,7 +113,8 @@ class Batch:
         for slot, env in self._cannot_reset.items():
             if given.concerns(rows := self.slot_rows[slot]):
                 raise NotSupportedError(f"env {rows.start}: {env} does not implement reset()")
-        with self._transport.lock:
+        # A failure must not be forgotten unless the reset that mends it follows.
+        with self._transport.lock, HeldInterrupts() if self._transport.failure else nullcontext():
             if all(given.mask):
                 self._transport.recover()
             self._transport.wait()

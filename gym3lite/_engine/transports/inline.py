@@ -12,6 +12,7 @@ from gym3lite._engine.slots.base import BadResultError
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach
+from gym3lite._util.interrupts import HeldInterrupts
 
 
 class _StoppedError(RuntimeError):
@@ -47,6 +48,14 @@ class InlineTransport(Transport):
         self.submit([*publishes, *calls])
 
     def submit(self, requests: Iterable[Request]) -> None:
+        requests = list(requests)
+        if requests and requests[0].operation.fatal and not requests[-1].operation.is_setup:
+            with HeldInterrupts():  # these move rows, and must not stop between two
+                self._run(requests)
+        else:
+            self._run(requests)
+
+    def _run(self, requests: list[Request]) -> None:
         for request in requests:
             try:
                 if request.code == CALL:
