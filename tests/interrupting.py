@@ -37,12 +37,12 @@ class LineInterrupter:
     def __init__(self, number=signal.SIGINT, turns=4):
         self.places, self._number, self._turns = set(), number, turns
 
-    def interrupts(self, calls):
+    def interrupts(self, calls, series=None):
         """Make the calls, and return whether there was a new place to interrupt them."""
         self._has_sent = False
         try:
             for index, call in enumerate(calls):
-                sys.settrace(partial(self._trace, index, collections.Counter()))
+                sys.settrace(partial(self._trace, (series, index), collections.Counter()))
                 call()
         except (KeyboardInterrupt, AlarmError):
             return True

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.wrappers.step_watcher import StepWatcher
 
 
@@ -16,7 +17,8 @@ class Recorder(StepWatcher):
         self._catch_up()  # the last step counts even if the program never calls again
 
     def close(self) -> None:
-        try:
-            self._finish()
-        finally:
-            super().close()
+        with HeldInterrupts():
+            try:
+                self._finish()
+            finally:
+                super().close()

@@ -65,7 +65,8 @@ class EpisodeStatsWrapper(StepWatcher):
     def set_state(self, states: Sequence[bytes]) -> None:
         kind, counts = self._state_format()
         bodies = envelope.unseal_rows(arguments.row_states(states, self.num), kind)
-        super().set_state([body[counts.size :] for body in bodies])
-        for row, body in enumerate(bodies):
-            *total, self._lengths[row], self._ended[row] = counts.unpack_from(body)
-            self._returns[row] = np.reshape(total, self.rew_shape)
+        with self._whole("set_state()"):
+            super().set_state([body[counts.size :] for body in bodies])
+            for row, body in enumerate(bodies):
+                *total, self._lengths[row], self._ended[row] = counts.unpack_from(body)
+                self._returns[row] = np.reshape(total, self.rew_shape)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Bools, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.endings import waiting_rows
+from gym3lite._util.whole_calls import WholeCalls
 from gym3lite.env import Env
 from gym3lite.wrappers._guards import GuardingWrapper
 
@@ -29,7 +30,7 @@ class Step(NamedTuple):
     ended: Bools
 
 
-class StepWatcher(GuardingWrapper):
+class StepWatcher(GuardingWrapper, WholeCalls):
     """Calls `on_step` once for each step, and `on_reset` after each `reset` and `set_state`.
 
     It looks at a step only on the next call, so `act` still does not wait for workers. A subclass
@@ -48,14 +49,16 @@ class StepWatcher(GuardingWrapper):
         """The rows that are true have left their episodes, and `self.env` shows where they are."""
 
     def _catch_up(self) -> None:
+        self._refuse_if_cut_short()
         if self._unseen:
             rew, ob, first = self._guarded_env.observe()
             first, stepped = np.asarray(first, bool), ~self._waiting
             waiting = (
                 self._find_waiting(first) if self.resets_deferred else np.zeros(self.num, bool)
             )
-            self._unseen, self._waiting = False, waiting
-            self.on_step(Step(rew, ob, first, stepped, (first | waiting) & stepped))
+            with self._whole("on_step()"):
+                self._unseen, self._waiting = False, waiting
+                self.on_step(Step(rew, ob, first, stepped, (first | waiting) & stepped))
 
     def _find_waiting(self, first: Bools) -> Bools:
         waiting = np.zeros(self.num, bool)
@@ -65,8 +68,9 @@ class StepWatcher(GuardingWrapper):
 
     def act(self, ac: Any) -> None:
         self._catch_up()
-        super().act(ac)
-        self._unseen = True
+        with self._whole("act()"):
+            super().act(ac)
+            self._unseen = True
 
     def observe(self) -> Observed:
         self._catch_up()
@@ -85,11 +89,13 @@ class StepWatcher(GuardingWrapper):
         return super().call_on_envs(functions)
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
-        self._catch_up()
-        super().reset(seed, options, mask)
         rows = np.array(arguments.row_mask(mask, self.num))
-        self._waiting = self._waiting & ~rows
-        self.on_reset(rows)
+        if not (self._cut_short and rows.all()):
+            self._catch_up()
+        with self._whole("reset()"):
+            super().reset(seed, options, mask)
+            self._waiting, self._cut_short = self._waiting & ~rows, None
+            self.on_reset(rows)
 
     def defer_resets(self, *, enabled: bool = True) -> None:
         self._catch_up()
@@ -101,6 +107,7 @@ class StepWatcher(GuardingWrapper):
 
     def set_state(self, states: Sequence[bytes]) -> None:
         self._catch_up()
-        super().set_state(states)
-        self._waiting = self._find_waiting(self._guarded_env.observe()[2])
-        self.on_reset(np.ones(self.num, bool))
+        with self._whole("set_state()"):
+            super().set_state(states)
+            self._waiting = self._find_waiting(self._guarded_env.observe()[2])
+            self.on_reset(np.ones(self.num, bool))

@@ -10,6 +10,7 @@ from gym3lite._spaces.values import hold_same_numbers
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Mask, Observed, RowOptions, Seed
 from gym3lite._util.endings import waiting_rows
+from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite._util.kinds import is_overridden
 from gym3lite._util.trees import map_leaves
 from gym3lite.env import Env
@@ -40,7 +41,8 @@ class ResetGuard(Wrapper):
     def act(self, ac: Any) -> None:
         self._latest_ac = ac
         if self._observes_in_act is None and self.resets_deferred:
-            self._observes_in_act = self._act_and_watch(ac)
+            with HeldInterrupts():
+                self._observes_in_act = self._act_and_watch(ac)
         else:
             self.env.act(ac)
 

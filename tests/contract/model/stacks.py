@@ -113,6 +113,7 @@ def check_recorded_episodes():
     for path in paths:
         episode = pickle.loads(path.read_bytes())
         obs = [*episode["ob"], episode["final_ob"]]
-        for before, ac, after in zip(obs[:-1], episode["act"], obs[1:], strict=True):
+        steps = list(zip(obs[:-1], episode["act"], obs[1:], strict=True))
+        for before, ac, after in steps[:-1] if "restarted" in episode["final_info"] else steps:
             assert after.tolist() == [*before[:2], before[2] + 1, ac, before[4]]
         assert episode["terminated"] or episode["truncated"]

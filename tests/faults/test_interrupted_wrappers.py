@@ -1,0 +1,96 @@
+"""What a wrapper or an adapter keeps about its env stays true after a caught Ctrl-C."""
+
+import os
+import pickle
+import signal
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from envs import Counter
+from helpers import before_call, ctrl_c, eventually, needs, step, within
+
+import gym3lite
+from gym3lite import vectorize_gym
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+def interrupted_in_step(monkeypatch, number, **env_kwargs):
+    """Two envs in this process, with a Ctrl-C in the step of this number."""
+    before_call(monkeypatch, Counter, "step", ctrl_c, skip=2 * number - 1)
+    return vectorize_gym(2, Counter, env_kwargs, seed=0, use_subproc=False)
+
+
+def step_through_an_interrupt(env, steps):
+    interrupts = 0
+    for _ in range(steps):
+        try:
+            env.act([1, 1])
+        except KeyboardInterrupt:
+            interrupts += 1
+    assert interrupts == 1
+
+
+def test_episode_stats_count_the_interrupted_step(monkeypatch):
+    with gym3lite.EpisodeStatsWrapper(interrupted_in_step(monkeypatch, 2)) as env:
+        step_through_an_interrupt(env, 5)
+        assert [info["episode_length"] for info in env.get_info()] == [5, 5]
+
+
+def test_a_recorder_keeps_two_episodes_apart(monkeypatch):
+    with gym3lite.TrajectoryRecorderWrapper(interrupted_in_step(monkeypatch, 5), "out") as env:
+        step_through_an_interrupt(env, 10)
+    episodes = [pickle.loads(path.read_bytes()) for path in Path("out").iterdir()]
+    assert [episode["ob"][:, 0].tolist() for episode in episodes] == [[0, 1, 2, 3, 4]] * 4
+
+
+@needs("imageio")
+@pytest.mark.parametrize("number", [1, 5])
+def test_a_video_has_each_frame_once(number, monkeypatch):
+    import imageio.v2
+
+    before_call(monkeypatch, Counter, "step", ctrl_c, skip=2 * number - 1)
+    envs = vectorize_gym(2, Counter, use_subproc=False, render_mode="rgb_array")
+    with gym3lite.VideoRecorderWrapper(envs, "out", info_key="rgb") as env:
+        step_through_an_interrupt(env, 9)
+    assert [len(imageio.v2.mimread(path)) for path in sorted(Path("out").iterdir())] == [5, 5]
+
+
+class SlowToReset(Counter):
+    def reset(self, *, seed=None, options=None):
+        if options:
+            Path("resetting").touch()
+            eventually(Path("go on").exists)
+        return super().reset(seed=seed)
+
+
+@contextmanager
+def interrupted_twice_while_resetting():
+    def interrupt():
+        assert eventually(Path("resetting").exists)
+        for pause in 1.2, 0:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(pause)
+
+    interrupter = threading.Thread(target=interrupt)
+    interrupter.start()
+    with within(2), pytest.raises(KeyboardInterrupt):
+        yield
+    interrupter.join()
+    Path("go on").touch()
+
+
+def test_after_a_second_interrupt_a_watcher_asks_for_a_reset():
+    with gym3lite.EpisodeStatsWrapper(gym3lite.SubprocEnv(SlowToReset)) as env:
+        step(env)
+        with interrupted_twice_while_resetting():
+            env.reset(options={"slowly": True})
+        with pytest.raises(RuntimeError, match=r"earlier reset.. of EpisodeStatsWrapper: reset"):
+            step(env)
+        env.reset()
+        for _ in range(5):
+            step(env)
+        assert env.get_info()[0]["episode_length"] == 5
