@@ -18,7 +18,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from time import monotonic
 from types import FrameType
 
@@ -112,7 +112,9 @@ class _Hold:
             self._put_handlers_back()
             raise
         finally:
-            if self._held or self._timers:
+            for timer in self._timers:
+                timer.release()
+            if self._held or self._error:
                 self._deliver()
 
     def _put_handlers_back(self) -> None:
@@ -122,20 +124,17 @@ class _Hold:
                 signals.swap_handler(number, stand_in.handler)
 
     def _deliver(self) -> None:
-        for timer in self._timers:
-            timer.release()
-        with ExitStack() as handlers:  # reaches each, even if one raises
+        """Run each handler, even if one raises."""
+        try:
             for number in list(self._held):
                 if held := self._held.pop(number, None):
-                    handlers.callback(held[0], number, inspect.currentframe())
+                    held[0](number, inspect.currentframe())
             if self._error:
-                handlers.callback(self._raise_error)
-
-    def _raise_error(self) -> None:
-        try:
-            raise self._error  # type: ignore[misc]
+                raise self._error
         finally:
             self._error = None  # its traceback leads back here
+            if self._held:
+                self._deliver()
 
     def receive(self, number: int, handler: Handler, frame: FrameType | None) -> None:
         held = self._held.get(number)
