@@ -24,6 +24,7 @@ class Episodes:
     """
 
     _has_warned = False
+    _is_behind = False  # the env may have moved since it was observed, as after a Ctrl-C
 
     def __init__(self, env: Env) -> None:
         self.env = guarded(env)
@@ -44,6 +45,7 @@ class Episodes:
         self.rew, self.first = np.array(rew, np.float32), np.array(first, bool)
         self.infos = self.env.get_info()
         self.leaves = [part.copy() for part in self.tree.observations(ob, self.env.num)]
+        self._is_behind = False
 
     def reset(
         self, seed: Seed = None, options: RowOptions = None, mask: Bools | None = None
@@ -68,6 +70,7 @@ class Episodes:
     def _reset_rows(self, rows: Bools, seed: Seed, options: RowOptions) -> None:
         try:
             if rows.any():
+                self._is_behind = True
                 self.env.reset(seed=seed, options=options, mask=rows)
         except NotSupportedError as error:
             first = np.asarray(self.env.observe()[2], bool)
@@ -84,19 +87,26 @@ class Episodes:
             warnings.warn(f"{text}. It goes on from where it is.", stacklevel=4)
 
     def set_state(self, states: Sequence[bytes]) -> None:
+        self._before_moving()
         self.env.set_state(states)
         self._observe()
-        self.freshly_reset[:] = False
+
+    def catch_up(self) -> None:
+        if self._is_behind or not self.leaves:
+            self._observe()
 
     def start_step(self, ac: object) -> None:
-        if not self.leaves:
-            self._observe()
+        self.catch_up()
+        self._before_moving()
         self.env.act(ac)
+
+    def _before_moving(self) -> None:
+        self.freshly_reset[:] = False
+        self._is_behind = True
 
     def finish_step(self) -> None:
         self._previous = self.leaves
         self._observe()
-        self.freshly_reset[:] = False
 
     def ending(self, row: int) -> tuple[bool, bool, Info]:
         """Terminated, truncated and the last info. If an Env does not tell, it is terminated."""

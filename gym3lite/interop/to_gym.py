@@ -35,7 +35,8 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         self.metadata = Rendering(env).metadata
         if env.can_defer_resets:  # so that wrappers and render() see an episode's last step
             env.defer_resets()
-        self._over = False
+        self._over: bool | None = False  # None if a call was interrupted, and nobody knows
+        self._was_first = True  # before the latest step
         self._episodes = Episodes(env)
         self._ac = Tree(env.ac_space, "action")
 
@@ -43,26 +44,41 @@ class ToGymEnv(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
         super().reset(seed=seed)
+        if self.env.resets_deferred:  # else the env cannot tell later that an episode was over
+            self._over = None
         self._episodes.reset(seed, options)
         self._over = False
         return self._sample_form(self._shown()), detach(self._episodes.reset_info(0))
 
     def step(self, action: object) -> tuple[Any, Any, bool, bool, Info]:
         episodes = self._episodes
+        if self._over is None:
+            self._over = self._has_ended_unseen()
         if self._over:
             raise gymnasium.error.ResetNeeded("the episode is over: call reset() before step()")
-        episodes.start_step(self._ac.unflatten(self._ac.stack([action])))
+        actions = self._ac.unflatten(self._ac.stack([action]))
+        self._was_first, self._over = bool(episodes.first[0]), None
+        episodes.start_step(actions)
         episodes.finish_step()
         ob, terminated, truncated, info = self._shown(), False, False, episodes.infos[0]
         if episodes.first[0]:  # it has reset itself
             ob, episodes.freshly_reset[0] = episodes.final_ob(0), True
             if self.env.resets_deferred:
                 episodes.warn_of_moved_episodes("give its class can_defer_resets = False")
-        if episodes.first[0] or ("final_ob" in info and waiting_rows(episodes.first, [info])):
+        self._over = bool(
+            episodes.first[0] or ("final_ob" in info and waiting_rows(episodes.first, [info]))
+        )
+        if self._over:
             terminated, truncated, info = episodes.ending(0)
-            self._over = True
         rew = episodes.rew[0].copy() if episodes.rew.ndim > 1 else float(episodes.rew[0])
         return self._sample_form(ob), rew, terminated, truncated, detach(info)
+
+    def _has_ended_unseen(self) -> bool:
+        episodes = self._episodes
+        episodes.catch_up()
+        if self.env.resets_deferred:
+            return bool(waiting_rows(episodes.first, episodes.infos))
+        return bool(episodes.first[0]) and not self._was_first
 
     @cached_property
     def render_mode(self) -> str | None:  # type: ignore[override]

@@ -51,7 +51,9 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
         self.metadata = {**self._rendering.metadata, "autoreset_mode": self.autoreset_mode}
         self._episodes = Episodes(env)
         self._ended = np.zeros(env.num, bool)  # rows that wait for their reset
-        self._restores_seen, self.closed = Restores.count, False
+        # Restores.count when `_ended` was last right, or None if a call was interrupted since.
+        self._ended_as_of: int | None = Restores.count
+        self.closed = False
 
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
@@ -60,20 +62,23 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
         given_mask = options.pop("reset_mask", None) if options else None
         mask = np.array(arguments.row_mask(given_mask, self.num_envs))
         episodes = self._episodes
+        as_of, self._ended_as_of = self._ended_as_of, None
         episodes.reset(seed, options, mask)
         self._ended &= ~mask
+        self._ended_as_of = as_of
         infos = [episodes.reset_info(row) if mask[row] else {} for row in range(self.num_envs)]
         return self._observations(), batch_infos(infos)
 
     def step(self, actions: object) -> tuple[Any, NDArray[np.float64], Bools, Bools, Info]:
         mode, episodes = self.autoreset_mode, self._episodes
-        if self._restores_seen != Restores.count:
+        if self._ended_as_of != Restores.count:
             self._find_ended_rows()
         if mode is AutoresetMode.DISABLED and self._ended.any():
             rows = np.flatnonzero(self._ended).tolist()
             raise ValueError(
                 f"envs {rows} have ended: reset them with options={{'reset_mask': ...}}"
             )
+        as_of, self._ended_as_of = self._ended_as_of, None
         episodes.start_step(actions)
         episodes.finish_step()
         terminated, truncated = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, bool)
@@ -87,6 +92,7 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
             for row in self._rows_that_ended():
                 terminated[row], truncated[row], infos[row] = episodes.ending(row)
             self._ended = terminated | truncated
+        self._ended_as_of = as_of
         rewards = episodes.rew.astype(np.float64)
         return self._observations(), rewards, terminated, truncated, batch_infos(infos)
 
@@ -96,15 +102,17 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
 
     def set_state(self, states: Sequence[bytes]) -> Any:
         """Restore each env, and return the observations to go on from."""
+        self._ended_as_of = None
         self._episodes.set_state(states)
         self._find_ended_rows()
         return self._observations()
 
     def _find_ended_rows(self) -> None:
-        self._restores_seen = Restores.count
+        restores = Restores.count
         if self.env.resets_deferred:
             env, self._ended[:] = self._episodes.env, False
             self._ended[waiting_rows(env.observe()[2], env.get_info())] = True
+        self._ended_as_of = restores
 
     def _rows_that_ended(self) -> list[int]:
         """While resets are deferred, `first` should mark just the rows that had ended before."""

@@ -5,9 +5,11 @@ import pickle
 import signal
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 from envs import Counter
 from helpers import before_call, ctrl_c, eventually, needs, step, within
@@ -94,3 +96,34 @@ def test_after_a_second_interrupt_a_watcher_asks_for_a_reset():
         for _ in range(5):
             step(env)
         assert env.get_info()[0]["episode_length"] == 5
+
+
+def test_a_vector_env_invents_no_termination(monkeypatch):
+    with closing(gym3lite.ToGymVectorEnv(interrupted_in_step(monkeypatch, 2, length=2))) as env:
+        env.step([0, 0])
+        with pytest.raises(KeyboardInterrupt):
+            env.step([0, 0])
+        ob, rew, terminated, truncated, _ = env.step([0, 0])
+        assert not np.any([ob[:, 0], rew, terminated, truncated])
+
+
+@pytest.mark.parametrize("defers", [True, False])
+def test_a_gym_env_knows_that_its_episode_is_over(defers, monkeypatch):
+    class Plain(gym3lite.Wrapper):
+        can_defer_resets = defers
+
+    before_call(monkeypatch, Counter, "step", ctrl_c, skip=1)
+    with gym3lite.ToGymEnv(Plain(gym3lite.FromGymEnv(Counter(length=2)))) as env:
+        env.reset()
+        env.step(0)
+        with pytest.raises(KeyboardInterrupt):
+            env.step(0)
+        with pytest.raises(gymnasium.error.ResetNeeded):
+            env.step(0)
+
+
+def test_a_reset_after_an_interrupted_first_step_resets(monkeypatch):
+    with closing(gym3lite.ToGymVectorEnv(interrupted_in_step(monkeypatch, 1))) as env:
+        with pytest.raises(KeyboardInterrupt):
+            env.step([0, 0])
+        assert env.reset()[0][:, 0].tolist() == [0, 0]
