@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Info, Observed
+from gym3lite._util.whole_calls import WholeCalls
 from gym3lite.env import Env
 from gym3lite.types import ValType
 
 
-class SteppedEnv(Env):
+class SteppedEnv(Env, WholeCalls):
     """Keeps its own copy of the latest step, and hands out copies of that."""
 
     _awaits_first_reset = False
@@ -29,7 +30,7 @@ class SteppedEnv(Env):
     def _publish(self, rew: ArrayLike, ob: object, first: ArrayLike, infos: list[Info]) -> None:
         self._leaves = [part.copy() for part in self._ob.observations(ob, self.num)]
         self._rew, self._first = np.array(rew, np.float32), np.array(first, bool)
-        self._infos, self._awaits_first_reset = infos, False
+        self._infos, self._awaits_first_reset, self._cut_short = infos, False, None
 
     @property
     def awaits_first_reset(self) -> bool:
@@ -37,6 +38,7 @@ class SteppedEnv(Env):
 
     def _ensure_reset(self) -> None:
         self._check_open()
+        self._refuse_if_cut_short()
         if self._awaits_first_reset:
             self.reset()
 
@@ -46,7 +48,9 @@ class SteppedEnv(Env):
 
     def act(self, ac: Any) -> None:
         self._ensure_reset()
-        self._step(self._ac.take(self._ac.actions(ac, self.num), ...))
+        actions = self._ac.take(self._ac.actions(ac, self.num), ...)
+        with self._whole("act()"):
+            self._step(actions)
 
     def get_info(self) -> list[Info]:
         self._ensure_reset()

@@ -160,15 +160,15 @@ class FromBaselinesVecEnv(SteppedEnv):
             return
         if not all(chosen) or seeds != arguments.row_seeds(seeds[0], self.num):
             raise NotSupportedError("a VecEnv resets all rows at once, with consecutive seeds")
-        if seeds[0] is not None:
-            self.bv_env.seed(seeds[0])
-        if any(row_options):
-            getattr(self.bv_env, "unwrapped", self.bv_env).set_options(
-                [one or {} for one in row_options]
-            )
-        ob = self.bv_env.reset()
-        self._publish(np.zeros(self.num), ob, np.ones(self.num), self._reset_infos())
-        self._render()
+        with self._whole("reset()"):
+            if seeds[0] is not None:
+                self.bv_env.seed(seeds[0])
+            if any(row_options):
+                base = getattr(self.bv_env, "unwrapped", self.bv_env)
+                base.set_options([one or {} for one in row_options])
+            ob = self.bv_env.reset()
+            self._publish(np.zeros(self.num), ob, np.ones(self.num), self._reset_infos())
+            self._render()
 
     def _step(self, ac: object) -> None:
         if not self._ac.is_leaf:  # a VecEnv takes one dict or tuple per env

@@ -161,7 +161,11 @@ class FromGymVectorEnv(SteppedEnv):
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self._check_open()
-        seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
+        with self._whole("reset()"):
+            self._reset(arguments.reset_arguments(seed, options, mask, self.num))
+
+    def _reset(self, given: arguments.ResetArguments) -> None:
+        seeds, row_options, chosen = given
         if any(one is not row_options[0] for one in row_options):
             raise NotSupportedError("a vector env takes the same options for all rows")
         seed, options = seeds if seeds != [None] * self.num else None, row_options[0]

@@ -127,3 +127,11 @@ def test_a_reset_after_an_interrupted_first_step_resets(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             env.step([0, 0])
         assert env.reset()[0][:, 0].tolist() == [0, 0]
+
+
+def test_an_adapted_vector_env_shows_the_interrupted_step(monkeypatch):
+    before_call(monkeypatch, Counter, "step", ctrl_c, skip=1)
+    with gym3lite.FromGymVectorEnv(gymnasium.vector.SyncVectorEnv([Counter] * 2)) as env:
+        with pytest.raises(KeyboardInterrupt):
+            env.act([3, 4])
+        assert env.observe()[1][:, 1].tolist() == [3, 4]
