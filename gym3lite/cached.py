@@ -1,7 +1,7 @@
 """Hide slow resets behind spare instances."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Executor, Future
 from contextlib import ExitStack
 from typing import Any, SupportsFloat, TypeAlias
 
@@ -11,7 +11,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gym3lite._spaces.conversion import space_to_type
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvFn, Info
-from gym3lite._util.background import Background
+from gym3lite._util.background import Background, wait_for
 from gym3lite._util.copying import detach
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.interop.to_gym import ToGymEnv
@@ -59,7 +59,7 @@ class CachedEnvWrapper(Gym):
         builders = Background(arguments.whole_number(size, "size"))
         builds = [builders.submit(_in_worker, env_fn, env_kwargs) for _ in range(size)]
         with ExitStack() as on_error:
-            wait(builds)
+            wait_for(builds)
             builders.stop(_PATIENCE)
             for build in builds:
                 if not build.exception():
@@ -75,7 +75,7 @@ class CachedEnvWrapper(Gym):
         super().reset(seed=seed)
         size, options, self._running = len(self.envs), options or None, False
         if self._current is None or seed is not None or not _same(options, self._options):
-            wait([reset for reset in self._resets if reset])
+            wait_for([reset for reset in self._resets if reset])
             with HeldInterrupts():
                 self._current, self._options = 0, detach(options)
                 for index in range(size):
@@ -86,10 +86,11 @@ class CachedEnvWrapper(Gym):
                 self._prepare(self._current, None)
                 self._current = (self._current + 1) % size
         reset = self._resets[self._current]
-        wait([reset])  # type: ignore[list-item]
-        self._resets[self._current] = None
-        ob, info = reset.result()  # type: ignore[union-attr]
-        self._running = True
+        wait_for([reset])  # type: ignore[list-item]
+        with HeldInterrupts():
+            self._resets[self._current] = None
+            ob, info = reset.result()  # type: ignore[union-attr]
+            self._running = True
         return ob, info
 
     def step(self, action: object) -> tuple[Any, SupportsFloat, bool, bool, Info]:
@@ -99,14 +100,17 @@ class CachedEnvWrapper(Gym):
         return self._instance().render()
 
     def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
+        with HeldInterrupts():
+            if not self._closed:
+                self._closed = True
+                self._close_instances()
+
+    def _close_instances(self) -> None:
         running = [reset for reset in self._resets if reset and not reset.cancel()]
         for env in self.envs:
             if isinstance(env, ToGymEnv):
                 env.env.begin_close()
-        wait(running, _PATIENCE)
+        wait_for(running, _PATIENCE)
         with ExitStack() as closing:
             if isinstance(self._executor, Background):  # the user's executor stays theirs
                 closing.callback(self._executor.stop, 0.2)

@@ -1,16 +1,25 @@
-"""Threads for work in the background."""
+"""Threads for work in the background.
 
+A Future, an Event and a Thread each take a lock in one line of Python and free it in another. An
+interrupt in between leaves it taken, and the other thread then hangs. So they are touched only
+while interrupts are held, and `wait_for` does the waiting.
+"""
+
+import math
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+from gym3lite._util.interrupts import HeldInterrupts
 
 _T = TypeVar("_T")
 _Task: TypeAlias = Callable[[], None]
+_SLICE_SECONDS = 0.05  # a signal that another thread has caught does not end a wait
 
 
 class Background:
@@ -23,24 +32,57 @@ class Background:
             for _ in range(num_threads)
         ]
         self._dismiss = weakref.finalize(self, self._tasks.put, None)
-        for thread in self._threads:
-            thread.start()
+        with HeldInterrupts():
+            for thread in self._threads:
+                thread.start()
 
     def submit(self, function: Callable[..., _T], *args: object) -> Future[_T]:
         if not self._dismiss.alive:
             raise RuntimeError("the env is closed")
-        future: Future[_T] = Future()
+        future: Future[_T] = _InterruptibleFuture()
         self._tasks.put(partial(_run, future, partial(function, *args)))
         return future
 
     def stop(self, patience: float) -> None:
         """End the threads after the tasks that they have, waiting at most `patience` seconds."""
-        self._dismiss()
-        threads, self._threads = self._threads, []
         deadline = time.monotonic() + patience
-        for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+        with HeldInterrupts():
+            self._dismiss()
+            threads, self._threads = self._threads, []
+            for thread in threads:
+                if thread is not threading.current_thread():
+                    thread.join(max(0, deadline - time.monotonic()))
+
+
+def wait_for(awaited: Iterable[Future[Any]], seconds: float | None = None) -> None:
+    """Wait until all are done or cancelled, but at most this long."""
+    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    for future in awaited:
+        pending = threading.Lock()  # which is written in C
+        pending.acquire()
+        with HeldInterrupts():
+            future.add_done_callback(lambda _, pending=pending: pending.release())  # type: ignore[misc]
+        while not pending.acquire(timeout=min(_SLICE_SECONDS, max(0, deadline - time.monotonic()))):
+            if time.monotonic() > deadline:
+                return
+
+
+class _InterruptibleFuture(Future[_T]):
+    """For a user, who may be interrupted while asking for the result."""
+
+    def done(self) -> bool:
+        with HeldInterrupts():
+            return super().done()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        wait_for([self], timeout)
+        with HeldInterrupts():
+            return super().exception(0)
+
+    def result(self, timeout: float | None = None) -> _T:
+        wait_for([self], timeout)
+        with HeldInterrupts():
+            return super().result(0)
 
 
 def _work(tasks: queue.SimpleQueue[_Task | None]) -> None:

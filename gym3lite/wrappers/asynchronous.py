@@ -1,12 +1,13 @@
 """Let a blocking env step while the caller does something else."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any
 
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
-from gym3lite._util.background import Background
+from gym3lite._util.background import Background, wait_for
+from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
 from gym3lite.wrappers._guards import GuardingWrapper
 
@@ -26,17 +27,18 @@ class AsynchronousWrapper(GuardingWrapper):
         self._last: Future[None] | None = None
 
     def act(self, ac: Any) -> None:
-        if self._last and self._last.done():
-            self._finish()
         actions = self._ac.take(self._ac.actions(ac, self.num), ...)
-        self._last = self._background.submit(_act_after, self._last, self._guarded_env, actions)
+        with HeldInterrupts():
+            if self._last and self._last.done():
+                self._finish()
+            self._last = self._background.submit(_act_after, self._last, self._guarded_env, actions)
 
     def _finish(self) -> None:
-        last = self._last
-        if last:
-            wait([last])
-            self._last = None
-            last.result()
+        if last := self._last:
+            wait_for([last])
+            with HeldInterrupts():
+                self._last = None
+                last.result()
 
     def observe(self) -> Observed:
         self._finish()
@@ -71,9 +73,10 @@ class AsynchronousWrapper(GuardingWrapper):
         super().defer_resets(enabled=enabled)
 
     def close(self) -> None:
-        self._background.stop(patience=1.0)
-        self._last = None
-        super().close()
+        with HeldInterrupts():
+            self._background.stop(patience=1.0)
+            self._last = None
+            super().close()
 
 
 def _act_after(previous: Future[None] | None, env: Env, ac: object) -> None:

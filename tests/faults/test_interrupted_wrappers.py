@@ -5,14 +5,17 @@ import pickle
 import signal
 import threading
 import time
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 from envs import Counter
-from helpers import before_call, ctrl_c, eventually, needs, step, within
+from helpers import assert_same, before_call, ctrl_c, eventually, needs, step, within
+from interrupting import LineInterrupter
 
 import gym3lite
 from gym3lite import vectorize_gym
@@ -135,3 +138,45 @@ def test_an_adapted_vector_env_shows_the_interrupted_step(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             env.act([3, 4])
         assert env.observe()[1][:, 1].tolist() == [3, 4]
+
+
+def run_until_calm(calls, check):
+    """Interrupt the calls at each line, those of the standard library's locks included."""
+    interrupter, calm_runs = LineInterrupter(), 0
+    while calm_runs < 10:
+        calm_runs = 0 if interrupter.interrupts(calls) else calm_runs + 1
+        check()
+    assert "__enter__" in interrupter.functions()
+
+
+def test_an_asynchronous_wrapper_neither_hangs_nor_shows_a_stale_step():
+    inner = vectorize_gym(1, Counter, {"pause": 0.002}, seed=0, use_subproc=False)
+    with gym3lite.AsynchronousWrapper(inner) as env:
+
+        def check():
+            shown = env.observe()
+            time.sleep(0.004)
+            assert_same(shown, inner.observe())
+
+        run_until_calm([partial(env.act, [1]), env.observe], check)
+
+
+@pytest.mark.parametrize("executor", [nullcontext, ThreadPoolExecutor])
+def test_a_cached_env_does_not_hang(executor):
+    instances = [Counter(reset_pause=0.002) for _ in range(2)]
+    with executor() as pool, gym3lite.CachedEnvWrapper(instances, executor=pool) as env:
+
+        def check():
+            assert [env.reset()[0][0] for _ in instances] == [0, 0]
+
+        run_until_calm([partial(env.reset, seed=0), env.reset], check)
+
+
+def test_a_simulators_future_does_not_hang():
+    with gym3lite.BatchSimulator(Counter, {"pause": 0.002}, use_subproc=False) as simulator:
+
+        def check():
+            assert simulator.step_batch([3], blocking=False).result().rew.tolist() == [3]
+
+        check()
+        run_until_calm([check], check)
