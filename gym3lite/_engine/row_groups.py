@@ -61,6 +61,16 @@ class ReadySlots:
     def outstanding(self) -> int:
         return self._num - len(self.received)
 
+    def hand_out(self, slots: list[int]) -> None:
+        self.received.update(slots)
+        for slot in slots:
+            del self.waiting[slot]
+
+    def take_back(self, slots: list[int]) -> None:
+        """They are the first to be received again."""
+        self.waiting = {slot: None for slot in slots if slot in self.received} | self.waiting
+        self.received.difference_update(slots)
+
     def check_received(self, slots: list[int]) -> None:
         if len(self.received.intersection(slots)) == len(slots):
             return

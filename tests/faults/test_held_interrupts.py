@@ -86,7 +86,6 @@ def test_an_interrupted_pool_call_leaves_each_env_in_one_place(call):
         with pytest.raises(KeyboardInterrupt):
             getattr(pool, call)(*([[1, 1], [0, 1]] if call == "send" else []))
         ready.received = set(ready.received)
-        if call != "recv":
-            pool.recv()
+        assert sorted(pool.recv()[0]) == [0, 1]
         pool.send([5, 5], [0, 1])
         assert pool.recv()[1].tolist() == [5, 5]

@@ -32,24 +32,31 @@ class PoolBatch(Batch):
 
     def receive(self, most: int) -> tuple[Array, Array, Any, Array]:
         """`(slots, rew, ob, first)` of the `most` that were ready first, or of all outstanding."""
-        with self._transport.lock:
-            self._transport.check()
-            self._ensure_reset()
-            if self._sharing.is_on:
-                self._sharing.advance()
-            ready, buffers = self._ready, self._buffers
-            waiting, count = ready.waiting, min(most, ready.outstanding)
-            if not count:
-                raise RuntimeError("no env is outstanding: send() actions before the next recv()")
-            self._transport.wait(lambda: len(waiting) >= count)
-            slots = list(islice(waiting, count))
-            ids = np.array(slots)
-            result = ids, buffers.rew[ids], self.ob.take(buffers.ob, ids), buffers.first[ids]
-            with HeldInterrupts():
-                ready.received.update(slots)
-                for slot in slots:
-                    del waiting[slot]
-            return result
+        handed_out: list[int] = []
+        try:
+            with self._transport.lock:
+                slots, buffers = self._wait_for_ready(most), self._buffers
+                ids = np.array(slots)
+                result = ids, buffers.rew[ids], self.ob.take(buffers.ob, ids), buffers.first[ids]
+                with HeldInterrupts():
+                    self._ready.hand_out(handed_out := slots)
+                return result
+        except BaseException:
+            if handed_out:  # but after an interrupt, the caller does not know of them
+                with self._transport.lock, HeldInterrupts():
+                    self._ready.take_back(handed_out)
+            raise
+
+    def _wait_for_ready(self, most: int) -> list[int]:
+        self._transport.check()
+        self._ensure_reset()
+        if self._sharing.is_on:
+            self._sharing.advance()
+        waiting, count = self._ready.waiting, min(most, self._ready.outstanding)
+        if not count:
+            raise RuntimeError("no env is outstanding: send() actions before the next recv()")
+        self._transport.wait(lambda: len(waiting) >= count)
+        return list(islice(waiting, count))
 
     def send(self, ac: object, slots: list[int]) -> None:
         with self._transport.lock:
