@@ -54,6 +54,7 @@ class EnvManager(Closing):
         self._used = False
         self._seeds: list[int | None]
         self._obs: dict[int, Any]
+        self._episodes: dict[int, int]
         self.seed(seed)
         placement = Placement(options, use_subproc=use_subproc)
         self._batch = launch(
@@ -69,7 +70,7 @@ class EnvManager(Closing):
     def ready_obs(self) -> dict[int, Any]:
         """The current observation of each env that still has episodes to run."""
         self._collect()
-        return dict(self._obs)
+        return {env_id: ob for env_id, ob in self._obs.items() if self._has_episodes_left(env_id)}
 
     @property
     def done(self) -> bool:
@@ -83,10 +84,9 @@ class EnvManager(Closing):
         self._collect()
         for env_id in actions:
             if env_id not in self._obs:
-                known = env_id in range(self.num)
-                raise ValueError(
-                    f"env {env_id!r} {'has no episodes left' if known else 'is unknown'}"
-                )
+                raise ValueError(f"env {env_id!r} is unknown")
+            if not self._has_episodes_left(env_id):
+                raise ValueError(f"env {env_id!r} has no episodes left")
         try:
             leaves = self._ac.stack(list(actions.values()))
         except ValueError:
@@ -99,7 +99,21 @@ class EnvManager(Closing):
             )
             self._stepping = bool(actions)
         steps = self._collect()
-        return {int(env_id): steps[env_id] for env_id in actions}
+        return self._spend_budget({int(env_id): steps[env_id] for env_id in actions})
+
+    def _has_episodes_left(self, env_id: int) -> bool:
+        return self._episodes[env_id] < self._budget
+
+    def _spend_budget(self, steps: dict[int, Timestep]) -> dict[int, Timestep]:
+        """This comes last: an episode whose end is lost to an interrupt must not count."""
+        before = self._episodes
+        try:
+            ended = {env_id: before[env_id] + 1 for env_id, step in steps.items() if step.done}
+            self._episodes = before | ended if ended else before
+            return steps
+        except BaseException:
+            self._episodes = before
+            raise
 
     def seed(self, seed: Seed | Mapping[int, int | None]) -> None:
         """Set the seeds for the next `reset`: an int, a list of `num`, or a dict by id."""
@@ -140,7 +154,7 @@ class EnvManager(Closing):
             ids, _, ob, _ = self._batch.receive(self.num)
             leaves = self._ob.flatten(ob)
             self._obs = {int(ids[index]): self._ob.take(leaves, index) for index in ids.argsort()}
-            self._returns, self._episodes = [0.0] * self.num, [0] * self.num
+            self._returns, self._episodes = [0.0] * self.num, dict.fromkeys(self._obs, 0)
             self._stepping, self._has_begun = False, True
 
     def _collect(self) -> dict[int, Timestep]:
@@ -164,9 +178,6 @@ class EnvManager(Closing):
                 if done:
                     steps[env_id].info["eval_episode_return"] = self._returns[env_id]
                     self._returns[env_id] = 0.0
-                    self._episodes[env_id] += 1
-                if self._episodes[env_id] >= self._budget:
-                    del self._obs[env_id]
         for (env_id, step), info in zip(
             steps.items(), self._batch.get_info(ids.tolist()), strict=True
         ):

@@ -180,3 +180,16 @@ def test_a_simulators_future_does_not_hang():
 
         check()
         run_until_calm([check], check)
+
+
+def test_a_manager_reports_every_episode_of_its_budget():
+    interrupter, budget, reported = LineInterrupter(turns=1), 3, []
+
+    def step_and_count():
+        reported.append(manager.step({0: 1})[0].done)
+
+    with gym3lite.EnvManager(1, Counter, {"length": 1}, episode_num=budget) as manager:
+        while not manager.done:
+            interrupter.interrupts([step_and_count])
+    assert reported == [True] * budget
+    assert len(interrupter.places) > 100
