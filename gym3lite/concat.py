@@ -15,6 +15,7 @@ from gym3lite._spaces.padding import Padded, real_entries
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments, kinds, rollback
 from gym3lite._util.aliases import Array, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.fixed_list import FixedList
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
@@ -24,6 +25,8 @@ from gym3lite.wrappers._guards import guarded
 __all__ = ["ConcatEnv"]
 
 _T = TypeVar("_T")
+
+_MEMBERS_ARE_FIXED = "the members of a ConcatEnv cannot change: make a new ConcatEnv of them"
 
 
 class ConcatEnv(Env):
@@ -36,7 +39,7 @@ class ConcatEnv(Env):
     def __init__(self, envs: Sequence[Env], *, pad: bool = False) -> None:
         if not isinstance(envs, Iterable) or isinstance(envs, str):
             raise TypeError(f"ConcatEnv needs a list of Envs, got {type(envs).__name__}")
-        self.envs = list(envs)
+        self.envs: list[Env] = FixedList(envs, _MEMBERS_ARE_FIXED)
         _check_members(self.envs)
         named = {f"member {index}": env for index, env in enumerate(self.envs)}
         ob_space = join_types({name: env.ob_space for name, env in named.items()}, "ob", pad=pad)
@@ -51,6 +54,15 @@ class ConcatEnv(Env):
         self._ob, self._ac = Tree(ob_space, "ob"), Tree(ac_space, "ac")
         self._out_of_step: str | None = None  # why some members have moved and others not
         self._closed = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "envs" or not hasattr(self, "_members") or type(value) is FixedList:
+            super().__setattr__(name, value)
+        elif list(value) != self.envs:
+            raise TypeError(_MEMBERS_ARE_FIXED)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, envs=FixedList(state["envs"], _MEMBERS_ARE_FIXED))
 
     @cached_property
     def ob_mask(self) -> Any:

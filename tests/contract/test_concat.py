@@ -1,3 +1,4 @@
+import copy
 import time
 from pathlib import Path
 
@@ -111,6 +112,36 @@ def test_unequal_spaces_are_refused_by_member_and_leaf(one, other, pad, complain
 def test_bad_members(members, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         ConcatEnv(members)
+
+
+@pytest.mark.parametrize("made", [lambda env: env, copy.deepcopy], ids=["built", "copied"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "env.envs[0] = other",
+        "del env.envs[0]",
+        "env.envs.append(other)",
+        "env.envs.reverse()",
+        "env.envs += [other]",
+        "env.envs = [other, env.envs[1]]",
+    ],
+)
+def test_members_cannot_be_changed(change, made):
+    env = made(ConcatEnv([Tally(), Tally()]))
+    members = env.envs[:]
+    with pytest.raises(TypeError, match="make a new ConcatEnv"):
+        exec(change, {"env": env, "other": Tally()})
+    assert env.envs == members
+
+
+def test_a_subclass_may_store_its_members_again():
+    class Storing(ConcatEnv):
+        def __init__(self, envs):
+            self.envs = envs
+            super().__init__(envs)
+            self.envs = envs
+
+    assert Storing([Tally(), Tally(2)]).num == 3
 
 
 def test_real_bounds_give_their_envelope():
