@@ -104,7 +104,7 @@ class ConcatEnv(Env):
             try:
                 self._each(lambda env, rows: env.act(self._ac.take(actions, rows)))
             except BaseException as error:
-                self._out_of_step = f"act() stopped partway with {error!r}"
+                self._lose_step(f"act() stopped partway with {error!r}")
                 raise
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -140,11 +140,12 @@ class ConcatEnv(Env):
             if any(mask) and unwrap(env).can_reset != doubtful:
                 env.reset(seed=seeds, options=options, mask=mask)
 
-        # A wrapper's own reset() may only forward to an env that has none, so those go first.
-        self._each(partial(reset_member, doubtful=True))
-        self._each(partial(reset_member, doubtful=False))
-        if all(given.mask):
-            self._out_of_step = None
+        with HeldInterrupts(on_break_in=partial(self._lose_step, "reset() stopped partway")):
+            # A wrapper's own reset() may only forward to an env that has none, so those go first.
+            self._each(partial(reset_member, doubtful=True))
+            self._each(partial(reset_member, doubtful=False))
+            if all(given.mask):
+                self._out_of_step = None
 
     @property
     def can_defer_resets(self) -> bool:
@@ -158,7 +159,8 @@ class ConcatEnv(Env):
         for index, env in enumerate(self.envs):
             if enabled and not env.can_defer_resets:
                 raise NotSupportedError(f"member {index}: {env} cannot defer its resets")
-        self._each(lambda env, rows: env.defer_resets(enabled=enabled))
+        with HeldInterrupts():
+            self._each(lambda env, rows: env.defer_resets(enabled=enabled))
 
     def get_state(self) -> list[bytes]:
         return self._join(lambda env, rows: env.get_state())
@@ -175,8 +177,10 @@ class ConcatEnv(Env):
                 all_or_nothing=True,
             )
 
-        rollback.set_states(self._each(part), self._lose_step)
-        self._out_of_step = None
+        parts = self._each(part)
+        with HeldInterrupts():
+            rollback.set_states(parts, lambda _: self._lose_step("set_state() was refused partway"))
+            self._out_of_step = None
 
     def _restore_member(self, env: Env, rows: slice, states: list[bytes]) -> None:
         try:
@@ -192,9 +196,9 @@ class ConcatEnv(Env):
 
     def close(self) -> None:
         if not self._closed:
-            self.begin_close()
-            self._closed = True
-            with ExitStack() as closing:  # reaches every member even if one raises
+            with HeldInterrupts(), ExitStack() as closing:  # reaches each, even if one raises
+                self.begin_close()
+                self._closed = True
                 for env in reversed(self.envs):
                     closing.callback(env.close)
 
@@ -233,8 +237,8 @@ class ConcatEnv(Env):
             raise errors[0]
         return results
 
-    def _lose_step(self, error: BaseException) -> None:
-        self._out_of_step = "set_state() was refused partway"
+    def _lose_step(self, cause: str) -> None:
+        self._out_of_step = cause
 
     def _check_in_step(self) -> None:
         if self._out_of_step:

@@ -54,9 +54,12 @@ class LockstepEnv(Env):
     def can_defer_resets(self) -> bool:
         return self._batch.can_defer_resets
 
+    @property
+    def resets_deferred(self) -> bool:
+        return self._batch.resets_deferred
+
     def defer_resets(self, *, enabled: bool = True) -> None:
         self._batch.defer_resets(enabled=enabled)
-        super().defer_resets(enabled=enabled)
 
     def get_state(self) -> list[bytes]:
         return self._batch.get_state()

@@ -2,10 +2,12 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 from envs import Counter
 from helpers import assert_same, before_call, ctrl_c, play, step
+from interrupting import LineInterrupter
 
 import gym3lite
 from gym3lite import EnvPool, vectorize_gym
@@ -29,14 +31,37 @@ def test_an_interrupt_between_two_rows(kind, monkeypatch):
         assert env.observe()[0].tolist() == [3, 4]
 
 
-@pytest.mark.parametrize("kind", ["in process"])
+@pytest.mark.parametrize("kind", TWO_ROWS)
 def test_an_interrupt_between_two_resets(kind, monkeypatch):
-    before_call(monkeypatch, Counter, "reset", ctrl_c, skip=3)
+    before_call(monkeypatch, Counter, "reset", ctrl_c, skip=2)
     with TWO_ROWS[kind]() as env:
         step(env)
         with pytest.raises(KeyboardInterrupt):
             env.reset()
         assert env.observe()[2].tolist() == [True, True]
+
+
+@pytest.mark.parametrize("kind", [*TWO_ROWS, "workers"])
+def test_resets_are_deferred_in_all_rows_or_in_none(kind):
+    interrupter = LineInterrupter(turns=2)
+    with TWO_ROWS.get(kind, partial(vectorize_gym, 2, Counter))() as env:
+        while interrupter.interrupts([env.defer_resets]):
+            env.reset(options={"start": 4})
+            assert step(env)[2].tolist() == [not env.resets_deferred] * 2
+            env.defer_resets(enabled=False)
+
+
+def test_an_interrupted_close_can_be_repeated():
+    interrupter, was_interrupted = LineInterrupter(turns=2), True
+    while was_interrupted:
+        closed = []
+        members = [gym3lite.testing.IdentityEnv() for _ in range(2)]
+        for index, member in enumerate(members):
+            member.close = partial(closed.append, index)
+        env = gym3lite.ConcatEnv(members)
+        was_interrupted = interrupter.interrupts([env.close])
+        env.close()
+        assert closed == [0, 1]
 
 
 def test_an_interrupt_in_the_step_of_a_single_env(monkeypatch):

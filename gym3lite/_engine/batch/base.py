@@ -149,8 +149,10 @@ class Batch:
                 raise NotSupportedError(f"env {row}: {env} cannot defer its resets")
         with self._transport.lock:
             defer = partial(Shard.defer_resets, enabled=enabled)
-            self._call_shards(Operation("defer_resets()"), lambda rows, slots: defer)
-            self.resets_deferred = enabled
+            self._transport.wait()
+            with HeldInterrupts():
+                self._call_shards(Operation("defer_resets()"), lambda rows, slots: defer)
+                self.resets_deferred = enabled
 
     def begin_close(self) -> None:
         self._transport.begin_close()
