@@ -1,10 +1,10 @@
 """Join several envs into one batch."""
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from threading import get_ident
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from gym3lite._util import arguments, kinds, rollback
 from gym3lite._util.aliases import Array, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.fixed_list import FixedList
 from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._util.membership import MemberFailed, Membership, shifted
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.wrapper import unwrap
@@ -54,6 +55,12 @@ class ConcatEnv(Env):
         self._ob, self._ac = Tree(ob_space, "ob"), Tree(ac_space, "ac")
         self._out_of_step: str | None = None  # why some members have moved and others not
         self._closed = False
+        self._membership = Membership()
+        for env, rows in zip(self.envs, self._spans, strict=True):
+            env._become_member(Membership(rows.start, self._membership))  # noqa: SLF001
+
+    def _become_member(self, membership: Membership) -> None:
+        self._membership.outer = membership
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "envs" or not hasattr(self, "_members") or type(value) is FixedList:
@@ -61,8 +68,13 @@ class ConcatEnv(Env):
         elif list(value) != self.envs:
             raise TypeError(_MEMBERS_ARE_FIXED)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Under ToGymEnv, this goes into saved states."""
+        return {name: value for name, value in vars(self).items() if name != "_membership"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, envs=FixedList(state["envs"], _MEMBERS_ARE_FIXED))
+        self._membership = Membership()
 
     @cached_property
     def ob_mask(self) -> Any:
@@ -170,12 +182,8 @@ class ConcatEnv(Env):
 
         def part(env: Env, rows: slice) -> rollback.Part:
             restore = partial(self._restore_member, env, rows)
-            return rollback.Part(
-                restore,
-                checked[rows],
-                rollback.states_unless_lost(env.get_state),
-                all_or_nothing=True,
-            )
+            now = rollback.states_unless_lost(env.get_state)
+            return rollback.Part(restore, checked[rows], now, all_or_nothing=True)
 
         parts = self._each(part)
         with HeldInterrupts():
@@ -184,11 +192,9 @@ class ConcatEnv(Env):
 
     def _restore_member(self, env: Env, rows: slice, states: list[bytes]) -> None:
         try:
-            env.set_state(states)
+            self._each(lambda env, rows: env.set_state(states), [(env, rows)])
         except ValueError as error:
             raise ValueError(f"member {self._spans.index(rows)}: {error}") from error
-        except SubprocError as error:
-            raise _shifted(error, rows) from None
 
     def begin_close(self) -> None:
         for env in self.envs:
@@ -206,17 +212,33 @@ class ConcatEnv(Env):
         shown = [*map(repr, self.envs[:3]), *["..."] * (len(self.envs) > 3)]
         return f"{type(self).__name__}([{', '.join(shown)}], num={self.num})"
 
-    def _each(self, call: Callable[[Env, slice], _T]) -> list[_T]:
-        """The result of `call(member, its rows)` for each member."""
+    def _each(
+        self, call: Callable[[Env, slice], _T], members: Iterable[tuple[Env, slice]] = ()
+    ) -> list[_T]:
+        """The result of `call(member, its rows)` for these members, by default all."""
         if self._closed:
             raise RuntimeError("the env is closed")
-        results = []
-        for env, rows in zip(self._members, self._spans, strict=True):
-            try:
+        results, checks, thread = [], self._membership.checks, get_ident()
+        try:
+            checks[thread] = self._raise_if_failed
+            for env, rows in members or zip(self._members, self._spans, strict=True):
                 results.append(call(env, rows))
-            except SubprocError as error:
-                raise _shifted(error, rows) from None
+        except SubprocError as error:
+            raise shifted(error, rows.start) from None
+        except MemberFailed as failed:
+            if failed.membership is not self._membership:
+                raise
+            raise failed.error from None
+        finally:
+            checks.pop(thread, None)
         return results
+
+    def _raise_if_failed(self) -> None:
+        for env, rows in zip(self.envs, self._spans, strict=True):
+            try:
+                env._raise_if_failed()  # noqa: SLF001
+            except SubprocError as error:
+                raise shifted(error, rows.start) from None
 
     def _join(self, call: Callable[[Env, slice], list[_T]]) -> list[_T]:
         return [item for items in self._each(call) for item in items]
@@ -225,14 +247,12 @@ class ConcatEnv(Env):
         """Every member gets the call, and only then is the first error raised."""
         errors: list[Exception] = []
 
-        def attempt(env: Env, rows: slice) -> list[_T]:
+        results: list[_T] = []
+        for member in zip(self._members, self._spans, strict=True):
             try:
-                return call(env, rows)
+                results += self._each(call, [member])[0]
             except Exception as error:
-                errors.append(_shifted(error, rows) if isinstance(error, SubprocError) else error)
-                return []
-
-        results = self._join(attempt)
+                errors.append(error)
         if errors:
             raise errors[0]
         return results
@@ -243,13 +263,6 @@ class ConcatEnv(Env):
     def _check_in_step(self) -> None:
         if self._out_of_step:
             raise RuntimeError(f"an earlier {self._out_of_step}: reset() all rows")
-
-
-def _shifted(error: SubprocError, rows: slice) -> SubprocError:
-    """A member's error, with its rows counted as the whole batch does."""
-    shifted = copy.copy(error)
-    shifted.env_indices = [rows.start + index for index in error.env_indices]
-    return shifted
 
 
 def _check_members(envs: list[Env]) -> None:

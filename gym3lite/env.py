@@ -7,6 +7,7 @@ from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions,
 from gym3lite._util.arguments import CALL_ON_ENVS
 from gym3lite._util.closing import Closing
 from gym3lite._util.kinds import is_overridden
+from gym3lite._util.membership import Membership
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
@@ -131,6 +132,12 @@ class Env(Closing):
 
     def close(self) -> None:
         """Close every underlying env. Calling it again changes nothing."""
+
+    def _become_member(self, membership: Membership) -> None:
+        """A ConcatEnv has taken in these rows, so messages should count them as that does."""
+
+    def _raise_if_failed(self) -> None:
+        """Raise the SubprocError that the next call would, if that is known without waiting."""
 
     def __repr__(self) -> str:
         spaces = f"ob_space={self.ob_space}, ac_space={self.ac_space}"

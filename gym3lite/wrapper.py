@@ -5,6 +5,7 @@ from typing import Any
 
 from gym3lite._util import kinds
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.membership import Membership
 from gym3lite.env import Env
 from gym3lite.types import ValType
 
@@ -81,6 +82,12 @@ class Wrapper(Env):
 
     def close(self) -> None:
         self.env.close()
+
+    def _become_member(self, membership: Membership) -> None:
+        self.env._become_member(membership)  # noqa: SLF001
+
+    def _raise_if_failed(self) -> None:
+        self.env._raise_if_failed()  # noqa: SLF001
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r})"

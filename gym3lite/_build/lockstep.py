@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from gym3lite._engine.batch import LockstepBatch
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.membership import Membership
 from gym3lite.env import Env
 
 
@@ -72,6 +73,12 @@ class LockstepEnv(Env):
 
     def close(self) -> None:
         self._batch.close()
+
+    def _become_member(self, membership: Membership) -> None:
+        self._batch.become_member(membership)
+
+    def _raise_if_failed(self) -> None:
+        self._batch.raise_if_failed()
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, num_workers={self._batch.num_workers})"

@@ -14,6 +14,7 @@ from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.shard import BuiltEnvs, Factory, Shard
 from gym3lite._engine.transports.base import Transport
+from gym3lite._util.membership import shifted
 from gym3lite.errors import SubprocError
 
 _logger = logging.getLogger("gym3lite")
@@ -117,7 +118,8 @@ class ShardSetup:
     ) -> list[Request]:
         """Spend a restart on the shard of these groups. The new one shows what they last showed."""
         shard, most = groups[0].shard, self._blueprint.max_restarts
-        restart, cause = most - self.restarts_left + 1, str(error).partition("\n")[0]
+        restart = most - self.restarts_left + 1
+        cause = str(shifted(error, self._transport.membership.first_row)).partition("\n")[0]
         _logger.warning("restart %d of %d: %s", restart, most, cause)
         arrays = zip(*(group.last_good or () for group in groups), strict=True)
         results = [np.concatenate(parts) for parts in arrays]

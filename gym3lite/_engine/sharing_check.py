@@ -47,9 +47,9 @@ class SharingCheck:
         if self.is_on:
             self.is_on = self.is_due = False
             row_map = self._transport.row_map
-            rows = row_map.rows(shard)
+            envs = self._transport.name_envs(row_map.rows(shard))
             warnings.warn(
-                f"envs {rows[0]} to {rows[-1]} share a process, and with it {' and '.join(changes)}"
+                f"{envs} share a process, and with it {' and '.join(changes)}"
                 f", so they may disturb each other. Pass num_workers={row_map.num_slots} to give "
                 'each its own or, if that is harmless, set their metadata["shares_process"] = True',
                 stacklevel=2,

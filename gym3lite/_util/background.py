@@ -54,7 +54,11 @@ class Background:
                     thread.join(max(0, deadline - time.monotonic()))
 
 
-def wait_for(awaited: Iterable[Future[Any]], seconds: float | None = None) -> None:
+def wait_for(
+    awaited: Iterable[Future[Any]],
+    seconds: float | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
     """Wait until all are done or cancelled, but at most this long."""
     deadline = math.inf if seconds is None else time.monotonic() + seconds
     for future in awaited:
@@ -65,6 +69,7 @@ def wait_for(awaited: Iterable[Future[Any]], seconds: float | None = None) -> No
         while not pending.acquire(timeout=min(_SLICE_SECONDS, max(0, deadline - time.monotonic()))):
             if time.monotonic() > deadline:
                 return
+            meanwhile()
 
 
 class _InterruptibleFuture(Future[_T]):

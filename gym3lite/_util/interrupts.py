@@ -33,7 +33,7 @@ _NOT_THE_USERS = {"gym3lite", "numpy", "cloudpickle", *sys.stdlib_module_names}
 class HeldInterrupts:
     """Holds interrupts until the outermost such block ends.
 
-    :param on_break_in: called if one broke in and ended this block
+    :param on_break_in: called if one broke in and ended this block, or if a BaseException did
     """
 
     def __init__(self, on_break_in: Callable[[], object] | None = None) -> None:
@@ -60,12 +60,12 @@ class HeldInterrupts:
                 self._hold.begin()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._hold is None:
-            return
-        if error is not None and self._on_break_in and self._hold.was_broken:
+        hold = self._hold
+        is_break_in = not isinstance(error, Exception) or (hold and hold.was_broken)
+        if error is not None and is_break_in and self._on_break_in:
             self._on_break_in()
-        if self._is_outermost:
-            self._hold.end()
+        if hold and self._is_outermost:
+            hold.end()
 
 
 class _StandIn:

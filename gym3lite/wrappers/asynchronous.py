@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
+from time import monotonic
 from typing import Any
 
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.background import Background, wait_for
 from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._util.membership import Membership
 from gym3lite.env import Env
 from gym3lite.wrappers._guards import GuardingWrapper
 
@@ -25,6 +28,11 @@ class AsynchronousWrapper(GuardingWrapper):
         self._ac = Tree(env.ac_space, "ac")
         self._background = Background(1)
         self._last: Future[None] | None = None
+        self._membership = Membership()
+
+    def _become_member(self, membership: Membership) -> None:
+        self._membership = membership
+        super()._become_member(membership)
 
     def act(self, ac: Any) -> None:
         actions = self._ac.take(self._ac.actions(ac, self.num), ...)
@@ -35,7 +43,7 @@ class AsynchronousWrapper(GuardingWrapper):
 
     def _finish(self) -> None:
         if last := self._last:
-            wait_for([last])
+            wait_for([last], meanwhile=partial(self._membership.check_other_members, monotonic()))
             with HeldInterrupts():
                 self._last = None
                 last.result()

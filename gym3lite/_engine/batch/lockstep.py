@@ -14,6 +14,9 @@ from gym3lite._util import rollback
 from gym3lite._util.aliases import Array, EnvVisitor, Info, Observed
 from gym3lite._util.arguments import AdapterCall, MethodArguments
 from gym3lite._util.copying import IMMUTABLE
+from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._util.membership import Membership
+from gym3lite.errors import SubprocError
 
 _T = TypeVar("_T")
 
@@ -48,6 +51,20 @@ class LockstepBatch(Batch):
     def _note_first_ob(self) -> None:
         content = b"".join(one.tobytes() for one in self._buffers.ob if one.dtype != object)
         self._setup.note_seeds([None if self._setup.has_seeds else zlib.crc32(content)])
+
+    def become_member(self, membership: Membership) -> None:
+        self._transport.membership = membership
+
+    def raise_if_failed(self) -> None:
+        transport = self._transport
+        if transport.failure and not isinstance(transport.failure, SubprocError):
+            return
+        with HeldInterrupts():
+            if transport.lock.acquire(blocking=False):  # else its thread will find the failure
+                try:
+                    transport.wait(lambda: True)
+                finally:
+                    transport.lock.release()
 
     def observe(self) -> Observed:
         with self._transport.lock:

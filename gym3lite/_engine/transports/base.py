@@ -8,9 +8,10 @@ from typing import Any, Protocol, TypeAlias
 
 from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.protocol import Operation, Request
-from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.row_map import RowMap, name_envs
 from gym3lite._engine.shard import Shard
 from gym3lite._util.aliases import Info
+from gym3lite._util.membership import Membership
 from gym3lite.errors import SubprocError
 
 ShardFunction: TypeAlias = Callable[[Shard], object]
@@ -42,6 +43,11 @@ class Transport(ABC):
         self.lock = threading.RLock()
         self.failure: BaseException | None = None
         self.replacer: Replacer | None = None
+        self.membership = Membership()
+
+    def name_envs(self, rows: range) -> str:
+        """For a message that no ConcatEnv can renumber on its way to the user."""
+        return name_envs(self.membership.shift(rows))
 
     @abstractmethod
     def allocate(self, layout: Layout) -> Buffers:

@@ -70,14 +70,14 @@ class InlineTransport(Transport):
     def _raise(self, operation: Operation, error: BaseException) -> NoReturn:
         if isinstance(error, protocol.Refusal):
             raise error.error from error.__cause__
-        row = self.row_map.rows(0, self._shard.status[protocol.RUNNING_SLOT]).start
+        env = self.name_envs(self.row_map.rows(0, self._shard.status[protocol.RUNNING_SLOT])[:1])
         if operation.fatal:
             self.failure = _StoppedError(
-                f"an earlier {operation.name} stopped at env {row} "
+                f"an earlier {operation.name} stopped at {env} "
                 f"with {type(error).__name__}: reset() all rows"
             )
         if isinstance(error, BadResultError):
-            raise ValueError(f"env {row}: {error}") from None
+            raise ValueError(f"{env}: {error}") from None
         raise error
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:

@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from gym3lite._engine import protocol, serving
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import DONE, Failure, Operation, Request
-from gym3lite._engine.row_map import RowMap, name_envs
+from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._util.interrupts import HeldInterrupts
@@ -212,6 +212,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
             self.check()
         if self._outbox:
             self._dispatch()
+        started = monotonic()
         while True:
             if monotonic() > self._next_hang_up_check:
                 self._check_health()
@@ -222,6 +223,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
             if awaited is None or (enough and enough()):
                 return
             self._pause(None if enough else awaited)
+            if self.membership.outer:
+                self.membership.check_other_members(started)
             if self.failure:  # closed by another thread or a signal handler
                 self.check()
 
@@ -341,13 +344,15 @@ class RemoteTransport(Transport, Generic[LinkT]):
         """Given no slot, it was the threads or the exit handlers of the shard's envs."""
         what = "close()" if slot >= 0 else "a thread or an exit handler"
         remedy = ": raise close_timeout" if seconds == self._options.close_timeout else ""
-        envs = name_envs(self.row_map.rows(shard, slot))
+        envs = self.name_envs(self.row_map.rows(shard, slot))
         _logger.warning("%s of %s was cut off after %g s%s", what, envs, seconds, remedy)
 
     def _log_unclosed(self, shard: int, first_slot: int) -> None:
         """Given no slot, none of the shard's was closed."""
         rows = range(self.row_map.rows(shard, first_slot).start, self.row_map.rows(shard).stop)
-        _logger.warning("%s did not finish close(), because the worker was ended", name_envs(rows))
+        _logger.warning(
+            "%s did not finish close(), because the worker was ended", self.name_envs(rows)
+        )
 
     def may_need_isolation(self, error: SubprocError) -> bool:
         if isinstance(error, SubprocTimeoutError) or self._out_of_resources:
