@@ -12,7 +12,7 @@ from gym3lite._spaces.conversion import space_to_type
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvFn, Info
 from gym3lite._util.background import Background, wait_for
-from gym3lite._util.copying import detach
+from gym3lite._util.copying import copy_containers
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.interop.to_gym import ToGymEnv
 from gym3lite.subproc import SubprocEnv
@@ -77,7 +77,7 @@ class CachedEnvWrapper(Gym):
         if self._current is None or seed is not None or not _same(options, self._options):
             wait_for([reset for reset in self._resets if reset])
             with HeldInterrupts():
-                self._current, self._options = 0, detach(options)
+                self._current, self._options = 0, copy_containers(options)
                 for index in range(size):
                     # The first gets the seed itself, so that episode 1 is that of a lone instance.
                     self._prepare(index, seed if index == 0 else self._draw_seed())
@@ -145,7 +145,7 @@ def _in_worker(env_fn: EnvFn | None, env_kwargs: dict[str, object] | None) -> To
 
 
 def _reset(env: Gym, seed: int | None, options: Info | None) -> tuple[object, Info]:
-    return env.reset(seed=seed, options=detach(options))
+    return env.reset(seed=seed, options=copy_containers(options))
 
 
 def _same(options: Info | None, others: Info | None) -> bool:

@@ -18,7 +18,7 @@ from gym3lite._util.aliases import (
     Options,
     StepResult,
 )
-from gym3lite._util.copying import detach
+from gym3lite._util.copying import copy_containers, detach
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import DictType, TupleType, ValType
 
@@ -44,7 +44,9 @@ class SingleEnvAdapter:
         raise NotImplementedError
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
-        ob, info = self._reset(seed, options and detach(options))  # an env may pop from its options
+        ob, info = self._reset(
+            seed, options and copy_containers(options)
+        )  # an env may pop from its options
         return ob, info if self._render_mode is None else self._with_frame(info)
 
     def _step_and_render(self, action: object) -> StepResult:

@@ -23,7 +23,7 @@ from gym3lite._engine.protocol import (
 )
 from gym3lite._engine.shard import Shard
 from gym3lite._spaces.values import read_rows, write_rows
-from gym3lite._util.copying import reduce_array
+from gym3lite._util.array_pickling import reduce_array
 
 
 def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, bytes]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from gym3lite._spaces import padding, values
 from gym3lite._util.aliases import Array
-from gym3lite._util.copying import reduce_array
+from gym3lite._util.array_pickling import reduce_array
 
 _HEAP_TYPE = 1 << 9
 _known_classes: dict[tuple[str, str], type] = {}

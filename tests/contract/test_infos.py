@@ -1,0 +1,131 @@
+"""An info shows what its step returned, whatever the envs do to their objects later."""
+
+import array
+import collections
+import dataclasses
+import enum
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from envs import Counter
+from helpers import case, step
+
+import gym3lite
+from gym3lite import vectorize_gym
+
+
+@dataclasses.dataclass
+class Record:
+    values: list
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class FrozenRecord:
+    values: list
+
+
+class Plain:
+    def __init__(self, values):
+        self.values, self.itself = values, self
+
+
+class Slotted:
+    __slots__ = ("unset", "values")
+
+    def __init__(self, values):
+        self.values = values
+
+
+class AttributeDict(dict):
+    values = property(lambda self: self["values"])
+
+
+Pair = collections.namedtuple("Pair", ["values", "other"])
+
+
+def tensor():
+    import torch
+
+    return torch.zeros(1)
+
+
+def in_object_array():
+    holder = np.empty((), object)
+    holder[()] = [0]
+    return holder
+
+
+def cell(holder):
+    """The list-like whose first entry the env changes."""
+    if isinstance(holder, np.ndarray):
+        return holder.item()
+    return (
+        holder
+        if isinstance(holder, collections.deque | array.array) or hasattr(holder, "grad")
+        else holder.values
+    )
+
+
+DATA = [
+    case(lambda: Record([0]), name="dataclass"),
+    case(lambda: FrozenRecord([0]), name="frozen dataclass"),
+    case(lambda: collections.deque([0], maxlen=1), name="deque"),
+    case(lambda: Pair([0], None), name="namedtuple"),
+    case(lambda: SimpleNamespace(values=[0]), name="namespace"),
+    case(lambda: AttributeDict(values=[0]), name="dict subclass"),
+    case(lambda: array.array("i", [0]), name="array.array"),
+    case(in_object_array, name="object array"),
+    case(tensor, modules=["torch"], name="tensor"),
+]
+OBJECTS = [case(lambda: Plain([0]), name="object"), case(lambda: Slotted([0]), name="slots")]
+
+
+class Holding(Counter):
+    """Writes each action into the holder, and -1 at a reset."""
+
+    def __init__(self, holder, length=1):
+        super().__init__(length)
+        self.holder = holder
+
+    def reset(self, **kwargs):
+        cell(self.holder)[0] = -1
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        cell(self.holder)[0] = int(action)
+        return *super().step(action)[:4], {"nested": {"holder": self.holder}}
+
+
+@pytest.mark.parametrize(
+    ("make", "use_subproc"),
+    [
+        *(pytest.param(*one.values, False, marks=one.marks, id=one.id) for one in DATA + OBJECTS),
+        case(lambda: Record([0]), True, name="dataclass in a worker"),
+        case(lambda: Plain([0]), True, name="object in a worker"),
+    ],
+)
+def test_the_last_info_does_not_show_the_reset(make, use_subproc):
+    with vectorize_gym(1, lambda: Holding(make()), use_subproc=use_subproc) as env:
+        env.act([7])
+        holder = env.get_info()[0]["nested"]["holder"]
+    assert (type(holder), cell(holder)[0]) == (type(make()), 7)
+
+
+class Outcome(enum.Enum):
+    WON = 1
+
+
+def test_objects_that_are_no_data_stay_themselves():
+    class Telling(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], objects
+
+    built = Telling(length=2)
+    others = built, threading.Lock(), object(), Outcome.WON, Plain([0]), Plain, cell, np
+    objects = {str(index): one for index, one in enumerate(others)}
+    with gym3lite.FromGymEnv(built) as env:
+        for _ in range(2):
+            step(env)
+            assert [key for key, one in objects.items() if env.get_info()[0][key] is not one] == []
