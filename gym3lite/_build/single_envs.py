@@ -18,7 +18,7 @@ from gym3lite._util.aliases import (
     Options,
     StepResult,
 )
-from gym3lite._util.copying import copy_containers, detach
+from gym3lite._util.copying import copy_containers
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import DictType, TupleType, ValType
 
@@ -59,7 +59,7 @@ class SingleEnvAdapter:
             return info
         if frame is None:
             raise ValueError("render() gave no frame: build the env with render_mode='rgb_array'")
-        return {**(info or {}), "rgb": detach(frame)}
+        return {**(info or {}), "rgb": frame}
 
     def method(self, name: str) -> Callable[..., object]:
         if name in ("step", "reset"):

@@ -8,7 +8,6 @@ import numpy as np
 from gym3lite._build.single_envs import GymnasiumAdapter, SingleEnvAdapter
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Info, Options, StepResult
-from gym3lite._util.copying import detach
 
 # In an info, this holds some of "ob", "rew", "ending" and "info", as the env returned them.
 GIVEN = "gym3lite.given"
@@ -51,7 +50,7 @@ class VerbatimAdapter(SingleEnvAdapter):
             elif type(ob) is not np.ndarray or not self._ob.is_leaf or not self._is_kept(ob):
                 given["ob"] = copy.deepcopy(ob)
         elif not self._casts_obs and not self._is_kept(ob):
-            given["ob"] = detach(ob)
+            given["ob"] = ob
         if given or (info and "final_ob" in info):
             info = _with_given(info, given)
         return ob, rew, terminated, truncated, info
@@ -63,7 +62,7 @@ class VerbatimAdapter(SingleEnvAdapter):
             ob, info = self.env.reset(**copy.deepcopy(dict(options)))  # each env has its own
         else:
             ob, info = self._inner.reset(seed, options.get("options"))  # type: ignore[arg-type]
-        given: Info = {} if self._casts_obs or self._is_kept(ob) else {"ob": detach(ob)}
+        given: Info = {} if self._casts_obs or self._is_kept(ob) else {"ob": ob}
         return ob, _with_given(info, given)
 
     def _is_kept(self, ob: object) -> bool:

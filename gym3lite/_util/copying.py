@@ -16,7 +16,10 @@ from gym3lite._util.aliases import Array, Info
 
 _T = TypeVar("_T")
 
-IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.float32, np.float64, np.int64})
+_NUMPY_NUMBERS = {
+    np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
+}
+IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), *_NUMPY_NUMBERS})
 
 
 def detach(value: _T) -> _T:
@@ -25,6 +28,18 @@ def detach(value: _T) -> _T:
     Other objects are kept: the user may compare them with `is`, and they may hold a whole world.
     """
     return _Copier(_is_data).copy(value)
+
+
+def detach_info(info: Info) -> Info:
+    """As a plain dict. It runs at every step, and most infos hold only numbers and arrays."""
+    copied = {**info}
+    if not IMMUTABLE.issuperset(map(type, copied.values())):
+        for key, value in copied.items():
+            if type(value) is np.ndarray and not value.dtype.hasobject:
+                copied[key] = value.copy()
+            elif type(value) not in IMMUTABLE:
+                copied[key] = detach(value)
+    return copied
 
 
 def copy_containers(value: _T) -> _T:

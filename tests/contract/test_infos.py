@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from envs import Counter
+from envs import Counter, Tally
 from helpers import case, step
 
 import gym3lite
@@ -111,6 +111,57 @@ def test_the_last_info_does_not_show_the_reset(make, use_subproc):
         env.act([7])
         holder = env.get_info()[0]["nested"]["holder"]
     assert (type(holder), cell(holder)[0]) == (type(make()), 7)
+
+
+@pytest.mark.parametrize("make", DATA)
+def test_envs_may_share_what_their_infos_hold(make):
+    holder = make()
+    with vectorize_gym(3, lambda: Holding(holder, length=9), use_subproc=False) as env:
+        env.act([3, 4, 5])
+        assert [cell(info["nested"]["holder"])[0] for info in env.get_info()] == [3, 4, 5]
+
+
+class Sharing(Counter):
+    shared = {"nested": {}}  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        self.shared["nested"]["value"] = seed
+        return super().reset(seed=seed)[0], self.shared
+
+    def step(self, action):
+        self.shared["nested"]["value"] = action
+        return *super().step(action)[:4], self.shared
+
+
+class SharingBatch(Tally):
+    def get_info(self):
+        Sharing.shared["nested"]["value"] = self.total[0]
+        return [Sharing.shared]
+
+
+def values(infos):
+    return [info["nested"]["value"] for info in infos]
+
+
+def test_envs_in_one_worker_may_share_a_nested_dict():
+    with vectorize_gym(3, Sharing, num_workers=1, seed=0) as env:
+        assert values(env.get_info()) == [0, 1, 2]
+        env.act([3, 4, 5])
+        assert values(env.get_info()) == [3, 4, 5]
+
+
+def test_envs_of_a_pool_may_share_a_nested_dict():
+    with gym3lite.EnvPool(3, Sharing, num_workers=1) as pool:
+        pool.recv()
+        pool.send([3, 4, 5], [0, 1, 2])
+        pool.recv()
+        assert values(pool.get_info([0, 1, 2])) == [3, 4, 5]
+
+
+def test_native_envs_may_share_a_nested_dict():
+    with vectorize_gym(3, SharingBatch, num_workers=1) as env:
+        env.act([3, 4, 5])
+        assert values(env.get_info()) == [3, 4, 5]
 
 
 class Outcome(enum.Enum):

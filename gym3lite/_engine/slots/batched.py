@@ -6,6 +6,7 @@ from gym3lite._engine.slots.base import BadResultError, Slot
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import EnvVisitor, Info
 from gym3lite._util.arguments import MethodArguments, ResetArguments, one_per_row
+from gym3lite._util.copying import detach_info
 from gym3lite._util.endings import waiting_rows
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
@@ -86,7 +87,7 @@ class EnvSlot(Slot):
         if self.awaits_first_reset:
             return [{} for _ in range(self.num)]
         infos = self._loss_report or self._env.get_info()
-        return [{**info} for info in one_per_row(infos, self.num, "get_info()'s result")]
+        return [detach_info(info) for info in one_per_row(infos, self.num, "get_info()'s result")]
 
     def reset(self, given: ResetArguments) -> None:
         seeds, options, mask = given

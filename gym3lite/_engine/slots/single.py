@@ -11,7 +11,7 @@ from gym3lite._engine.slots.base import BadResultError, Described, Slot
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import EnvVisitor, Info, Options, StepResult
 from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
-from gym3lite._util.copying import copy_kept_objects, detach, undo_changes
+from gym3lite._util.copying import copy_kept_objects, detach_info, undo_changes
 from gym3lite._util.endings import make_room_for_ending
 
 _NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
@@ -93,7 +93,7 @@ class SingleEnvSlot(Slot):
             if terminated or truncated:
                 slot._end_episode(info, terminated=bool(terminated), truncated=bool(truncated))
             elif info or slot._info:
-                slot._info = {**info} if info else None  # envs in one process may share a dict
+                slot._info = detach_info(info) if info else None  # the next env may reuse it
 
     @staticmethod
     def infos_of_all(slots: Iterable["SingleEnvSlot"]) -> list[Info]:
@@ -114,7 +114,7 @@ class SingleEnvSlot(Slot):
 
     def _end_episode(self, info: Info | None, *, terminated: bool, truncated: bool) -> None:
         self._first[self._row] = not self._resets_deferred
-        self._info = ending = detach(make_room_for_ending(info)) if info else {}
+        self._info = ending = detach_info(make_room_for_ending(info)) if info else {}
         kept = {} if self._resets_deferred or not info else copy_kept_objects(ending)
         ending["terminated"], ending["truncated"] = terminated, truncated
         ending["final_ob"] = self._read_ob()
@@ -128,7 +128,7 @@ class SingleEnvSlot(Slot):
         ob, info = self._env.reset(self._next_seed if seed is None else seed, options)
         self._next_seed = None
         self._write_ob(ob)
-        return {**info} if info else {}
+        return detach_info(info) if info else {}
 
     def _start_episode(self, seed: int | None = None, options: Options = None) -> None:
         self._info = self._reset_env(seed, options)
@@ -152,14 +152,12 @@ class SingleEnvSlot(Slot):
 
     def callmethod(self, name: str, given: MethodArguments) -> list[object]:
         ((args, kwargs),) = split_call(given, [slice(0, 1)])
-        self._info = detach(self._info)  # the method may change what the info holds
         result = self._env.method(name)(
             *[values[0] for values in args], **{key: values[0] for key, values in kwargs.items()}
         )
         return [result]
 
     def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]:
-        self._info = detach(self._info)
         return [function(self._env.env) if function else None for function in functions]
 
     def get_state(self) -> list[bytes]:

@@ -11,7 +11,7 @@ from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots.base import BadResultError
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._util.aliases import Info
-from gym3lite._util.copying import detach
+from gym3lite._util.copying import detach_info
 from gym3lite._util.interrupts import HeldInterrupts
 
 
@@ -36,7 +36,7 @@ class InlineTransport(Transport):
 
     def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
         def copied_infos(shard: Shard) -> list[Info]:
-            return [detach({**info}) if info else {} for info in shard.infos(which)]
+            return [detach_info(info) if info else {} for info in shard.infos(which)]
 
         return self.call(shard, protocol.GET_INFO, copied_infos)
 
