@@ -12,7 +12,7 @@ from gym3lite._engine import protocol
 from gym3lite._engine.process import control, descendants, posix
 from gym3lite._engine.process.control import CUT_OFF, ENVS_CLOSED, EXITING, SERVING, STAGE
 from gym3lite._engine.protocol import RUNNING_SLOT, WHOLE_SHARD
-from gym3lite._util.waiting import wait_while
+from gym3lite._util.waiting import Stopwatch, wait_while
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -96,25 +96,26 @@ class Ending:
             self._allowed = min(self._close_timeout, _STUCK_ENVS_SECONDS)
         else:
             self._allowed = self._close_timeout
-        self._deadline = monotonic() + self._allowed
+        self._stopwatch = Stopwatch()
 
     def hurry(self) -> None:
         if self._stage == SERVING:
-            self._deadline = min(self._deadline, monotonic() + EXIT_SECONDS)
+            self._allowed = min(self._allowed, EXIT_SECONDS)
         self._last_deadline = monotonic() + EXIT_SECONDS + _KILL_DELAY
 
     def advance(self) -> bool:
         """Return whether the worker is still closing. If it is given up on, kill it."""
-        worker, now = self.worker, monotonic()
+        worker = self.worker
         if not worker.is_running():
             return False
         if worker.cells[STAGE] != self._stage:
             self._enter(worker.cells[STAGE])
-        if now > self._last_deadline or (now > self._deadline and self._terminated):
+        is_late = self._stopwatch.exceeds(_KILL_DELAY if self._terminated else self._allowed)
+        if monotonic() > self._last_deadline or (is_late and self._terminated):
             note_descendants([worker])
             worker.kill()
             return False
-        if now > self._deadline:
+        if is_late:
             self.interrupt()
         return True
 
@@ -128,4 +129,4 @@ class Ending:
         note_descendants([worker])
         worker.cells[CUT_OFF] = self._stage
         worker.terminate()
-        self._terminated, self._deadline = True, monotonic() + _KILL_DELAY
+        self._terminated, self._stopwatch = True, Stopwatch()

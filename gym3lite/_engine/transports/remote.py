@@ -20,6 +20,7 @@ from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._util.waiting import Stopwatch
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 
 _logger = logging.getLogger("gym3lite")
@@ -65,7 +66,7 @@ class Link(ABC):
         self.answered = 0
         self.has_spent_space = False
         self._progress: tuple[int, int, int] | None = None
-        self._progress_time = 0.0
+        self._since_progress = Stopwatch()
 
     @abstractmethod
     def flush(self) -> None:
@@ -102,11 +103,11 @@ class Link(ABC):
         """Where a hung shard is."""
         return None
 
-    def seconds_without_progress(self) -> float:
-        now, progress = monotonic(), (self.answered, *self.status())
+    def is_stuck(self, allowed_seconds: float) -> bool:
+        progress = self.answered, *self.status()
         if progress != self._progress:
-            self._progress_time, self._progress = now, progress
-        return now - self._progress_time
+            self._since_progress, self._progress = Stopwatch(), progress
+        return self._since_progress.exceeds(allowed_seconds)
 
 
 LinkT = TypeVar("LinkT", bound=Link)
@@ -319,7 +320,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         allowed = self._timeout * link.calls_unseen()
         if slot == protocol.IMPORTING:
             allowed += IMPORT_SECONDS
-        if link.seconds_without_progress() > allowed:
+        if link.is_stuck(allowed):
             text = f"timed out {place} after {self._timeout:g} s{self._sharing_hint(shard)}"
             self._lose(shard, SubprocTimeoutError(text, rows, None, link.stack()))
 
