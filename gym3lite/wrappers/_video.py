@@ -1,14 +1,19 @@
 """Write frames to one MP4 file."""
 
+import errno
 import os
+import shutil
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
 from gym3lite._util.aliases import Array
 from gym3lite._util.extras import require
+
+_NEARLY_FULL_BYTES = 1 << 20
 
 
 def require_encoder() -> ModuleType:
@@ -17,15 +22,49 @@ def require_encoder() -> ModuleType:
 
 
 class VideoFile:
-    """An MP4 that is being written."""
+    """An MP4 that is being written. If that fails, `append` or `close` raises OSError, once."""
 
     def __init__(
         self, path: str | os.PathLike[str], fps: float, options: Mapping[str, object] | None = None
     ) -> None:
         options = {"format": "FFMPEG", "fps": fps, "macro_block_size": 1, **(options or {})}
+        self._path, self._frames = Path(path).absolute(), 0
+        self._may_drop_frames = any(name.endswith("_params") for name in options)
         self._writer = require_encoder().get_writer(os.fspath(path), **options)
-        self.close = weakref.finalize(self, self._writer.close)  # playable even if never closed
+        self._finish = weakref.finalize(self, self._writer.close)  # playable even if never closed
 
     def append(self, frame: Array) -> None:
+        if not self._finish.alive:
+            return
         odd = [(0, size % 2) for size in frame.shape[:2]]  # H.264 needs even sizes
-        self._writer.append_data(np.pad(frame, odd + [(0, 0)] * (frame.ndim - 2), mode="edge"))
+        try:
+            self._writer.append_data(np.pad(frame, odd + [(0, 0)] * (frame.ndim - 2), mode="edge"))
+        except OSError as error:
+            self._finish()
+            raise self._failure(self._count_written()) from error
+        self._frames += 1
+
+    def close(self) -> None:
+        """imageio ignores how ffmpeg ends, so only reading the file shows that it is whole."""
+        if self._finish.alive:
+            self._finish()
+            least = min(self._frames, 1) if self._may_drop_frames else self._frames
+            if least and (written := self._count_written()) < least:
+                raise self._failure(written)
+
+    def _count_written(self) -> int:
+        ffmpeg = require("imageio_ffmpeg", extra="video")
+        try:
+            return int(ffmpeg.count_frames_and_secs(os.fspath(self._path))[0])
+        except RuntimeError:
+            return 0
+
+    def _failure(self, written: int) -> OSError:
+        folder = self._path.parent
+        is_full = folder.exists() and shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES
+        if not written and self._path.is_file():
+            self._path.unlink()
+        result = f"has only {written} of its {self._frames} frames" if written else "is lost"
+        if is_full:
+            return OSError(errno.ENOSPC, f"the disk is full, so the video {self._path} {result}")
+        return OSError(f"ffmpeg failed, so the video {self._path} {result}")

@@ -60,12 +60,14 @@ class VideoRecorderWrapper(Recorder):
 
     def on_step(self, step: Step) -> None:
         row = self._source.rows[0]
-        if self._opening_frame is not None:
-            self._append(self._opening_frame)
-        if step.ended[row]:
-            self._end_video()
-        elif step.stepped[row]:
-            self._append(self._source.frame())
+        try:
+            if self._opening_frame is not None:
+                self._append(self._opening_frame)
+            if step.stepped[row] and not step.ended[row]:
+                self._append(self._source.frame())
+        finally:
+            if step.ended[row]:
+                self._end_video()
 
     def on_reset(self, rows: Bools) -> None:
         if rows[self._source.rows[0]]:
@@ -87,6 +89,6 @@ class VideoRecorderWrapper(Recorder):
             video.close()
 
     def _finish(self) -> None:
-        self._end_video()
         if self._window:
             self._window.close()
+        self._end_video()

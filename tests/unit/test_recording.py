@@ -230,3 +230,42 @@ def test_the_viewer_in_a_real_window(display):
             assert eventually(lambda: steps() > closed_at + 2000)
         finally:
             viewer.kill()
+
+
+ON_A_SMALL_DISK = """
+import errno, os, pathlib, numpy as np, envs, gym3lite, imageio.v2
+
+class Noisy(envs.Counter):
+    def render(self):
+        return self.np_random.integers(256, size=(96, 96, 3), dtype=np.uint8)
+
+def errors_in_an_episode():
+    errors = []
+    for _ in range({length}):
+        try:
+            env.act([0])
+        except OSError as error:
+            errors.append(errno.errorcode[error.errno])
+    return errors
+
+env = gym3lite.FromGymEnv(Noisy({length}), render_mode="rgb_array")
+with gym3lite.VideoRecorderWrapper(env, "disk", info_key="rgb") as env:
+    ballast = pathlib.Path("disk/ballast")
+    ballast.write_bytes(bytes((4 << 20) - 8192))
+    print(errors_in_an_episode())
+    ballast.unlink()
+    print(errors_in_an_episode(), os.listdir("disk"))
+print(len(imageio.v2.mimread("disk/00001.mp4")))
+"""
+
+
+@video
+@pytest.mark.parametrize("length", [10, 300], ids=["at the end", "halfway"])
+def test_a_video_on_a_full_disk(length):
+    Path("disk").mkdir()
+    mount = 'mount -t tmpfs -o size=4m none disk && exec "$@"'
+    prefix = ["unshare", "--mount", "--map-root-user", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        missing("a small file system cannot be mounted here")
+    out, _ = run_script(ON_A_SMALL_DISK.format(length=length), prefix=prefix)
+    assert out == f"['ENOSPC']\n[] ['00001.mp4']\n{length}\n"
