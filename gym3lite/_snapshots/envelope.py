@@ -12,10 +12,12 @@ _MAGIC = b"G3LS"
 _HEADER = struct.Struct("<4sHBH")  # magic, version, codec, length of the kind
 _CHECKSUM = struct.Struct("<I")
 _WORTH_COMPRESSING = 12_000
+_LARGEST_COMPRESSED = 1 << 30  # a larger body is stored as it is
+_PIECE = 1 << 14  # zlib makes at most 17 MB of this
 
 
 def seal(kind: str, body: bytes, codec: int = ZLIB) -> bytes:
-    if len(body) < _WORTH_COMPRESSING:
+    if not _WORTH_COMPRESSING <= len(body) <= _LARGEST_COMPRESSED:
         codec = RAW
     elif codec == LZ4:
         body = require("lz4.block", extra="retro").compress(body)
@@ -38,7 +40,7 @@ def check(state: bytes, kind: str) -> tuple[int, bytes]:
     content = state[: -_CHECKSUM.size]
     if not state.endswith(_CHECKSUM.pack(zlib.crc32(content))):
         raise ValueError("the state is truncated or corrupt: its checksum does not match")
-    found = content[_HEADER.size : _HEADER.size + length].decode()
+    found = content[_HEADER.size : _HEADER.size + length].decode(errors="replace")
     if found != kind:
         raise ValueError(f"the state is from another kind of env: {found}, not {kind}")
     return codec, content[_HEADER.size + length :]
@@ -46,9 +48,46 @@ def check(state: bytes, kind: str) -> tuple[int, bytes]:
 
 def unseal(state: bytes, kind: str) -> bytes:
     codec, body = check(state, kind)
+    if codec == RAW:
+        return body
     if codec == LZ4:
-        return bytes(require("lz4.block", extra="retro").decompress(body))
-    return zlib.decompress(body) if codec == ZLIB else body
+        return _expand_lz4(body)
+    if codec == ZLIB:
+        return _expand_zlib(body)
+    raise corrupt(f"its codec {codec} is unknown")
+
+
+def corrupt(cause: object) -> ValueError:
+    return ValueError(f"the state is corrupt: {cause}")
+
+
+def _expand_lz4(body: bytes) -> bytes:
+    block = require("lz4.block", extra="retro")
+    _check_size(int.from_bytes(body[:4], "little"))
+    try:
+        return bytes(block.decompress(body))
+    except (block.LZ4BlockError, ValueError) as error:
+        raise corrupt(error) from None
+
+
+def _expand_zlib(body: bytes) -> bytes:
+    try:
+        if len(body) * 1032 > _LARGEST_COMPRESSED:  # zlib's best ratio
+            # Its size is stored nowhere, so it is measured first, without taking the memory.
+            stream, size = zlib.decompressobj(), 0
+            for start in range(0, len(body), _PIECE):
+                size += len(stream.decompress(body[start : start + _PIECE]))
+                _check_size(size)
+                if stream.eof:
+                    break
+        return zlib.decompress(body)
+    except zlib.error as error:
+        raise corrupt(error) from None
+
+
+def _check_size(size: int) -> None:
+    if size > _LARGEST_COMPRESSED:
+        raise ValueError(f"the state expands past the limit of {_LARGEST_COMPRESSED >> 20} MiB")
 
 
 def unseal_rows(states: list[bytes], kind: str) -> list[bytes]:

@@ -1,6 +1,7 @@
 """Find a saver for each layer of a wrapped env, and make one state of them all."""
 
 import io
+import re
 import sys
 import zlib
 from collections.abc import Callable
@@ -101,14 +102,31 @@ class Snapshotter:
         envelope.check(state, self._kind)
 
     def load(self, state: bytes) -> Info:
-        file = io.BytesIO(envelope.unseal(state, self._kind))
-        python = file.read(16).rstrip().decode()
-        if python not in ("", _PYTHON):
+        layers, shown = self._unpickle(envelope.unseal(state, self._kind))
+        for saver, layer in reversed(list(zip(self._savers, layers, strict=False))):
+            try:
+                saver.restore(layer)
+            except (AttributeError, LookupError, TypeError) as error:
+                if isinstance(saver, HookSaver) and "own" in layer:  # from the user's function
+                    raise
+                raise envelope.corrupt(f"it does not fit {saver.kind()}: {error!r}") from error
+        return shown
+
+    def _unpickle(self, body: bytes) -> tuple[list[Saved], Info]:
+        file = io.BytesIO(body)
+        python = file.read(16).rstrip().decode(errors="replace")
+        if python not in ("", _PYTHON) and re.fullmatch(r"\w+-?\d+", python):
             raise ValueError(f"the state holds functions compiled for {python}, not {_PYTHON}")
-        saved = Unpickler(file, self._shared).load()
-        for saver, layer in reversed(list(zip(self._savers, saved["layers"], strict=False))):
-            saver.restore(layer)
-        return dict(saved["shown"])
+        try:
+            saved = Unpickler(file, self._shared).load()
+            layers, shown = [{**layer} for layer in saved["layers"]], {**saved["shown"]}
+        except Exception as error:
+            text = f"the state is corrupt, or needs code that is missing here: {error!r}"
+            raise ValueError(text) from error
+        is_covered = any(saver.covers_inner_layers for saver in self._savers[: len(layers)])
+        if len(layers) > len(self._savers) or (len(layers) < len(self._savers) and not is_covered):
+            raise envelope.corrupt(f"it has {len(layers)} layers, not {len(self._savers)}")
+        return layers, shown
 
     def _pickle(self, value: object) -> bytes:
         file = io.BytesIO()

@@ -65,6 +65,9 @@ class EpisodeStatsWrapper(StepWatcher):
     def set_state(self, states: Sequence[bytes]) -> None:
         kind, counts = self._state_format()
         bodies = envelope.unseal_rows(arguments.row_states(states, self.num), kind)
+        for row, body in enumerate(bodies):
+            if len(body) < counts.size:
+                raise ValueError(f"env {row}: {envelope.corrupt('its counts are missing')}")
         with self._whole("set_state()"):
             super().set_state([body[counts.size :] for body in bodies])
             for row, body in enumerate(bodies):

@@ -179,11 +179,15 @@ class SingleEnvSlot(Slot):
 
     def set_state(self, states: list[bytes]) -> None:
         shown = self._env.load(states[0])
-        self._write_ob(shown["ob"])
-        self._rew[self._row] = shown["rew"]
-        self._first[self._row] = shown["first"] and not shown["ended"]  # older states have both
-        self._info = shown["info"]
-        self._pending_reset = self._start_episode if shown["ended"] else None
+        try:
+            self._write_ob(shown["ob"])
+            self._rew[self._row] = shown["rew"]
+            self._first[self._row] = shown["first"] and not shown["ended"]  # older ones have both
+            self._info = shown["info"] and {**shown["info"]}
+            has_ended = shown["ended"]
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"the state is corrupt: {error!r}") from error
+        self._pending_reset = self._start_episode if has_ended else None
         self._loss_cause = self._next_seed = None
 
     def close(self) -> None:
