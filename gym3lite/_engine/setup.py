@@ -1,12 +1,14 @@
 """The requests that set up a shard, at the start and after a loss."""
 
 import logging
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from gym3lite._engine import pickling
 from gym3lite._engine.buffers import Layout
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import SETUP, Request
@@ -14,6 +16,7 @@ from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.shard import BuiltEnvs, Factory, Shard
 from gym3lite._engine.transports.base import Transport
+from gym3lite._util.aliases import Info
 from gym3lite._util.membership import shifted
 from gym3lite.errors import SubprocError
 
@@ -130,12 +133,8 @@ class ShardSetup:
             not awaits_first_reset or bool(first[row_map.rows(shard, slot).start - offset])
             for slot in row_map.shard_slots[shard]
         ]
-        take_over = partial(
-            Shard.take_over,
-            cause=cause,
-            results=results,
-            infos=[info for group in groups for info in group.load_infos()],
-        )
+        infos = [info for group in groups for info in _infos_that_can_be_sent(group)]
+        take_over = partial(Shard.take_over, cause=cause, results=results, infos=infos)
         then = (
             [partial(Shard.defer_resets, enabled=True), take_over]
             if resets_deferred
@@ -151,3 +150,13 @@ def _seed_after_restart(seed: int | None, restart: int) -> int | None:
     if seed is None:
         return None
     return int(np.random.SeedSequence([seed, restart]).generate_state(1)[0] >> 1)
+
+
+def _infos_that_can_be_sent(group: RowGroup) -> list[Info]:
+    """The user may never ask for these, so a bad one must not stop the restart."""
+    try:
+        infos = group.load_infos()
+        pickle.loads(pickling.dumps(infos))
+    except Exception:
+        return group.no_infos
+    return infos

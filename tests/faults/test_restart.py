@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import Counter, Echo, Faulty, Tally
+from envs import Counter, Echo, Faulty, Scripted, Tally, UnpicklableError
 from gymnasium import spaces
 from helpers import actions, assert_same, before_call, eventually, is_running, play, step
 
@@ -281,3 +281,26 @@ def test_a_death_between_the_publishing_of_two_envs_of_a_pool():
         assert_same(pool.recv(), expected)
         pool.send([1, 1], [0, 1])
         assert pool.recv()[2][:, 0].tolist() == [1, 1]
+
+
+class LoadsAsALock:
+    def __reduce__(self):
+        return threading.Lock, ()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: UnpicklableError("it lacks an argument when loaded", None),
+        LoadsAsALock,
+        threading.Lock,
+    ],
+    ids=["does not load", "does not go back", "does not pickle"],
+)
+def test_an_info_that_cannot_make_the_trip_stops_no_restart(make):
+    kwargs = {"result": lambda: {"info": {"odd": make()}}}
+    with vectorize_gym(1, Scripted, kwargs, max_restarts=1) as env:
+        env.act([0])
+        os.kill(env.callmethod("run", [os.getpid])[0], signal.SIGKILL)
+        env.act([0])
+        assert "restarted" in env.get_info()[0]
