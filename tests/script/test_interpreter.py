@@ -92,3 +92,18 @@ def test_a_folder_that_is_put_first_for_the_worker_is_searched_first(by_variable
         assert in_worker(owner, worker_env={"PYTHONPATH": "simulator" * by_variable}) == "simulator"
     finally:
         del sys.modules["utils"]
+
+
+def test_a_relative_path_after_a_change_of_directory():
+    Path("lib/namespace").mkdir(parents=True)
+    for name in "imported", "not_yet", "namespace/module":
+        Path(f"lib/{name}.py").write_text(f"def name():\n    return {name!r}")
+    code = """
+        import os, sys, helpers
+        sys.path.insert(0, "lib")
+        import imported, namespace.module
+        os.chdir("/")
+        functions = imported.name, namespace.module.name, lambda: __import__("not_yet").name()
+        print(*helpers.in_worker(lambda: [function() for function in functions]))
+    """
+    assert run_script(code) == ("imported namespace/module not_yet\n", "")

@@ -66,11 +66,17 @@ def worker_environment() -> dict[str, str]:
 def write_boot_file(file: io.FileIO, script: ScriptSettings) -> list[str]:
     """Return the command for an interpreter that inherits this file, and runs boot.py from it."""
     code = boot.__loader__.get_code(boot.__name__)  # type: ignore[union-attr]
-    path = [str(entry) for entry in sys.path if isinstance(entry, str | os.PathLike)]
+    path = [_as_searched(str(entry)) for entry in sys.path if isinstance(entry, str | os.PathLike)]
     variable = os.environ.get("PYTHONPATH", "")
     content = marshal.dumps((code, path, variable, _module_origins(), pickle.dumps(script)))
     posix.write_at(file, 0, content)
     return posix.boot_command(file, len(content))
+
+
+def _as_searched(entry: str) -> str:
+    """Once Python has searched a relative folder, it keeps to that one even after a `chdir`."""
+    finder = sys.path_importer_cache.get(entry)
+    return finder.path if entry and isinstance(finder, machinery.FileFinder) else entry
 
 
 def _module_origins() -> dict[str, str]:
