@@ -1,11 +1,17 @@
 """A worker has the caller's flags and arguments, and imports what the caller would."""
 
 import importlib.util
+import os
+import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from helpers import in_worker, needs, python_environment, run_script
+from envs import Faulty, count_closed
+from helpers import in_worker, needs, python_environment, run_script, step
+
+from gym3lite import vectorize_gym
 
 
 def test_flags():
@@ -107,3 +113,21 @@ def test_a_relative_path_after_a_change_of_directory():
         print(*helpers.in_worker(lambda: [function() for function in functions]))
     """
     assert run_script(code) == ("imported namespace/module not_yet\n", "")
+
+
+@pytest.mark.usefixtures("no_leaks")
+@pytest.mark.parametrize("forks", [True, False])
+def test_an_executable_that_starts_python_as_its_child(forks, monkeypatch):
+    launcher = Path("launcher").absolute()
+    launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit 0\n')
+    launcher.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(launcher))
+    monkeypatch.setattr("gym3lite._engine.process.posix.CAN_FORK", forks)
+    with vectorize_gym(1, Faulty, max_restarts=1) as env:
+        (pid,) = env.callmethod("pid")
+        time.sleep(0.1)  # an idle worker makes sure that it is no orphan
+        assert env.callmethod("pid") == [pid]
+        os.kill(pid, signal.SIGKILL)
+        step(env)
+        assert f"worker {pid} was killed by SIGKILL" in env.get_info()[0]["restarted"]
+    assert count_closed() == 1

@@ -106,7 +106,9 @@ class Supervisor:
 
     def _spawn(self, settings: WorkerSettings, tie: int | None) -> int:
         others = [*self._settings.inherited, *([] if tie is None else [tie])]
-        command = [*self._settings.command, worker.__name__, json.dumps([settings, others])]
+        # The caller's executable may be a launcher, and the worker has to be our own child.
+        python = sys.executable, *self._settings.command[1:]
+        command = [*python, worker.__name__, json.dumps([settings, others])]
         return self._children.spawn(command, [*settings.shared, *settings.own, *others])
 
     def _record_exits(self) -> None:
