@@ -1,11 +1,13 @@
 """Answer requests that come as bytes, for a shard outside the caller's process."""
 
 import contextlib
+import copyreg
 import errno
 import io
 import os
 import pickle
 import traceback
+from typing import Any
 
 import numpy as np
 
@@ -132,21 +134,31 @@ def _is_out_of_resources(error: BaseException | None) -> bool:
     return False
 
 
+# Infos are full of numpy scalars and small arrays, which numpy pickles slowly.
+_OWN_REDUCERS: dict[type, Any] = {
+    np.ndarray: reduce_array,
+    np.float64: lambda value: (np.float64, (float(value),)),
+    np.int64: lambda value: (np.int64, (int(value),)),
+}
+
+
 class _Pickler(pickle.Pickler):
-    """Infos are full of numpy scalars and small arrays, which numpy pickles slowly."""
+    """A table of its own hides that of `copyreg`, and a ChainMap of the two would be slow."""
 
-    dispatch_table = {  # noqa: RUF012
-        np.ndarray: reduce_array,
-        np.float64: lambda value: (np.float64, (float(value),)),
-        np.int64: lambda value: (np.int64, (int(value),)),
-    }
+    dispatch_table = dict(_OWN_REDUCERS)  # noqa: RUF012
 
 
+_registered: dict[type, Any] = {}
 _file = io.BytesIO()
 _pickler = _Pickler(_file, 5)  # kept, because making one costs as much as a small info
 
 
 def dumps(value: object) -> bytes:
+    if _registered != copyreg.dispatch_table:
+        _registered.clear()
+        _registered.update(copyreg.dispatch_table)
+        _Pickler.dispatch_table.clear()
+        _Pickler.dispatch_table.update(_OWN_REDUCERS | _registered)
     try:
         _pickler.dump(value)
         return _file.getvalue()

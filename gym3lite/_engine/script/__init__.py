@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from gym3lite._engine import pickling
-from gym3lite._engine.script import debugger, logs, multiprocess, prints, warning_filters
+from gym3lite._engine.script import debugger, logs, multiprocess, prints, reducers, warning_filters
 
 
 class ScriptSettings:
@@ -22,6 +22,7 @@ class ScriptSettings:
     def __init__(self, *, is_local: bool) -> None:
         self._argv = list(map(str, sys.argv))
         self._filters = warning_filters.describe()
+        self._reducers = reducers.describe()
         self._loggers = logs.describe()
         self._redirected_streams = prints.redirected_streams() if is_local else []
         self._multiprocessing = multiprocess.describe(is_local=is_local)
@@ -51,6 +52,8 @@ class ScriptSettings:
         logs.forward(self._loggers, send_call)
         multiprocess.apply(self._multiprocessing)
         debugger.refuse_prompts()
+        with importing():
+            reducers.apply(self._reducers)
 
 
 def stop_forwarding() -> None:

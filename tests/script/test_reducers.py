@@ -1,0 +1,44 @@
+"""Reducers from `copyreg` apply to what goes to a worker, and to what comes back."""
+
+from pathlib import Path
+
+import pytest
+from helpers import run_script
+
+CLASS = """
+class Handle:
+    def __init__(self, trips=0):
+        self.trips = trips
+"""
+REDUCER = """
+import copyreg
+copyreg.pickle(Handle, lambda handle: (Handle, (handle.trips + 1,)))
+"""
+USE = """
+import envs, gym3lite
+
+def result(handle=Handle()):
+    return {"info": {"handle": handle}}
+
+with gym3lite.vectorize_gym(1, envs.Scripted, {"result": result}) as env:
+    env.act([0])
+    (returned,) = env.callmethod("run", [Handle])
+    print(env.get_info()[0]["handle"].trips, returned.trips)
+"""
+
+
+@pytest.mark.parametrize("in_module", [0, 1, 2], ids=["nothing", "the class", "the reducer too"])
+def test_each_trip_goes_through_the_reducer(in_module):
+    parts = CLASS, REDUCER
+    Path("handles.py").write_text("".join(parts[:in_module]))
+    script = "from handles import *\n" + "".join(parts[in_module:]) + USE
+    assert run_script(script) == ("2 1\n", "")
+
+
+def test_a_reducer_makes_no_worker_import_its_module():
+    Path("handles.py").write_text(CLASS + REDUCER)
+    code = """
+        import sys, handles, helpers
+        print(helpers.in_worker(lambda: "handles" in sys.modules))
+    """
+    assert run_script(code) == ("False\n", "")
