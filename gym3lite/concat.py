@@ -15,6 +15,7 @@ from gym3lite._spaces.padding import Padded, real_entries
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments, kinds, rollback
 from gym3lite._util.aliases import Array, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.catching import pass_on_interrupt
 from gym3lite._util.fixed_list import FixedList
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite._util.membership import MemberFailed, Membership, shifted
@@ -252,6 +253,7 @@ class ConcatEnv(Env):
             try:
                 results += self._each(call, [member])[0]
             except Exception as error:
+                pass_on_interrupt(error)
                 errors.append(error)
         if errors:
             raise errors[0]

@@ -24,6 +24,7 @@ from gym3lite._util.aliases import (
     EnvFns,
     EnvKwargs,
 )
+from gym3lite._util.catching import pass_on_interrupt
 from gym3lite.env import Env
 from gym3lite.wrappers._guards import guarded
 
@@ -158,4 +159,5 @@ def _pickled(value: object, pickling: Pickling, name: str = "env_fn and env_kwar
     try:
         return pickling.dumps(value)
     except Exception as error:
+        pass_on_interrupt(error)
         raise TypeError(f"{name} must be picklable: {error}") from error

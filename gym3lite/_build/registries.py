@@ -1,6 +1,5 @@
 """What the caller has registered with gymnasium, gym and Retro, for use in a worker."""
 
-import contextlib
 import copy
 import pickle
 import sys
@@ -10,6 +9,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from gym3lite._engine.batch import dumps, importing
+from gym3lite._util.catching import ignoring
 from gym3lite._util.import_hooks import when_imported
 
 _T = TypeVar("_T")
@@ -62,7 +62,7 @@ class Registries:
     def _register(self, gym: ModuleType, ids: list[str]) -> None:
         with importing():
             for env_id in ids:
-                with contextlib.suppress(Exception):  # most of them are not the one that is needed
+                with ignoring(Exception):  # most of them are not the one that is needed
                     _registry(gym)[env_id] = pickle.loads(self._specs[gym.__name__][env_id])
 
 
@@ -90,7 +90,7 @@ def _registry(gym: ModuleType) -> MutableMapping[str, Any]:
 def _pickled_specs(gym: ModuleType) -> dict[str, bytes]:
     pickled = {}
     for env_id, spec in list(_registry(gym).items()):
-        with contextlib.suppress(Exception):  # an unrelated entry must not stop this batch
+        with ignoring(Exception):  # an unrelated entry must not stop this batch
             pickled[env_id] = dumps(portable(spec))
     return pickled
 

@@ -1,6 +1,5 @@
 """Write a large array once, for any number of envs on this machine to map copy-on-write."""
 
-import contextlib
 import io
 import mmap
 import weakref
@@ -10,6 +9,7 @@ import numpy as np
 
 from gym3lite._engine.process import posix
 from gym3lite._util.aliases import Array
+from gym3lite._util.catching import ignoring
 
 _LARGE_BYTES = 1 << 20
 
@@ -30,7 +30,7 @@ class ArrayFile:
 
     def append(self, array: Array) -> tuple[Any, ...] | None:
         """Return how pickle can rebuild the array, or None if it has to go in the pickle."""
-        with contextlib.suppress(OSError):  # no descriptor is free
+        with ignoring(OSError):  # no descriptor is free
             if self._file is None:
                 self._file = posix.anonymous_file()
                 weakref.finalize(self, self._file.close).atexit = False

@@ -12,6 +12,7 @@ import cloudpickle
 
 from gym3lite._engine import large_arrays, shared_objects
 from gym3lite._util.aliases import Array
+from gym3lite._util.interrupts import HeldInterrupts
 
 _T = TypeVar("_T")
 
@@ -43,7 +44,8 @@ class Pickling:
         self._written: dict[object, tuple[Array, tuple[Any, ...] | None]] = {}
 
     def dumps(self, value: object) -> bytes:
-        _Pickler(file := io.BytesIO(), self).dump(value)
+        with HeldInterrupts():  # pickle and cloudpickle catch any Exception in places
+            _Pickler(file := io.BytesIO(), self).dump(value)
         return file.getvalue()
 
     def reduce(self, value: Any) -> tuple[Any, ...] | None:

@@ -11,6 +11,7 @@ import numpy as np
 from gym3lite._spaces.leaves import Leaf
 from gym3lite._spaces.type_trees import LeafType
 from gym3lite._util.aliases import Array
+from gym3lite._util.catching import pass_on_interrupt
 from gym3lite._util.trees import Path, Walk, map_leaves
 from gym3lite.types import DictType, TupleType, ValType
 
@@ -149,6 +150,7 @@ def hold_same_numbers(one: object, other: object) -> bool:
 
     try:
         map_leaves(require_equal, [one, other])
-    except Exception:  # unequal, of another structure, or not even numpy arrays
+    except Exception as error:  # unequal, of another structure, or not even numpy arrays
+        pass_on_interrupt(error)
         return False
     return True

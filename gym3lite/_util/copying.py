@@ -5,7 +5,6 @@ import dataclasses
 import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ import cloudpickle
 import numpy as np
 
 from gym3lite._util.aliases import Array, Info
+from gym3lite._util.catching import ignoring, pass_on_interrupt
 
 _T = TypeVar("_T")
 
@@ -62,7 +62,7 @@ def copy_kept_objects(info: Info) -> Info:
 def undo_changes(info: Info, copies: Info) -> None:
     """Put each copy in place of its original, unless that is still the same."""
     for key, copied in copies.items():
-        with suppress(Exception):
+        with ignoring(Exception):
             if cloudpickle.dumps(info[key]) == cloudpickle.dumps(copied):
                 continue
         info[key] = copied
@@ -83,7 +83,7 @@ class _Copier:
         try:
             return self._copy(value)  # type: ignore[no-any-return]
         except RecursionError:  # a container holds itself
-            with suppress(Exception):
+            with ignoring(Exception):
                 return copy.deepcopy(value)
             return copy.copy(value)
 
@@ -109,7 +109,8 @@ class _Copier:
             )
         except RecursionError:
             raise
-        except Exception:
+        except Exception as error:
+            pass_on_interrupt(error)
             return self._copy_items(value.copy()) if isinstance(value, dict) else value
 
     def _copy_items(self, copied: dict[Any, Any]) -> dict[Any, Any]:

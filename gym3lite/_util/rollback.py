@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
+from gym3lite._util.catching import is_interrupt
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import SubprocError
 
@@ -46,15 +48,18 @@ def set_states(parts: Sequence[Part], cannot_undo: Callable[[BaseException], Non
                 part.set_state(part.new_states)
                 if part.all_or_nothing:
                     changed.append(part)
-        except Exception as error:
-            with ExitStack() as undo:  # reaches every part, even if one raises
-                for part in changed:
-                    if part.states_now is None:
-                        undo.callback(cannot_undo, error)
-                    else:
-                        undo.callback(part.set_state, part.states_now)
-            raise
-        except BaseException as error:  # a second Ctrl-C: going back could hang in the same way
-            if any(part.all_or_nothing for part in changed):
+        except BaseException as error:
+            if isinstance(error, Exception) and not is_interrupt(error):
+                _undo(changed, partial(cannot_undo, error))
+            elif any(part.all_or_nothing for part in changed):  # going back could hang as well
                 cannot_undo(error)
             raise
+
+
+def _undo(parts: list[Part], cannot_undo: Callable[[], None]) -> None:
+    with ExitStack() as undo:  # reaches every part, even if one raises
+        for part in parts:
+            if part.states_now is None:
+                undo.callback(cannot_undo)
+            else:
+                undo.callback(part.set_state, part.states_now)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from gym3lite._spaces.conversion import space_to_type, type_to_space
 from gym3lite._spaces.type_trees import identical
 from gym3lite._util.aliases import EnvVisitor
 from gym3lite._util.arguments import AdapterCall
+from gym3lite._util.catching import ignoring
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.interop._errors import also_original_type
@@ -64,7 +64,7 @@ def gym_spaces(env: Env) -> tuple[Space[Any], Space[Any]]:
     """The observation and action space: the first env's, with its class and seed, if it fits."""
 
     def find(name: str, wanted: ValType) -> Space[Any]:
-        with suppress(Exception):  # it may have none, or one that does not pickle
+        with ignoring(Exception):  # it may have none, or one that does not pickle
             (own,) = apply(env, partial(_own_space, name), [0])
             if (
                 isinstance(own, Space)

@@ -2,7 +2,6 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -19,6 +18,7 @@ from gym3lite._engine.batch import DropInBatch
 from gym3lite._spaces.conversion import type_to_space
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Array, Bools, EnvFn, EnvVisitor, Info
+from gym3lite._util.catching import ignoring
 from gym3lite._util.endings import waiting_rows, without_ending
 from gym3lite.errors import SubprocError
 from gym3lite.interop._errors import also_original_type
@@ -194,7 +194,7 @@ class DropIn:
 
     def processes(self) -> list[WorkerHandle]:
         """Each env's worker. Once the batch has failed or is closed, the last that it had."""
-        with suppress(Exception):
+        with ignoring(Exception):
             self._processes = [WorkerHandle(pid) for pid in self._batch.worker_pids()]
         return self._processes
 

@@ -26,6 +26,7 @@ from gym3lite._spaces.joining import UnlikeSpacesError
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Bools, EnvFn, Info, Seed
+from gym3lite._util.catching import pass_on_interrupt
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._drop_in import DropIn, Shown, get_attribute, spaces_of
 from gym3lite.interop._vector_infos import batch_infos
@@ -216,7 +217,8 @@ class AsyncVectorEnv(_Original):
             raise NoAsyncCallError(f"{name}_wait() needs a call of {name}_async() first", name)
         try:
             results = self._envs.finish(timeout)
-        except Exception:  # but after a Ctrl-C, the call can be waited for again
+        except Exception as error:
+            pass_on_interrupt(error)  # the call can then be waited for again
             self._state = AsyncState.DEFAULT
             raise
         self._state = AsyncState.DEFAULT

@@ -5,13 +5,15 @@ import multiprocessing
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
-from envs import Counter, Faulty, count_closed
+from envs import Counter, Faulty, Scripted, count_closed
 from helpers import before_call, run_script, step, within
 from interrupting import AlarmError, LineInterrupter, raise_alarm_error
 
+import gym3lite
 from gym3lite import EnvPool, SubprocEnv, vectorize_gym
 from gym3lite._engine.process.ending import Ending
 from gym3lite._engine.process.transport import ProcessTransport
@@ -175,3 +177,39 @@ def test_an_envs_fork_gets_its_signals():
 
     with in_process(Forking) as env:
         assert step(env)[0].tolist() == [7, 7]
+
+
+class TimeOut:
+    def __call__(self, number, frame):
+        raise TimeoutError
+
+
+def forgetful(number, frame):
+    del number, frame
+    raise TimeoutError
+
+
+def used_once(*arguments):
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    raise TimeoutError
+
+
+class SignalsWhenPickled:
+    def __reduce__(self):
+        signal.raise_signal(signal.SIGUSR1)
+        return int, ()
+
+
+class SignalsWhenLoaded:
+    def __reduce__(self):
+        return signal.raise_signal, (signal.SIGUSR1,)
+
+
+@pytest.mark.parametrize("handler", [TimeOut(), forgetful, used_once])
+def test_a_handlers_exception_is_not_blamed_on_a_pickle(handler, request):
+    request.addfinalizer(partial(signal.signal, signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)))
+    with gym3lite.vectorize_gym(1, Scripted) as env:
+        for function in SignalsWhenPickled(), SignalsWhenLoaded:
+            signal.signal(signal.SIGUSR1, handler)
+            with pytest.raises(TimeoutError):
+                env.callmethod("run", [function])

@@ -232,7 +232,8 @@ class Batch:
         if self._buffers.pickled_actions:
             for group, request in zip(groups, requests, strict=True):
                 actions = read_rows(self._buffers.pickled_actions, group.rows)
-                request.payload = cloudpickle.dumps(actions)
+                with HeldInterrupts():
+                    request.payload = cloudpickle.dumps(actions)
         self._transport.submit(requests)
 
     def _infos(self, groups: Sequence[RowGroup]) -> list[Info]:

@@ -15,6 +15,8 @@ from gym3lite._engine.protocol import ACT, AS_GIVEN, STEP, WITH_INFOS, Operation
 from gym3lite._engine.shard import Shard
 from gym3lite._util.aliases import EnvVisitor
 from gym3lite._util.arguments import ResetArguments
+from gym3lite._util.catching import pass_on_interrupt
+from gym3lite._util.interrupts import HeldInterrupts
 
 
 class DropInBatch(LockstepBatch):
@@ -61,8 +63,10 @@ class DropInBatch(LockstepBatch):
 
     def _step_as_given(self, actions: Any, *, was_idle: bool) -> None:
         try:
-            payloads = [cloudpickle.dumps(actions[group.rows]) for group in self._groups]
+            with HeldInterrupts():
+                payloads = [cloudpickle.dumps(actions[group.rows]) for group in self._groups]
         except Exception as error:
+            pass_on_interrupt(error)
             raise TypeError(f"the actions cannot be pickled: {error}") from error
         if was_idle:
             self._ensure_reset()

@@ -10,6 +10,7 @@ import numpy as np
 
 from gym3lite._engine import pickling
 from gym3lite._engine.script import debugger, logs, multiprocess, prints, reducers, warning_filters
+from gym3lite._util.catching import ignoring
 
 
 class ScriptSettings:
@@ -34,7 +35,7 @@ class ScriptSettings:
             partial(np.seterrcall, np.geterrcall()),
             partial(np.set_printoptions, **np.get_printoptions()),
         ):
-            with contextlib.suppress(Exception):  # some hold a function of the user's
+            with ignoring(Exception):  # some hold a function of the user's
                 self._calls.append(pickling.dumps(call))
 
     def apply(self, send: Callable[[bytes], object]) -> None:
@@ -45,7 +46,7 @@ class ScriptSettings:
 
         sys.argv[:] = self._argv
         for call in self._calls:
-            with contextlib.suppress(Exception):
+            with ignoring(Exception):
                 pickle.loads(call)()
         warning_filters.apply(self._filters)
         prints.forward(self._redirected_streams, send_call)

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from gym3lite._engine import pickling
+from gym3lite._util.catching import ignoring
 from gym3lite._util.import_hooks import when_imported
 
 
@@ -29,7 +30,7 @@ class Reducers(NamedTuple):
 def describe() -> Reducers:
     reducers = Reducers({}, [])
     for kind, reducer in list(copyreg.dispatch_table.items()):
-        with contextlib.suppress(Exception):
+        with ignoring(Exception):
             pickled = pickling.dumps(reducer)
             if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__:
                 reducers.local.append((pickling.dumps(kind), pickled))
@@ -42,7 +43,7 @@ def apply(reducers: Reducers) -> None:
     for module, by_name in reducers.importable.items():
         when_imported(module, partial(_register_by_name, by_name))
     for kind, reducer in reducers.local:
-        with contextlib.suppress(Exception):  # then no env can have this class either
+        with ignoring(Exception):  # then no env can have this class either
             _register(pickle.loads(kind), reducer)
 
 

@@ -49,11 +49,12 @@ class InlineTransport(Transport):
 
     def submit(self, requests: Iterable[Request]) -> None:
         requests = list(requests)
-        if requests and requests[0].operation.fatal and not requests[-1].operation.is_setup:
-            with HeldInterrupts():  # these move rows, and must not stop between two
-                self._run(requests)
-        else:
+        operation = requests[-1].operation if requests else protocol.GET_INFO
+        if operation.is_setup or operation is protocol.GET_INFO:
             self._run(requests)
+        else:
+            with HeldInterrupts():  # these must not stop between two rows
+                self._run(requests)
 
     def _run(self, requests: list[Request]) -> None:
         for request in requests:

@@ -3,7 +3,6 @@
 Ctrl-C can land between any two lines here, so each stage is safe to repeat. protocol.py says how.
 """
 
-import contextlib
 import logging
 import pickle
 from abc import ABC, abstractmethod
@@ -19,6 +18,7 @@ from gym3lite._engine.protocol import DONE, Failure, Operation, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import ShardFunction, Transport
+from gym3lite._util.catching import ignoring, pass_on_interrupt
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite._util.waiting import Stopwatch
 from gym3lite.errors import SubprocError, SubprocTimeoutError
@@ -165,7 +165,10 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     def call_each(self, operation: Operation, functions: Sequence[ShardFunction]) -> list[Request]:
         pickling = Pickling(maps_arrays=self.is_local)
-        return [self._call(shard, operation, one, pickling) for shard, one in enumerate(functions)]
+        with HeldInterrupts():  # once, and not for each pickle
+            return [
+                self._call(shard, operation, one, pickling) for shard, one in enumerate(functions)
+            ]
 
     def _call(
         self, shard: int, operation: Operation, function: ShardFunction, pickling: Pickling
@@ -173,6 +176,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         try:
             payload = pickling.dumps(function)
         except Exception as error:
+            pass_on_interrupt(error)
             text = f"the arguments of {operation.name} cannot be pickled: {error}"
             raise TypeError(text) from error
         request = Request(shard, protocol.CALL, protocol.WHOLE_SHARD, payload, operation)
@@ -284,7 +288,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         else:
             text = f"raised in {place}: {failure.text}{self._sharing_hint(request.shard)}"
             request.error = error = SubprocError(text, rows, None, failure.traceback)
-            with contextlib.suppress(Exception):  # its module may import only in the worker
+            with ignoring(Exception):  # its module may import only in the worker
                 error.remote_type = pickle.loads(failure.pickled_type)
             if request.operation.fatal:
                 self.fail(request.error)
@@ -383,5 +387,6 @@ def unpickle(pickled: bytes, rows: range, name: str) -> Any:
     try:
         return pickle.loads(pickled)
     except Exception as error:
+        pass_on_interrupt(error)
         text = f"sent {name} that cannot be unpickled: {type(error).__name__}: {error}"
         raise SubprocError(text, rows) from None

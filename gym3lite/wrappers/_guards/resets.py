@@ -1,7 +1,6 @@
 """Help wrappers that learn of new episodes only in `act`, and so would miss a `reset()`."""
 
 import warnings
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from gym3lite._spaces.values import hold_same_numbers
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Mask, Observed, RowOptions, Seed
+from gym3lite._util.catching import ignoring
 from gym3lite._util.endings import waiting_rows
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite._util.kinds import is_overridden
@@ -88,7 +88,7 @@ class ResetGuard(Wrapper):
         is_needed = self._observes_in_act or self._suspects
         is_plain = all(given.mask) and not any(given.options) and given.seeds == [None] * self.num
         if is_needed and is_plain and self._latest_ac is not None and not self._some_wrapper_resets:
-            with suppress(Exception):  # an env that has failed shows nothing until it is reset
+            with ignoring(Exception):  # an env that has failed shows nothing until it is reset
                 first, infos = self._below.observe()[2], self._below.get_info()
                 return len(waiting_rows(first, infos)) == self.num
         return False
@@ -96,7 +96,7 @@ class ResetGuard(Wrapper):
     def _chosen_obs(self, mask: list[bool]) -> list[object]:
         """Copies of what these rows show, through the wrappers and below them, if we need those."""
         if self._suspects and not self._has_warned and not self.awaits_first_reset:
-            with suppress(Exception):  # a failed env, or such things as tensors on a GPU
+            with ignoring(Exception):  # a failed env, or such things as tensors on a GPU
                 batches = self.env.observe()[1], self._below.observe()[1]
                 return [map_leaves(lambda leaf: np.asarray(leaf)[mask], [ob]) for ob in batches]
         return []
