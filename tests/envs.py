@@ -283,3 +283,61 @@ class Saving(Faulty):
         (self.folder / "saving").touch()
         time.sleep(self.seconds)
         super().close()
+
+
+class Mortal(gymnasium.Env):
+    """Observes [row, episode, step, last action, seed], by rules that a model can call too.
+
+    Every seed that a restart derives shows as RESTARTED.
+    """
+
+    RESTARTED = 100
+    observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float64)
+    action_space = spaces.Discrete(10)
+    metadata = Counter.metadata
+
+    def __init__(self, row, render_mode=None):
+        self.ob, self.render_mode = (row, 0, 0, -1, -1), render_mode
+
+    @classmethod
+    def start(cls, ob, seed):
+        row, episode, time, _, own_seed = ob
+        if seed is not None:
+            return row, 1, 0, -1, min(seed, cls.RESTARTED)
+        is_untouched = (episode, time, own_seed) == (
+            1,
+            0,
+            cls.RESTARTED,
+        )  # however often it is reset
+        return row, episode + (not is_untouched), 0, -1, own_seed
+
+    @staticmethod
+    def after(ob, action):
+        row, episode, time, _, seed = ob
+        over, terminates = time >= (row + episode) % 4, bool((row + episode) % 3)
+        return (
+            (row, episode, time + 1, action, seed),
+            action,
+            over and terminates,
+            over and not terminates,
+        )
+
+    def reset(self, *, seed=None, options=None):
+        self.ob = self.start(self.ob, seed)
+        return np.array(self.ob, float), {"ob": np.array(self.ob)}
+
+    def step(self, action):
+        self.ob, rew, terminated, truncated = self.after(self.ob, int(action))
+        return (
+            np.array(self.ob, float),
+            float(rew),
+            terminated,
+            truncated,
+            {"ob": np.array(self.ob)},
+        )
+
+    def render(self):
+        return np.zeros((8, 8, 3), np.uint8)
+
+    def echo(self, value):
+        return value

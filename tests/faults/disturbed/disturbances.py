@@ -1,0 +1,83 @@
+"""Real signals, at random moments."""
+
+import ctypes
+import os
+import signal
+import struct
+import threading
+import time
+import traceback
+from contextlib import ExitStack, suppress
+
+from interrupting import AlarmError
+
+from gym3lite._engine.process import transport
+
+INTERRUPTS = {signal.SIGINT: KeyboardInterrupt, signal.SIGUSR1: AlarmError}
+_librt = ctypes.CDLL("librt.so.1")
+
+
+class Interrupter(ExitStack):
+    """Has the kernel send a signal after some microseconds. Its handler raises only in a call."""
+
+    def __init__(self):
+        super().__init__()
+        self._timers, self._is_calling, self.has_raised = {}, False, False
+        for number in INTERRUPTS:
+            self.callback(signal.signal, number, signal.signal(number, self._handle))
+            event, timer = struct.pack("Pii48x", 0, number, 0), ctypes.c_void_p()
+            assert _librt.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) == 0
+            self.callback(_librt.timer_delete, timer)
+            self._timers[number] = timer
+
+    def call(self, function, number, delay):
+        self.has_raised = False
+        self._set_timer(number, delay)
+        try:
+            self._is_calling = True
+            return function()
+        finally:
+            self._is_calling = False
+            self._set_timer(number, 0)
+
+    def _set_timer(self, number, seconds):
+        times = struct.pack("4l", 0, 0, *divmod(int(seconds * 1e9), 10**9))
+        _librt.timer_settime(self._timers[number], 0, times, None)
+
+    def _handle(self, number, frame):
+        # In our own frame, it could lose the result of a call that has returned.
+        if self._is_calling and frame.f_code is not self.call.__code__:
+            self._is_calling, self.has_raised = False, True
+            self.place = "".join(traceback.format_stack(frame, 8))
+            raise INTERRUPTS[number]
+
+
+class Worker:
+    def __init__(self, owner, shard):
+        self._owner, self._shard, self.deaths = owner, shard, 0
+        self.rows = owner.membership.shift(owner.row_map.rows(shard))
+
+    @classmethod
+    def all(cls):
+        found = [cls(one, shard) for one in transport._live for shard in range(len(one.links))]
+        return sorted(found, key=lambda worker: worker.rows.start)
+
+    @property
+    def pid(self):
+        return self._owner.local_pid(self._shard)
+
+    def wait(self):
+        with self._owner.lock:
+            self._owner.wait()
+
+    def send(self, *delays_and_signals):
+        """Return the thread that does it."""
+
+        def send_each(pid):
+            for delay, number in delays_and_signals:
+                time.sleep(delay)
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+        (thread := threading.Thread(target=send_each, args=(self.pid,))).start()
+        return thread
