@@ -142,9 +142,12 @@ def hold_same_numbers(one: object, other: object) -> bool:
     """Whether two trees are equal, but for opaque leaves, which may not compare at all."""
 
     def require_equal(leaf: object, other_leaf: object) -> None:
-        array = np.asarray(leaf)
-        if array.dtype != object and not np.array_equal(
-            array, np.asarray(other_leaf), equal_nan=True
+        # Not `np.array_equal`, which catches any Exception, and so an interrupt too.
+        left, right = np.asarray(leaf), np.asarray(other_leaf)
+        if left.dtype == object:
+            return
+        if left.shape != right.shape or not np.all(
+            (left == right) | (left != left) & (right != right)
         ):
             raise ValueError
 
