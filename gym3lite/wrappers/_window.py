@@ -56,3 +56,4 @@ class Window:
         if self.is_open:
             self.is_open = False
             self._pygame.display.quit()
+            del self._font  # it keeps its file open
