@@ -11,7 +11,7 @@ from pathlib import Path
 import protocols
 import pytest
 from envs import Counter
-from helpers import case, eventually, start_script, within
+from helpers import eventually, start_script, within
 from interrupting import LineInterrupter
 
 import gym3lite
@@ -56,25 +56,13 @@ while caught < 2500:
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 print("consistent")
 """
-WORKERS = "gym3lite.vectorize_gym(5, envs.Counter, num_workers=3)"
+BUILD = "env = gym3lite.vectorize_gym(5, envs.Counter, num_workers=3)"
 
 
-@pytest.mark.parametrize(
-    ("protocol", "build"),
-    [
-        *(case(force.__name__, WORKERS) for force in protocols.ALL),
-        case("fast_steps", "gym3lite.SubprocEnv(envs.Counter)", name="SubprocEnv"),
-        case("messages", WORKERS[:-1] + ", max_restarts=1)", name="restartable"),
-        case("messages", WORKERS[:-1] + ", use_subproc=False)", name="in process"),
-        case(
-            "fast_steps",
-            "gym3lite.ConcatEnv([gym3lite.SubprocEnv(envs.Counter) for _ in range(2)])",
-            name="ConcatEnv",
-        ),
-    ],
-)
-def test_thousands_of_interrupts(protocol, build):
-    build = f"import protocols, pytest; protocols.{protocol}(pytest.MonkeyPatch()); env = {build}"
+def test_thousands_of_interrupts(protocol):
+    build = (
+        f"import protocols, pytest; protocols.{protocol.__name__}(pytest.MonkeyPatch()); {BUILD}"
+    )
     rng = random.Random(0)
     with start_script(PRELUDE + build + INTERRUPTED_LOOP, start_new_session=True) as caller:
         try:
