@@ -35,12 +35,14 @@ it, a call must have happened for all envs or for none. There are two ways to en
    nothing, and the next call first finishes whatever was cut short.
 
 2. Hold Ctrl-C until the operation ends, with HeldInterrupts. This is for what cannot be repeated:
-   running envs in this process, starting or ending a worker, calls into Ray, and changes that span
-   several objects, such as a rollback or a ConcatEnv's act(). A second Ctrl-C, a second later,
-   still breaks in.
+   running envs in this process, starting or ending a worker, and changes that span several
+   objects, such as a rollback or a wrapper's record of a step. It is also for calls into code that
+   takes locks or catches every Exception: Ray, threading, logging and pickle.
 
-Holding it everywhere would be simpler. But it costs two system calls per call, and a user could
+Holding it everywhere would be simpler. But it costs as much as a cheap env's step, and a user could
 not interrupt the wait for a slow env.
+
+All this goes for the exception of any signal handler. `_util/catching.py` tells those from errors.
 """
 
 from collections.abc import Callable
