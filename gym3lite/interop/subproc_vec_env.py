@@ -47,9 +47,10 @@ class SubprocVecEnv(LazyVecEnv):
             {"seed": seed, "options": options} if options else {"seed": seed}
             for seed, options in zip(self._seeds, self._options, strict=True)
         ]
+        self.waiting = False
         self._envs.begin_reset(dict(enumerate(keywords)))
         self._envs.finish()
-        shown, self.waiting = self._envs.read(), False
+        shown = self._envs.read()
         self._reset_seeds()
         self._reset_options()
         self.reset_infos = shown.infos

@@ -19,6 +19,7 @@ from interrupting import LineInterrupter
 
 import gym3lite
 from gym3lite import vectorize_gym
+from gym3lite.interop._drop_in import DropIn
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -193,3 +194,15 @@ def test_a_manager_reports_every_episode_of_its_budget():
             interrupter.interrupts([step_and_count])
     assert reported == [True] * budget
     assert len(interrupter.places) > 100
+
+
+@needs("stable_baselines3")
+def test_an_interrupted_reset_is_not_shown_as_a_step(monkeypatch):
+    with closing(gym3lite.SubprocVecEnv([Counter])) as env:
+        env.reset()
+        env.step_async(np.array([1]))
+        before_call(monkeypatch, DropIn, "read", ctrl_c)
+        with pytest.raises(KeyboardInterrupt):
+            env.reset()
+        with pytest.raises(RuntimeError, match="needs a call of step_async"):
+            env.step_wait()
