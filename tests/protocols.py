@@ -55,7 +55,7 @@ def portable(patch):
     """As on an ARM Mac: no memfd, no /proc, no affinity, no forks, and no order among stores."""
     patch.setattr(posix, "CAN_FORK", False)
     patch.setattr(posix, "address_of", lambda file: None)
-    patch.delattr(os, "memfd_create")
+    patch.setattr(posix.files, "_find_memfd_create", lambda: None)
     patch.delattr(os, "sched_getaffinity")
     patch.setattr(limits, "_OWN_CGROUPS", Path("/nowhere"))
     patch.setattr(posix, "ORDERED_MEMORY", False)

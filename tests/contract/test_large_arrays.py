@@ -11,7 +11,7 @@ import numpy as np
 import protocols
 import pytest
 from envs import Scripted
-from helpers import eventually, in_worker, is_running
+from helpers import eventually, in_worker, is_running, run_script
 
 import gym3lite
 from gym3lite import vectorize_gym
@@ -93,6 +93,17 @@ def test_one_array_is_each_envs_own(give, size):
             ((inode, access),) = set(env.call_on_envs([Holder.source] * 4))
             assert (inode > 0, access) == (True, "rw-p")
             assert held_bytes() - before < MB
+
+
+def test_a_python_built_without_memfd_create_still_keeps_its_files_in_memory():
+    code = """
+        import os
+        vars(os).pop("memfd_create", None)
+        from gym3lite._engine.process import posix
+        with posix.anonymous_file() as file:
+            print(os.readlink(f"/proc/self/fd/{file.fileno()}"), os.get_inheritable(file.fileno()))
+    """
+    assert run_script(code)[0] == "/memfd:gym3lite (deleted) False\n"
 
 
 def test_recipes_are_kept_until_the_last_restart():

@@ -203,7 +203,7 @@ def test_import_and_run_without_the_posix_parts_of_python():
             (signal, "SIGKILL SIGURG SIGTTOU pthread_sigmask"),
         ):
             for name in names.split():
-                delattr(module, name)
+                vars(module).pop(name, None)
         sys.modules["resource"] = sys.modules["fcntl"] = None
         import gym3lite
         sys.platform = "win32"

@@ -12,6 +12,7 @@ from envs import Counter, Faulty, count_closed
 from helpers import before_call, eventually, is_running, play, start_script, step, within
 
 from gym3lite import SubprocError, vectorize_gym
+from gym3lite._engine.process import posix
 from gym3lite._engine.process.supervisor_link import SupervisorLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -133,7 +134,7 @@ def test_a_stuck_worker_ends_when_both_are_killed(first, no_leaks):
     code = f"""
         import os, time, psutil, envs, gym3lite
         from gym3lite._engine.process import posix
-        posix.CAN_FORK = {hasattr(os, "memfd_create")}
+        posix.CAN_FORK = {posix.CAN_FORK}
         env = gym3lite.vectorize_gym(1, envs.Faulty, dict(fault="gil", when="step", child="spawn"))
         print(psutil.Process(env.callmethod("pid")[0]).ppid(), flush=True)
         env.act([0])

@@ -1,17 +1,21 @@
 """Files and pipes that processes share."""
 
 import contextlib
+import ctypes
+import functools
 import io
 import mmap
 import os
 import select
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from _typeshed import HasFileno
+
+_MFD_CLOEXEC = 1
 
 
 def fill_standard_descriptors() -> None:
@@ -26,10 +30,28 @@ def fill_standard_descriptors() -> None:
 def anonymous_file() -> io.FileIO:
     """A file with no name, so that it vanishes with its last user."""
     fill_standard_descriptors()
-    if hasattr(os, "memfd_create"):
-        return io.FileIO(os.memfd_create("gym3lite"), "r+")
+    if memfd_create := _find_memfd_create():
+        return io.FileIO(memfd_create("gym3lite"), "r+")
     with tempfile.TemporaryFile() as file:
         return io.FileIO(os.dup(file.fileno()), "r+")
+
+
+@functools.cache
+def _find_memfd_create() -> Callable[[str], int] | None:
+    """conda's Pythons lack it though the system has it, and a temporary file may be on a disk."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create
+    if sys.platform != "linux":
+        return None
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def from_libc(name: str) -> int:
+        descriptor: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        return descriptor
+
+    return from_libc if hasattr(libc, "memfd_create") else None
 
 
 def inherited_file(descriptor: int, mode: str, *, owned: bool = False) -> io.FileIO:
