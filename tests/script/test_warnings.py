@@ -26,6 +26,20 @@ def test_a_filter_that_raises():
         in_worker(lambda: warnings.warn("careful", NarrowerWarning, stacklevel=1))
 
 
+def test_a_filter_that_belongs_to_the_callers_context():
+    """From Python 3.14 this flag, a free-threaded build's default, keeps it out of `filters`."""
+    code = """
+        import warnings, gym3lite, helpers
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            try:
+                helpers.in_worker(lambda: warnings.warn("careful"))
+            except gym3lite.SubprocError as error:
+                print(error.remote_type.__name__)
+    """
+    assert run_script(code, flags=["-X", "context_aware_warnings=1"]) == ("UserWarning\n", "")
+
+
 def test_a_filter_that_ignores(capfd):
     warnings.filterwarnings("ignore", "quiet")
     in_worker(lambda: [warnings.warn(text, stacklevel=1) for text in ("quiet", "loud")])

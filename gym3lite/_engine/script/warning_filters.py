@@ -13,7 +13,7 @@ def describe() -> list[_Filter]:
     """With categories by name: to load torch's, for one, each worker would have to import torch."""
     return [
         (action, message, [_name(kind) for kind in _each(category)], module, line)
-        for action, message, category, module, line in warnings.filters
+        for action, message, category, module, line in _filters()
     ]
 
 
@@ -29,15 +29,21 @@ def apply(described: list[_Filter]) -> None:
 @contextlib.contextmanager
 def without_errors() -> Iterator[None]:
     """Filters that are added meanwhile are kept, but those that were there keep their order."""
-    before: list[_Filter] = list(warnings.filters)
+    before = list(_filters())
     lenient = [("ignore", *one[1:]) if one[0] == "error" else one for one in before]
     _replace(lenient)
     try:
         yield
     finally:
-        added = [one for one in warnings.filters if one not in lenient]
+        added = [one for one in _filters() if one not in lenient]
         known = set(map(_identity, before))
         _replace([*(one for one in added if _identity(one) not in known), *before])
+
+
+def _filters() -> list[_Filter]:
+    """With Python 3.14's context-aware warnings, `catch_warnings` keeps a list of its own."""
+    in_force: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)
+    return in_force()  # type: ignore[no-any-return]
 
 
 def _identity(entry: _Filter) -> object:
@@ -46,9 +52,9 @@ def _identity(entry: _Filter) -> object:
 
 
 def _replace(filters: list[_Filter]) -> None:
-    if filters != warnings.filters:
+    if filters != _filters():
         warnings.resetwarnings()  # which also makes Python forget the warnings that it has shown
-        warnings.filters.extend(filters)  # type: ignore[attr-defined]
+        _filters().extend(filters)
 
 
 def _each(category: type | tuple[type, ...]) -> tuple[type, ...]:
