@@ -139,7 +139,7 @@ def test_a_copy_of_shared_memory_is_warned_of(make):
         vectorize_gym(1, lambda: Counter(len(shared))).close()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_an_env_passes_the_scripts_functions_to_its_own_processes(method):
     code = f"""
         import dataclasses, multiprocessing, helpers
@@ -166,7 +166,7 @@ def test_an_env_passes_the_scripts_functions_to_its_own_processes(method):
     assert run_script(code) == ("the script runs once\nTrue\n", "")
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_lasting_pool_gets_each_new_copy_of_a_function(method):
     code = f"""
         import gc, multiprocessing, envs, gym3lite
@@ -189,6 +189,22 @@ def test_a_lasting_pool_gets_each_new_copy_of_a_function(method):
                 assert env.callmethod("score", [score]) == [level]
     """
     assert run_script(code) == ("", "")
+
+
+def test_a_script_that_chooses_fork_chooses_it_for_its_envs():
+    """Before Python 3.14 it was Linux's default."""
+    code = """
+        import multiprocessing, helpers
+
+        def choose_again():
+            multiprocessing.set_start_method("spawn")
+            return multiprocessing.get_start_method()
+
+        multiprocessing.set_start_method("fork")
+        print(helpers.in_worker(lambda: multiprocessing.get_start_method()))
+        print(helpers.in_worker(choose_again))
+    """
+    assert run_script(code) == ("fork\nspawn\n", "")
 
 
 def test_the_caller_gets_its_own_classes_back_and_its_multiprocessing_is_unchanged():

@@ -18,18 +18,23 @@ class MultiprocessingSettings(NamedTuple):
 
     authkey: bytes
     tracker: int | None
+    forks: bool
 
 
 def describe(*, is_local: bool) -> MultiprocessingSettings:
     module = sys.modules.get(_TRACKER) if is_local else None
     tracker = module._resource_tracker._fd if module else None
-    return MultiprocessingSettings(bytes(multiprocessing.current_process().authkey), tracker)
+    forks = is_local and multiprocessing.get_start_method(allow_none=True) == "fork"
+    return MultiprocessingSettings(bytes(multiprocessing.current_process().authkey), tracker, forks)
 
 
 def apply(settings: MultiprocessingSettings) -> None:
     multiprocessing.current_process().authkey = settings.authkey
     if settings.tracker is not None:  # an env's own children then use it too
         when_imported(_TRACKER, lambda it: setattr(it._resource_tracker, "_fd", settings.tracker))
+    if settings.forks:  # Linux's default until Python 3.14. An env may still set another method.
+        context: Any = multiprocessing.context
+        context._default_context._default_context = multiprocessing.get_context("fork")
     when_imported("multiprocessing.shared_memory", _leave_attached_blocks_alone)
     script_objects.teach_multiprocessing()
     script_objects.name_objects_before_forks()
