@@ -18,14 +18,14 @@ def test_flags():
     code = """
         import sys, helpers
         def flags():
-            options = sys.warnoptions, sys._xoptions, sys.__stdout__.write_through
+            options = sys.warnoptions, sorted(sys._xoptions.items()), sys.__stdout__.write_through
             return sys.flags.optimize, sys.flags.bytes_warning, *options
         print(helpers.in_worker(flags))
     """
     flags = ["-O", "-b", "-u", "-W", "ignore::FutureWarning", "-X", "utf8", "-X", "own=1"]
     out, _ = run_script(code, flags=flags, env=python_environment(PYTHONUNBUFFERED=""))
     assert out.startswith("(1, 1, ['ignore::FutureWarning'")
-    assert out.endswith("{'utf8': True, 'own': '1'}, True)\n")
+    assert out.endswith("[('own', '1'), ('utf8', True)], True)\n")
 
 
 def test_a_module_that_parses_the_command_line(monkeypatch):
