@@ -1,9 +1,11 @@
 """Pickle what the caller sends to its workers."""
 
+import importlib
 import io
 import linecache
 import marshal
 import pickle
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -83,7 +85,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._pickling = pickling
 
     def reducer_override(self, value: Any) -> Any:
-        reduced = self._pickling.reduce(value) or super().reducer_override(value)
+        try:
+            reduced = self._pickling.reduce(value) or super().reducer_override(value)
+        except NameError:
+            if sys.version_info < (3, 14) or not isinstance(value, FunctionType):
+                raise
+            reduced = super().reducer_override(_annotated_with_text(value))
         if isinstance(value, ModuleType):
             self._pickling.modules.append(value.__name__)
         elif reduced is NotImplemented and isinstance(value, type | FunctionType):  # goes by name
@@ -93,6 +100,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def dumps(value: object) -> bytes:
     return Pickling().dumps(value)
+
+
+def _annotated_with_text(function: FunctionType) -> FunctionType:
+    """A copy. Python 3.14 evaluates annotations only as cloudpickle reads them, which may fail."""
+    annotationlib = importlib.import_module("annotationlib")
+    copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in "name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict":
+        setattr(copy, f"__{name}__", getattr(function, f"__{name}__"))
+    copy.__annotations__ = annotationlib.get_annotations(
+        function, format=annotationlib.Format.STRING
+    )
+    return copy
 
 
 def _load_each(pickles: list[bytes]) -> list[object]:

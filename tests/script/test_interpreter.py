@@ -28,6 +28,35 @@ def test_flags():
     assert out.endswith("[('own', '1'), ('utf8', True)], True)\n")
 
 
+def test_annotations_that_name_what_only_a_type_checker_imports():
+    """From Python 3.14 they need no future import, but reading them raises NameError."""
+    future = "from __future__ import annotations" if sys.version_info < (3, 14) else ""
+    code = f"""
+        {future}
+        import dataclasses, typing, envs, gym3lite
+        if typing.TYPE_CHECKING:
+            from torch import Tensor
+
+        @dataclasses.dataclass
+        class Score:
+            value: Tensor
+
+        def power(base: Tensor, exponent=3, *, start=1) -> Tensor:
+            return base * power(base, exponent - 1) if exponent else start
+
+        class Annotated(envs.Counter):
+            def reset(self, **kwargs: Tensor):
+                return super().reset(**kwargs)
+
+            def score(self, base: Tensor):
+                return Score(power(base)).value, power.__annotations__
+
+        with gym3lite.vectorize_gym(1, Annotated) as env:
+            print(*env.callmethod("score", [2])[0])
+    """
+    assert run_script(code) == ("8 {'base': 'Tensor', 'return': 'Tensor'}\n", "")
+
+
 def test_a_module_that_parses_the_command_line(monkeypatch):
     Path("levels.py").write_text(
         "import argparse\n"
