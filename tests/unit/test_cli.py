@@ -8,8 +8,15 @@ import pytest
 from envs import Counter
 from gymnasium import spaces
 from helpers import case, needs, python_environment
+from tqdm import tqdm
 
 from gym3lite._cli import main
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _progress_lock():
+    """From Python 3.14 it starts multiprocessing's resource tracker, which is no leak of ours."""
+    tqdm.get_lock()
 
 
 @pytest.fixture
