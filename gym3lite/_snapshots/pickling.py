@@ -56,6 +56,8 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if (module, name) == (__name__, "_layer"):
             return self._shared.__getitem__
+        if module == "numpy._core.numeric" and np.__version__.startswith("1."):
+            module = "numpy.core.numeric"  # numpy 2 names it for every large array
         return super().find_class(module, name)
 
 
