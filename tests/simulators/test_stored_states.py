@@ -2,12 +2,13 @@
 
 import pickle
 from functools import partial
+from importlib.metadata import version
 
 import gymnasium
 import numpy as np
 import pytest
 from envs import make_dm, make_retro
-from helpers import TESTS, actions, assert_same, case, play
+from helpers import TESTS, actions, assert_same, case, needs, play
 
 import gym3lite
 from gym3lite import FromGymEnv, ToGymEnv, testing
@@ -40,6 +41,8 @@ FIXTURES = {
 )
 def test_version_1_states_still_open(name):
     """Each fixture was saved 20 steps into this plan."""
+    if name == "hopper" and tuple(map(int, version("mujoco").split(".")[:2])) < (3, 5):
+        pytest.skip("before MuJoCo 3.5 this plan leads elsewhere")
     with FIXTURES[name]() as env:
         plan = actions(env, 50)
         expected = play(env, plan)[20:]
@@ -50,6 +53,16 @@ def test_version_1_states_still_open(name):
             assert close == gym3lite.types.multimap(lambda _: True, close)
             assert found[3][0].keys() == wanted[3][0].keys()
             assert found[3][0].get("episode_length") == wanted[3][0].get("episode_length")
+
+
+@needs("mujoco")
+def test_a_state_sets_the_physics_of_any_version_of_mujoco():
+    hopper = gym("Hopper-v5")
+    with FromGymEnv(hopper, seed=0) as env:
+        before = hopper.unwrapped._get_obs()
+        env.set_state(stored("hopper"))
+        assert_same(hopper.unwrapped._get_obs(), env.observe()[1][0])
+        assert not np.allclose(hopper.unwrapped._get_obs(), before)
 
 
 def test_a_state_from_an_episodes_last_step_in_next_step_mode():
