@@ -34,7 +34,8 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
 
 def is_in_shared_memory(value: Any) -> bool:
     if _is_a(value, "torch", "Tensor"):
-        return bool(value.is_cpu and str(value.layout) == "torch.strided" and value.is_shared())
+        is_cpu = value.device.type == "cpu"  # `value.is_cpu` needs torch 1.13
+        return bool(is_cpu and str(value.layout) == "torch.strided" and value.is_shared())
     if type(value) is not np.ndarray or not value.flags.writeable:
         return False
     while isinstance(value, np.ndarray | memoryview) and not isinstance(value, np.memmap):
