@@ -96,6 +96,7 @@ def test_a_list_of_frames(given_to):
             env.step([0, 1])
         assert ours.render_mode == "rgb_array_list"
         assert_same(ours.render(), theirs.render())
+        theirs.close()  # it has started pygame, which may hold descriptors
 
 
 def test_a_missing_attribute_is_an_attribute_error():
