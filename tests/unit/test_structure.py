@@ -1,7 +1,10 @@
 """Rules of the layout that the linters cannot state."""
 
 import ast
+import configparser
 from pathlib import Path
+
+from helpers import TESTS
 
 import gym3lite
 from gym3lite._engine import batch
@@ -58,3 +61,13 @@ def test_every_class_says_its_job():
         if isinstance(node, ast.ClassDef)
     ]
     assert [node.name for node in classes if not ast.get_docstring(node)] == []
+
+
+def test_every_requirement_of_a_users_extra_has_a_floor():
+    """CI tests only the newest version of one that has none."""
+    config = configparser.ConfigParser()
+    config.read(TESTS.parent / "setup.cfg")
+    extras = config["options.extras_require"]
+    for name in extras.keys() - {"lint", "test", "test-core"}:
+        for requirement in extras[name].strip().splitlines():
+            assert ">=" in requirement or requirement.startswith("gymnasium["), name
