@@ -20,7 +20,7 @@ def dummy(env_fn, num=3):
     return DummyVecEnv([env_fn] * num)
 
 
-@pytest.mark.parametrize("env_fn", [short_cartpole, partial(gymnasium.make, "Taxi-v4")])
+@pytest.mark.parametrize("env_fn", [short_cartpole, partial(gymnasium.make, "Taxi")])
 def test_equals_dummy_vec_env(env_fn):
     from stable_baselines3.common.vec_env import VecEnv
 
