@@ -128,7 +128,11 @@ def by_id(env_id):
         case(
             by_id("minigrid:MiniGrid-Dynamic-Obstacles-8x8-v0"), modules=["minigrid"], name="grid"
         ),
-        case(by_id("shimmy:dm_control/reacher-easy-v0"), modules=["shimmy"], name="shimmy"),
+        case(
+            by_id("shimmy:dm_control/reacher-easy-v0"),
+            modules=["dm_control", "shimmy"],
+            name="shimmy",
+        ),
         case(partial(make_dm, "finger", "spin"), modules=["dm_control"], name="dm_control"),
         case(atari, modules=["ale_py", "stable_baselines3", "cv2"], name="Atari"),
     ],

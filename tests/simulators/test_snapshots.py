@@ -67,7 +67,11 @@ def assert_exact_replays(env_fn, saves=50, horizon=12):
         dm("finger", "turn_easy"),
         dm("point_mass", "hard"),
         dm("walker", "walk"),
-        case(gym("shimmy:dm_control/reacher-easy-v0"), modules=["shimmy"], name="shimmy"),
+        case(
+            gym("shimmy:dm_control/reacher-easy-v0"),
+            modules=["dm_control", "shimmy"],
+            name="shimmy",
+        ),
         case(gym("ale_py:ALE/Pong-v5", 200), modules=["ale_py"], name="Pong"),
         case(
             gym(
