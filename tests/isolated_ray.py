@@ -64,7 +64,6 @@ def two_nodes():
         cluster.shutdown()
 
 
-def add_node(cluster):
-    return cluster.add_node(
-        num_cpus=1, resources={"seat": 2}, object_store_memory=200 << 20, include_dashboard=False
-    )
+def add_node(cluster, **options):
+    options = {"num_cpus": 1, "resources": {"seat": 2}, **options}
+    return cluster.add_node(**options, object_store_memory=200 << 20, include_dashboard=False)

@@ -30,6 +30,7 @@ from script.test_worker_options import check_set_up_survives_a_restart
 
 import gym3lite
 from gym3lite import SubprocError, vectorize_gym
+from gym3lite._engine.transports.ray_nodes import NodeChooser
 from interop.awkward import CASES, Awkward
 from interop.test_like_gymnasium import run as run_vector_env
 
@@ -44,6 +45,15 @@ def node_id():
     import ray
 
     return ray.get_runtime_context().get_node_id()
+
+
+def places(env):
+    return env.callmethod("run", [node_id] * env.num)
+
+
+def one_for_each_cpu():
+    cpus = {one["NodeID"]: one["Resources"].get("CPU", 0) for one in ray.nodes() if one["Alive"]}
+    return sorted(node for node, count in cpus.items() for _ in range(int(count)))
 
 
 def test_the_contract_and_no_actor_is_left():
@@ -186,14 +196,98 @@ def test_retro_gets_an_actor_per_env():
     assert (ob == ob[0]).all()
 
 
+def test_an_actor_goes_elsewhere_if_its_node_is_gone(monkeypatch):
+    living = ray.nodes()
+    gone = {**living[0], "NodeID": ray.NodeID.from_random().hex(), "Resources": {"CPU": 10**9}}
+    monkeypatch.setattr(ray, "nodes", lambda: [*living, gone])  # as before Ray notices a death
+    assert in_worker(node_id, backend="ray") in {node["NodeID"] for node in living}
+
+
+@pytest.fixture(scope="class")
+def uneven(cluster):
+    """The ids of two more nodes: one with no CPUs, as a head often is, and one with two."""
+    bare = add_node(cluster, num_cpus=0, num_gpus=1, resources={"desk": 1}, labels={"zone": "b"})
+    big = add_node(cluster, num_cpus=2, resources={"desk": 2}, labels={"zone": "a"})
+    yield bare.node_id, big.node_id
+    for node in bare, big:
+        cluster.remove_node(node)
+
+
+class TestUnevenNodes:
+    def test_first_added_and_replaced_actors_follow_the_cpus(self, uneven, monkeypatch):
+        class Alone(Scripted):
+            metadata = {"shares_process": False}  # noqa: RUF012
+
+        expected = one_for_each_cpu()
+        monkeypatch.setattr("gym3lite._build.options.Placement.default_workers", lambda self: 2)
+        with vectorize_gym(len(expected), Alone, backend="ray", max_restarts=1) as env:
+            before = places(env)
+            assert sorted(before) == expected
+            os.kill(env.callmethod("run", [os.getpid] * env.num)[0], signal.SIGKILL)
+            assert play(env, [[0] * env.num])[-1][2][0]
+            assert places(env) == before
+
+    def test_small_batches_go_to_different_nodes(self, uneven):
+        together = [NodeChooser(ray, {}).choose() for _ in one_for_each_cpu()]
+        assert sorted(claim.node for claim in together) == one_for_each_cpu()
+        del together
+        in_turn = {NodeChooser(ray, {}).choose().node for _ in range(100)}
+        assert in_turn == set(one_for_each_cpu())
+
+    def test_a_replacement_leaves_its_old_node_only_if_another_has_a_cpu_to_spare(self, uneven):
+        _, big = uneven
+        chooser = NodeChooser(ray, {})
+        *first, next_to_last, last = [chooser.choose(suspect=big) for _ in one_for_each_cpu()]
+        assert big not in [claim.node for claim in first]
+        assert next_to_last.node == last.node == big
+
+    def test_only_nodes_that_meet_the_options_are_chosen(self, uneven):
+        def chosen(count, **options):
+            chooser = NodeChooser(ray, options)
+            return [claim.node for claim in [chooser.choose() for _ in range(count)]]
+
+        bare, big = uneven
+        assert chosen(4, resources={"desk": 1}) == [big, big, bare, None]
+        assert chosen(1, num_gpus=1) == [bare]
+        assert chosen(2, label_selector={"zone": "in(a, b)"}) == [big, big]
+        assert chosen(2, label_selector={"zone": "b"}) == [bare, bare]
+        assert big not in chosen(4, label_selector={"zone": "!a"})
+        assert (
+            chosen(1, accelerator_type="T4") == chosen(1, scheduling_strategy="DEFAULT") == [None]
+        )
+
+    @pytest.mark.filterwarnings("ignore:placement_group parameter is deprecated")
+    def test_the_users_placement_group_wins(self, uneven):
+        bare, _ = uneven
+        group = ray.util.placement_group([{"GPU": 1}])
+        with vectorize_gym(
+            1, Scripted, backend="ray", ray_options={"placement_group": group}
+        ) as env:
+            assert places(env) == [bare]
+        ray.util.remove_placement_group(group)
+
+    def test_an_actor_goes_elsewhere_if_others_have_filled_its_node(self, uneven):
+        bare, _ = uneven
+        group = ray.util.placement_group([{"desk": 2}])
+        assert group.wait(30)
+        with vectorize_gym(
+            1, Scripted, backend="ray", ray_options={"resources": {"desk": 1}}
+        ) as env:
+            assert places(env) == [bare]
+        ray.util.remove_placement_group(group)
+
+
 @pytest.mark.parametrize("max_restarts", [0, 2])
 def test_a_node_is_removed(cluster, max_restarts):
     options = {"ray_options": {"num_cpus": 0.5}, "num_workers": 2, "max_restarts": max_restarts}
+    if not cluster.worker_nodes:
+        add_node(cluster)
+    assert eventually(lambda: len(one_for_each_cpu()) == 2, 30)  # Ray is slow to notice a death
     assert eventually(lambda: ray.available_resources().get("CPU") == 2, 30)
     with vectorize_gym(2, Scripted, backend="ray", **options) as env:
         (node,) = cluster.worker_nodes
-        places = env.callmethod("run", [node_id] * 2)
-        lost = {row for row, place in enumerate(places) if place == node.node_id}  # one or both
+        nodes = places(env)
+        lost = {row for row, place in enumerate(nodes) if place == node.node_id}  # one or both
         assert lost
         cluster.remove_node(node, allow_graceful=False)
         with within(40):
@@ -209,4 +303,3 @@ def test_a_node_is_removed(cluster, max_restarts):
                     while True:
                         play(env, [[0, 0]])
                 assert lost.issuperset(caught.value.env_indices)
-    add_node(cluster)

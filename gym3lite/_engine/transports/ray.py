@@ -14,6 +14,7 @@ from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.shard import Shard
+from gym3lite._engine.transports.ray_nodes import NodeChooser, needs
 from gym3lite._engine.transports.remote import (
     HEALTH_CHECK_SECONDS,
     Death,
@@ -25,6 +26,7 @@ from gym3lite._util.extras import require
 from gym3lite._util.interrupts import HeldInterrupts
 
 _PLACEMENT_SECONDS = 60
+_PLACEMENT_ATTEMPTS = 3
 
 
 def _private_buffers(layout: Layout) -> Buffers:
@@ -47,8 +49,12 @@ class ShardActor:
     def _take_output(self) -> list[bytes]:
         return [self._output.popleft() for _ in range(len(self._output))]
 
-    def ping(self) -> None:
+    def node(self) -> str:
         """Answers as soon as Ray has placed the actor."""
+        return str(require("ray", extra="ray").get_runtime_context().get_node_id())
+
+    def ping(self) -> None:
+        """Answers when the calls before it are done."""
 
     def close_next(self) -> list[bytes]:
         try:
@@ -63,32 +69,53 @@ class RayLink(Link):
     """Places one actor, and keeps the reference to each of its open calls."""
 
     def __init__(
-        self, ray: ModuleType, options: dict[str, Any], size: int, arguments: tuple[object, ...]
+        self,
+        ray: ModuleType,
+        chooser: NodeChooser,
+        options: dict[str, Any],
+        size: int,
+        arguments: tuple[object, ...],
+        suspect_node: str | None,
     ) -> None:
         super().__init__()
         self._arguments, self._delivered = arguments, 0
         self._ray, self._options, self._size = ray, options, size
         self._death: Death | None = None
-        self._placements_left = 3
+        self._chooser, self.is_placed = chooser, False
+        self._failed_nodes: list[str | None] = []
         self.ready: set[object] = set()
         # The calls that close it: a ping that answers when it is free, and then one for each env.
         self.closing: deque[object] = deque()
         self._closing_since = 0.0
-        self._place()
+        self._place(suspect_node)
 
-    def _place(self) -> None:
-        self._placements_left -= 1
+    def _place(self, suspect_node: str | None = None) -> None:
         self._references: dict[int, object] = {}
-        self._actor = self._ray.remote(ShardActor).options(**self._options).remote(*self._arguments)
-        self._ping = self._actor.ping.remote()
+        self.claim = self._chooser.choose(self._failed_nodes, suspect_node)
+        options = {**self._options, **self._chooser.scheduling(self.claim)}
+        self._actor = self._ray.remote(ShardActor).options(**options).remote(*self._arguments)
+        self.arrival = self._actor.node.remote()
         self._placement_deadline = time.monotonic() + _PLACEMENT_SECONDS
 
-    def _never_ran(self) -> bool:
-        try:
-            self._ray.get(self._ping, timeout=0)
-        except self._ray.exceptions.RayError:
-            return True
-        return False
+    def _follow_placement(self) -> None:
+        """Note where the actor has started, or place it again, or give up on it."""
+        if self.is_placed or self._death:
+            return
+        with HeldInterrupts():
+            if not self._ray.wait([self.arrival], timeout=0)[0]:
+                if time.monotonic() > self._placement_deadline:
+                    text = f"Ray found no room in {_PLACEMENT_SECONDS} s for {self._options}"
+                    self._death = Death(text)
+                return
+            try:
+                self.claim.node, self.is_placed = self._ray.get(self.arrival), True
+            except self._ray.exceptions.RayError as error:
+                self._failed_nodes.append(self.claim.node)
+                if len(self._failed_nodes) == _PLACEMENT_ATTEMPTS:
+                    self._death = _loss(error)
+                else:  # its node may have died before Ray noticed
+                    self.destroy()
+                    self._place()
 
     def flush(self) -> None:
         for request in self.open:
@@ -104,9 +131,10 @@ class RayLink(Link):
         return self._references[self.open[0].number]
 
     def reply(self, request: Request) -> tuple[int, bytes] | None:
+        self._follow_placement()
         self._references.pop(request.number - 1, None)
         reference = self._references.get(request.number)
-        if self._death or reference not in self.ready:
+        if self._death or not self.is_placed or reference not in self.ready:
             return None
         try:
             with HeldInterrupts():
@@ -116,10 +144,7 @@ class RayLink(Link):
                     for message in output:
                         script.deliver(message)
         except self._ray.exceptions.RayError as error:
-            if not self.answered and self._placements_left and self._never_ran():
-                self._place()  # Ray chose a node whose death it had not noticed yet
-                return None
-            self._death = Death(f"its Ray actor was lost: {' '.join(str(error).split())}")
+            self._death = _loss(error)
             return None
         return code, payload
 
@@ -133,9 +158,7 @@ class RayLink(Link):
         return self.open[0].env_calls or (self._size if self.open[0].slot == WHOLE_SHARD else 1)
 
     def death(self) -> Death | None:
-        overdue = not self.answered and time.monotonic() > self._placement_deadline
-        if overdue and not self._ray.wait([self._ping], timeout=0)[0]:
-            return Death(f"Ray found no room in {_PLACEMENT_SECONDS} s for {self._options}")
+        self._follow_placement()
         return self._death
 
     def ask_to_close(self) -> None:
@@ -154,6 +177,7 @@ class RayLink(Link):
         return bool(self.closing) and time.monotonic() < self._closing_since + allowed
 
     def destroy(self) -> None:
+        self.claim.is_held = False
         with contextlib.suppress(Exception):  # the cluster may be gone
             self._ray.kill(self._actor)
 
@@ -167,8 +191,9 @@ class RayTransport(RemoteTransport[RayLink]):
         super().__init__(row_map, options)
         self._ray = _connected_ray()
         # With no CPU reserved, an env that needs a process to itself never waits for a free one.
-        self._ray_options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(ray_options or {})}
+        self._ray_options = {"num_cpus": 0, **(ray_options or {})}
         self._ray_options["max_restarts"] = 0  # Ray's own restart would lose the envs silently
+        self._chooser = NodeChooser(self._ray, self._ray_options)
         self._closing = False
         self.regroup(row_map.shard_slots)
 
@@ -176,21 +201,11 @@ class RayTransport(RemoteTransport[RayLink]):
     def capacity(options: dict[str, Any] | None) -> int:
         """How many actors the cluster has room for, with a core for each."""
         totals = _connected_ray().cluster_resources()
-        needs = {"CPU": 1, **_needs(options or {})}
-        return max(1, min(int(totals.get(name, 0) / amount) for name, amount in needs.items()))
+        each = {"CPU": 1, **needs(options or {})}
+        return max(1, min(int(totals.get(name, 0) / amount) for name, amount in each.items()))
 
     def _make_room(self, workers: int) -> None:
-        """Ray would wait for ever for resources that the cluster lacks."""
-        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        needs = _needs(self._ray_options)
-        if needs:
-            room = sum(
-                min(int(node.get(k, 0) / v + 1e-6) for k, v in needs.items()) for node in nodes
-            )
-            if room < workers:
-                raise ValueError(
-                    f"the Ray cluster has room for {room} actors that need {needs}, not {workers}"
-                )
+        self._chooser.check_room(workers)
 
     def _connect(self, shard: int) -> RayLink:
         options, variables = self._ray_options, self._options.variables(self.worker_index(shard))
@@ -199,7 +214,9 @@ class RayTransport(RemoteTransport[RayLink]):
             merged = {**(given.get("env_vars") or {}), **variables}
             options = {**options, "runtime_env": {**given, "env_vars": merged}}
         size = len(self.row_map.shard_slots[shard])
-        return RayLink(self._ray, options, size, (self._options.script, variables))
+        arguments = self._options.script, variables
+        lost_on = self.links[shard].claim.node if self.replacer else None
+        return RayLink(self._ray, self._chooser, options, size, arguments, lost_on)
 
     def allocate(self, layout: Layout) -> Buffers:
         return _private_buffers(layout)
@@ -254,7 +271,5 @@ def _connected_ray() -> ModuleType:
     return ray
 
 
-def _needs(options: dict[str, Any]) -> dict[str, float]:
-    named = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus")}
-    needs = {**named, "memory": options.get("memory"), **(options.get("resources") or {})}
-    return {name: amount for name, amount in needs.items() if amount}
+def _loss(error: Exception) -> Death:
+    return Death(f"its Ray actor was lost: {' '.join(str(error).split())}")
