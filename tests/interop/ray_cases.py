@@ -32,13 +32,16 @@ import gym3lite
 from gym3lite import SubprocError, vectorize_gym
 from gym3lite._engine.transports.ray_nodes import NodeChooser
 from interop.awkward import CASES, Awkward
+from interop.slow_install import PLUGINS
 from interop.test_like_gymnasium import run as run_vector_env
 
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    with two_nodes() as running:
-        yield running
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_RUNTIME_ENV_PLUGINS", PLUGINS)
+        with two_nodes() as running:
+            yield running
 
 
 def node_id():
@@ -109,6 +112,35 @@ def test_actors_spread_and_take_resources(monkeypatch):
         monkeypatch.setattr("gym3lite._engine.transports.ray._PLACEMENT_SECONDS", 3)
         with pytest.raises(SubprocError, match="no room"):  # the first batch has two of the seats
             vectorize_gym(3, Scripted, num_workers=3, **options)
+
+
+def test_a_slow_install_counts_against_no_limit(monkeypatch):
+    monkeypatch.setattr("gym3lite._engine.transports.ray._PLACEMENT_SECONDS", 4)
+    monkeypatch.setattr("gym3lite._engine.transports.remote.IMPORT_SECONDS", 1)
+    options = {"runtime_env": {"install_seconds": 4.5}}
+    with vectorize_gym(1, Counter, backend="ray", ray_options=options, timeout=3) as env:
+        step(env)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"runtime_env": {"install_seconds": 999}, "label_selector": {"a": "b"}}, "no room"),
+        ({"runtime_env": {"install_seconds": 0.1}, "resources": {"seat": 1}}, "no room"),
+        (
+            {"runtime_env": {"install_seconds": 999, "config": {"setup_timeout_seconds": 1}}},
+            "did not install its runtime_env in 1 s",
+        ),
+    ],
+    ids=["no such node", "full nodes", "endless install"],
+)
+def test_the_wait_for_an_actor_with_a_runtime_env_ends(options, complaint, monkeypatch):
+    monkeypatch.setattr("gym3lite._engine.transports.ray._PLACEMENT_SECONDS", 0.4)
+    all_seats = ray.util.placement_group([{"seat": 2}] * 2)
+    assert all_seats.wait(30)
+    with within(30), pytest.raises(SubprocError, match=complaint):
+        vectorize_gym(1, Counter, backend="ray", ray_options=options)
+    ray.util.remove_placement_group(all_seats)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import os
 import time
 import traceback
 from collections import deque
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.transports.ray_nodes import NodeChooser, needs
+from gym3lite._engine.transports.ray_start import Installs, StartLimit
 from gym3lite._engine.transports.remote import (
     HEALTH_CHECK_SECONDS,
     Death,
@@ -72,6 +74,7 @@ class RayLink(Link):
         self,
         ray: ModuleType,
         chooser: NodeChooser,
+        installs: Installs,
         options: dict[str, Any],
         size: int,
         arguments: tuple[object, ...],
@@ -81,7 +84,7 @@ class RayLink(Link):
         self._arguments, self._delivered = arguments, 0
         self._ray, self._options, self._size = ray, options, size
         self._death: Death | None = None
-        self._chooser, self.is_placed = chooser, False
+        self._chooser, self._installs, self.is_placed = chooser, installs, False
         self._failed_nodes: list[str | None] = []
         self.ready: set[object] = set()
         # The calls that close it: a ping that answers when it is free, and then one for each env.
@@ -95,7 +98,8 @@ class RayLink(Link):
         options = {**self._options, **self._chooser.scheduling(self.claim)}
         self._actor = self._ray.remote(ShardActor).options(**options).remote(*self._arguments)
         self.arrival = self._actor.node.remote()
-        self._placement_deadline = time.monotonic() + _PLACEMENT_SECONDS
+        possible_nodes = partial(self._chooser.possible_nodes, self.claim)
+        self._limit = StartLimit(_PLACEMENT_SECONDS, self._installs, possible_nodes)
 
     def _follow_placement(self) -> None:
         """Note where the actor has started, or place it again, or give up on it."""
@@ -103,9 +107,8 @@ class RayLink(Link):
             return
         with HeldInterrupts():
             if not self._ray.wait([self.arrival], timeout=0)[0]:
-                if time.monotonic() > self._placement_deadline:
-                    text = f"Ray found no room in {_PLACEMENT_SECONDS} s for {self._options}"
-                    self._death = Death(text)
+                if complaint := self._limit.complaint(self._options):
+                    self._death = Death(complaint)
                 return
             try:
                 self.claim.node, self.is_placed = self._ray.get(self.arrival), True
@@ -157,6 +160,10 @@ class RayLink(Link):
     def calls_unseen(self) -> int:
         return self.open[0].env_calls or (self._size if self.open[0].slot == WHOLE_SHARD else 1)
 
+    def seconds_without_progress(self) -> float:
+        # `timeout` is for envs. The wait for the actor has a limit of its own.
+        return super().seconds_without_progress() if self.is_placed else 0.0
+
     def death(self) -> Death | None:
         self._follow_placement()
         return self._death
@@ -194,6 +201,7 @@ class RayTransport(RemoteTransport[RayLink]):
         self._ray_options = {"num_cpus": 0, **(ray_options or {})}
         self._ray_options["max_restarts"] = 0  # Ray's own restart would lose the envs silently
         self._chooser = NodeChooser(self._ray, self._ray_options)
+        self._installs: Installs
         self._closing = False
         self.regroup(row_map.shard_slots)
 
@@ -216,7 +224,9 @@ class RayTransport(RemoteTransport[RayLink]):
         size = len(self.row_map.shard_slots[shard])
         arguments = self._options.script, variables
         lost_on = self.links[shard].claim.node if self.replacer else None
-        return RayLink(self._ray, self._chooser, options, size, arguments, lost_on)
+        if all(link.is_placed for link in self.links):  # what earlier probes found may be stale
+            self._installs = Installs(self._ray, self._ray_options.get("runtime_env"))
+        return RayLink(self._ray, self._chooser, self._installs, options, size, arguments, lost_on)
 
     def allocate(self, layout: Layout) -> Buffers:
         return _private_buffers(layout)

@@ -51,7 +51,7 @@ class NodeChooser:
 
         :param suspect: has just lost an actor, and so may have died without Ray's knowing yet
         """
-        suitable = [] if self._user_has_strategy else self._suitable_nodes()
+        suitable = [] if self._user_has_strategy else self._suitable_nodes(self._options)
         nodes = [node for node in suitable if node["NodeID"] not in avoid]
         with _claims_lock:
             ours, each = _count(self._claims), self._needs.get("CPU", 1)
@@ -81,6 +81,20 @@ class NodeChooser:
         )
         return {"scheduling_strategy": affinity}
 
+    def possible_nodes(self, claim: Claim) -> list[str]:
+        """Where Ray may be starting the actor of this claim."""
+        if claim.node and not self._needs:
+            return [claim.node]
+        strategy: Any = self._options.get("scheduling_strategy")
+        group = getattr(strategy, "placement_group", self._options.get("placement_group"))
+        if group not in (None, "default"):
+            bundles = self._ray.util.placement_group_table(group)["bundles_to_node_id"]
+            return [node for node in bundles.values() if node]
+        if hasattr(strategy, "node_id") and not strategy.soft:
+            return [strategy.node_id]
+        rules = [self._options, *(self._options.get("fallback_strategy") or ())]
+        return [node["NodeID"] for rule in rules for node in self._suitable_nodes(rule)]
+
     def _least_loaded(self, cpus: dict[str, float]) -> str | None:
         ours, everyones = _count(self._claims), _count(_all_claims)
         weights = {node: count for node, count in cpus.items() if count} or dict.fromkeys(cpus, 1)
@@ -96,15 +110,16 @@ class NodeChooser:
     def _living_nodes(self) -> list[Node]:
         return [node for node in self._ray.nodes() if node["Alive"]]
 
-    def _suitable_nodes(self) -> list[Node]:
-        selector = self._options.get("label_selector") or {}
+    def _suitable_nodes(self, rule: dict[str, Any]) -> list[Node]:
+        """:param rule: the options, or an entry of their `fallback_strategy`"""
+        selector = rule.get("label_selector") or {}
         accelerator = self._options.get("accelerator_type")
         return [
             node
             for node in self._living_nodes()
             if self._room(node)
             and (not accelerator or f"accelerator_type:{accelerator}" in node["Resources"])
-            and all(_matches(node["Labels"].get(key), rule) for key, rule in selector.items())
+            and all(_matches(node["Labels"].get(key), text) for key, text in selector.items())
         ]
 
     def _room(self, node: Node) -> float:
