@@ -24,7 +24,6 @@ from gym3lite.errors import SubprocError
 _BatchT = TypeVar("_BatchT", bound=Batch)
 
 _logger = logging.getLogger("gym3lite")
-_LEAST_BYTES_PER_ENV = 2048
 _HOW_TO_GO_FASTER = (
     "%d envs run in %d processes. If they keep no process-wide state, it is faster to pass "
     'num_workers=%d, or to set their metadata["shares_process"] = True.'
@@ -52,7 +51,7 @@ def launch(
     num = arguments.whole_number(num, "num")
     workers = placement.num_workers or min(num, placement.default_workers())
     arguments.whole_number(workers, "num_workers", most=num)
-    limits.check_memory(num * _LEAST_BYTES_PER_ENV, f"{num} envs")
+    limits.check_memory(num * placement.bytes_here_per_env(), f"{num} envs")
     seeds = arguments.row_seeds(seed, num)
     pickling = placement.pickling()
     factory = Factory(render_mode, max_rows, verbatim, placement.worker_init, pickling)

@@ -122,6 +122,10 @@ class Placement:
         room = RayTransport.capacity(self._ray_options) if self._on_ray else limits.usable_cores()
         return min(room, self._most_by_default or room)
 
+    def bytes_here_per_env(self) -> int:
+        """The least memory that an env takes on this machine."""
+        return limits.CALLERS_BYTES_PER_ENV if self._on_ray else limits.LEAST_BYTES_PER_ENV
+
     def pickling(self) -> Pickling | None:
         """For the recipes, unless they stay in this process."""
         return Pickling(maps_arrays=not self._on_ray) if self.use_subproc else None

@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Layout:
         num: int,
         rew_dtype: str = "float32",
         rew_shape: tuple[int, ...] = (),
+        *,
+        must_fit_here: bool = True,
     ) -> None:
         self.ob, self.ac, self.num = Tree(ob_space, "ob"), Tree(ac_space, "ac"), num
         self.rew = Leaf(TensorType(Real(rew_dtype), rew_shape), "reward")
@@ -34,11 +37,16 @@ class Layout:
             size = 0 if leaf.opaque else num * math.prod(leaf.shape) * leaf.dtype.itemsize
             self.offsets.append(self.offsets[-1] + math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
         self.size = self.offsets[-1]
-        limits.check_memory(self.size, f"the observations and actions of {num} envs")
+        if must_fit_here:
+            limits.check_memory(self.size, f"the observations and actions of {num} envs")
+
+    def with_rows(self, num: int) -> "Layout":
+        return Layout(self.ob.type, self.ac.type, num, self.rew.dtype.name, self.rew.shape)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Unpickled dtypes are copies, and the fast paths compare dtypes by identity.
-        return Layout, (self.ob.type, self.ac.type, self.num, self.rew.dtype.name, self.rew.shape)
+        rebuild = partial(Layout, must_fit_here=False)  # another machine holds only some rows
+        return rebuild, (self.ob.type, self.ac.type, self.num, self.rew.dtype.name, self.rew.shape)
 
 
 class Buffers:

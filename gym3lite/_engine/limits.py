@@ -8,6 +8,9 @@ from pathlib import Path
 
 from gym3lite._engine.process import posix
 
+LEAST_BYTES_PER_ENV = 2048
+CALLERS_BYTES_PER_ENV = 1024  # its share of those: seeds, recipes, rows and infos
+
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
@@ -51,10 +54,12 @@ class MemoryGauge:
         self._enabled = built_here >= self._TO
 
     def count_env(self) -> None:
-        self._count += self._enabled
-        if self._count == self._FROM:
+        self._count += 1
+        if self._count == 1:
+            check_memory(LEAST_BYTES_PER_ENV * self._total, f"{self._total} envs")
+        elif self._enabled and self._count == self._FROM:
             self._before = _resident_bytes()
-        elif self._count == self._TO:
+        elif self._enabled and self._count == self._TO:
             each = (_resident_bytes() - self._before) / (self._TO - self._FROM)
             check_memory(each * self._total, f"{self._total} envs")
 

@@ -53,6 +53,7 @@ class Shard:
     """The slots that one worker runs. Lists have an entry for each of its rows, or of its slots.
 
     :param status: its RUNNING_SLOT and PROGRESS cells, which the caller may be watching
+    :ivar slots_nearby: on a cluster, how many slots the batch's other shards have on this machine
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Shard:
         self.status, self.pid = status, os.getpid()
         self.slots: list[Slot] = []
         self.task = ""  # which part of a long request is running, for error messages
+        self.slots_nearby: int | None = None
         self._open_buffers = open_buffers
         self._watch = ProcessWatch()
 
@@ -78,7 +80,9 @@ class Shard:
         factory.set_up_worker(worker_index)
         self.task = ""
         built = BuiltEnvs([], {}, {}, {}, {}, set(), set())
-        gauge = limits.MemoryGauge(slots_in_batch, len(recipes))
+        nearby = self.slots_nearby
+        slots_here = slots_in_batch if nearby is None else nearby + len(recipes)
+        gauge = limits.MemoryGauge(slots_here, len(recipes))
         previous: tuple[ValType, ValType] | None = None
         for index, recipe in enumerate(recipes, first_slot):
             env = self._build_env(index, factory, recipe)
@@ -94,7 +98,7 @@ class Shard:
             spaces = slot.ob_space, slot.ac_space
             try:  # rather than build envs until the machine is full
                 if not previous or not all(map(identical, previous, spaces)):
-                    Layout(*spaces, slots_in_batch * slot.num)
+                    Layout(*spaces, slots_here * slot.num)
                     built.spaces[index] = previous = spaces
                 gauge.count_env()
             except MemoryError as error:
@@ -124,6 +128,9 @@ class Shard:
         """
         if (size := sum(slot.num for slot in self.slots)) != len(rows):
             raise ValueError(f"env_fn has now built {size} rows, in place of {len(rows)}")
+        self._first_row_in_batch = rows.start
+        if self.slots_nearby is not None:  # its arrays are not shared, so they need only its rows
+            layout, rows = layout.with_rows(size), range(size)
         self.buffers, self.rows = self._open_buffers(layout), as_slice(rows)
         self._replacing = any(lost)
         self._prepare_hot_loop()
@@ -264,5 +271,6 @@ class Shard:
         self.status[RUNNING_SLOT] = slot.index
         for kind in refusals:
             if isinstance(cause, kind):
-                raise Refusal(kind(f"env {slot.rows.start}: {cause}")) from cause
+                row = self._first_row_in_batch + self._own_rows(slot).start
+                raise Refusal(kind(f"env {row}: {cause}")) from cause
         raise cause

@@ -26,12 +26,14 @@ from helpers import (
     within,
 )
 from isolated_ray import add_node, two_nodes
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from script.test_worker_options import check_set_up_survives_a_restart
 
 import gym3lite
 from gym3lite import SubprocError, vectorize_gym
 from gym3lite._engine.transports.ray_nodes import NodeChooser
 from interop.awkward import CASES, Awkward
+from interop.heavy import Heavy
 from interop.slow_install import PLUGINS
 from interop.test_like_gymnasium import run as run_vector_env
 
@@ -141,6 +143,56 @@ def test_the_wait_for_an_actor_with_a_runtime_env_ends(options, complaint, monke
     with within(30), pytest.raises(SubprocError, match=complaint):
         vectorize_gym(1, Counter, backend="ray", ray_options=options)
     ray.util.remove_placement_group(all_seats)
+
+
+def pretend_memory(size):
+    """A worker_init, after which gym3lite takes the actor's node to have this many bytes."""
+
+    def pretend(index):
+        from gym3lite._engine.process import posix
+
+        posix.physical_memory = lambda: size
+
+    return pretend
+
+
+def test_a_node_needs_memory_only_for_its_own_envs():
+    kwargs = {"ob_bytes": 2**17, "ballast": 2**17}  # 32 MiB of each in all
+    shrink = pretend_memory(26 << 20)
+    with vectorize_gym(256, Heavy, kwargs, backend="ray", worker_init=shrink) as env:
+        assert env.observe()[1].nbytes == 32 << 20
+        # An actor's arrays hold only its own rows, but errors still count from the batch's first.
+        with pytest.raises(gym3lite.NotSupportedError, match=r"^env 255"):
+            env.reset(options=[None] * 255 + [{"refuse": True}])
+
+
+def test_all_envs_on_a_node_count_against_its_memory(cluster):
+    node = cluster.head_node.node_id
+    one_node = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+    options = {"backend": "ray", "ray_options": one_node, "worker_init": pretend_memory(80 << 20)}
+    with pytest.raises(MemoryError, match=f"node {node}: 256 envs would need"):
+        vectorize_gym(256, Heavy, {"ob_bytes": 1, "ballast": 2**19}, **options)
+
+
+def test_an_absurd_num_is_refused_at_once():
+    with within(10), pytest.raises(MemoryError, match="the limit here is"):
+        vectorize_gym(10**12, Counter, backend="ray")
+
+
+def test_an_env_must_fit_its_node_even_after_a_restart_but_not_the_caller(tmp_path, monkeypatch):
+    def shrink_once_started(index):
+        if (tmp_path / "started").exists():
+            shrink(index)
+
+    shrink = pretend_memory(1500)
+    monkeypatch.setattr("gym3lite._engine.process.posix.physical_memory", lambda: 1500)
+    options = {"backend": "ray", "worker_init": shrink_once_started, "max_restarts": 1}
+    with vectorize_gym(1, Counter, **options) as env:
+        step(env)
+        (tmp_path / "started").touch()
+        os.kill(env.callmethod("pid")[0], signal.SIGKILL)
+        with pytest.raises(MemoryError, match="on Ray node"):
+            step(env)
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ import math
 import os
 import time
 import traceback
-from collections import deque
+from collections import Counter, deque
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from gym3lite._engine import protocol, script, serving
 from gym3lite._engine.buffers import Buffers, Layout
-from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Request
+from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Failure, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.transports.ray_nodes import NodeChooser, needs
@@ -43,6 +43,10 @@ class ShardActor:
         self._output: deque[bytes] = deque()
         settings.apply(self._output.append)
         self._shard = Shard([WHOLE_SHARD, 0], _private_buffers)
+
+    def note_neighbours(self, envs_by_node: dict[str | None, int]) -> None:
+        """:param envs_by_node: those of the batch's other actors"""
+        self._shard.slots_nearby = envs_by_node.get(self.node(), 0)
 
     def serve(self, code: int, slot: int, payload: bytes) -> tuple[int, bytes, list[bytes]]:
         """The reply, and what has been logged since the last one."""
@@ -82,7 +86,7 @@ class RayLink(Link):
     ) -> None:
         super().__init__()
         self._arguments, self._delivered = arguments, 0
-        self._ray, self._options, self._size = ray, options, size
+        self._ray, self._options, self.size = ray, options, size
         self._death: Death | None = None
         self._chooser, self._installs, self.is_placed = chooser, installs, False
         self._failed_nodes: list[str | None] = []
@@ -90,6 +94,7 @@ class RayLink(Link):
         # The calls that close it: a ping that answers when it is free, and then one for each env.
         self.closing: deque[object] = deque()
         self._closing_since = 0.0
+        self._neighbours: dict[str | None, int] | None = None
         self._place(suspect_node)
 
     def _place(self, suspect_node: str | None = None) -> None:
@@ -100,10 +105,17 @@ class RayLink(Link):
         self.arrival = self._actor.node.remote()
         possible_nodes = partial(self._chooser.possible_nodes, self.claim)
         self._limit = StartLimit(_PLACEMENT_SECONDS, self._installs, possible_nodes)
+        if self._neighbours is not None:
+            self.note_neighbours(self._neighbours)
+
+    def note_neighbours(self, envs_by_node: dict[str | None, int]) -> None:
+        """Before it builds its envs, which it holds against its node's memory along with these."""
+        self._neighbours = envs_by_node
+        self._actor.note_neighbours.remote(envs_by_node)
 
     def _follow_placement(self) -> None:
         """Note where the actor has started, or place it again, or give up on it."""
-        if self.is_placed or self._death:
+        if self.is_placed or self._death or not self._ray.is_initialized():
             return
         with HeldInterrupts():
             if not self._ray.wait([self.arrival], timeout=0)[0]:
@@ -158,7 +170,7 @@ class RayLink(Link):
         return IMPORTING if is_starting else self.open[0].slot, 0
 
     def calls_unseen(self) -> int:
-        return self.open[0].env_calls or (self._size if self.open[0].slot == WHOLE_SHARD else 1)
+        return self.open[0].env_calls or (self.size if self.open[0].slot == WHOLE_SHARD else 1)
 
     def seconds_without_progress(self) -> float:
         # `timeout` is for envs. The wait for the actor has a limit of its own.
@@ -171,7 +183,7 @@ class RayLink(Link):
     def ask_to_close(self) -> None:
         self._closing_since = time.monotonic()
         self.closing.append(self._actor.ping.remote())
-        self.closing.extend(self._actor.close_next.remote() for _ in range(self._size))
+        self.closing.extend(self._actor.close_next.remote() for _ in range(self.size))
 
     def is_closing(self, close_timeout: float) -> bool:
         """Whether it has envs left to close, and time for them. A lost actor has neither."""
@@ -180,7 +192,7 @@ class RayLink(Link):
                 for message in self._ray.get(self.closing.popleft()) or ():
                     script.deliver(message)
             self._closing_since = time.monotonic()
-        allowed = protocol.STUCK_AFTER if len(self.closing) > self._size else close_timeout
+        allowed = protocol.STUCK_AFTER if len(self.closing) > self.size else close_timeout
         return bool(self.closing) and time.monotonic() < self._closing_since + allowed
 
     def destroy(self) -> None:
@@ -203,7 +215,12 @@ class RayTransport(RemoteTransport[RayLink]):
         self._chooser = NodeChooser(self._ray, self._ray_options)
         self._installs: Installs
         self._closing = False
-        self.regroup(row_map.shard_slots)
+        try:
+            self.regroup(row_map.shard_slots)
+        except BaseException:
+            for link in self.links if self._ray.is_initialized() else ():
+                link.destroy()
+            raise
 
     @staticmethod
     def capacity(options: dict[str, Any] | None) -> int:
@@ -214,6 +231,32 @@ class RayTransport(RemoteTransport[RayLink]):
 
     def _make_room(self, workers: int) -> None:
         self._chooser.check_room(workers)
+
+    def regroup(self, shard_slots: list[range]) -> None:
+        old = set(self.links)
+        super().regroup(shard_slots)
+        for link, slots in zip(self.links, shard_slots, strict=True):
+            link.size = len(slots)
+        self._wait_for_actors()  # only then is it certain which of them share a node
+        self._note_neighbours([link for link in self.links if link not in old])
+
+    def _wait_for_actors(self) -> None:
+        """Until all have started, or one never will. The next `wait` reports that."""
+        while not any(link.death() for link in self.links):
+            arrivals = [link.arrival for link in self.links if not link.is_placed]
+            if not arrivals:
+                return
+            self._check_connected()
+            with HeldInterrupts():
+                self._ray.wait(arrivals, num_returns=len(arrivals), timeout=HEALTH_CHECK_SECONDS)
+
+    def _note_neighbours(self, new: list[RayLink]) -> None:
+        envs: Counter[str | None] = Counter()
+        for link in {*self.links, *new}:
+            if link.claim.is_held:
+                envs[link.claim.node] += link.size
+        for link in new:
+            link.note_neighbours({**envs, link.claim.node: envs[link.claim.node] - link.size})
 
     def _connect(self, shard: int) -> RayLink:
         options, variables = self._ray_options, self._options.variables(self.worker_index(shard))
@@ -226,14 +269,28 @@ class RayTransport(RemoteTransport[RayLink]):
         lost_on = self.links[shard].claim.node if self.replacer else None
         if all(link.is_placed for link in self.links):  # what earlier probes found may be stale
             self._installs = Installs(self._ray, self._ray_options.get("runtime_env"))
-        return RayLink(self._ray, self._chooser, self._installs, options, size, arguments, lost_on)
+        link = RayLink(self._ray, self._chooser, self._installs, options, size, arguments, lost_on)
+        if self.replacer:
+            self._note_neighbours([link])
+        return link
+
+    def _take_failure(self, request: Request, failure: Failure) -> None:
+        if request.operation.is_setup and isinstance(failure.refusal, MemoryError):
+            node = self.links[request.shard].claim.node
+            # A replacement's result is never asked for, so this cannot wait until then.
+            self.fail(MemoryError(f"on Ray node {node}: {failure.refusal}"))
+        super()._take_failure(request, failure)
 
     def allocate(self, layout: Layout) -> Buffers:
         return _private_buffers(layout)
 
-    def _pause(self, link: RayLink | None) -> None:
+    def _check_connected(self) -> None:
+        """After a shutdown, a call into Ray would start a new cluster."""
         if not self._ray.is_initialized():
             self.fail(RuntimeError("Ray was shut down while this env was in use"))
+
+    def _pause(self, link: RayLink | None) -> None:
+        self._check_connected()
         busy = {one.awaited(): one for one in self.links if one.open}
         with HeldInterrupts():
             ready, _ = self._ray.wait(list(busy), timeout=HEALTH_CHECK_SECONDS)
