@@ -172,9 +172,9 @@ class RayLink(Link):
     def calls_unseen(self) -> int:
         return self.open[0].env_calls or (self.size if self.open[0].slot == WHOLE_SHARD else 1)
 
-    def seconds_without_progress(self) -> float:
+    def is_stuck(self, allowed_seconds: float) -> bool:
         # `timeout` is for envs. The wait for the actor has a limit of its own.
-        return super().seconds_without_progress() if self.is_placed else 0.0
+        return self.is_placed and super().is_stuck(allowed_seconds)
 
     def death(self) -> Death | None:
         self._follow_placement()
