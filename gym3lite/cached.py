@@ -8,6 +8,7 @@ from typing import Any, SupportsFloat, TypeAlias
 import gymnasium
 from gymnasium.utils.env_checker import data_equivalence
 
+from gym3lite._build.launch import check_room
 from gym3lite._spaces.conversion import space_to_type
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvFn, Info
@@ -56,7 +57,8 @@ class CachedEnvWrapper(Gym):
         cls, env_fn: EnvFn | None, size: int, env_kwargs: dict[str, Any] | None = None
     ) -> "CachedEnvWrapper":
         """Keep `size` instances in a worker each: for resets that hold the GIL, and for Retro."""
-        builders = Background(arguments.whole_number(size, "size"))
+        check_room(arguments.whole_number(size, "size"), in_own_workers=True)
+        builders = Background(size)
         builds = [builders.submit(_in_worker, env_fn, env_kwargs) for _ in range(size)]
         with ExitStack() as on_error:
             wait_for(builds)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import Unpack
 
-from gym3lite._build.launch import close_with, launch
+from gym3lite._build.launch import check_room, close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import PoolBatch
 from gym3lite._spaces.values import Tree
@@ -49,6 +49,7 @@ class EnvManager(Closing):
         **options: Unpack[WorkerOptions],
     ) -> None:
         self.num = arguments.whole_number(num, "num")
+        check_room(self.num)
         endless = episode_num is None or episode_num == math.inf
         self._budget = math.inf if endless else arguments.whole_number(episode_num, "episode_num")
         self._used = False

@@ -93,6 +93,12 @@ def launch(
     return start(placement.transport(num, num, modules))
 
 
+def check_room(num: int, *, in_own_workers: bool = False) -> None:
+    """For a front end that makes something for each env before it calls `launch`."""
+    each = limits.LEAST_BYTES_PER_WORKER if in_own_workers else limits.CALLERS_BYTES_PER_ENV
+    limits.check_memory(num * each, f"{num} envs")
+
+
 def close_with(owner: object, batch: Batch) -> None:
     """Close the batch when `owner` is dropped, or when the program exits."""
     _unclosed[batch] = os.getpid()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gym3lite._engine.process import posix
 
+LEAST_BYTES_PER_WORKER = 16 << 20  # an interpreter with numpy
 LEAST_BYTES_PER_ENV = 2048
 CALLERS_BYTES_PER_ENV = 1024  # its share of those: seeds, recipes, rows and infos
 

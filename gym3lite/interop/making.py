@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, VectorizeMode
 from gymnasium.vector import VectorEnv
 
+from gym3lite._build.launch import check_room
 from gym3lite._build.recipes import find_spec
 from gym3lite.interop.async_vector_env import AsyncVectorEnv
 
@@ -46,6 +47,7 @@ def make_vec(
     if mode is not VectorizeMode.ASYNC or (spec.entry_point is None and not vectorization_mode):
         given = None if spec.entry_point is None else mode
         return gymnasium.make_vec(spec, num_envs, given, vector_kwargs, wrappers, **kwargs)
+    check_room(num_envs)
     env_kwargs, spec.kwargs = {**spec.kwargs, **kwargs}, {}
     env = AsyncVectorEnv([partial(_make, spec, env_kwargs, wrappers)] * num_envs, **vector_kwargs)
     optional = {"num_envs": num_envs * (num_envs != 1), "vector_kwargs": vector_kwargs}

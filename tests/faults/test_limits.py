@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from envs import Counter, Scripted
 from gymnasium import spaces
-from helpers import CARTPOLE, step
+from helpers import CARTPOLE, run_script, step
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -58,6 +58,31 @@ def huge():
 def test_quick_refusals(arguments, kind, complaint):
     with pytest.raises(kind, match=complaint):
         vectorize_gym(**{"num": 2, "env_kwargs": CARTPOLE, **arguments})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "EnvManager(10**9, Counter, seed=0)",
+        "EnvManager(10**9, Counter, seed={0: 1})",
+        "EnvPool(10**9, Counter, seed=0)",
+        "BatchSimulator(Counter, num_workers=10**9)",
+        "CachedEnvWrapper.in_processes(Counter, 10**6)",
+        "make_vec('CartPole-v1', 10**9)",
+    ],
+)
+def test_a_huge_size_is_refused_before_anything_grows_with_it(call):
+    code = f"""
+        import resource, psutil, gym3lite
+        from envs import Counter
+        most = psutil.Process().memory_info().vms + 2**30
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+        try:
+            gym3lite.{call}
+        except MemoryError as error:
+            print(error)
+    """
+    assert "the limit here is" in run_script(code)[0]
 
 
 def test_nesting_up_to_the_limit_works():

@@ -37,7 +37,6 @@ from gym3lite.errors import SubprocError
 # not a time, because one yield may last a whole step of the worker that shares our core.
 _SPINS = 600
 _DESCRIPTORS_PER_WORKER = 5
-_BYTES_PER_WORKER = 16 << 20  # the least that an interpreter with numpy takes
 
 _live: "weakref.WeakSet[ProcessTransport]" = weakref.WeakSet()
 
@@ -76,7 +75,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _refuse_unless_room(self, workers: int) -> None:
         purpose, more = f"{workers} workers", workers - len(self.links)
         limits.check_descriptors(16 + _DESCRIPTORS_PER_WORKER * more, purpose)
-        limits.check_memory(_BYTES_PER_WORKER * workers, purpose)
+        limits.check_memory(limits.LEAST_BYTES_PER_WORKER * workers, purpose)
 
     def _map_control(self, workers: int) -> None:
         self._shared.control.truncate(control.size_for(workers))
