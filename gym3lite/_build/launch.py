@@ -1,7 +1,6 @@
 """Start a batch, and see to it that it is closed."""
 
 import atexit
-import logging
 import os
 import warnings
 import weakref
@@ -17,13 +16,12 @@ from gym3lite._engine.batch import Batch, Sharing
 from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.shared_objects import COPY_WARNING
 from gym3lite._engine.transports.base import Transport
-from gym3lite._util import arguments
+from gym3lite._util import arguments, log
 from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
 from gym3lite.errors import SubprocError
 
 _BatchT = TypeVar("_BatchT", bound=Batch)
 
-_logger = logging.getLogger("gym3lite")
 _HOW_TO_GO_FASTER = (
     "%d envs run in %d processes. If they keep no process-wide state, it is faster to pass "
     'num_workers=%d, or to set their metadata["shares_process"] = True.'
@@ -84,12 +82,15 @@ def launch(
         except SubprocError:
             raise error from None
     else:
-        if batch.num_workers > workers and batch.isolated_in_doubt:
-            _logger.warning(_HOW_TO_GO_FASTER, num, batch.num_workers, workers)
-        elif batch.num_workers > workers:
-            _logger.info("some envs cannot share a process, so there are %d", batch.num_workers)
+        with ExitStack() as on_interrupt:
+            on_interrupt.callback(batch.close, hurry=True)
+            if batch.num_workers > workers and batch.isolated_in_doubt:
+                log.warning(_HOW_TO_GO_FASTER, num, batch.num_workers, workers)
+            elif batch.num_workers > workers:
+                log.info("some envs cannot share a process, so there are %d", batch.num_workers)
+            on_interrupt.pop_all()
         return batch
-    _logger.info("env %d cannot share a process, so each env gets its own", index)
+    log.info("env %d cannot share a process, so each env gets its own", index)
     return start(placement.transport(num, num, modules))
 
 

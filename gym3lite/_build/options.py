@@ -21,6 +21,7 @@ from gym3lite._engine.transports.inline import InlineTransport
 from gym3lite._engine.transports.ray import RayTransport
 from gym3lite._engine.transports.remote import RemoteOptions
 from gym3lite._util import arguments
+from gym3lite._util.interrupts import HeldInterrupts
 
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., object])
 _Variables: TypeAlias = Mapping[str, str | int | os.PathLike[str]]
@@ -135,7 +136,8 @@ class Placement:
         if not self.use_subproc:
             return InlineTransport(num_envs)
         row_map = RowMap(num_envs, num_workers)
-        script = ScriptSettings(is_local=not self._on_ray)
+        with HeldInterrupts():  # it pickles, and takes locks of the standard library
+            script = ScriptSettings(is_local=not self._on_ray)
         shared = modules if num_envs > 1 else ()
         timeouts = self._timeout or math.inf, self._close_timeout
         options = RemoteOptions(*timeouts, script, self._variables, shared)

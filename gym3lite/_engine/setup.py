@@ -1,6 +1,5 @@
 """The requests that set up a shard, at the start and after a loss."""
 
-import logging
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,11 +15,10 @@ from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import as_slice
 from gym3lite._engine.shard import BuiltEnvs, Factory, Shard
 from gym3lite._engine.transports.base import Transport
+from gym3lite._util import log
 from gym3lite._util.aliases import Info
 from gym3lite._util.membership import shifted
 from gym3lite.errors import SubprocError
-
-_logger = logging.getLogger("gym3lite")
 
 
 @dataclass
@@ -123,7 +121,7 @@ class ShardSetup:
         shard, most = groups[0].shard, self._blueprint.max_restarts
         restart = most - self.restarts_left + 1
         cause = str(shifted(error, self._transport.membership.first_row)).partition("\n")[0]
-        _logger.warning("restart %d of %d: %s", restart, most, cause)
+        log.warning("restart %d of %d: %s", restart, most, cause)
         arrays = zip(*(group.last_good or () for group in groups), strict=True)
         results = [np.concatenate(parts) for parts in arrays]
         # An env that was never reset has lost nothing. While some wait, `first` tells which.

@@ -1,5 +1,6 @@
 """What a wrapper or an adapter keeps about its env stays true after a caught Ctrl-C."""
 
+import logging
 import os
 import pickle
 import signal
@@ -206,3 +207,27 @@ def test_an_interrupted_reset_is_not_shown_as_a_step(monkeypatch):
             env.reset()
         with pytest.raises(RuntimeError, match="needs a call of step_async"):
             env.step_wait()
+
+
+def test_an_interrupt_leaves_no_log_handler_locked(monkeypatch):
+    class Interrupted(logging.StreamHandler):
+        def handle(self, record):
+            self.acquire()
+            ctrl_c()
+            self.release()
+
+    class Alone(Counter):
+        metadata = {"shares_process": False}  # noqa: RUF012
+
+    logger, handler = logging.getLogger("gym3lite"), Interrupted()
+    monkeypatch.setattr("gym3lite._build.options.Placement.default_workers", lambda self: 1)
+    monkeypatch.setattr(logger, "handlers", [handler])
+    logger.setLevel(logging.INFO)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            vectorize_gym(2, Alone)
+    finally:
+        logger.setLevel(logging.NOTSET)
+    with ThreadPoolExecutor() as other_thread:
+        assert other_thread.submit(handler.lock.acquire, blocking=False).result()
+    handler.createLock()

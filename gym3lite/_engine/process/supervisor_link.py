@@ -4,7 +4,6 @@ import contextlib
 import errno
 import io
 import json
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,9 +17,8 @@ from gym3lite._engine.process.startup import (
     write_boot_file,
 )
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, RemoteOptions
+from gym3lite._util import log
 from gym3lite._util.interrupts import HeldInterrupts
-
-_logger = logging.getLogger("gym3lite")
 
 
 class SupervisorLink:
@@ -68,7 +66,7 @@ class SupervisorLink:
                 fewer, harmless = [] if is_second_try else harmless, []
                 is_second_try = True
                 left_out = [name for name in self._settings.modules if name not in fewer]
-                _logger.info("each worker imports these for itself: %s", ", ".join(left_out))
+                log.info("each worker imports these for itself: %s", ", ".join(left_out))
                 with HeldInterrupts():
                     self.end()
                     self._start(self._settings._replace(modules=fewer))

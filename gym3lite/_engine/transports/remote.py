@@ -3,7 +3,6 @@
 Ctrl-C can land between any two lines here, so each stage is safe to repeat. protocol.py says how.
 """
 
-import logging
 import pickle
 from abc import ABC, abstractmethod
 from collections import deque
@@ -18,12 +17,11 @@ from gym3lite._engine.protocol import DONE, Failure, Operation, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import ShardFunction, Transport
+from gym3lite._util import log
 from gym3lite._util.catching import ignoring, pass_on_interrupt
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite._util.waiting import Stopwatch
 from gym3lite.errors import SubprocError, SubprocTimeoutError
-
-_logger = logging.getLogger("gym3lite")
 
 HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep
 _HANG_UP_CHECK_SECONDS = 0.001
@@ -350,14 +348,12 @@ class RemoteTransport(Transport, Generic[LinkT]):
         what = "close()" if slot >= 0 else "a thread or an exit handler"
         remedy = ": raise close_timeout" if seconds == self._options.close_timeout else ""
         envs = self.name_envs(self.row_map.rows(shard, slot))
-        _logger.warning("%s of %s was cut off after %g s%s", what, envs, seconds, remedy)
+        log.warning("%s of %s was cut off after %g s%s", what, envs, seconds, remedy)
 
     def _log_unclosed(self, shard: int, first_slot: int) -> None:
         """Given no slot, none of the shard's was closed."""
         rows = range(self.row_map.rows(shard, first_slot).start, self.row_map.rows(shard).stop)
-        _logger.warning(
-            "%s did not finish close(), because the worker was ended", self.name_envs(rows)
-        )
+        log.warning("%s did not finish close(), because the worker was ended", self.name_envs(rows))
 
     def may_need_isolation(self, error: SubprocError) -> bool:
         if isinstance(error, SubprocTimeoutError) or self._out_of_resources:
