@@ -1,6 +1,6 @@
 """The exceptions that gym3lite defines."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 __all__ = ["NotSupportedError", "SubprocError", "SubprocTimeoutError"]
 
@@ -34,10 +34,7 @@ class SubprocError(Exception):
 
     def __str__(self) -> str:
         rows, text = self.env_indices, str(self.args[0])
-        if len(rows) == 1:
-            text = f"env {rows[0]} {text}"
-        elif rows:
-            text = f"envs {rows[0]} to {rows[-1]} {text}"
+        text = f"{_name_envs(rows)} {text}" if rows else text
         return f"{text}\n\n{self.remote_traceback}" if self.remote_traceback else text
 
     def __repr__(self) -> str:
@@ -57,3 +54,12 @@ class SubprocError(Exception):
 
 class SubprocTimeoutError(SubprocError, TimeoutError):
     """An env took longer than `timeout` over one call."""
+
+
+def _name_envs(rows: Sequence[int]) -> str:
+    """Such as "env 3", or "envs 0 to 3, 8 to 11"."""
+    present = set(rows)
+    starts = [row for row in rows if row - 1 not in present]
+    ends = [row for row in rows if row + 1 not in present]
+    runs = (str(a) if a == b else f"{a} to {b}" for a, b in zip(starts, ends, strict=True))
+    return f"{'env' if len(rows) == 1 else 'envs'} {', '.join(runs)}"

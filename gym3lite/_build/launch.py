@@ -70,7 +70,7 @@ def launch(
             transport, Blueprint(factory, recipes[envs], seeds[envs], keeps, restarts, isolates)
         )
 
-    transport = placement.transport(num, workers, modules)
+    transport = placement.transport(recipes, workers, modules)
     try:
         batch = start(transport)
     except SubprocError as error:
@@ -78,7 +78,7 @@ def launch(
             raise
         index = error.env_indices[0]
         try:  # one process tells a crowded env from a broken one, before we start `num` of them
-            start(placement.transport(1, 1), slice(index, index + 1)).close()
+            start(placement.transport(recipes[:1], 1), slice(index, index + 1)).close()
         except SubprocError:
             raise error from None
     else:
@@ -91,7 +91,7 @@ def launch(
             on_interrupt.pop_all()
         return batch
     log.info("env %d cannot share a process, so each env gets its own", index)
-    return start(placement.transport(num, num, modules))
+    return start(placement.transport(recipes, num, modules))
 
 
 def check_room(num: int, *, in_own_workers: bool = False) -> None:

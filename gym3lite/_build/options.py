@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from typing_extensions import TypedDict
 
+from gym3lite._build.dealing import deal
 from gym3lite._engine import limits
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.process.transport import ProcessTransport
@@ -131,14 +132,16 @@ class Placement:
         """For the recipes, unless they stay in this process."""
         return Pickling(maps_arrays=not self._on_ray) if self.use_subproc else None
 
-    def transport(self, num_envs: int, num_workers: int, modules: Sequence[str] = ()) -> Transport:
+    def transport(
+        self, recipes: Sequence[object], num_workers: int, modules: Sequence[str] = ()
+    ) -> Transport:
         """:param modules: those that the envs need"""
         if not self.use_subproc:
-            return InlineTransport(num_envs)
-        row_map = RowMap(num_envs, num_workers)
+            return InlineTransport(len(recipes))
+        row_map = RowMap(deal(recipes, num_workers))
         with HeldInterrupts():  # it pickles, and takes locks of the standard library
             script = ScriptSettings(is_local=not self._on_ray)
-        shared = modules if num_envs > 1 else ()
+        shared = modules if len(recipes) > 1 else ()
         timeouts = self._timeout or math.inf, self._close_timeout
         options = RemoteOptions(*timeouts, script, self._variables, shared)
         if self._on_ray:

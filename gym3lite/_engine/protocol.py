@@ -95,6 +95,7 @@ class Request:
         "code",
         "env_calls",
         "error",
+        "failed_row",
         "follows",
         "is_followed",
         "keeps",
@@ -119,7 +120,7 @@ class Request:
     ) -> None:
         self.shard, self.code, self.slot, self.payload = shard, code, slot, payload
         self.operation, self.on_reply = operation, on_reply
-        self.number = self.workers_lost = 0
+        self.number = self.workers_lost = self.failed_row = 0
         self.env_calls = 0  # the most that it can make, where that is not one per slot
         self.keeps: tuple[object, ...] = ()  # what the payload refers to, until it is answered
         # A call and the PUBLISHes of its rows are repeated as one, if their worker is lost.

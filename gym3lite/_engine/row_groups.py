@@ -2,7 +2,7 @@
 
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Buffers
-from gym3lite._engine.row_map import as_slice
+from gym3lite._engine.row_map import Numbers, as_index
 from gym3lite._engine.transports.remote import unpickle
 from gym3lite._spaces.values import read_rows, write_rows
 from gym3lite._util.aliases import Array, Info
@@ -16,18 +16,18 @@ class RowGroup:
     """
 
     def __init__(
-        self, buffers: Buffers, shard: int, slot: int, rows: range, ready: "ReadySlots | None"
+        self, buffers: Buffers, shard: int, slot: int, rows: Numbers, ready: "ReadySlots | None"
     ) -> None:
-        self.shard, self.slot, self.rows = shard, slot, as_slice(rows)
+        self.shard, self.slot, self.rows = shard, slot, as_index(rows)
         self.infos: bytes | list[Info] = b""
         self.no_infos: list[Info] = [{}] * len(rows)
         self.last_good: list[Array] | None = None
-        self._buffers, self._row_range, self._ready = buffers, rows, ready
+        self._buffers, self.row_numbers, self._ready = buffers, rows, ready
 
     def accept(self, reply: bytes) -> None:
         buffers = self._buffers
         if buffers.pickled_results:
-            results, reply = unpickle(reply, self._row_range, "an observation")
+            results, reply = unpickle(reply, self.row_numbers, "an observation")
             write_rows(buffers.pickled_results, self.rows, results)
         self.infos = reply
         if self.last_good is not None:  # a worker that dies leaves its rows half written
@@ -40,7 +40,7 @@ class RowGroup:
         if not self.infos or self.infos == protocol.NO_INFOS:
             return self.no_infos
         if isinstance(self.infos, bytes):
-            loaded: list[Info] = unpickle(self.infos, self._row_range, "an info")
+            loaded: list[Info] = unpickle(self.infos, self.row_numbers, "an info")
             self.infos = loaded
         return self.infos
 

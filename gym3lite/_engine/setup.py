@@ -12,7 +12,7 @@ from gym3lite._engine.buffers import Layout
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup
-from gym3lite._engine.row_map import as_slice
+from gym3lite._engine.row_map import Numbers, pick
 from gym3lite._engine.shard import BuiltEnvs, Factory, Shard
 from gym3lite._engine.transports.base import Transport
 from gym3lite._util import log
@@ -53,18 +53,18 @@ class ShardSetup:
         while True:
             shard_slots = transport.row_map.shard_slots
             calls = {
-                slots.start: self.build(shard, self._blueprint.isolates)
+                slots[0]: self.build(shard, self._blueprint.isolates)
                 for shard, slots in enumerate(shard_slots)
-                if slots.start not in built
+                if slots[0] not in built
             }
             if not calls:
-                return [built[slots.start] for slots in shard_slots]
+                return [built[slots[0]] for slots in shard_slots]
             transport.submit(list(calls.values()))
             transport.wait()
             built |= {start: transport.result(call) for start, call in calls.items()}
-            regrouped = []
+            regrouped: list[Numbers] = []
             for slots in shard_slots:
-                count = len(built[slots.start].sizes)
+                count = len(built[slots[0]].sizes)
                 regrouped += [slots[:count], *(range(slot, slot + 1) for slot in slots[count:])]
             if len(regrouped) > len(shard_slots):
                 transport.regroup(regrouped)
@@ -74,9 +74,9 @@ class ShardSetup:
         build = partial(
             Shard.build,
             factory=self._blueprint.factory,
-            recipes=recipes[as_slice(slots)],
+            recipes=pick(recipes, slots),
             worker_index=self._transport.worker_index(shard),
-            first_slot=slots.start,
+            indices=slots,
             slots_in_batch=len(recipes),
             stop_after=stop_after,
         )
@@ -91,7 +91,7 @@ class ShardSetup:
         self, shard: int, layout: Layout, lost: list[bool] | None = None, restart: int = 0
     ) -> Request:
         row_map = self._transport.row_map
-        seeds = self._blueprint.seeds[as_slice(row_map.shard_slots[shard])]
+        seeds = pick(self._blueprint.seeds, row_map.shard_slots[shard])
         if restart:
             seeds = [_seed_after_restart(seed, restart) for seed in seeds]
         rows, lost = row_map.rows(shard), lost or [False] * len(seeds)
@@ -126,9 +126,9 @@ class ShardSetup:
         results = [np.concatenate(parts) for parts in arrays]
         # An env that was never reset has lost nothing. While some wait, `first` tells which.
         row_map, (_, first, *_) = self._transport.row_map, results
-        offset = row_map.rows(shard).start
+        is_first = dict(zip(row_map.rows(shard), first.tolist(), strict=True))
         lost = [
-            not awaits_first_reset or bool(first[row_map.rows(shard, slot).start - offset])
+            not awaits_first_reset or is_first[row_map.rows(shard, slot)[0]]
             for slot in row_map.shard_slots[shard]
         ]
         infos = [info for group in groups for info in _infos_that_can_be_sent(group)]

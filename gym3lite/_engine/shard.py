@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.process_state import ProcessWatch, Sharing
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
-from gym3lite._engine.row_map import as_slice
+from gym3lite._engine.row_map import Index, Numbers, as_index
 from gym3lite._engine.slots.base import Slot
 from gym3lite._engine.slots.batched import EnvSlot
 from gym3lite._engine.slots.single import SingleEnv, SingleEnvSlot
@@ -71,7 +72,7 @@ class Shard:
         factory: Factory,
         recipes: Sequence[object],
         worker_index: int,
-        first_slot: int,
+        indices: Numbers,
         slots_in_batch: int,
         stop_after: Collection[Sharing],
     ) -> BuiltEnvs:
@@ -84,7 +85,7 @@ class Shard:
         slots_here = slots_in_batch if nearby is None else nearby + len(recipes)
         gauge = limits.MemoryGauge(slots_here, len(recipes))
         previous: tuple[ValType, ValType] | None = None
-        for index, recipe in enumerate(recipes, first_slot):
+        for index, recipe in zip(indices, recipes, strict=True):
             env = self._build_env(index, factory, recipe)
             slot = EnvSlot(index, env) if isinstance(env, Env) else SingleEnvSlot(index, env)
             self.slots.append(slot)
@@ -93,7 +94,7 @@ class Shard:
                 built.cannot_reset[index] = str(env)
             if isinstance(env, Env) and not env.can_defer_resets:
                 built.cannot_defer_resets[index] = str(env)
-            if index == first_slot or slot.rew_shape != self.slots[-2].rew_shape:
+            if index == indices[0] or slot.rew_shape != self.slots[-2].rew_shape:
                 built.rew_shapes[index] = slot.rew_shape
             spaces = slot.ob_space, slot.ac_space
             try:  # rather than build envs until the machine is full
@@ -121,29 +122,34 @@ class Shard:
             self.status[RUNNING_SLOT] = index
         return make()
 
-    def start(self, layout: Layout, rows: range, seeds: list[int | None], lost: list[bool]) -> bool:
+    def start(
+        self, layout: Layout, rows: Numbers, seeds: list[int | None], lost: list[bool]
+    ) -> bool:
         """Give each slot its rows and its seed. Return whether some await their first reset.
 
         :param lost: for each slot, whether it stands in for an env that was lost in an episode
         """
         if (size := sum(slot.num for slot in self.slots)) != len(rows):
             raise ValueError(f"env_fn has now built {size} rows, in place of {len(rows)}")
-        self._first_row_in_batch = rows.start
+        self._rows_in_batch = rows
         if self.slots_nearby is not None:  # its arrays are not shared, so they need only its rows
             layout, rows = layout.with_rows(size), range(size)
-        self.buffers, self.rows = self._open_buffers(layout), as_slice(rows)
+        self.buffers, self.rows = self._open_buffers(layout), as_index(rows)
+        self._by_index = {slot.index: slot for slot in self.slots}
+        edges = pairwise([0, *accumulate(slot.num for slot in self.slots)])
+        # Where each slot's entries are in a list that has one for each row of this shard.
+        self._own_rows = {slot: slice(*pair) for slot, pair in zip(self.slots, edges, strict=True)}
         self._replacing = any(lost)
         self._prepare_hot_loop()
         # A pool may be reading the rows that a replacement takes over.
         scratch = Buffers(layout, None, is_opaque) if self._replacing else None
-        row = rows.start
         for slot, seed, replacing in zip(self.slots, seeds, lost, strict=True):
             self.status[RUNNING_SLOT] = slot.index
+            row = rows[self._own_rows[slot].start]
             slot.attach(scratch or self.buffers, row)
             slot.start(seed, replacing=replacing)
             if scratch:
                 slot.attach(self.buffers, row)
-            row += slot.num
         return any(slot.awaits_first_reset for slot in self.slots)
 
     def ensure_reset(self) -> None:
@@ -156,26 +162,30 @@ class Shard:
         self._read_actions: Callable[[], Iterable[object]] | None = None
         if len(self._single_slots) < len(self.slots) or not ac.is_leaf or ac.leaves[0].opaque:
             return
-        self._first = self.buffers.first[self.rows].view("u1").data
-        self._none_first = bytes(len(self._first))
-        leaf, actions = ac.leaves[0], self.buffers.ac[0][self.rows]
+        leaf, actions, first, rows = ac.leaves[0], self.buffers.ac[0], self.buffers.first, self.rows
         # An env may keep its action, so it gets a copy, or a scalar that is made only once.
-        scalars = {choice: leaf.dtype.type(choice) for choice in leaf.choices}
-        self._read_actions = (
-            partial(map, scalars.__getitem__, actions.data) if scalars else actions.copy
-        )
+        scalar_for = {choice: leaf.dtype.type(choice) for choice in leaf.choices}.__getitem__
+        if isinstance(rows, slice):
+            self._first: Any = first[rows].view("u1").data
+            self._own_firsts: Index = slice(None)
+            self._none_first: object = bytes(len(self._first))
+            own = actions[rows]
+            self._read_actions = partial(map, scalar_for, own.data) if leaf.choices else own.copy
+        else:
+            self._first, self._own_firsts, self._none_first = first, rows, False
+            self._read_actions = partial(actions.__getitem__, rows)
 
     def take_over(self, cause: str, results: list[Array], infos: list[Info]) -> None:
         """Show what the shard that this one replaces last showed."""
         write_rows(self.buffers.results, self.rows, results)
         for slot in self.slots:
             if not slot.awaits_first_reset:
-                slot.take_over(cause, infos[self._own_rows(slot)])
+                slot.take_over(cause, infos[self._own_rows[slot]])
 
     def step(self, which: int) -> None:
         """Step one slot, or the WHOLE_SHARD."""
         if which == WHOLE_SHARD and self._read_actions is not None:
-            self._first[:] = self._none_first
+            self._first[self._own_firsts] = self._none_first
             SingleEnvSlot.step_all(self._single_slots, self._read_actions(), self.status)
             return
         for slot in self.select(which):
@@ -199,7 +209,7 @@ class Shard:
 
     def reset(self, given: ResetArguments) -> None:
         def reset_slot(slot: Slot) -> None:
-            own = given.of_rows(self._own_rows(slot))
+            own = given.of_rows(self._own_rows[slot])
             if any(own.mask):
                 slot.reset(own)
 
@@ -210,7 +220,7 @@ class Shard:
         return self._each(lambda slot: slot.callmethod(name, next(given)))
 
     def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[list[object]]:
-        return self._each(lambda slot: slot.call_on_envs(functions[self._own_rows(slot)]))
+        return self._each(lambda slot: slot.call_on_envs(functions[self._own_rows[slot]]))
 
     def defer_resets(self, *, enabled: bool) -> None:
         self._each(lambda slot: slot.defer_resets(enabled=enabled), refusals=(NotSupportedError,))
@@ -226,11 +236,11 @@ class Shard:
 
     def check_state(self, states: list[bytes]) -> None:
         refusals = NotSupportedError, ValueError
-        self._each(lambda slot: slot.check_state(states[self._own_rows(slot)]), refusals)
+        self._each(lambda slot: slot.check_state(states[self._own_rows[slot]]), refusals)
 
     def set_state(self, states: list[bytes]) -> None:
         refusals = NotSupportedError, ValueError
-        self._each(lambda slot: slot.set_state(states[self._own_rows(slot)]), refusals)
+        self._each(lambda slot: slot.set_state(states[self._own_rows[slot]]), refusals)
 
     def close(self) -> None:
         with ExitStack() as closing:  # reaches every env, even if one raises or is interrupted
@@ -238,14 +248,10 @@ class Shard:
                 closing.callback(self.slots.pop().close)
 
     def select(self, which: int) -> list[Slot]:
-        return self.slots if which == WHOLE_SHARD else [self.slots[which - self.slots[0].index]]
+        return self.slots if which == WHOLE_SHARD else [self._by_index[which]]
 
-    def rows_of(self, which: int) -> slice:
-        return self.rows if which == WHOLE_SHARD else self.slots[which - self.slots[0].index].rows
-
-    def _own_rows(self, slot: Slot) -> slice:
-        """Where a slot's entries are in a list that has one for each row of this shard."""
-        return slice(slot.rows.start - self.rows.start, slot.rows.stop - self.rows.start)
+    def rows_of(self, which: int) -> Index:
+        return self.rows if which == WHOLE_SHARD else self._by_index[which].rows
 
     def _each(
         self, call: Callable[[Slot], _T], refusals: tuple[type[Exception], ...] = ()
@@ -271,6 +277,6 @@ class Shard:
         self.status[RUNNING_SLOT] = slot.index
         for kind in refusals:
             if isinstance(cause, kind):
-                row = self._first_row_in_batch + self._own_rows(slot).start
+                row = self._rows_in_batch[self._own_rows[slot].start]
                 raise Refusal(kind(f"env {row}: {cause}")) from cause
         raise cause

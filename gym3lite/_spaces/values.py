@@ -129,7 +129,7 @@ class Tree:
         return batch
 
 
-def read_rows(arrays: list[Array], rows: slice) -> list[Array]:
+def read_rows(arrays: list[Array], rows: slice | Array) -> list[Array]:
     return [array[rows].copy() for array in arrays]
 
 

@@ -32,8 +32,10 @@ class ResetArguments(NamedTuple):
         """Whether the env of these rows must have a `reset`. An empty mask concerns every env."""
         return any(self.mask[rows]) or not any(self.mask)
 
-    def of_rows(self, rows: slice) -> "ResetArguments":
-        return ResetArguments(self.seeds[rows], self.options[rows], self.mask[rows])
+    def of_rows(self, rows: slice | Sequence[int]) -> "ResetArguments":
+        if isinstance(rows, slice):
+            return ResetArguments(self.seeds[rows], self.options[rows], self.mask[rows])
+        return ResetArguments._make([values[row] for row in rows] for values in self)
 
 
 class MethodArguments(NamedTuple):

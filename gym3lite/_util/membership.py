@@ -1,7 +1,7 @@
 """What an env knows of the ConcatEnv that it is part of."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from threading import get_ident
 from time import monotonic
 
@@ -50,8 +50,8 @@ class Membership:
         """As the user counts, who calls the outermost."""
         return self._offset + (self.outer.first_row if self.outer else 0)
 
-    def shift(self, rows: range) -> range:
-        return range(self.first_row + rows.start, self.first_row + rows.stop)
+    def shift(self, rows: Iterable[int]) -> list[int]:
+        return [self.first_row + row for row in rows]
 
 
 def shifted(error: SubprocError, offset: int) -> SubprocError:

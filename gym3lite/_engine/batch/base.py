@@ -1,9 +1,9 @@
 """What every way of waiting on a batch shares: its start, its calls, its infos and its end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
@@ -12,7 +12,7 @@ from gym3lite._engine.buffers import Layout
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import ACT, FIRST_RESET, NO_INFOS, WHOLE_SHARD, Operation, Request
 from gym3lite._engine.row_groups import RowGroup
-from gym3lite._engine.row_map import as_slice
+from gym3lite._engine.row_map import Numbers, pick
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.sharing_check import SharingCheck
@@ -23,6 +23,8 @@ from gym3lite._util.aliases import Info
 from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import NotSupportedError, SubprocError
+
+_T = TypeVar("_T")
 
 
 class Batch:
@@ -59,19 +61,18 @@ class Batch:
         # In the caller's process, the caller itself draws numbers, and a plain loop shares too.
         doubtful = [shard for shard, one in enumerate(built) if one.doubtful]
         self._sharing = SharingCheck(self._transport, doubtful if self._transport.is_remote else [])
-        row_map.set_sizes(size for one in built for size in one.sizes)
+        row_map.set_sizes(row_map.by_slot(one.sizes for one in built))
         self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
-        self._cannot_reset = {slot: env for one in built for slot, env in one.cannot_reset.items()}
-        self._cannot_defer_resets = {
-            slot: env for one in built for slot, env in one.cannot_defer_resets.items()
+        self._cannot_reset = _merged(one.cannot_reset for one in built)
+        self._cannot_defer_resets = _merged(one.cannot_defer_resets for one in built)
+        spaces = {
+            f"env {slot}": pair for slot, pair in _merged(one.spaces for one in built).items()
         }
-        spaces = {f"env {slot}": pair for one in built for slot, pair in one.spaces.items()}
         join = partial(join_types, pad=self._JOINS_UNLIKE_SPACES)
         ob_space = join({name: ob for name, (ob, _) in spaces.items()}, "ob")
         ac_space = join({name: ac for name, (_, ac) in spaces.items()}, "ac")
-        self.rew_shape = join_rew_shapes(
-            {f"env {slot}": shape for one in built for slot, shape in one.rew_shapes.items()}
-        )
+        rew_shapes = _merged(one.rew_shapes for one in built)
+        self.rew_shape = join_rew_shapes({f"env {slot}": one for slot, one in rew_shapes.items()})
         self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE, self.rew_shape)
         self.ob, self.ac = self._layout.ob, self._layout.ac
         self._buffers = self._transport.allocate(self._layout)
@@ -129,7 +130,7 @@ class Batch:
         calls = self._submit_to_shards(
             Operation("reset()", fatal=True),
             lambda rows, slots: partial(Shard.reset, given=given.of_rows(rows)),
-            changes=[group for group in self._groups if any(given.mask[group.rows])],
+            changes=[group for group in self._groups if any(pick(given.mask, group.row_numbers))],
         )
         first_rows = (rows.start for rows in self.slot_rows)
         self._setup.note_seeds(
@@ -179,7 +180,7 @@ class Batch:
     def _call_shards(
         self,
         operation: Operation,
-        function_for: Callable[[slice, slice], ShardFunction],
+        function_for: Callable[[Numbers, Numbers], ShardFunction],
         changes: Sequence[RowGroup] = (),
     ) -> list[Any]:
         """Run `function_for(its rows, its slots)` in each shard, and list the results."""
@@ -189,12 +190,12 @@ class Batch:
     def _submit_to_shards(
         self,
         operation: Operation,
-        function_for: Callable[[slice, slice], ShardFunction],
+        function_for: Callable[[Numbers, Numbers], ShardFunction],
         changes: Sequence[RowGroup],
     ) -> list[Request]:
         row_map = self._transport.row_map
         functions = [
-            function_for(as_slice(row_map.rows(shard)), as_slice(slots))
+            function_for(row_map.rows(shard), slots)
             for shard, slots in enumerate(row_map.shard_slots)
         ]
         calls = self._transport.call_each(operation, functions)
@@ -215,6 +216,8 @@ class Batch:
 
     def _results(self, calls: list[Request]) -> list[Any]:
         self._transport.wait()
+        if failed := [call for call in calls if call.error]:
+            self._transport.result(min(failed, key=lambda call: call.failed_row))
         return [self._transport.result(call) for call in calls]
 
     def _step(self, groups: Sequence[RowGroup]) -> None:
@@ -274,3 +277,9 @@ class Batch:
             for group in self._groups:
                 group.last_good = None
         return setup
+
+
+def _merged(per_shard: Iterable[dict[int, _T]]) -> dict[int, _T]:
+    """In the order of the slots, so that an error names the same env on any number of workers."""
+    merged = {slot: value for own in per_shard for slot, value in own.items()}
+    return {slot: merged[slot] for slot in sorted(merged)}

@@ -12,6 +12,7 @@ import numpy as np
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.pickling import Apart
 from gym3lite._engine.protocol import ACT, AS_GIVEN, STEP, WITH_INFOS, Operation, Request
+from gym3lite._engine.row_map import pick
 from gym3lite._engine.shard import Shard
 from gym3lite._util.aliases import EnvVisitor
 from gym3lite._util.arguments import ResetArguments
@@ -64,7 +65,14 @@ class DropInBatch(LockstepBatch):
     def _step_as_given(self, actions: Any, *, was_idle: bool) -> None:
         try:
             with HeldInterrupts():
-                payloads = [cloudpickle.dumps(actions[group.rows]) for group in self._groups]
+                payloads = [
+                    cloudpickle.dumps(
+                        actions[group.rows]
+                        if type(actions) is np.ndarray
+                        else pick(actions, group.row_numbers)
+                    )
+                    for group in self._groups
+                ]
         except Exception as error:
             pass_on_interrupt(error)
             raise TypeError(f"the actions cannot be pickled: {error}") from error
@@ -92,7 +100,9 @@ class DropInBatch(LockstepBatch):
             self._is_idle = False
             self._calls = self._submit_to_shards(
                 Operation(name),
-                lambda rows, slots: partial(Shard.call_on_envs, functions=Apart(functions[rows])),
+                lambda rows, slots: partial(
+                    Shard.call_on_envs, functions=Apart(pick(functions, rows))
+                ),
                 changes=self._groups,
             )
 
@@ -107,8 +117,10 @@ class DropInBatch(LockstepBatch):
         with self._transport.lock:
             self._transport.wait()
             self._is_idle = True
-            per_shard = [self._transport.result(call) for call in self._calls]
-        return [result for slots in per_shard for (result,) in slots or ()]
+            per_shard = self._results(self._calls) if self._calls else []
+        if not any(per_shard):
+            return []
+        return [result for (result,) in self._transport.row_map.by_slot(per_shard)]
 
     def _wait_at_most(self, seconds: float) -> None:
         """Even with no time, this raises a failure, and turns a fast step into messages."""
@@ -119,6 +131,9 @@ class DropInBatch(LockstepBatch):
         """For each env whose worker is on this machine."""
         with self._transport.lock:
             self._transport.check()
-            shards = enumerate(self._transport.row_map.shard_slots)
-            pids = [self._transport.local_pid(shard) for shard, slots in shards for _ in slots]
+            row_map = self._transport.row_map
+            pids = row_map.by_slot(
+                [self._transport.local_pid(shard)] * len(slots)
+                for shard, slots in enumerate(row_map.shard_slots)
+            )
         return [pid for pid in pids if pid]

@@ -8,6 +8,7 @@ from typing import TypeVar
 from gym3lite._engine.batch.base import Batch
 from gym3lite._engine.pickling import Apart
 from gym3lite._engine.protocol import Operation
+from gym3lite._engine.row_map import pick
 from gym3lite._engine.shard import Shard
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import rollback
@@ -34,6 +35,7 @@ class LockstepBatch(Batch):
         buffers = self._buffers
         if not (buffers.pickled_results or buffers.pickled_actions or self._setup.restarts_left):
             self._transport.allow_fast_steps(self._groups)
+        self._row_order = self._transport.row_map.row_order()
         self._ob_is_one_array = self.ob.is_leaf and not self.ob.leaves[0].opaque
 
     def derive_restart_seed_from_first_ob(self) -> None:
@@ -106,7 +108,8 @@ class LockstepBatch(Batch):
                 self._ensure_reset()
             self._transport.wait()
             self._steps_with_infos = _STEPS_WITH_INFOS
-            return self._infos(self._groups)
+            infos = self._infos(self._groups)
+        return pick(infos, self._row_order) if self._row_order else infos
 
     def callmethod(self, name: str, per_slot: list[MethodArguments]) -> list[object]:
         """Each slot's result."""
@@ -118,26 +121,28 @@ class LockstepBatch(Batch):
             per_shard = self._call_shards(
                 Operation(f"callmethod({name!r})"),
                 lambda rows, slots: partial(
-                    Shard.callmethod, name=name, per_slot=_own_copies(per_slot[slots])
+                    Shard.callmethod, name=name, per_slot=_own_copies(pick(per_slot, slots))
                 ),
                 changes=self._groups,
             )
-        return _joined(per_shard)
+        return self._transport.row_map.by_slot(per_shard)
 
     def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]:
         with self._transport.lock:
             per_shard = self._call_shards(
                 Operation("call_on_envs()"),
-                lambda rows, slots: partial(Shard.call_on_envs, functions=Apart(functions[rows])),
+                lambda rows, slots: partial(
+                    Shard.call_on_envs, functions=Apart(pick(functions, rows))
+                ),
                 changes=self._groups,
             )
-        return _joined(_joined(per_shard))
+        return _joined(self._transport.row_map.by_slot(per_shard))
 
     def get_state(self) -> list[bytes]:
         with self._transport.lock:
             self._ensure_reset()
             per_shard = self._call_shards(Operation("get_state()"), lambda *_: Shard.get_state)
-        return _joined(_joined(per_shard))
+        return _joined(self._transport.row_map.by_slot(per_shard))
 
     def set_state(self, states: list[bytes]) -> None:
         operation = Operation("set_state()")
@@ -145,14 +150,14 @@ class LockstepBatch(Batch):
         def restore(states: list[bytes]) -> None:
             self._call_shards(
                 operation,
-                lambda rows, slots: partial(Shard.set_state, states=states[rows]),
+                lambda rows, slots: partial(Shard.set_state, states=pick(states, rows)),
                 changes=self._groups,
             )
 
         with self._transport.lock:
             self._ensure_reset()  # an env's set_state may well count on what its reset sets up
             self._call_shards(
-                operation, lambda rows, slots: partial(Shard.check_state, states=states[rows])
+                operation, lambda rows, slots: partial(Shard.check_state, states=pick(states, rows))
             )
             now = rollback.states_unless_lost(self.get_state)
             whole = rollback.Part(restore, states, now, all_or_nothing=False)

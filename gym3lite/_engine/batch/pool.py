@@ -20,11 +20,13 @@ class PoolBatch(Batch):
     def _make_groups(self) -> list[RowGroup]:
         row_map = self._transport.row_map
         self._ready = ReadySlots(len(self.slot_rows))
-        return [
-            RowGroup(self._buffers, shard, slot, row_map.rows(shard, slot), self._ready)
+        return row_map.by_slot(
+            [
+                RowGroup(self._buffers, shard, slot, row_map.rows(shard, slot), self._ready)
+                for slot in slots
+            ]
             for shard, slots in enumerate(row_map.shard_slots)
-            for slot in slots
-        ]
+        )
 
     def ensure_reset(self) -> None:
         with self._transport.lock:

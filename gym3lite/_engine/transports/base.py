@@ -8,11 +8,11 @@ from typing import Any, Protocol, TypeAlias
 
 from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.protocol import Operation, Request
-from gym3lite._engine.row_map import RowMap, name_envs
+from gym3lite._engine.row_map import Numbers, RowMap
 from gym3lite._engine.shard import Shard
 from gym3lite._util.aliases import Info
 from gym3lite._util.membership import Membership
-from gym3lite.errors import SubprocError
+from gym3lite.errors import SubprocError, _name_envs
 
 ShardFunction: TypeAlias = Callable[[Shard], object]
 # Given a lost shard and the cause: the requests that set up its replacement, or None to fail.
@@ -45,9 +45,9 @@ class Transport(ABC):
         self.replacer: Replacer | None = None
         self.membership = Membership()
 
-    def name_envs(self, rows: range) -> str:
+    def name_envs(self, rows: Numbers) -> str:
         """For a message that no ConcatEnv can renumber on its way to the user."""
-        return name_envs(self.membership.shift(rows))
+        return _name_envs(self.membership.shift(rows))
 
     @abstractmethod
     def allocate(self, layout: Layout) -> Buffers:
@@ -97,7 +97,7 @@ class Transport(ABC):
         """The id of the shard's worker, if that is a process of this machine."""
         return None
 
-    def regroup(self, shard_slots: list[range]) -> None:
+    def regroup(self, shard_slots: list[Numbers]) -> None:
         """While envs are built: each shard keeps its first slot, and the other shards are new."""
         raise NotImplementedError
 

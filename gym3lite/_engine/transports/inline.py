@@ -23,7 +23,7 @@ class InlineTransport(Transport):
     """Runs each request as it is submitted. Nothing is pickled, and errors pass as they are."""
 
     def __init__(self, num_slots: int) -> None:
-        super().__init__(RowMap(num_slots, 1))
+        super().__init__(RowMap([range(num_slots)]))
         self._buffers: Buffers
         self._shard = Shard([WHOLE_SHARD, 0], lambda layout: self._buffers)
 

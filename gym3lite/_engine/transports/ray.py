@@ -13,7 +13,7 @@ from typing import Any
 from gym3lite._engine import protocol, script, serving
 from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Failure, Request
-from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.row_map import Numbers, RowMap
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.transports.ray_nodes import NodeChooser, needs
 from gym3lite._engine.transports.ray_start import Installs, StartLimit
@@ -232,7 +232,7 @@ class RayTransport(RemoteTransport[RayLink]):
     def _make_room(self, workers: int) -> None:
         self._chooser.check_room(workers)
 
-    def regroup(self, shard_slots: list[range]) -> None:
+    def regroup(self, shard_slots: list[Numbers]) -> None:
         old = set(self.links)
         super().regroup(shard_slots)
         for link, slots in zip(self.links, shard_slots, strict=True):

@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from gym3lite._engine import protocol, serving
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import DONE, Failure, Operation, Request
-from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.row_map import Numbers, RowMap
 from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._util import log
@@ -143,16 +143,16 @@ class RemoteTransport(Transport, Generic[LinkT]):
         return False
 
     def worker_index(self, shard: int) -> int:
-        return self._indices[self.row_map.shard_slots[shard].start]
+        return self._indices[self.row_map.shard_slots[shard][0]]
 
-    def regroup(self, shard_slots: list[range]) -> None:
+    def regroup(self, shard_slots: list[Numbers]) -> None:
         connected = set(self._indices)
         for slots in shard_slots:
-            self._indices.setdefault(slots.start, len(self._indices))
+            self._indices.setdefault(slots[0], len(self._indices))
         self._make_room(len(shard_slots))
         self.row_map.shard_slots = shard_slots
         for shard, slots in enumerate(shard_slots):
-            if slots.start not in connected:
+            if slots[0] not in connected:
                 with HeldInterrupts():
                     self.links.insert(shard, self._connect(shard))
 
@@ -277,6 +277,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         rows = self.row_map.rows(request.shard, failure.slot)
         place = ", ".join(filter(None, [request.operation.name, failure.task]))
         self._out_of_resources |= failure.out_of_resources
+        request.failed_row = rows[0]
         if failure.refusal:
             request.error = failure.refusal
         elif failure.exitcode is not None:
@@ -352,14 +353,15 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     def _log_unclosed(self, shard: int, first_slot: int) -> None:
         """Given no slot, none of the shard's was closed."""
-        rows = range(self.row_map.rows(shard, first_slot).start, self.row_map.rows(shard).stop)
+        slots = [slot for slot in self.row_map.shard_slots[shard] if slot >= first_slot]
+        rows = self.row_map.rows_of(slots)
         log.warning("%s did not finish close(), because the worker was ended", self.name_envs(rows))
 
     def may_need_isolation(self, error: SubprocError) -> bool:
         if isinstance(error, SubprocTimeoutError) or self._out_of_resources:
             return False
         shards = range(len(self.row_map.shard_slots))
-        first_in_shard = {self.row_map.rows(shard).start for shard in shards}
+        first_in_shard = {self.row_map.rows(shard)[0] for shard in shards}
         return len(error.env_indices) == 1 and error.env_indices[0] not in first_in_shard
 
 
@@ -378,7 +380,7 @@ def _requests_to_repeat(lost: Link, error: SubprocError) -> list[Request]:
     return requests
 
 
-def unpickle(pickled: bytes, rows: range, name: str) -> Any:
+def unpickle(pickled: bytes, rows: Numbers, name: str) -> Any:
     """Load what the shard of these rows sent."""
     try:
         return pickle.loads(pickled)

@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from envs import Traceable
 from hypothesis import settings
@@ -36,6 +37,13 @@ def local(num=NUM):
 
 def workers(num=NUM, **more):
     return gym3lite.vectorize_gym(num, Traceable, ROWS[:num], num_workers=min(num, 2), **more)
+
+
+def dealt(num=NUM):
+    """As if the envs were of two kinds, so that neither worker's rows are neighbours."""
+    hands = [list(range(start, num, 2)) for start in range(min(num, 2))]
+    with mock.patch("gym3lite._build.options.deal", return_value=hands):
+        return workers(num, max_restarts=1)
 
 
 def single(row):
@@ -98,6 +106,7 @@ STACKS = {
     "in process": Stack(local),
     "workers": Stack(workers),
     "restartable": Stack(lambda num=NUM: workers(num, max_restarts=1)),
+    "dealt": Stack(dealt),
     "of Envs": Stack(lambda num=NUM: gym3lite.vectorize_gym(num, single, ROWS[:num])),
     "ConcatEnv": Stack(joined),
     "padded": Stack(lambda num=NUM: joined(num, pad=True)),

@@ -60,7 +60,7 @@ class Worker:
     @classmethod
     def all(cls):
         found = [cls(one, shard) for one in transport._live for shard in range(len(one.links))]
-        return sorted(found, key=lambda worker: worker.rows.start)
+        return sorted(found, key=lambda worker: worker.rows[0])
 
     @property
     def pid(self):
