@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import subprocess
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from gym3lite._util.aliases import Array
 from gym3lite._util.extras import require
 
 _NEARLY_FULL_BYTES = 1 << 20
+_FFMPEG_WAS_SIGNALLED = 255
 
 
 def require_encoder() -> ModuleType:
@@ -53,11 +55,19 @@ class VideoFile:
                 raise self._failure(written)
 
     def _count_written(self) -> int:
-        ffmpeg = require("imageio_ffmpeg", extra="video")
-        try:
-            return int(ffmpeg.count_frames_and_secs(os.fspath(self._path))[0])
-        except RuntimeError:
-            return 0
+        """Not by imageio's count, whose ffmpeg reads our stdin and gets the terminal's Ctrl-C."""
+        ffmpeg = require("imageio_ffmpeg", extra="video").get_ffmpeg_exe()
+        list_frames = "-map", "0:v:0", "-c", "copy", "-f", "framecrc", "-"
+        result = subprocess.run(
+            [ffmpeg, "-nostdin", "-i", self._path, *list_frames],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+            check=False,
+        )
+        if result.returncode < 0 or result.returncode == _FFMPEG_WAS_SIGNALLED:
+            return self._frames  # nothing is known against the file
+        return sum(line.startswith(b"0,") for line in result.stdout.splitlines())
 
     def _failure(self, written: int) -> OSError:
         folder = self._path.parent

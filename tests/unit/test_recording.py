@@ -269,3 +269,29 @@ def test_a_video_on_a_full_disk(length):
         missing("a small file system cannot be mounted here")
     out, _ = run_script(ON_A_SMALL_DISK.format(length=length), prefix=prefix)
     assert out == f"['ENOSPC']\n[] ['00001.mp4']\n{length}\n"
+
+
+@needs("imageio")
+def test_checking_a_video_leaves_the_terminal_alone():
+    """An ffmpeg in our process group would read our input, and die of our Ctrl-C."""
+    import imageio_ffmpeg
+
+    Path("ffmpeg").write_text(
+        f"""#!/bin/sh
+        case "$*" in *0:v:0*) cat >/dev/null; kill -INT 0;; esac
+        exec {imageio_ffmpeg.get_ffmpeg_exe()} "$@"
+        """
+    )
+    Path("ffmpeg").chmod(0o755)
+    code = """
+        import os, envs, gym3lite
+        os.environ["IMAGEIO_FFMPEG_EXE"] = os.path.abspath("ffmpeg")
+        env = gym3lite.vectorize_gym(1, envs.Counter, render_mode="rgb_array", use_subproc=False)
+        with gym3lite.VideoRecorderWrapper(env, "videos", info_key="rgb") as env:
+            env.act([0])
+        print(input(), os.listdir("videos"))
+    """
+    Path("input").write_text("quiet\n")
+    with Path("input").open() as typed:
+        out, _ = run_script(code, stdin=typed, start_new_session=True)
+    assert out == "quiet ['00000.mp4']\n"
