@@ -69,6 +69,11 @@ def wait_for(
         while not pending.acquire(timeout=min(_SLICE_SECONDS, max(0, deadline - time.monotonic()))):
             if time.monotonic() > deadline:
                 return
+            with HeldInterrupts():
+                if (
+                    future.done()
+                ):  # a callback of the user's comes before ours, and is still running
+                    break
             meanwhile()
 
 

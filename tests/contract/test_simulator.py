@@ -1,10 +1,11 @@
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
 from envs import Counter, Faulty, make_dm, make_retro
-from helpers import CARTPOLE, assert_same, case, row, slow
+from helpers import CARTPOLE, assert_same, case, row, slow, within
 
 import gym3lite
 from gym3lite import BatchSimulator, SubprocError, types_np
@@ -152,3 +153,13 @@ def test_a_closed_simulator_says_so(sim):
     sim.close()
     with pytest.raises(RuntimeError, match="closed"):
         sim.step_batch([0])
+
+
+def test_a_result_does_not_wait_for_the_futures_callbacks():
+    has_result = threading.Event()
+    with gym3lite.BatchSimulator(Counter, {"pause": 0.1}, use_subproc=False) as simulator:
+        future = simulator.step_batch([3], blocking=False)
+        future.add_done_callback(lambda _: has_result.wait(30))
+        with within(20):
+            assert future.result().rew.tolist() == [3]
+        has_result.set()
