@@ -42,3 +42,18 @@ def test_a_reducer_makes_no_worker_import_its_module():
         print(helpers.in_worker(lambda: "handles" in sys.modules))
     """
     assert run_script(code) == ("False\n", "")
+
+
+def test_reducers_of_built_in_classes():
+    """Python cannot find the first three by name, and has its own reducer for the last."""
+    code = """
+        import copyreg, re, threading, helpers
+
+        def values():
+            return [threading.Lock(), {}.keys(), (one for one in ()), re.compile("a")]
+
+        for value in values():
+            copyreg.pickle(type(value), lambda value: (int, (7,)))
+        print(helpers.in_worker(values))
+    """
+    assert run_script(code) == ("[7, 7, 7, 7]\n", "")
