@@ -17,17 +17,19 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
 from types import FrameType
 
 from gym3lite._util import signals
-from gym3lite._util.signals import SIGALRM, SIGINT, Handler
+from gym3lite._util.signals import SIGINT, SIGTERM, TIMERS, Handler
 
 _INSIST_SECONDS = 1.0
 _LONGEST_HOLD_SECONDS = 5.0
 _NOT_THE_USERS = {"gym3lite", "numpy", "cloudpickle", *sys.stdlib_module_names}
+
+_envs_handlers: dict[int, int] = {}  # ids, because a handler may hold its env
 
 
 class HeldInterrupts:
@@ -68,6 +70,18 @@ class HeldInterrupts:
             hold.end()
 
 
+@contextmanager
+def noting_envs_handlers() -> Iterator[None]:
+    """Around calls of envs in this process. Their own signals are not held from them later."""
+    before = {number: _StandIn(signals.handler_of(number)).handler for number in signals.handled()}
+    try:
+        yield
+    finally:
+        for number in set(signals.handled()) - {SIGINT, SIGTERM}:  # those two are the user's
+            if (handler := _StandIn(signals.handler_of(number)).handler) is not before.get(number):
+                _envs_handlers[number] = id(handler)
+
+
 class _StandIn:
     """Takes a handler's place. With no hold it is that handler, so one left behind does no harm."""
 
@@ -87,7 +101,7 @@ class _Hold:
 
     current: "_Hold | None" = None
     is_enabled = True
-    was_broken = _alarm_was_set = False
+    was_broken = False
     _error: BaseException | None = None  # from a handler that has already run
     _timers: tuple[_thread.LockType, ...] = ()
 
@@ -98,7 +112,7 @@ class _Hold:
         try:
             for number in self._numbers:
                 signals.swap_handler(number, _StandIn(signals.handler_of(number)))
-            self._alarm_was_set = SIGALRM in self._numbers and signals.alarm_is_set()
+            self._callers_timers = signals.running_timers(self._numbers)
             _Hold.current = self
         except BaseException:
             self._put_handlers_back()
@@ -139,8 +153,12 @@ class _Hold:
     def receive(self, number: int, handler: Handler, frame: FrameType | None) -> None:
         held = self._held.get(number)
         is_insisting = held is not None and monotonic() - held[1] > _INSIST_SECONDS
-        # An env in this process may limit its own work with an alarm, and expect to catch it.
-        is_envs_own = number == SIGALRM and not self._alarm_was_set and _is_in_users_code(frame)
+        # An env in this process may limit its own work with an alarm, or wait for a signal.
+        if number in TIMERS:
+            may_be_envs = number not in self._callers_timers
+        else:
+            may_be_envs = _envs_handlers.get(number) == id(handler)
+        is_envs_own = may_be_envs and _is_in_users_code(frame)
         may_break_in = frame is None or frame.f_globals is not globals()  # or we might never end
         if may_break_in and (is_insisting or is_envs_own or number in self._overdue):
             self._held.pop(number, None)

@@ -18,7 +18,16 @@ except ImportError:
     _signal = signal
 
 SIGINT = int(signal.SIGINT)
-SIGALRM = int(getattr(signal, "SIGALRM", 0))
+SIGTERM = int(signal.SIGTERM)
+# Each timer's signal, and the timer.
+TIMERS: dict[int, int] = (
+    {}
+    if sys.platform == "win32"
+    else {
+        int(signal.SIGALRM): signal.ITIMER_REAL,
+        int(signal.SIGVTALRM): signal.ITIMER_VIRTUAL,
+    }
+)
 handler_of: Callable[[int], Handler] = _signal.getsignal
 
 # A profiler's handler does not raise, and must see where the program is.
@@ -55,8 +64,9 @@ def _current_action(number: int) -> bytes:
     return action[:16] + action[136:140]
 
 
-def alarm_is_set() -> bool:
-    return signal.getitimer(signal.ITIMER_REAL)[0] > 0
+def running_timers(numbers: list[int]) -> list[int]:
+    """Those of these signals for which a timer is set."""
+    return [one for one in numbers if one in TIMERS and signal.getitimer(TIMERS[one])[0]]
 
 
 def send_to_main_thread(number: int) -> None:

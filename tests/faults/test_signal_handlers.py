@@ -159,6 +159,40 @@ print(env.observe()[0])
     assert run_script(ALARM + code)[0] == "[9. 9.]\n"
 
 
+@pytest.mark.parametrize(
+    "trigger",
+    ["signal.raise_signal(signal.SIGUSR1)", "signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)"],
+)
+def test_an_env_gets_its_other_signals_at_once(trigger):
+    code = f"""
+        import signal, time, envs, gym3lite
+
+        def cut_off(*args):
+            raise TimeoutError
+
+        class Listening(envs.Counter):
+            def __init__(self):
+                super().__init__()
+                for number in signal.SIGUSR1, signal.SIGVTALRM:
+                    signal.signal(number, cut_off)
+
+            def step(self, action):
+                try:
+                    {trigger}
+                    end = time.process_time() + 2
+                    while time.process_time() < end:
+                        sum(range(1000))
+                except TimeoutError:
+                    action = 9
+                return super().step(action)
+
+        env = gym3lite.vectorize_gym(1, Listening, use_subproc=False)
+        env.act([3])
+        print(env.observe()[0])
+    """
+    assert run_script(code)[0] == "[9.]\n"
+
+
 def test_an_envs_fork_gets_its_signals():
     def signal_self():
         try:

@@ -1,6 +1,7 @@
 """The transport whose one shard is in the caller's process."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from gym3lite._engine import protocol
@@ -12,7 +13,7 @@ from gym3lite._engine.slots.base import BadResultError
 from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._util.aliases import Info
 from gym3lite._util.copying import detach_info
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._util.interrupts import HeldInterrupts, noting_envs_handlers
 
 
 class _StoppedError(RuntimeError):
@@ -50,10 +51,13 @@ class InlineTransport(Transport):
     def submit(self, requests: Iterable[Request]) -> None:
         requests = list(requests)
         operation = requests[-1].operation if requests else protocol.GET_INFO
-        if operation.is_setup or operation is protocol.GET_INFO:
+        if operation is protocol.GET_INFO:
             self._run(requests)
+        elif operation is protocol.ACT:
+            with HeldInterrupts():  # it must not stop between two rows
+                self._run(requests)
         else:
-            with HeldInterrupts():  # these must not stop between two rows
+            with nullcontext() if operation.is_setup else HeldInterrupts(), noting_envs_handlers():
                 self._run(requests)
 
     def _run(self, requests: list[Request]) -> None:
