@@ -70,9 +70,7 @@ def wait_for(
             if time.monotonic() > deadline:
                 return
             with HeldInterrupts():
-                if (
-                    future.done()
-                ):  # a callback of the user's comes before ours, and is still running
+                if future.done():  # but an earlier callback, the user's, is still running
                     break
             meanwhile()
 

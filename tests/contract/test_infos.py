@@ -5,8 +5,9 @@ import collections
 import dataclasses
 import enum
 import threading
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 from envs import Counter, Tally
@@ -42,6 +43,17 @@ class AttributeDict(dict):
     values = property(lambda self: self["values"])
 
 
+class OwnAttributes(dict):
+    def __init__(self, values):
+        super().__init__(values=values)
+        self.__dict__ = self
+
+
+class WithHook(Plain):
+    def __getstate__(self):
+        return vars(self)
+
+
 Pair = collections.namedtuple("Pair", ["values", "other"])
 
 
@@ -59,6 +71,10 @@ def in_object_array():
 
 def cell(holder):
     """The list-like whose first entry the env changes."""
+    if isinstance(holder, MappingProxyType):
+        return holder["values"]
+    if isinstance(holder, np.void):
+        return holder
     if isinstance(holder, np.ndarray):
         return holder.item()
     return (
@@ -76,10 +92,17 @@ DATA = [
     case(lambda: SimpleNamespace(values=[0]), name="namespace"),
     case(lambda: AttributeDict(values=[0]), name="dict subclass"),
     case(lambda: array.array("i", [0]), name="array.array"),
+    case(lambda: OwnAttributes([0]), name="dict that is its own __dict__"),
+    case(lambda: MappingProxyType({"values": [0]}), name="mapping proxy"),
+    case(lambda: np.zeros(1, "i4, i4")[0], name="record"),
     case(in_object_array, name="object array"),
     case(tensor, modules=["torch"], name="tensor"),
 ]
-OBJECTS = [case(lambda: Plain([0]), name="object"), case(lambda: Slotted([0]), name="slots")]
+OBJECTS = [
+    case(lambda: Plain([0]), name="object"),
+    case(lambda: Slotted([0]), name="slots"),
+    case(lambda: WithHook([0]), name="hook"),
+]
 
 
 class Holding(Counter):
@@ -168,6 +191,15 @@ class Outcome(enum.Enum):
     WON = 1
 
 
+class Direction(Pair, enum.Enum):
+    UP = 0, 1
+
+
+@dataclasses.dataclass(eq=False)
+class Task:
+    values: list
+
+
 def test_objects_that_are_no_data_stay_themselves():
     class Telling(Counter):
         def step(self, action):
@@ -175,8 +207,57 @@ def test_objects_that_are_no_data_stay_themselves():
 
     built = Telling(length=2)
     others = built, threading.Lock(), object(), Outcome.WON, Plain([0]), Plain, cell, np
+    shared = [np.array([np.nan])]
+    others += Direction.UP, Task([0]), Plain(threading.Lock()), Plain([shared, shared])
     objects = {str(index): one for index, one in enumerate(others)}
     with gym3lite.FromGymEnv(built) as env:
         for _ in range(2):
             step(env)
             assert [key for key, one in objects.items() if env.get_info()[0][key] is not one] == []
+
+
+def test_only_what_the_reset_changed_is_replaced_and_everywhere_alike():
+    class Telling(Holding):
+        def step(self, action):
+            info = {"pair": [self.holder, level], "by": {self.holder: 1}, "set": {self.holder}}
+            return *super().step(action)[:4], info
+
+    level = Plain([0])
+    with gym3lite.FromGymEnv(Telling(Plain([0]))) as env:
+        env.act([7])
+        info = env.get_info()[0]
+    agent = info["pair"][0]
+    assert (agent.values, agent.itself, info["pair"][1]) == ([7], agent, level)
+    assert (info["by"], info["set"]) == ({agent: 1}, {agent})
+
+
+def test_an_env_in_its_own_info_is_not_built_again():
+    class Telling(Counter, gymnasium.utils.EzPickle):
+        def step(self, action):
+            loop = [self]
+            loop.append(loop)
+            return *super().step(action)[:4], {"user": collections.UserDict(env=self), "loop": loop}
+
+    with gym3lite.FromGymEnv(built := Telling()) as env:
+        step(env)
+        info = env.get_info()[0]
+        assert info["user"]["env"] is info["loop"][1][0] is built
+
+
+def test_a_long_history_is_not_copied_whole():
+    chain = [Record(None)]
+    for _ in range(20):
+        chain.append(Record(chain[-1]))
+
+    class Telling(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"latest": chain[-1]}
+
+    with gym3lite.FromGymEnv(Telling()) as env:
+        step(env)
+        shown = [env.get_info()[0]["latest"]]
+    while shown[-1].values:
+        shown.append(shown[-1].values)
+    assert [one is own for one, own in zip(shown, chain[::-1], strict=True)] == [False] * 8 + [
+        True
+    ] * 13

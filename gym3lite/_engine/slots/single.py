@@ -11,8 +11,9 @@ from gym3lite._engine.slots.base import BadResultError, Described, Slot
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import EnvVisitor, Info, Options, StepResult
 from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
-from gym3lite._util.copying import copy_kept_objects, detach_info, undo_changes
+from gym3lite._util.copying import detach_info
 from gym3lite._util.endings import make_room_for_ending
+from gym3lite._util.kept_objects import KeptObjects
 
 _NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
 
@@ -115,14 +116,15 @@ class SingleEnvSlot(Slot):
     def _end_episode(self, info: Info | None, *, terminated: bool, truncated: bool) -> None:
         self._first[self._row] = not self._resets_deferred
         self._info = ending = detach_info(make_room_for_ending(info)) if info else {}
-        kept = {} if self._resets_deferred or not info else copy_kept_objects(ending)
+        kept = KeptObjects(ending) if info and not self._resets_deferred else None
         ending["terminated"], ending["truncated"] = terminated, truncated
         ending["final_ob"] = self._read_ob()
         if self._resets_deferred:
             self._pending_reset = self._start_episode
         else:
             ending["reset_info"] = self._reset_env(None, None)
-            undo_changes(ending, kept)
+            if kept:
+                kept.undo_changes()
 
     def _reset_env(self, seed: int | None, options: Options) -> Info:
         ob, info = self._env.reset(self._next_seed if seed is None else seed, options)
