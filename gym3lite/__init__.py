@@ -9,6 +9,7 @@ from gym3lite import video_recorder as video_recorder
 from gym3lite import viewer as viewer
 from gym3lite._snapshots import register_snapshot
 from gym3lite.cached import CachedEnvWrapper
+from gym3lite.collector import Collector, Experience
 from gym3lite.concat import ConcatEnv
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError, SubprocTimeoutError
@@ -55,11 +56,13 @@ __all__ = [
     "BatchStep",
     "CachedEnvWrapper",
     "ChannelsFirstWrapper",
+    "Collector",
     "ConcatEnv",
     "Env",
     "EnvManager",
     "EnvPool",
     "EpisodeStatsWrapper",
+    "Experience",
     "ExtractDictObWrapper",
     "FromBaselinesVecEnv",
     "FromDmEnv",

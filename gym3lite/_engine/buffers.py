@@ -32,9 +32,10 @@ class Layout:
         self.rew = Leaf(TensorType(Real(rew_dtype), rew_shape), "reward")
         self.first = Leaf(TensorType(Discrete(2, "bool"), ()), "first")
         self.leaves = [self.rew, self.first, *self.ob.leaves, *self.ac.leaves]
-        self.offsets = [0]
+        self.offsets, self.unpadded_size = [0], 0
         for leaf in self.leaves:
             size = 0 if leaf.opaque else num * math.prod(leaf.shape) * leaf.dtype.itemsize
+            self.unpadded_size += size
             self.offsets.append(self.offsets[-1] + math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
         self.size = self.offsets[-1]
         if must_fit_here:

@@ -3,12 +3,10 @@
 import enum
 import gc
 import os
-import pickle
-import random
 import sys
 from contextlib import suppress
 
-import numpy as np
+from gym3lite._engine import generators
 
 _SIMULATOR = "a simulator that runs once per process"
 
@@ -44,12 +42,13 @@ class ProcessWatch:
             self._changed[_SIMULATOR] = None
         self._compare_settings()
 
-    def all_were_built(self) -> None:
-        self._generators = _generator_states()
+    def note_generators(self) -> None:
+        """Draws before now were not those of stepping envs."""
+        self._generators = generators.states()
 
     def changes(self) -> list[str]:
         self._compare_settings()
-        before, self._generators = self._generators, _generator_states()
+        before, self._generators = self._generators, generators.states()
         for name, state in before.items():
             if state != self._generators.get(name):
                 self._changed[name] = None
@@ -70,13 +69,3 @@ class ProcessWatch:
             if folder != old_folder:
                 self._changed["the working directory"] = None
         self._settings = variables, folder, modules
-
-
-def _generator_states() -> dict[str, object]:
-    states: dict[str, object] = {
-        "numpy's global generator": pickle.dumps(np.random.get_state(legacy=False)),
-        "the global generator of `random`": random.getstate(),
-    }
-    with suppress(KeyError, AttributeError):  # torch is absent, or still importing
-        states["torch's global generator"] = sys.modules["torch"].get_rng_state().tolist()
-    return states

@@ -60,7 +60,7 @@ NO_INFOS = b"-"
 # that is running now, and a count that shows progress within a long request.
 RUNNING_SLOT, PROGRESS = 0, 1
 # In place of a slot. In a status, WHOLE_SHARD means that no env is running.
-IMPORTING, WHOLE_SHARD = -2, -1
+IN_POLICY, IMPORTING, WHOLE_SHARD = -3, -2, -1
 
 # A worker that is asked to close, and is still in a call after this many seconds, is terminated.
 STUCK_AFTER = 2.5
@@ -72,11 +72,13 @@ class Operation(NamedTuple):
     :param name: what error messages call it
     :param fatal: if an env raises, its rows are in an unknown state, and the batch is unusable
     :param is_setup: it prepares a new shard, so a replacement gets its own and not this one again
+    :param remedy: for a fatal failure in the caller's process
     """
 
     name: str
     fatal: bool = False
     is_setup: bool = False
+    remedy: str = "reset() all rows"
 
 
 SETUP = Operation("its constructor", fatal=True, is_setup=True)

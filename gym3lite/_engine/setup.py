@@ -42,8 +42,11 @@ class Blueprint:
 class ShardSetup:
     """Makes the requests that build and start each shard, and counts the restarts."""
 
-    def __init__(self, transport: Transport, blueprint: Blueprint) -> None:
+    def __init__(
+        self, transport: Transport, blueprint: Blueprint, *, seeds_generators: bool
+    ) -> None:
         self._transport, self._blueprint = transport, blueprint
+        self._seeds_generators = seeds_generators and transport.is_remote  # not the caller's own
         self.restarts_left = blueprint.max_restarts
 
     def build_all(self) -> list[BuiltEnvs]:
@@ -69,8 +72,11 @@ class ShardSetup:
             if len(regrouped) > len(shard_slots):
                 transport.regroup(regrouped)
 
-    def build(self, shard: int, stop_after: tuple[Sharing, ...] = ()) -> Request:
+    def build(self, shard: int, stop_after: tuple[Sharing, ...] = (), restart: int = 0) -> Request:
         recipes, slots = self._blueprint.recipes, self._transport.row_map.shard_slots[shard]
+        seeds = np.random.SeedSequence(
+            self._blueprint.seeds[slots[0]], spawn_key=(slots[0], restart)
+        )
         build = partial(
             Shard.build,
             factory=self._blueprint.factory,
@@ -79,6 +85,7 @@ class ShardSetup:
             indices=slots,
             slots_in_batch=len(recipes),
             stop_after=stop_after,
+            generator_seeds=seeds if self._seeds_generators else None,
         )
         request = self._transport.call(shard, SETUP, build)
         request.keeps += (self._blueprint.keeps,)
@@ -138,7 +145,7 @@ class ShardSetup:
             if resets_deferred
             else [take_over]
         )
-        requests = [self.build(shard), self.start(shard, layout, lost, restart)]
+        requests = [self.build(shard, restart=restart), self.start(shard, layout, lost, restart)]
         requests += [self._transport.call(shard, SETUP, function) for function in then]
         self.restarts_left -= 1
         return requests

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
+from gym3lite._engine.generators import Seeder
 from gym3lite._engine.process_state import ProcessWatch, Sharing
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.row_map import Index, Numbers, as_index
@@ -55,6 +58,7 @@ class Shard:
 
     :param status: its RUNNING_SLOT and PROGRESS cells, which the caller may be watching
     :ivar slots_nearby: on a cluster, how many slots the batch's other shards have on this machine
+    :ivar seeder, episode_returns: only in a Collector
     """
 
     def __init__(
@@ -64,8 +68,10 @@ class Shard:
         self.slots: list[Slot] = []
         self.task = ""  # which part of a long request is running, for error messages
         self.slots_nearby: int | None = None
+        self.seeder: Seeder | None = None
+        self.episode_returns: Array | None = None
         self._open_buffers = open_buffers
-        self._watch = ProcessWatch()
+        self.watch = ProcessWatch()
 
     def build(
         self,
@@ -75,9 +81,11 @@ class Shard:
         indices: Numbers,
         slots_in_batch: int,
         stop_after: Collection[Sharing],
+        generator_seeds: np.random.SeedSequence | None,
     ) -> BuiltEnvs:
         """Build the envs in order. Those after one of a kind in `stop_after` are left to others."""
         self.status[RUNNING_SLOT], self.task = IMPORTING, "worker_init"
+        self.seeder = Seeder(generator_seeds) if generator_seeds else None
         factory.set_up_worker(worker_index)
         self.task = ""
         built = BuiltEnvs([], {}, {}, {}, {}, set(), set())
@@ -109,15 +117,16 @@ class Shard:
                     built.stopped_by.add(sharing)
                     break
                 built.doubtful.add(sharing)
-                self._watch.env_was_built(sharing)
+                self.watch.env_was_built(sharing)
         if built.doubtful:
-            self._watch.all_were_built()
+            self.watch.note_generators()
         return built
 
     def _build_env(self, index: int, factory: Factory, recipe: object) -> SingleEnv | Env:
         self.status[RUNNING_SLOT] = IMPORTING
         try:
-            make = factory.prepare(recipe)
+            with self.seeder.overriding_imports() if self.seeder else nullcontext():
+                make = factory.prepare(recipe)
         finally:
             self.status[RUNNING_SLOT] = index
         return make()
@@ -229,7 +238,7 @@ class Shard:
         return self._each(lambda slot: slot.get_state(), refusals=(NotSupportedError,))
 
     def process_changes(self) -> list[str]:
-        return self._watch.changes()
+        return self.watch.changes()
 
     def check_saveable(self) -> None:
         self._each(lambda slot: slot.check_saveable(), refusals=(NotSupportedError,))

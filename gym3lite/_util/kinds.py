@@ -12,6 +12,7 @@ _REMEDIES = {
     "observation_space": "adapt a single env with FromGymEnv, or several with vectorize_gym",
     "observation_spec": "adapt a dm_env env with FromDmEnv",
     "can_defer_resets": "it is an Env already",
+    "collect": _NOT_LOCKSTEP,
     "recv": _NOT_LOCKSTEP,
     "ready_obs": _NOT_LOCKSTEP,
     "step_batch": _NOT_LOCKSTEP,

@@ -23,6 +23,7 @@ def swings_up(out):
 
 
 EXAMPLES = {
+    "collector_ppo": (lambda out: numbers(out)[0] >= 150, ["torch"]),
     "multi_task": (lambda out: numbers(out) == [4, 4, 6, 6, 2, 2, 2, 2, 3, 3, 3, 3], []),
     "native_agent": (lambda out: numbers(out) == [0.59, 0.59], []),
     "plan_mpc": (swings_up, ["dm_control"]),

@@ -225,6 +225,7 @@ FRONT_ENDS = {
     gym3lite.SubprocEnv: [],
     gym3lite.EnvPool: [1],
     gym3lite.EnvManager: [1],
+    gym3lite.Collector: [1],
     gym3lite.BatchSimulator: [],
 }
 

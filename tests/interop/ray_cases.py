@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import ray
+from contract.test_collector import LENGTHS, assert_equals_lockstep, by_rule
 from contract.test_conformance import check_complete_contract, local_batch
 from contract.test_pool import assert_pool_equals_lockstep
 from contract.test_simulator import check_order_repeats_and_endings
@@ -96,6 +97,11 @@ def test_pool_and_simulator():
     with gym3lite.BatchSimulator(Counter, backend="ray") as sim:
         sim.reset(seed=0)
         check_order_repeats_and_endings(sim)
+
+
+def test_a_collector_of_two_kinds_equals_lockstep():
+    collector = gym3lite.Collector(5, Counter, LENGTHS, seed=3, backend="ray")
+    assert_equals_lockstep(collector, Counter, LENGTHS, by_rule)
 
 
 def test_the_timeout_of_a_rollout_is_per_step():

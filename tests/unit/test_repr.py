@@ -57,6 +57,7 @@ def over_identity(kind, rest="", modules=()):
             lambda: gym3lite.EnvManager(3, episode_num=5, **IN_PROCESS),
             f"EnvManager(num=3, episode_num=5, num_workers=1, {SPACES})",
         ),
+        (lambda: gym3lite.Collector(3, **IN_PROCESS), f"Collector(num=3, num_workers=1, {SPACES})"),
         (lambda: gym3lite.BatchSimulator(**IN_PROCESS), f"BatchSimulator(num_workers=1, {SPACES})"),
         (
             lambda: gym3lite.CachedEnvWrapper([Counter(), Counter()]),

@@ -1,10 +1,12 @@
-"""The only way into the engine: a Batch, in one of four ways of waiting on it."""
+"""The only way into the engine: a Batch, in one of five ways of waiting on it."""
 
 from gym3lite._engine.batch.base import Batch
+from gym3lite._engine.batch.collector import CollectorBatch, Order
 from gym3lite._engine.batch.drop_in import DropInBatch
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
 from gym3lite._engine.batch.simulator import SimulatorBatch
+from gym3lite._engine.collecting import Policy
 from gym3lite._engine.pickling import Pickling, dumps
 from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 from gym3lite._engine.script import importing
@@ -12,11 +14,14 @@ from gym3lite._engine.simulation import Job, Outcome
 
 __all__ = [
     "Batch",
+    "CollectorBatch",
     "DropInBatch",
     "Job",
     "LockstepBatch",
+    "Order",
     "Outcome",
     "Pickling",
+    "Policy",
     "PoolBatch",
     "Sharing",
     "SimulatorBatch",

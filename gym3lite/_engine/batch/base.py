@@ -39,11 +39,11 @@ class Batch:
     """
 
     _REW_DTYPE = "float32"
-    _JOINS_UNLIKE_SPACES = False
+    _JOINS_UNLIKE_SPACES = _SEEDS_GENERATORS = False
 
     def __init__(self, transport: Transport, blueprint: Blueprint) -> None:
         self._transport = transport
-        self._setup = ShardSetup(transport, blueprint)
+        self._setup = ShardSetup(transport, blueprint, seeds_generators=self._SEEDS_GENERATORS)
         self._groups: list[RowGroup] = []
         self._steps_with_infos = 0
         self.resets_deferred = self.awaits_first_reset = False

@@ -37,6 +37,7 @@ class Transport(ABC):
     """
 
     is_remote = False
+    is_local = False  # whether the shards are in other processes of this machine
 
     def __init__(self, row_map: RowMap) -> None:
         self.row_map = row_map

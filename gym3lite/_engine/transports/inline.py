@@ -75,11 +75,12 @@ class InlineTransport(Transport):
     def _raise(self, operation: Operation, error: BaseException) -> NoReturn:
         if isinstance(error, protocol.Refusal):
             raise error.error from error.__cause__
-        env = self.name_envs(self.row_map.rows(0, self._shard.status[protocol.RUNNING_SLOT])[:1])
-        if operation.fatal:
+        slot = self._shard.status[protocol.RUNNING_SLOT]
+        env = self.name_envs(self.row_map.rows(0, slot)[:1])
+        if operation.fatal and slot != protocol.IN_POLICY:
             self.failure = _StoppedError(
                 f"an earlier {operation.name} stopped at {env} "
-                f"with {type(error).__name__}: reset() all rows"
+                f"with {type(error).__name__}: {operation.remedy}"
             )
         if isinstance(error, BadResultError):
             raise ValueError(f"{env}: {error}") from None

@@ -3,6 +3,7 @@
 Ctrl-C can land between any two lines here, so each stage is safe to repeat. protocol.py says how.
 """
 
+import copy
 import pickle
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from gym3lite._engine import protocol, serving
 from gym3lite._engine.pickling import Pickling
-from gym3lite._engine.protocol import DONE, Failure, Operation, Request
+from gym3lite._engine.protocol import DONE, IN_POLICY, Failure, Operation, Request
 from gym3lite._engine.row_map import Numbers, RowMap
 from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import ShardFunction, Transport
@@ -115,7 +116,6 @@ class RemoteTransport(Transport, Generic[LinkT]):
     """Queues requests on a link per shard, collects replies, and replaces lost shards."""
 
     is_remote = True
-    is_local = False  # whether the shards are on this machine
 
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map)
@@ -267,7 +267,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     def result(self, request: Request) -> Any:
         if request.error:
-            raise request.error
+            raise copy.copy(request.error)  # else its traceback would lead back to it
         rows = self.row_map.rows(request.shard)
         return unpickle(request.reply, rows, f"a {request.operation.name} result")
 
@@ -275,26 +275,28 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     def _take_failure(self, request: Request, failure: Failure) -> None:
         rows = self.row_map.rows(request.shard, failure.slot)
-        place = ", ".join(filter(None, [request.operation.name, failure.task]))
+        place = ", ".join(filter(None, [_place(request, failure.slot), failure.task]))
+        hint = self._sharing_hint(request.shard, failure.slot)
         self._out_of_resources |= failure.out_of_resources
         request.failed_row = rows[0]
         if failure.refusal:
             request.error = failure.refusal
         elif failure.exitcode is not None:
-            text = f"exited in {place} with exit code {failure.exitcode} ({failure.text})"
-            text += self._sharing_hint(request.shard)
+            text = f"exited in {place} with exit code {failure.exitcode} ({failure.text}){hint}"
             self._lose(request.shard, SubprocError(text, rows, failure.exitcode, failure.traceback))
         else:
-            text = f"raised in {place}: {failure.text}{self._sharing_hint(request.shard)}"
+            text = f"raised in {place}: {failure.text}{hint}"
+            if failure.slot == IN_POLICY:
+                text = f"stopped {failure.task}, because the policy raised {failure.text}"
             request.error = error = SubprocError(text, rows, None, failure.traceback)
             with ignoring(Exception):  # its module may import only in the worker
                 error.remote_type = pickle.loads(failure.pickled_type)
-            if request.operation.fatal:
+            if request.operation.fatal and failure.slot != IN_POLICY:
                 self.fail(request.error)
 
-    def _sharing_hint(self, shard: int) -> str:
+    def _sharing_hint(self, shard: int, slot: int) -> str:
         count, num = len(self.row_map.shard_slots[shard]), self.row_map.num_slots
-        if count == 1:
+        if count == 1 or slot == IN_POLICY:
             return ""
         return f"\nIts worker runs {count} envs. If they cannot share one, pass num_workers={num}."
 
@@ -314,9 +316,9 @@ class RemoteTransport(Transport, Generic[LinkT]):
             return
         slot = link.status()[0] if link.open else protocol.WHOLE_SHARD
         rows = self.row_map.rows(shard, slot)
-        place = f"in {link.open[0].operation.name}" if link.open else "while idle"
+        place = f"in {_place(link.open[0], slot)}" if link.open else "while idle"
         if death:
-            text = f"died {place}: {death.cause}{self._sharing_hint(shard)}"
+            text = f"died {place}: {death.cause}{self._sharing_hint(shard, slot)}"
             self._lose(shard, SubprocError(text, rows, death.exitcode, death.stack))
             return
         link.flush()  # in case a Ctrl-C came before a request was sent
@@ -324,7 +326,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         if slot == protocol.IMPORTING:
             allowed += IMPORT_SECONDS
         if link.is_stuck(allowed):
-            text = f"timed out {place} after {self._timeout:g} s{self._sharing_hint(shard)}"
+            text = f"timed out {place} after {self._timeout:g} s{self._sharing_hint(shard, slot)}"
             self._lose(shard, SubprocTimeoutError(text, rows, None, link.stack()))
 
     def _lose(self, shard: int, error: SubprocError) -> None:
@@ -363,6 +365,10 @@ class RemoteTransport(Transport, Generic[LinkT]):
         shards = range(len(self.row_map.shard_slots))
         first_in_shard = {self.row_map.rows(shard)[0] for shard in shards}
         return len(error.env_indices) == 1 and error.env_indices[0] not in first_in_shard
+
+
+def _place(request: Request, slot: int) -> str:
+    return "the policy" if slot == IN_POLICY else request.operation.name
 
 
 def _requests_to_repeat(lost: Link, error: SubprocError) -> list[Request]:

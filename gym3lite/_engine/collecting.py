@@ -1,0 +1,134 @@
+"""Run a policy on a shard's envs, with no word from the caller between the steps."""
+
+import pickle
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gym3lite._engine.protocol import IMPORTING, IN_POLICY, PROGRESS, RUNNING_SLOT, WHOLE_SHARD
+from gym3lite._engine.script import importing
+from gym3lite._engine.shard import Shard
+from gym3lite._spaces.values import Tree, read_rows, write_rows
+from gym3lite._util.aliases import Array, Bools
+from gym3lite._util.endings import checking_final_ob
+
+Policy: TypeAlias = Callable[[Any, Bools], object]
+
+
+class Steps(NamedTuple):
+    """What some rows did. `ob`, `ac`, `final_ob` and `next_ob` have an array for each leaf.
+
+    `final_ob` and `episode_returns` have an entry for each step that ended an episode, in the order
+    of `np.nonzero`. The arrays before those have time in front.
+    """
+
+    ob: list[Array]
+    ac: list[Array]
+    rew: Array
+    terminated: Bools
+    truncated: Bools
+    final_ob: list[Array]
+    episode_returns: Array
+    next_ob: list[Array]
+    returns_so_far: Array
+
+
+def collect(shard: Shard, pickled_policy: bytes, steps: int, returns_so_far: Array) -> Steps:
+    """:param returns_so_far: for a new shard. An old one knows better, as a result can get lost."""
+    policy = _load(shard, pickled_policy)
+    status, buffers, rows = shard.status, shard.buffers, shard.rows
+    if shard.episode_returns is None:
+        shard.episode_returns = returns_so_far
+    record = _Record(shard, steps, shard.episode_returns)
+    ob_tree, ac_tree = buffers.layout.ob, Tree(buffers.layout.ac.type, "the policy's action")
+    num = len(shard.slots)
+    for time in range(steps):
+        record.before_step(time)
+        status[RUNNING_SLOT] = IN_POLICY
+        status[PROGRESS] += 1
+        try:
+            ac = policy(ob_tree.take(buffers.ob, rows), buffers.first[rows].copy())
+            write_rows(buffers.ac, rows, ac_tree.actions(ac, num))
+        except Exception:
+            shard.task = f"at step {time}"
+            raise
+        if time == steps - 1:
+            shard.watch.note_generators()  # the policy is meant to draw from them
+        shard.step(WHOLE_SHARD)
+        record.after_step(time)
+    status[RUNNING_SLOT] = WHOLE_SHARD
+    return record.finish()
+
+
+def _load(shard: Shard, pickled_policy: bytes) -> Policy:
+    shard.status[RUNNING_SLOT] = IMPORTING
+    try:
+        with shard.seeder.overriding_imports() if shard.seeder else nullcontext(), importing():
+            policy: Policy = pickle.loads(pickled_policy)
+    except Exception:
+        shard.status[RUNNING_SLOT], shard.task = IN_POLICY, "before the first step"
+        raise
+    return policy
+
+
+class _Record:
+    """Copies each step out of a shard's rows, and keeps `returns` up to date."""
+
+    def __init__(self, shard: Shard, steps: int, returns: Array) -> None:
+        self._shard, self._buffers, self._returns = shard, shard.buffers, returns
+        self._final = Tree(shard.buffers.layout.ob.type, "info['final_ob']")
+        shape = steps, len(shard.slots)
+
+        def over_time(array: Array) -> Array:
+            return np.empty(shape + array.shape[1:], array.dtype)
+
+        self._ob = list(map(over_time, self._buffers.ob))
+        self._ac = list(map(over_time, self._buffers.ac))
+        self._rew = over_time(self._buffers.rew)
+        self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
+        self._final_obs: list[object] = []
+        self._episode_returns: list[object] = []
+
+    def before_step(self, time: int) -> None:
+        for kept, current in zip(self._ob, self._buffers.ob):  # noqa: B905
+            kept[time] = current[self._shard.rows]
+
+    def after_step(self, time: int) -> None:
+        buffers, rows = self._buffers, self._shard.rows
+        for kept, current in zip(self._ac, buffers.ac):  # noqa: B905
+            kept[time] = current[rows]
+        self._rew[time] = rew = buffers.rew[rows]
+        self._returns += rew
+        for row in buffers.first[rows].nonzero()[0].tolist():
+            self._end_episode(time, row)
+
+    def _end_episode(self, time: int, row: int) -> None:
+        """If an Env does not tell how, it terminated, on the observation before."""
+        slot = self._shard.slots[row]
+        self._shard.status[RUNNING_SLOT] = slot.index
+        (info,) = slot.infos()
+        self._truncated[time, row] = truncated = info.get("truncated", False)
+        self._terminated[time, row] = info.get("terminated") or not truncated
+        if "final_ob" in info:
+            self._final_obs.append(info["final_ob"])
+        else:
+            self._final_obs.append(self._final.take([leaf[time] for leaf in self._ob], row))
+        self._episode_returns.append(self._returns[row].copy())
+        self._returns[row] = 0.0
+
+    def finish(self) -> Steps:
+        with checking_final_ob():
+            final_ob = self._final.stack(self._final_obs)
+        return Steps(
+            self._ob,
+            self._ac,
+            self._rew,
+            self._terminated,
+            self._truncated,
+            final_ob,
+            np.array(self._episode_returns, float).reshape(-1, *self._returns.shape[1:]),
+            read_rows(self._buffers.ob, self._shard.rows),
+            self._returns.copy(),
+        )

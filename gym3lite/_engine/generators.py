@@ -1,0 +1,51 @@
+"""A process's global random generators."""
+
+import pickle
+import random
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from gym3lite._util.import_hooks import when_imported
+
+_NUMPY = "numpy's global generator"
+_RANDOM = "the global generator of `random`"
+_TORCH = "torch's global generator"
+
+
+def states() -> dict[str, object]:
+    """Each one's state, by a name that a message can use."""
+    found: dict[str, object] = {
+        _NUMPY: pickle.dumps(np.random.get_state(legacy=False)),
+        _RANDOM: random.getstate(),
+    }
+    with suppress(KeyError, AttributeError):  # torch is absent, or still importing
+        found[_TORCH] = sys.modules["torch"].get_rng_state().tolist()
+    return found
+
+
+class Seeder:
+    """Seeds them all, and keeps them apart from those of other workers."""
+
+    def __init__(self, seeds: np.random.SeedSequence) -> None:
+        self._seeds = seeds
+        self._seed({_NUMPY, _RANDOM, _TORCH})
+
+    def _seed(self, names: Collection[str]) -> None:
+        numpy_seed, random_seed, torch_seed = self._seeds.spawn(1)[0].generate_state(3).tolist()
+        if _NUMPY in names:
+            np.random.seed(numpy_seed)
+        if _RANDOM in names:
+            random.seed(random_seed)
+        if _TORCH in names:
+            when_imported("torch", lambda torch: torch.manual_seed(torch_seed))
+
+    @contextmanager
+    def overriding_imports(self) -> Iterator[None]:
+        """A module that seeds at its top level would give every worker the same stream."""
+        before, modules = states(), len(sys.modules)
+        yield
+        if len(sys.modules) > modules:
+            self._seed({name for name, state in states().items() if state != before.get(name)})

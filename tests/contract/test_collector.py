@@ -1,0 +1,304 @@
+"""A Collector gives what lockstep would, with the policy in the workers."""
+
+import os
+import random
+import signal
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from envs import FAULTS, Counter, Echo, Faulty, Tally
+from gymnasium import spaces
+from helpers import assert_same, before_call, ctrl_c, needs, row, run_script, within
+
+import gym3lite
+from gym3lite import Collector, SubprocError, SubprocTimeoutError, types_np
+from gym3lite._engine.batch import CollectorBatch
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+LENGTHS = [{"length": length} for length in (2, 2, 3, 3, 7)]
+
+
+def by_rule(ob, first):
+    ac = (ob[:, 1] + 9 * ob[:, 2] + first).astype(int) % 10
+    ob[:], first[:] = np.nan, False  # they are its own
+    return ac
+
+
+def ones(ob, first):
+    return np.ones(len(first), int)
+
+
+def in_lockstep(env, policy, steps):
+    """The fields of an Experience, from an Env with episode statistics."""
+    columns, final_obs, returns = [], [], []
+    for _ in range(steps):
+        _, ob, _ = env.observe()
+        env.act(ac := policy(*env.observe()[1:]))
+        (rew, next_ob, _), infos = env.observe(), env.get_info()
+        flags = [np.array([one.get(key, False) for one in infos]) for key in ENDINGS]
+        columns.append((ob, ac, rew, *flags))
+        final_obs += [info["final_ob"] for info in infos if "final_ob" in info]
+        returns += [info["episode_return"] for info in infos if "final_ob" in info]
+    return *map(types_np.stack, zip(*columns, strict=True)), final_obs, next_ob, returns
+
+
+ENDINGS = "terminated", "truncated"
+
+
+def assert_equals_lockstep(collector, env_fn, env_kwargs, policy, steps=(1, 9, 6)):
+    plain = gym3lite.vectorize_gym(collector.num, env_fn, env_kwargs, use_subproc=False, seed=3)
+    with collector, gym3lite.EpisodeStatsWrapper(plain) as env:
+        for count in steps:
+            found = collector.collect(policy, count)
+            final_obs = [row(found.final_ob, at) for at in range(len(found.episode_returns))]
+            assert_same(found._replace(final_ob=final_obs), in_lockstep(env, policy, count))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_subproc": False}, {"num_workers": 1}, {"num_workers": 2}, {"max_restarts": 1}],
+    ids=str,
+)
+def test_equals_lockstep(options):
+    collector = Collector(5, Counter, LENGTHS, seed=3, **options)
+    assert_equals_lockstep(collector, Counter, LENGTHS, by_rule)
+
+
+class Parrot(Echo):
+    def reset(self, *, seed=None, options=None):
+        return {"word": "a", "pair": (seed or 0, np.zeros(2, "f"))}, {}
+
+
+def test_trees_and_text():
+    def policy(ob, first):
+        number, vector = ob["pair"]
+        return {"word": ob["word"] + "b", "pair": (number + 1, vector + 1)}
+
+    pair = spaces.Tuple([spaces.Discrete(99), spaces.Box(0, 9, (2,))])
+    kwargs = {"space": spaces.Dict(word=spaces.Text(9), pair=pair)}
+    collector = Collector(3, Parrot, kwargs, seed=3, num_workers=2)
+    assert_equals_lockstep(collector, Parrot, kwargs, policy)
+
+
+def test_vector_rewards():
+    class Twofold(Counter):
+        reward_space = spaces.Box(-9, 9, (2,))
+
+        def step(self, action):
+            ob, rew, *rest = super().step(action)
+            return ob, np.array([rew, -1]), *rest
+
+    assert_equals_lockstep(Collector(3, Twofold, seed=3, num_workers=2), Twofold, None, by_rule)
+
+
+def test_an_env_that_does_not_tell_how_it_ended():
+    class Brief(Tally):
+        def observe(self):
+            return np.ones(1, "f"), self.total, np.array([self.steps % 2 == 0])
+
+    with Collector(1, Brief, use_subproc=False) as collector:
+        found = collector.collect(ones, 4)
+    assert (found.terminated[:, 0].tolist(), found.truncated.any()) == ([False, True] * 2, False)
+    assert (found.final_ob.tolist(), found.episode_returns.tolist()) == ([1, 3], [2, 2])
+
+
+class Constant:
+    def __init__(self, action):
+        self.weights = np.full(2**18, action)  # large enough to be mapped
+
+    def __call__(self, ob, first):
+        return self.weights[: len(first)]
+
+
+@pytest.mark.parametrize("use_subproc", [False, True])
+def test_each_call_has_the_weights_of_its_time_and_they_run_in_order(use_subproc):
+    policy, futures = Constant(0), []
+    with Collector(2, Counter, {"length": 99, "pause": 0.01}, use_subproc=use_subproc) as collector:
+        for action in 1, 2:
+            policy.weights[:] = action
+            futures.append(collector.collect(policy, 2, blocking=False))
+        policy.weights[:] = 3
+        found = [collector.collect(policy, 2)]
+        found[:0] = [future.result() for future in futures]
+    assert [one.next_ob[0, :2].tolist() for one in found] == [[2, 2], [4, 6], [6, 12]]
+
+
+def test_the_caller_is_free_while_it_collects(tmp_path):
+    def waiting(ob, first):
+        while not (tmp_path / "go").exists():
+            time.sleep(0.001)
+        return ones(ob, first)
+
+    with Collector(2, Counter) as collector:
+        future = collector.collect(waiting, 3, blocking=False)
+        assert not future.done()
+        (tmp_path / "go").touch()
+        assert future.result().rew.sum() == 6
+
+
+def test_closing_ends_the_futures():
+    with Collector(1, Counter, {"pause": 0.01}) as collector:
+        futures = [collector.collect(ones, 10, blocking=False) for _ in range(30)]
+    with within(10), pytest.raises(RuntimeError, match="closed"):
+        futures[-1].result()
+    with pytest.raises(RuntimeError, match="closed"):
+        collector.collect(ones, 1)
+
+
+def draws(policy, seed):
+    kwargs = {"space": spaces.Box(0, 1, (2,), float)}
+    with Collector(2, Echo, kwargs, seed=seed, num_workers=2) as collector:
+        return np.concatenate([collector.collect(policy, 2).ac for _ in range(2)])
+
+
+def drawing(ob, first):
+    return [[np.random.random(), random.random()]]
+
+
+def test_generators_are_distinct_and_follow_from_the_seed():
+    before = random.getstate()
+    found = [draws(drawing, seed) for seed in (0, 1, [5, 5], None, None)]
+    assert len(np.unique(found)) == np.size(found)
+    assert_same(draws(drawing, 0), found[0])
+    Collector(1, Counter, seed=0, use_subproc=False).close()
+    assert random.getstate() == before
+
+
+@needs("torch")
+def test_a_module_that_seeds_torch_and_numpy_does_not_make_workers_alike():
+    Path("agent.py").write_text(
+        "import numpy, torch\ntorch.manual_seed(0), numpy.random.seed(0)\n"
+        "def policy(ob, first): return torch.tensor([[torch.rand(()), numpy.random.random()]])"
+    )
+    code = """
+        import agent, numpy as np
+        from contract.test_collector import draws
+        found = draws(agent.policy, 0)
+        print(len(np.unique(found)), (found == draws(agent.policy, 0)).all())
+    """
+    assert run_script(code)[0] == "16 True\n"
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_an_envs_own_draws_are_warned_of():
+    def sampling(ob, first):
+        return np.random.randint(10, size=len(first))
+
+    with Collector(2, Counter, num_workers=1) as collector:
+        for _ in range(4):
+            collector.collect(sampling, 3)
+
+    class Drawing(Counter):
+        def step(self, action):
+            return super().step(np.random.randint(10))
+
+    with Collector(2, Drawing, num_workers=1) as collector, pytest.warns(match="global generator"):
+        collector.collect(ones, 3)
+
+
+def failing_at_step_2(fault, ob, first):
+    return FAULTS[fault]() if ob[0, 0] == 2 else ones(ob, first)
+
+
+@pytest.mark.parametrize("use_subproc", [False, True])
+def test_a_policys_exception_is_its_own_and_episodes_go_on(use_subproc):
+    expected = (
+        pytest.raises(SubprocError, match="stopped at step 2, because the policy raised KeyError")
+        if use_subproc
+        else pytest.raises(KeyError)
+    )
+    with Collector(2, Counter, num_workers=1, use_subproc=use_subproc) as collector:
+        with expected as caught:
+            collector.collect(partial(failing_at_step_2, "raise"), 4)
+        assert getattr(caught.value, "remote_type", KeyError) is KeyError
+        assert collector.collect(ones, 3).episode_returns.tolist() == [5, 5]
+
+
+class Unloadable(Constant):
+    def __setstate__(self, state):
+        raise ImportError("no such module")
+
+
+@pytest.mark.parametrize(
+    ("policy", "steps", "kind", "complaint"),
+    [
+        (3, 1, TypeError, "policy must be a function"),
+        (threading.Lock().acquire, 1, TypeError, "policy must be picklable"),
+        (ones, 0, ValueError, "steps must be at least 1"),
+        (ones, 1.0, TypeError, "steps must be an int"),
+        (ones, 10**13, MemoryError, "steps of 2 envs would need"),
+        (lambda ob, first: [1] * 3, 1, SubprocError, r"policy's action has shape \(3,\)"),
+        (lambda ob, first: [1, 10], 1, SubprocError, "policy's action has 10"),
+        (Unloadable(0), 1, SubprocError, "before the first step, because the policy raised Import"),
+    ],
+)
+def test_a_bad_call_moves_no_env(policy, steps, kind, complaint):
+    with Collector(2, Counter, num_workers=1) as collector:
+        with pytest.raises(kind, match=complaint):
+            collector.collect(policy, steps)
+        assert collector.collect(ones, 1).ob[0, :, 0].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "complaint"),
+    [
+        ("segfault", SubprocError, "^envs 0 to 1 died in the policy"),
+        ("hang", SubprocTimeoutError, "^envs 0 to 1 timed out in the policy"),
+    ],
+)
+def test_a_policy_that_crashes_or_hangs(fault, kind, complaint):
+    with Collector(2, Counter, num_workers=1, timeout=1) as collector:
+        with within(20), pytest.raises(kind, match=complaint):
+            collector.collect(partial(failing_at_step_2, fault), 4, blocking=False).result()
+
+
+@pytest.mark.parametrize(("fault", "complaint"), [("raise", "raised"), ("sigkill", "died")])
+def test_an_envs_failure_names_it_and_lasts(fault, complaint):
+    kwargs = [{}, {"fault": fault, "when": "step", "at_step": 2}]
+    with Collector(2, Faulty, kwargs, num_workers=1) as collector:
+        for _ in range(2):
+            with pytest.raises(SubprocError, match=rf"^env 1 {complaint} in collect\(\)"):
+                collector.collect(ones, 3)
+
+
+def test_the_timeout_is_for_one_step():
+    with Collector(1, Counter, {"pause": 0.05}, timeout=1) as collector:
+        assert collector.collect(ones, 25).rew.sum() == 25
+
+
+def test_a_restart_truncates_the_lost_episodes(tmp_path):
+    def dying_once(ob, first):
+        if ob[0, 0] == 3 and len(first) == 1 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return 2 * ones(ob, first)
+
+    with Collector(3, Counter, seed=0, num_workers=2, max_restarts=1) as collector:
+        before = collector.collect(dying_once, 2)
+        found = collector.collect(dying_once, 3)
+    assert_same(found.ob[0], before.next_ob)
+    assert_same(found.final_ob[0], before.next_ob[0])
+    assert found.ob[:, :, 0].T.tolist() == [[2, 0, 1], [2, 3, 4], [2, 3, 4]]
+    assert (np.argwhere(found.truncated).tolist(), found.rew[0, 0]) == ([[0, 0]], 0)
+    assert found.episode_returns.tolist() == [4, 10, 10]
+
+
+@pytest.mark.parametrize("use_subproc", [False, True])
+def test_an_interrupt_loses_only_that_calls_result(use_subproc, monkeypatch):
+    with Collector(2, Counter, seed=0, use_subproc=use_subproc) as collector:
+        before_call(monkeypatch, CollectorBatch, "_results", ctrl_c)
+        with pytest.raises(KeyboardInterrupt):
+            collector.collect(ones, 3)
+        found = collector.collect(ones, 2)
+    assert (found.ob[0, :, 0].tolist(), found.episode_returns.tolist()) == ([3, 3], [5, 5])
+
+
+def test_it_is_no_env():
+    with Collector(1, Counter, use_subproc=False) as collector:
+        with pytest.raises(TypeError, match="wrap each env inside its env_fn"):
+            gym3lite.ToGymVectorEnv(collector)
