@@ -1,10 +1,25 @@
 import argparse
 import os
 
-from benchmarks import cluster, common, footprint, manners, planning, stepping, waiting
+from benchmarks import (
+    cluster,
+    collecting,
+    common,
+    drop_ins,
+    footprint,
+    manners,
+    paths,
+    planning,
+    stepping,
+    waiting,
+)
 
 SECTIONS = {
+    "drop-ins": drop_ins.drop_in_speed,
     "lockstep": stepping.lockstep_speed,
+    "paths": paths.paths,
+    "collector": collecting.collector_speed,
+    "training": collecting.training,
     "adapters": stepping.adapters,
     "scaling": footprint.scaling,
     "startup": footprint.startup,
@@ -21,8 +36,8 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--only", default="", help="in lockstep, the workloads that contain this")
-    parser.add_argument("--no-peers", action="store_true", help="in lockstep, leave the peers out")
+    parser.add_argument("--only", default="", help="the workloads that contain this")
+    parser.add_argument("--no-peers", action="store_true", help="leave the peers out")
     parser.add_argument("--chart", default=common.ROOT / "docs/images/speed.png")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):

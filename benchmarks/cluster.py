@@ -6,7 +6,8 @@ import sys
 from contextlib import ExitStack
 
 import gym3lite
-from benchmarks import common
+from benchmarks import common, workloads
+from benchmarks.collecting import collecting
 from gym3lite import types
 from gym3lite._cli.measure import compete, lockstep, ratio
 from tests.isolated_ray import can_isolate, run_isolated, two_nodes
@@ -20,11 +21,12 @@ def idle(size):
 WORKLOADS = {
     "An idle env x 2, 1 byte each": (idle(1), 2),
     "An idle env x 2, 1 MB each": (idle(10**6), 2),
-    "CartPole-v1 x 64": (common.cartpole, 64),
-    "Ant-v5 x 16": (common.ant, 16),
-    "Ant-v5 x 128": (common.ant, 128),
-    "ALE/Pong-v5 x 8": (common.pong, 8),
+    "CartPole-v1 x 64": (workloads.cartpole, 64),
+    "Ant-v5 x 16": (workloads.ant, 16),
+    "Ant-v5 x 128": (workloads.ant, 128),
+    "ALE/Pong-v5 x 8": (workloads.pong, 8),
 }
+COLLECTED = "CartPole-v1 x 64", "Ant-v5 x 16"
 
 
 def ray_costs(options):
@@ -36,15 +38,13 @@ def ray_costs(options):
         sys.exit("the Ray benchmark failed")
 
 
-def measure(env_fn, num, rounds):
+def measure(make, contestant, env_fn, num):
     with ExitStack() as stack:
-        envs = {
-            backend: gym3lite.vectorize_gym(num, env_fn, num_workers=2, backend=backend)
-            for backend in ("process", "ray")
+        contestants = {
+            key: contestant(stack.enter_context(make(num, env_fn, num_workers=2, backend=key)))
+            for key in ("process", "ray")
         }
-        rates = compete(
-            {key: lockstep(stack.enter_context(env)) for key, env in envs.items()}, rounds
-        )
+        rates = compete(contestants, int(sys.argv[1]))
     row = {
         f"{key} (ms per step)": 1000 * num / statistics.median(own) for key, own in rates.items()
     }
@@ -52,8 +52,12 @@ def measure(env_fn, num, rounds):
 
 
 if __name__ == "__main__":
+    ways = {"": (gym3lite.vectorize_gym, lockstep), ", Collector": (gym3lite.Collector, collecting)}
     with two_nodes():
         rows = [
-            {"Workload": key, **measure(*one, int(sys.argv[1]))} for key, one in WORKLOADS.items()
+            {"Workload": name + suffix, **measure(*way, *workload)}
+            for suffix, way in ways.items()
+            for name, workload in WORKLOADS.items()
+            if not suffix or name in COLLECTED
         ]
     common.print_table(rows)

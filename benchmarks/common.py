@@ -1,11 +1,8 @@
-"""The workloads, and the contestants that several sections use."""
+"""The contestants that several sections use."""
 
 import statistics
 from contextlib import closing
-from functools import partial
 from pathlib import Path
-
-import gymnasium
 
 from gym3lite import space_to_type
 from gym3lite._cli.measure import BareLoop, Limit, ratio, sample_actions, timed
@@ -14,17 +11,6 @@ from gym3lite._engine.limits import usable_cores
 
 ROOT = Path(__file__).parent.parent
 CORES = usable_cores()
-
-
-def make_retro():
-    import stable_retro
-
-    return stable_retro.make("Airstriker-Genesis-v0", render_mode=None)
-
-
-cartpole = partial(gymnasium.make, "CartPole-v1")
-ant = partial(gymnasium.make, "Ant-v5")
-pong = partial(gymnasium.make, "ale_py:ALE/Pong-v5")
 
 
 def limit(stack, env_fn, processes=CORES, count=1):

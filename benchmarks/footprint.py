@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import gym3lite
-from benchmarks import common
+from benchmarks import workloads
 from benchmarks.common import CORES, limit, print_table
 from gym3lite._cli.measure import compete, lockstep, ratio
 
@@ -108,12 +108,13 @@ def scaling(options):
     with ExitStack() as stack:
         sizes = 64, 640, 6400
         envs = {
-            num: stack.enter_context(gym3lite.vectorize_gym(num, common.cartpole)) for num in sizes
+            num: stack.enter_context(gym3lite.vectorize_gym(num, workloads.cartpole))
+            for num in sizes
         }
-        contestants = {"limit": limit(stack, common.cartpole)}
+        contestants = {"limit": limit(stack, workloads.cartpole)}
         for num, env in envs.items():
             contestants[num] = lockstep(env)
-            contestants[num, "bare"] = limit(stack, common.cartpole, count=num // CORES)
+            contestants[num, "bare"] = limit(stack, workloads.cartpole, count=num // CORES)
             for _ in range(3):  # gymnasium checks each env's first steps
                 contestants[num](0.2), contestants[num, "bare"](0.5)
         rates = compete(contestants, options.rounds)

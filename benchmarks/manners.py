@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from unittest import mock
 
 import gym3lite
-from benchmarks import common
+from benchmarks import workloads
 from benchmarks.common import CORES, print_table
 from benchmarks.footprint import pids_of, processes_of
 from gym3lite._cli.measure import FreeRunner, Limit, compete, lockstep, ratio, sample_actions, timed
@@ -16,7 +16,7 @@ from gym3lite._engine.process.transport import ProcessTransport
 
 def build(stack, polls, num=16, **options):
     with mock.patch.object(ProcessTransport, "polls", polls):
-        return stack.enter_context(gym3lite.vectorize_gym(num, common.cartpole, **options))
+        return stack.enter_context(gym3lite.vectorize_gym(num, workloads.cartpole, **options))
 
 
 def with_policy(env, think):

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 import numpy as np
 
 import gym3lite
-from benchmarks.common import CORES, make_retro, per_second, print_table
+from benchmarks.common import CORES, per_second, print_table
+from benchmarks.workloads import airstriker
 from gym3lite._cli.measure import FreeRunner, Limit, compete, ratio, sample_actions, timed
 
 BATCH, HORIZON = 64, 30
@@ -107,7 +108,7 @@ def measure(env_fn, native, rounds):
 
 def planning(options):
     workloads = {
-        "Airstriker": (make_retro, NativeRetro),
+        "Airstriker": (airstriker, NativeRetro),
         "walker-walk": (make_walker, NativeWalker),
     }
     print_table([{"Env": name, **measure(*one, options.rounds)} for name, one in workloads.items()])

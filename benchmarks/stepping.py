@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import gym3lite
-from benchmarks import common
+from benchmarks import common, workloads
 from benchmarks.common import limit, print_table, shares, stepping
 from gym3lite._cli.measure import compete, lockstep, ratio, sample_actions, timed
 
@@ -21,13 +21,13 @@ RAW_PONG = {
     "repeat_action_probability": 0.25,
 }
 WORKLOADS = {
-    "CartPole-v1 x 8": (common.cartpole, 8, ("CartPole-v1", {})),
-    "CartPole-v1 x 64": (common.cartpole, 64, ("CartPole-v1", {})),
-    "Ant-v5 x 16": (common.ant, 16, ("Ant-v5", {})),
-    "ALE/Pong-v5 x 8": (common.pong, 8, ("Pong-v5", RAW_PONG)),
-    "Airstriker x 4": (common.make_retro, 4, None),
+    "CartPole-v1 x 8": (workloads.cartpole, 8, ("CartPole-v1", {})),
+    "CartPole-v1 x 64": (workloads.cartpole, 64, ("CartPole-v1", {})),
+    "Ant-v5 x 16": (workloads.ant, 16, ("Ant-v5", {})),
+    "ALE/Pong-v5 x 8": (workloads.pong, 8, ("Pong-v5", RAW_PONG)),
+    "Airstriker x 4": (workloads.airstriker, 4, None),
 }
-CHARTED = ["gym3lite", "SyncVectorEnv", "AsyncVectorEnv", "SubprocVecEnv"]
+COLUMNS = ["gym3lite", "SyncVectorEnv", "AsyncVectorEnv", "SubprocVecEnv", "envpool"]
 
 
 def with_infos(env):
@@ -62,7 +62,7 @@ def lockstep_speed(options):
         with ExitStack() as stack:
             contestants = {} if options.no_peers else peers(stack, env_fn, num, native)
             ours, asked = (stack.enter_context(gym3lite.vectorize_gym(num, env_fn)) for _ in "12")
-            shares_a_process = env_fn is not common.make_retro
+            shares_a_process = env_fn is not workloads.airstriker
             contestants |= {
                 "gym3lite": lockstep(ours),
                 "limit": limit(stack, env_fn, common.CORES if shares_a_process else num),
@@ -74,7 +74,7 @@ def lockstep_speed(options):
                 contestants["SyncVectorEnv"] = stepping(stack, SyncVectorEnv([env_fn] * num))
             rates = compete(contestants, options.rounds)
         found = shares(rates)
-        row = {key: found[key] for key in [*CHARTED, "envpool"] if key in found}
+        row = {key: found[key] for key in COLUMNS if key in found}
         table.append(
             {"Workload": name, "Limit (steps/s)": common.per_second(rates["limit"]), **row}
         )
@@ -84,25 +84,6 @@ def lockstep_speed(options):
         extras.append({"Workload": name, **extra})
     print_table(table)
     print_table(extras)
-    if not options.only and not options.no_peers:
-        draw_chart(table, options.chart)
-
-
-def draw_chart(table, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#0b62d6", "#555555", "#999999", "#cccccc"]
-    for index, (name, colour) in enumerate(zip(CHARTED, colours, strict=True)):
-        heights = [row.get(name, np.nan) for row in table]
-        places = np.arange(len(table)) + 0.21 * (index - 1.5)
-        axes.bar_label(axes.bar(places, heights, 0.2, label=name, color=colour), fmt="%.2f", size=8)
-    axes.set_xticks(range(len(table)), [row["Workload"] for row in table])
-    axes.set(ylim=(0, 1.05), ylabel=f"share of the limit on {common.CORES} cores")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(ncols=4, loc="outside upper center", frameon=False)
-    figure.savefig(path, dpi=110)
 
 
 def original_gym3_cartpole():
@@ -113,7 +94,7 @@ def original_gym3_cartpole():
         def __init__(self):
             ob_space = gym3.types.TensorType(gym3.types.Real(), (4,))
             super().__init__(ob_space, gym3.types.discrete_scalar(2), 1)
-            self.env = common.cartpole()
+            self.env = workloads.cartpole()
             self.shown = 0.0, self.env.reset()[0], True
 
         def observe(self):
@@ -132,8 +113,8 @@ def adapters(options):
     import gym3
 
     with ExitStack() as stack:
-        makers = [common.cartpole] * 64
-        adapted = gym3lite.ToGymVectorEnv(gym3lite.vectorize_gym(64, common.cartpole))
+        makers = [workloads.cartpole] * 64
+        adapted = gym3lite.ToGymVectorEnv(gym3lite.vectorize_gym(64, workloads.cartpole))
         members = [
             gym3lite.SubprocEnv(lambda: gym3lite.FromGymEnv(gymnasium.make("CartPole-v1")))
             for _ in range(8)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import gymnasium
 
 import gym3lite
-from benchmarks import common
+from benchmarks import common, workloads
 from benchmarks.common import limit, print_table
 from gym3lite._cli.measure import compete, lockstep, sample_actions, timed
 
@@ -29,10 +29,10 @@ class Straggler(Blank):
         return super().step(action)
 
 
-def first_ready(pool, think=lambda: None):
+def first_ready(pool, think=lambda ids: None):
     def step(ac):
         ids = pool.recv()[0]
-        think()
+        think(ids)
         pool.send(ac, ids)
 
     run = timed(step, sample_actions(pool.ac_space, (pool.batch_size,)), pool.batch_size)
@@ -54,9 +54,10 @@ def pool(options):
             "stragglers": first_ready(
                 keep(gym3lite.EnvPool(16, Straggler, batch_size=8, num_workers=16))
             ),
-            "limit": limit(stack, common.ant),
+            "limit": limit(stack, workloads.ant),
             "ant": first_ready(
-                keep(gym3lite.EnvPool(16, common.ant, batch_size=8)), lambda: time.sleep(0.001)
+                keep(gym3lite.EnvPool(16, workloads.ant, batch_size=8)),
+                lambda ids: time.sleep(0.001),
             ),
             "policy": timed(time.sleep, [0.001], 8),
         }
