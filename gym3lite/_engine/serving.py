@@ -41,15 +41,19 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
                     actions = pickle.loads(payload)
                     write_rows(shard.buffers.pickled_actions, shard.rows_of(which), actions)
                 shard.step(which)
-            reply = infos_if_they_pickle(shard, which) if code & WITH_INFOS else b""
-            if shard.buffers.pickled_results:
-                shard.status[RUNNING_SLOT] = which
-                rows = shard.rows_of(which)
-                reply = dumps((read_rows(shard.buffers.pickled_results, rows), reply))
+            reply = what_rows_show(shard, which, code)
     except BaseException as error:
         return failure_reply(shard, error)
     shard.status[RUNNING_SLOT], shard.task = WHOLE_SHARD, ""
     return DONE, reply
+
+
+def what_rows_show(shard: Shard, which: int, code: int) -> bytes:
+    reply = infos_if_they_pickle(shard, which) if code & WITH_INFOS else b""
+    if not shard.buffers.pickled_results:
+        return reply
+    shard.status[RUNNING_SLOT] = which
+    return dumps((read_rows(shard.buffers.pickled_results, shard.rows_of(which)), reply))
 
 
 def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:

@@ -8,6 +8,7 @@ import numpy as np
 from gym3lite import types_np
 from gym3lite._spaces.type_trees import LeafType
 from gym3lite._util.aliases import Array
+from gym3lite._util.copying import IMMUTABLE
 from gym3lite.types import Discrete, OpaqueType
 
 _FEW = 64
@@ -104,7 +105,7 @@ class Leaf:
 
     def _own_objects(self, value: Any, bshape: tuple[int, ...]) -> Any:
         if not bshape:
-            return copy.deepcopy(value)
+            return value if type(value) in IMMUTABLE else copy.deepcopy(value)
         sized = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
         if not sized or len(value) != bshape[0]:
             raise ValueError(f"{self.name} must be a list or object array of shape {bshape}")

@@ -12,6 +12,7 @@ from gym3lite._spaces.leaves import Leaf
 from gym3lite._spaces.type_trees import LeafType
 from gym3lite._util.aliases import Array
 from gym3lite._util.catching import pass_on_interrupt
+from gym3lite._util.copying import IMMUTABLE
 from gym3lite._util.trees import Path, Walk, map_leaves
 from gym3lite.types import DictType, TupleType, ValType
 
@@ -109,7 +110,7 @@ class Tree:
             return arrays[0][rows].copy()
         return self.unflatten(
             [
-                copy.deepcopy(array[rows]) if leaf.opaque else array[rows].copy()
+                _copy_objects(array[rows]) if leaf.opaque else array[rows].copy()
                 for leaf, array in zip(self.leaves, arrays, strict=True)
             ]
         )
@@ -127,6 +128,13 @@ class Tree:
             for array, leaf, part in zip(batch, self.leaves, self.flatten(value), strict=True):
                 array[row] = leaf.convert(part, ())
         return batch
+
+
+def _copy_objects(objects: Any) -> Any:
+    """One object, or an array of them. Most are strings, which need no copy."""
+    if type(objects) is np.ndarray and IMMUTABLE.issuperset(map(type, objects.flat)):
+        return objects.copy()
+    return objects if type(objects) in IMMUTABLE else copy.deepcopy(objects)
 
 
 def read_rows(arrays: list[Array], rows: slice | Array) -> list[Array]:

@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 import numpy as np
+import protocols
 import pytest
 from envs import Counter, Echo, Faulty, Scripted, Tally, UnpicklableError
 from gymnasium import spaces
@@ -304,3 +305,14 @@ def test_an_info_that_cannot_make_the_trip_stops_no_restart(make):
         os.kill(env.callmethod("run", [os.getpid])[0], signal.SIGKILL)
         env.act([0])
         assert "restarted" in env.get_info()[0]
+
+
+@pytest.mark.parametrize(
+    "force", [protocols.fast_steps, protocols.recalled_steps, protocols.messages]
+)
+def test_a_replacement_takes_just_the_step_that_was_lost(force, monkeypatch):
+    force(monkeypatch)
+    kwargs = [{"length": 9}, {"length": 9, "fault": "sigkill", "when": "step", "at_step": 3}]
+    with vectorize_gym(2, Faulty, kwargs, seed=0, num_workers=2, max_restarts=1) as env:
+        times = [step(env)[1][:, 0].tolist() for _ in range(5)]
+    assert times == [[1, 1], [2, 2], [3, 0], [4, 1], [5, 2]]

@@ -2,28 +2,37 @@
 
 from unittest import mock
 
+import gymnasium
 import protocols
+import pytest
 from envs import Counter
 from helpers import step
 
 from gym3lite import vectorize_gym
 from gym3lite._engine.process import ring
-from gym3lite._engine.protocol import RECALL, STEP
+from gym3lite._engine.protocol import RECALL, STEP, WITH_INFOS
 
 STEPS = 21
 
 
-def test_the_forced_protocol_is_used(protocol):
+def with_text():
+    space = gymnasium.spaces.Tuple([Counter.observation_space, gymnasium.spaces.Text(9)])
+    return gymnasium.wrappers.TransformObservation(Counter(), lambda ob: (ob, str(ob[1])), space)
+
+
+@pytest.mark.parametrize(("env_fn", "max_restarts"), [(Counter, 0), (with_text, 1)])
+def test_the_forced_protocol_is_used(protocol, env_fn, max_restarts):
     with (
-        vectorize_gym(1, Counter, seed=0) as env,
+        vectorize_gym(1, env_fn, seed=0, max_restarts=max_restarts) as env,
         mock.patch.object(
             ring.MessageRing, "put", autospec=True, side_effect=ring.MessageRing.put
         ) as put,
     ):
         for _ in range(STEPS):
             step(env)
-        assert env.observe()[1][0, 1] == STEPS
-    codes = [call.args[2] for call in put.call_args_list]
+        ob = env.observe()[1]
+    assert float(ob[0, 1] if env_fn is Counter else ob[1][0]) == STEPS
+    codes = [call.args[2] & ~WITH_INFOS for call in put.call_args_list]
     if protocol is protocols.switching:
         assert 0 < codes.count(STEP) < STEPS
     elif protocol is protocols.only_fast_steps:

@@ -32,8 +32,7 @@ class LockstepBatch(Batch):
 
     def _start(self) -> None:
         super()._start()
-        buffers = self._buffers
-        if not (buffers.pickled_results or buffers.pickled_actions or self._setup.restarts_left):
+        if not self._buffers.pickled_actions:
             self._transport.allow_fast_steps(self._groups)
         self._row_order = self._transport.row_map.row_order()
         self._ob_is_one_array = self.ob.is_leaf and not self.ob.leaves[0].opaque

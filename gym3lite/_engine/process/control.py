@@ -17,7 +17,7 @@ _PAGE = 4096
 _REQUESTS = _PAGE
 _REPLIES = _REQUESTS + RING_BYTES
 _REPORT = _REPLIES + RING_BYTES
-_REPORT_INFOS = _REPORT + 24
+_REPORT_PAYLOAD = _REPORT + 24
 _BLOCK_BYTES = _REPORT + 16 * _PAGE
 OUTPUT_STAMP_AT = 64
 
@@ -66,11 +66,11 @@ class ControlBlock:
             self.replies = MessageRing(
                 block[_REPLIES:_REPORT], files.reply_spill, files.reply_pipe, ordered=ordered
             )
-            self.report = block[_REPORT:_REPORT_INFOS].cast("q")
-            self.report_infos = block[_REPORT_INFOS:]
+            self.report = block[_REPORT:_REPORT_PAYLOAD].cast("q")
+            self.report_payload = block[_REPORT_PAYLOAD:]
 
     def release(self) -> None:
-        for view in self.cells, self.requests, self.replies, self.report, self.report_infos:
+        for view in self.cells, self.requests, self.replies, self.report, self.report_payload:
             view.release()
 
 

@@ -14,7 +14,7 @@ from gym3lite._engine.process import control, posix
 from gym3lite._engine.process.ending import Ending, note_descendants
 from gym3lite._engine.process.fast_step import (
     COUNT_UNIT,
-    INFOS_LENGTH,
+    LENGTH,
     NANOSECONDS,
     NEEDS_RECALL,
     NUMBER,
@@ -102,6 +102,12 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         )
         supervisor, close_timeout = self._supervisors.running(block), self._options.close_timeout
         link = ProcessLink(self._control_maps[-1], supervisor, settings, close_timeout)
+        if self._reports:
+            self._reports[shard] = (
+                link.block.report,
+                link.block.report_payload,
+                self._reports[shard][2],
+            )
         links = [one for one in (*self.links, link) if not one.released]
         self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
         return link
@@ -126,7 +132,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:
         if self._ordered_memory:
             self._reports = [
-                (link.block.report, link.block.report_infos, receiver)
+                (link.block.report, link.block.report_payload, receiver)
                 for link, receiver in zip(self.links, receivers, strict=True)
             ]
 
@@ -146,14 +152,16 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             number = self._step_cell[0]
             if number != self._finished_step:
                 started, spins = monotonic(), _SPINS
-                for report, infos, receiver in self._reports:
+                for report, payload, receiver in self._reports:
                     while report[NUMBER] != number and spins and not (enough and enough()):
                         yield_core()
                         spins -= 1
-                    if report[NUMBER] != number or (length := report[INFOS_LENGTH]) == NEEDS_RECALL:
+                    if not self._no_open_requests and self._was_recalled(receiver.shard):
+                        continue
+                    if report[NUMBER] != number or (length := report[LENGTH]) == NEEDS_RECALL:
                         self._recall(receiver)
                     else:
-                        receiver.infos = infos[:length].tobytes() if length else b""
+                        receiver.accept(payload[:length].tobytes() if length else b"")
                 self._finished_step = number
                 waited = monotonic() - started
                 if waited > POLL_SECONDS or not spins:
@@ -170,6 +178,11 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         finally:  # as `_deliver_output`, but with no call on the fast path
             if self._output.cells[STAMP] != self._output.seen:
                 self._output.deliver()
+
+    def _was_recalled(self, shard: int) -> bool:
+        """Before a Ctrl-C. No other request can be open, since a fast step needs idle workers."""
+        self._dispatch()
+        return bool(self.links[shard].open)
 
     def _recall(self, receiver: Receiver) -> None:
         request = Request(receiver.shard, RECALL, WHOLE_SHARD, b"", ACT, receiver.accept)

@@ -97,7 +97,7 @@ class Worker:
             return
         shard, step_cell, block = self._shard, self._step_cell, self._block
         requests, replies = block.requests, block.replies
-        answered = last_fast_step = 0
+        answered, last_fast_step = 0, step_cell[0]  # a replacement starts after some steps
         recall_reply = DONE, b""
 
         def has_work() -> bool:

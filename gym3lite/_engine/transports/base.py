@@ -10,7 +10,6 @@ from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.row_map import Numbers, RowMap
 from gym3lite._engine.shard import Shard
-from gym3lite._util.aliases import Info
 from gym3lite._util.membership import Membership
 from gym3lite.errors import SubprocError, _name_envs
 
@@ -20,10 +19,9 @@ Replacer: TypeAlias = Callable[[int, SubprocError], list[Request] | None]
 
 
 class Receiver(Protocol):
-    """Takes in what a shard's rows show. After a fast step, that is just their pickled infos."""
+    """Takes in what a shard's rows show."""
 
     shard: int
-    infos: bytes | list[Info]
 
     def accept(self, reply: bytes) -> None: ...
 
@@ -110,7 +108,7 @@ class Transport(ABC):
         self.submit([*calls, *publishes])
 
     def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:  # noqa: B027
-        """Name each shard's receiver, in a lockstep batch with shared arrays and no restarts."""
+        """Name each shard's receiver, in a lockstep batch whose actions are in shared arrays."""
 
     def start_fast_step(self, code: int) -> bool:
         """Step every shard, all of them idle, by a shortcut. Return False if there is none now."""

@@ -373,6 +373,9 @@ def _place(request: Request, slot: int) -> str:
 
 def _requests_to_repeat(lost: Link, error: SubprocError) -> list[Request]:
     requests = [request for request in lost.open if not request.operation.is_setup]
+    for request in requests:
+        if request.code == protocol.RECALL:
+            request.code = protocol.STEP | protocol.WITH_INFOS
     if requests and requests[0] is lost.open[0] and requests[0].code == protocol.CALL:
         requests[0].workers_lost += 1
         if requests[0].workers_lost > 1:  # this call would kill every replacement
