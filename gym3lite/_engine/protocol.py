@@ -50,7 +50,8 @@ from typing import Any, NamedTuple
 
 # Request codes. PUBLISH and STEP may add WITH_INFOS. RECALL asks how the latest fast step went.
 # A STEP AS_GIVEN carries each env's action as the user gave it, in place of the shared arrays.
-PUBLISH, STEP, WITH_INFOS, CALL, RECALL, AS_GIVEN = 0, 1, 2, 4, 8, 16
+# A STEP of SEVERAL carries a list of slots, and its reply also tells how long they took.
+PUBLISH, STEP, WITH_INFOS, CALL, RECALL, AS_GIVEN, SEVERAL = 0, 1, 2, 4, 8, 16, 32
 # Reply codes.
 DONE, FAILED = 0, 1
 # In place of a list of empty infos, which is all that many envs have to say.

@@ -29,9 +29,13 @@ class RowGroup:
         if buffers.pickled_results:
             results, reply = unpickle(reply, self.row_numbers, "an observation")
             write_rows(buffers.pickled_results, self.rows, results)
-        self.infos = reply
+        self.accept_infos(reply)
+
+    def accept_infos(self, infos: bytes) -> None:
+        """Once the rows are in the caller's arrays."""
+        self.infos = infos
         if self.last_good is not None:  # a worker that dies leaves its rows half written
-            self.last_good = read_rows(buffers.results, self.rows)
+            self.last_good = read_rows(self._buffers.results, self.rows)
         if self._ready:
             self._ready.waiting[self.slot] = None
 

@@ -7,6 +7,7 @@ import io
 import os
 import pickle
 import traceback
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from gym3lite._engine.protocol import (
     DONE,
     FAILED,
     RUNNING_SLOT,
+    SEVERAL,
     STEP,
     WHOLE_SHARD,
     WITH_INFOS,
@@ -25,6 +27,7 @@ from gym3lite._engine.protocol import (
 )
 from gym3lite._engine.shard import Shard
 from gym3lite._spaces.values import read_rows, write_rows
+from gym3lite._util.aliases import Array
 from gym3lite._util.array_pickling import reduce_array
 
 
@@ -33,6 +36,8 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
     try:
         if code == CALL:
             reply = _pickle_result(shard, pickle.loads(payload)(shard))
+        elif code & SEVERAL:
+            reply = _step_several(shard, code, *pickle.loads(payload))
         else:
             if code & AS_GIVEN:
                 shard.step_as_given(pickle.loads(payload))
@@ -46,6 +51,15 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
         return failure_reply(shard, error)
     shard.status[RUNNING_SLOT], shard.task = WHOLE_SHARD, ""
     return DONE, reply
+
+
+def _step_several(shard: Shard, code: int, slots: list[int], actions: list[Array]) -> bytes:
+    started, buffers, rows = monotonic(), shard.buffers, shard.rows_of_several(slots)
+    write_rows(buffers.pickled_actions, rows, actions)
+    shard.step_several(slots, rows)
+    infos = [infos_if_they_pickle(shard, slot) for slot in slots] if code & WITH_INFOS else None
+    shard.status[RUNNING_SLOT] = slots[0] if len(slots) == 1 else WHOLE_SHARD
+    return dumps((monotonic() - started, read_rows(buffers.pickled_results, rows), infos))
 
 
 def what_rows_show(shard: Shard, which: int, code: int) -> bytes:

@@ -173,7 +173,8 @@ class Shard:
             return
         leaf, actions, first, rows = ac.leaves[0], self.buffers.ac[0], self.buffers.first, self.rows
         # An env may keep its action, so it gets a copy, or a scalar that is made only once.
-        scalar_for = {choice: leaf.dtype.type(choice) for choice in leaf.choices}.__getitem__
+        self._scalars = {choice: leaf.dtype.type(choice) for choice in leaf.choices}
+        scalar_for = self._scalars.__getitem__
         if isinstance(rows, slice):
             self._first: Any = first[rows].view("u1").data
             self._own_firsts: Index = slice(None)
@@ -182,7 +183,7 @@ class Shard:
             self._read_actions = partial(map, scalar_for, own.data) if leaf.choices else own.copy
         else:
             self._first, self._own_firsts, self._none_first = first, rows, False
-            self._read_actions = partial(actions.__getitem__, rows)
+            self._read_actions = partial(self._actions_in, rows)
 
     def take_over(self, cause: str, results: list[Array], infos: list[Info]) -> None:
         """Show what the shard that this one replaces last showed."""
@@ -200,6 +201,20 @@ class Shard:
         for slot in self.select(which):
             self.status[RUNNING_SLOT] = slot.index
             slot.step()
+
+    def step_several(self, indices: list[int], rows: Array) -> None:
+        """Step these slots, which have these rows, in this order."""
+        if self._read_actions is None:
+            for index in indices:
+                self.step(index)
+        else:
+            self.buffers.first[rows] = False
+            slots: Any = map(self._by_index.__getitem__, indices)
+            SingleEnvSlot.step_all(slots, self._actions_in(rows), self.status)
+
+    def _actions_in(self, rows: Array) -> Iterable[object]:
+        actions = self.buffers.ac[0][rows]
+        return map(self._scalars.__getitem__, actions.data) if self._scalars else actions
 
     def step_as_given(self, actions: Iterable[object]) -> None:
         """Step single envs with actions that need not fit their spaces."""
@@ -261,6 +276,10 @@ class Shard:
 
     def rows_of(self, which: int) -> Index:
         return self.rows if which == WHOLE_SHARD else self._by_index[which].rows
+
+    def rows_of_several(self, indices: list[int]) -> Array:
+        """For slots of one row each."""
+        return np.array([self._by_index[index].rows.start for index in indices])
 
     def _each(
         self, call: Callable[[Slot], _T], refusals: tuple[type[Exception], ...] = ()

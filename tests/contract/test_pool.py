@@ -14,6 +14,7 @@ from helpers import assert_same, eventually, play, within
 
 import gym3lite
 from gym3lite import EnvManager, EnvPool, SubprocError
+from gym3lite._engine.process.ring import MessageRing
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -263,3 +264,18 @@ def test_manager_seeds():
             manager.seed(seed)
             assert draws() == expected
         assert draws() != expected
+
+
+@pytest.mark.parametrize(("pause", "expected"), [(0.0, 1), (0.002, 4)])
+def test_only_quick_envs_share_a_message(pause, expected, monkeypatch):
+    sent, put = [], MessageRing.put
+    monkeypatch.setattr(MessageRing, "put", lambda *args: sent.append(None) or put(*args))
+    with gym3lite.EnvPool(4, Counter, {"pause": pause}, num_workers=1) as pool:
+        counts = []
+        for _ in range(20 if pause else 300):
+            ids = pool.recv()[0]
+            sent.clear()
+            pool.send(ids, ids)
+            counts.append(len(sent))
+        ids, rew, _, _ = pool.recv()
+    assert (min(counts), rew.tolist()) == (expected, ids.tolist())

@@ -229,15 +229,17 @@ class Batch:
         if self._steps_with_infos or self._setup.restarts_left:
             self._steps_with_infos -= self._steps_with_infos > 0
             code |= protocol.WITH_INFOS
-        if self._transport.start_fast_step(code):
-            return
+        if not self._transport.start_fast_step(code):
+            self._transport.submit(self._step_requests(groups, code))
+
+    def _step_requests(self, groups: Sequence[RowGroup], code: int) -> list[Request]:
         requests = [Request(one.shard, code, one.slot, b"", ACT, one.accept) for one in groups]
         if self._buffers.pickled_actions:
             for group, request in zip(groups, requests, strict=True):
                 actions = read_rows(self._buffers.pickled_actions, group.rows)
                 with HeldInterrupts():
                     request.payload = cloudpickle.dumps(actions)
-        self._transport.submit(requests)
+        return requests
 
     def _infos(self, groups: Sequence[RowGroup]) -> list[Info]:
         """The infos of these groups, which must be idle. Each dict is the user's to change."""

@@ -1,17 +1,27 @@
 """Wait for whichever envs are ready first."""
 
+import pickle
 import sys
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice, repeat
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from gym3lite._engine.batch.base import Batch
+from gym3lite._engine.protocol import ACT, SEVERAL, WHOLE_SHARD, Request
 from gym3lite._engine.row_groups import ReadySlots, RowGroup
+from gym3lite._engine.transports.remote import unpickle
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import Array, Info
 from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.interrupts import HeldInterrupts
+
+# Envs share a message, and so become ready together, while their steps add up to less than this.
+_SECONDS_PER_MESSAGE = 0.0005
 
 
 class PoolBatch(Batch):
@@ -20,6 +30,7 @@ class PoolBatch(Batch):
     def _make_groups(self) -> list[RowGroup]:
         row_map = self._transport.row_map
         self._ready = ReadySlots(len(self.slot_rows))
+        self._step_seconds = [_SECONDS_PER_MESSAGE] * self.num_workers  # a moving mean for each
         return row_map.by_slot(
             [
                 RowGroup(self._buffers, shard, slot, row_map.rows(shard, slot), self._ready)
@@ -67,6 +78,35 @@ class PoolBatch(Batch):
             with HeldInterrupts():
                 self._step(groups)
                 self._ready.received.difference_update(slots)
+
+    def _step_requests(self, groups: Sequence[RowGroup], code: int) -> list[Request]:
+        if not self._transport.is_remote:
+            return super()._step_requests(groups, code)
+        by_shard: defaultdict[int, list[int]] = defaultdict(list)
+        for group in groups:
+            by_shard[group.shard].append(group.slot)
+        requests = []
+        for shard, slots in by_shard.items():
+            size = max(1, int(_SECONDS_PER_MESSAGE / self._step_seconds[shard]))
+            for start in range(0, len(slots), size):
+                requests.append(self._request_for(shard, slots[start : start + size], code))
+        return requests
+
+    def _request_for(self, shard: int, slots: list[int], code: int) -> Request:
+        actions = [array[slots] for array in self._buffers.pickled_actions]
+        payload = (cloudpickle if actions else pickle).dumps((slots, actions))
+        which = slots[0] if len(slots) == 1 else WHOLE_SHARD
+        accept = partial(self._accept_several, shard, slots)
+        request = Request(shard, code | SEVERAL, which, payload, ACT, accept)
+        request.env_calls = len(slots)
+        return request
+
+    def _accept_several(self, shard: int, slots: list[int], reply: bytes) -> None:
+        seconds, results, infos = unpickle(reply, sorted(slots), "an observation")
+        self._step_seconds[shard] += (seconds / len(slots) + 1e-6 - self._step_seconds[shard]) / 8
+        write_rows(self._buffers.pickled_results, slots, results)
+        for slot, own in zip(slots, infos or repeat(b"")):  # noqa: B905
+            self._groups[slot].accept_infos(own)
 
     def get_info(self, slots: list[int]) -> list[Info]:
         with self._transport.lock:

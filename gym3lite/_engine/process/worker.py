@@ -15,7 +15,7 @@ from gym3lite._engine.process.control import CUT_OFF, SERVING, STAGE
 from gym3lite._engine.process.polling import Poller
 from gym3lite._engine.process.ring import READER_ASLEEP
 from gym3lite._engine.process.startup import WorkerSettings
-from gym3lite._engine.protocol import DONE, FAILED, RECALL, WHOLE_SHARD, Terminated
+from gym3lite._engine.protocol import DONE, FAILED, RECALL, SEVERAL, WHOLE_SHARD, Terminated
 from gym3lite._engine.shard import Shard
 from gym3lite._util.interrupts import HeldInterrupts
 
@@ -112,7 +112,7 @@ class Worker:
             self._move_to_core()
             answered += 1
             code, slot, payload, consumed = requests.get(answered)
-            if slot != WHOLE_SHARD and block.cells[control.CLOSING]:
+            if (code & SEVERAL or slot != WHOLE_SHARD) and block.cells[control.CLOSING]:
                 return  # nobody will read a pool's queued steps
             code, payload = (
                 recall_reply if code == RECALL else serving.serve(shard, code, slot, payload)
