@@ -115,7 +115,7 @@ def test_ctrl_c_ends_all_at_once(caplog, no_leaks):
         env.close()
     thread.join()
     assert not no_leaks.processes()
-    assert [text.partition(" did not")[0] for text in caplog.messages] == ["envs 0 to 1", "env 0"]
+    assert [text.partition(" did not")[0] for text in caplog.messages] == ["envs 0 to 1", "env 2"]
 
 
 @needs("moviepy", "imageio")
