@@ -1,6 +1,7 @@
 """Real signals, at random moments."""
 
 import ctypes
+import gc
 import os
 import signal
 import struct
@@ -46,10 +47,17 @@ class Interrupter(ExitStack):
 
     def _handle(self, number, frame):
         # In our own frame, it could lose the result of a call that has returned.
-        if self._is_calling and frame.f_code is not self.call.__code__:
+        # And Python ignores an exception in the callback that hypothesis gives the collector.
+        is_ignored = frame.f_code is self.call.__code__ or _is_in_gc_callback(frame)
+        if self._is_calling and not is_ignored:
             self._is_calling, self.has_raised = False, True
             self.place = "".join(traceback.format_stack(frame, 8))
             raise INTERRUPTS[number]
+
+
+def _is_in_gc_callback(frame):
+    codes = [getattr(callback, "__code__", None) for callback in gc.callbacks]
+    return any(one.f_code in codes for one, _ in traceback.walk_stack(frame))
 
 
 class Worker:
