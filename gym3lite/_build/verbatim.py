@@ -8,6 +8,7 @@ import numpy as np
 from gym3lite._build.single_envs import GymnasiumAdapter, SingleEnvAdapter
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Info, Options, StepResult
+from gym3lite._util.copying import IMMUTABLE
 
 # In an info, this holds some of "ob", "rew", "ending" and "info", as the env returned them.
 GIVEN = "gym3lite.given"
@@ -42,7 +43,7 @@ class VerbatimAdapter(SingleEnvAdapter):
     def _step(self, action: object) -> StepResult:
         ob, rew, terminated, truncated, info = self._inner_step(action)
         given: Info = {}
-        if type(rew) is not float and np.ndim(rew):
+        if type(rew) not in IMMUTABLE and np.ndim(rew):
             given["rew"], rew = np.array(rew), 0.0
         if terminated or truncated:
             if not self._autoresets:

@@ -3,7 +3,7 @@
 import multiprocessing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -17,9 +17,8 @@ from gym3lite._build.verbatim import GIVEN, ResetKeywords, Verbatim
 from gym3lite._engine.batch import DropInBatch
 from gym3lite._spaces.conversion import type_to_space
 from gym3lite._util import arguments
-from gym3lite._util.aliases import Array, Bools, EnvFn, EnvVisitor, Info
+from gym3lite._util.aliases import EnvFn, EnvVisitor, Info
 from gym3lite._util.catching import ignoring
-from gym3lite._util.endings import waiting_rows, without_ending
 from gym3lite.errors import SubprocError
 from gym3lite.interop._errors import also_original_type
 from gym3lite.interop._processes import WorkerHandle
@@ -39,22 +38,19 @@ def _with_original_types(method: Callable[_P, _T]) -> Callable[_P, _T]:
     return call
 
 
-class Ending(NamedTuple):
-    """An episode's end, in an env that has been reset since."""
+class Shown:
+    """What each env's latest step or reset returned.
 
-    final_ob: object
-    reset_info: Info
+    :ivar infos: by row, with only the envs' own keys. Some empty ones are left out.
+    :ivar endings: the final observation and the reset's info, for rows that have reset themselves
+    """
 
+    __slots__ = "endings", "infos", "ob", "rew", "terminated", "truncated"
 
-class Shown(NamedTuple):
-    """What each env's latest step or reset returned. Infos have only the envs' own keys."""
-
-    ob: Any
-    rew: Array  # float64
-    terminated: Bools
-    truncated: Bools
-    infos: list[Info]
-    endings: dict[int, Ending]
+    def __init__(self, rew: NDArray[np.float64], ob: Any, infos: dict[int, Info]) -> None:
+        self.rew, self.ob, self.infos = rew, ob, infos
+        self.terminated, self.truncated = np.zeros(len(rew), bool), np.zeros(len(rew), bool)
+        self.endings: dict[int, tuple[object, Info]] = {}
 
 
 class DropIn:
@@ -87,11 +83,15 @@ class DropIn:
     def defer_resets(self) -> None:
         self._batch.defer_resets(enabled=True)
 
-    @_with_original_types
+    # `begin_step` and `read` run at every step, so they do without the decorator's call.
+
     def begin_step(
         self, actions: object, per_env: Callable[[Any], Any], *, is_batched: bool
     ) -> None:
-        self._batch.begin_step(actions, per_env, is_batched=is_batched)
+        try:
+            self._batch.begin_step(actions, per_env, is_batched=is_batched)
+        except SubprocError as error:
+            raise also_original_type(error) from None
 
     @_with_original_types
     def begin_reset(self, keywords: Mapping[int, Info]) -> None:
@@ -112,42 +112,49 @@ class DropIn:
     @_with_original_types
     def finish(self, timeout: float | None = None) -> list[Any]:
         """Wait for what was begun last. After `begin_call`, return each env's result."""
+        self._wait_at_most(timeout)
+        return self._batch.finish()
+
+    def _wait_at_most(self, timeout: float | None) -> None:
         if timeout is not None and not self._batch.has_finished(timeout):
             raise multiprocessing.TimeoutError(f"the envs did not finish within {timeout} s")
-        return self._batch.finish()
 
     def call(self, name: str, function: EnvVisitor, rows: Sequence[int]) -> list[Any]:
         self.begin_call(name, dict.fromkeys(rows, function))
         results = self.finish()
         return [results[row] for row in rows]
 
-    @_with_original_types
-    def read(self) -> Shown:
-        rew, ob, first = self._batch.observe()
-        infos = self._batch.get_info()
-        shown = Shown(ob, rew, np.zeros(self.num, bool), np.zeros(self.num, bool), infos, {})
-        if any(infos):
-            self._take_endings(shown, first)
-            shown = self._with_given_values(shown)
+    def read(self, timeout: float | None = None) -> Shown:
+        """Wait for a step, if one is under way."""
+        try:
+            if timeout is not None:
+                self._wait_at_most(timeout)
+            shown = Shown(*self._batch.read())
+        except SubprocError as error:
+            raise also_original_type(error) from None
+        has_given = False
+        for row, info in shown.infos.items():
+            if "final_ob" in info:  # an env's own is inside GIVEN
+                final_ob = info.pop("final_ob")
+                shown.terminated[row] = info.pop("terminated")
+                shown.truncated[row] = info.pop("truncated")
+                if "reset_info" in info:
+                    reset_info = info.pop("reset_info")
+                    shown.endings[row] = final_ob, {**reset_info}
+                    has_given |= GIVEN in reset_info
+                if "own_info" in info:
+                    info.update(info.pop("own_info"))
+            if GIVEN in info:
+                has_given = True
+        if has_given:
+            self._use_given_values(shown)
         if self._rew_shape and shown.rew.ndim == 1:  # every env has just been reset
-            return shown._replace(rew=np.zeros((self.num, *self._rew_shape)))
+            shown.rew = np.zeros((self.num, *self._rew_shape))
         return shown
 
-    def _take_endings(self, shown: Shown, first: Bools) -> None:
-        infos = shown.infos
-        if self._batch.resets_deferred:
-            rows = waiting_rows(first, infos)
-        else:  # `first` also follows a reset()
-            rows = [row for row in first.nonzero()[0].tolist() if "final_ob" in infos[row]]
-        for row in rows:
-            info, infos[row] = infos[row], without_ending(infos[row])
-            shown.terminated[row], shown.truncated[row] = info["terminated"], info["truncated"]
-            if "reset_info" in info:
-                shown.endings[row] = Ending(info["final_ob"], dict(info["reset_info"]))
-
-    def _with_given_values(self, shown: Shown) -> Shown:
+    def _use_given_values(self, shown: Shown) -> None:
         obs, rewards = {}, {}
-        for row, info in enumerate(shown.infos):
+        for row, info in shown.infos.items():
             if GIVEN in info:
                 given = _take_given(info)
                 if "rew" in given:
@@ -155,15 +162,16 @@ class DropIn:
                 if "ending" in given:
                     shown.terminated[row], shown.truncated[row] = given["ending"]
                 if "ob" in given and row in shown.endings:
-                    shown.endings[row] = shown.endings[row]._replace(final_ob=given["ob"])
+                    shown.endings[row] = given["ob"], shown.endings[row][1]
                 elif "ob" in given and not self._casts_obs:
                     obs[row] = given["ob"]
         for row, (_, reset_info) in shown.endings.items():
             if GIVEN in reset_info and "ob" in (given := _take_given(reset_info)):
                 obs[row] = given["ob"]
         if rewards:
-            shown = shown._replace(rew=self._vector_rewards(shown.rew, rewards))
-        return shown._replace(ob=self._stacked(shown.ob, obs)) if obs else shown
+            shown.rew = self._vector_rewards(shown.rew, rewards)
+        if obs:
+            shown.ob = self._stacked(shown.ob, obs)
 
     def _vector_rewards(self, numbers: NDArray[np.float64], vectors: Mapping[int, Any]) -> Any:
         """A row with no vector has taken no step, so its number is 0."""

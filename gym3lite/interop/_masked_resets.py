@@ -35,7 +35,9 @@ def clearing_autoreset(base: Any) -> Iterator[None]:
                     raise base.error_queue.get()[2]
                 obs[row], *_, infos[row] = result
         batch: Any = create_empty_array(base.single_observation_space, base.num_envs)
-        return concatenate(base.single_observation_space, obs, batch), batch_infos(infos)
+        return concatenate(base.single_observation_space, obs, batch), batch_infos(
+            dict(enumerate(infos)), len(infos)
+        )
 
     vars(base)["reset"] = reset_by_step  # wrappers on top still see a reset
     try:

@@ -7,38 +7,58 @@ import numpy as np
 
 from gym3lite._util.aliases import Array, Info
 
+_COMMON_NUMBERS = frozenset({int, float, bool, np.float64, np.float32, np.int64})
 
-def batch_infos(infos: list[Info]) -> Info:
-    if not any(infos):
-        return {}
+
+def batch_infos(infos: Mapping[int, Info], num: int) -> Info:
+    """:param infos: by row, rising. Rows with an empty info may be left out."""
     columns: dict[str, dict[int, Any]] = {}
-    for row, info in enumerate(infos):
-        if info:
-            for key, value in info.items():
-                columns.setdefault(key, {})[row] = value
+    for row, info in infos.items():
+        for key, value in info.items():
+            if key in columns:
+                columns[key][row] = value
+            else:
+                columns[key] = {row: value}
     batched: Info = {}
     for key, column in columns.items():
-        if key != "final_obs" and all(isinstance(value, dict) for value in column.values()):
-            batched[key] = batch_infos([column.get(row, {}) for row in range(len(infos))])
-        else:
-            batched[key] = _batch_column(column, len(infos), as_objects=key == "final_obs")
-        batched[f"_{key}"] = mask = np.zeros(len(infos), bool)
-        mask[list(column)] = True
+        rows = _index(column, num)
+        batched[key] = _as_objects(column, num) if key == "final_obs" else _batch(column, rows, num)
+        batched[f"_{key}"] = mask = np.zeros(num, bool)
+        mask[rows] = True
     return batched
 
 
-def _batch_column(column: dict[int, Any], num: int, *, as_objects: bool) -> Array:
+def _index(column: dict[int, Any], num: int) -> slice | Array:
+    """A slice is several times quicker, and most keys are in all rows or in one."""
+    if len(column) == num:
+        return slice(None)
+    if len(column) == 1:
+        (row,) = column
+        return slice(row, row + 1)
+    return np.array([*column])
+
+
+def _batch(column: dict[int, Any], rows: slice | Array, num: int) -> Array | Info:
     """The dtype holds every value: 0 in one row must not turn another's 0.7 into 0."""
-    values = list(column.values())
-    kinds = set(map(type, values))
-    numbers = all(kind in (int, float, bool) or issubclass(kind, np.number) for kind in kinds)
-    arrays = kinds == {np.ndarray} and len({value.shape for value in values}) == 1
-    if (numbers or arrays) and not as_objects:
-        stacked = np.array(values)
-        batch = np.zeros((num, *stacked.shape[1:]), stacked.dtype)
-        batch[list(column)] = stacked
-        return batch
-    batch = np.full(num, None, object)
+    values = [*column.values()]
+    kinds = {*map(type, values)}
+    if not kinds <= _COMMON_NUMBERS:
+        if kinds == {dict} or all(issubclass(kind, dict) for kind in kinds):
+            return batch_infos(column, num)
+        numbers = all(kind in _COMMON_NUMBERS or issubclass(kind, np.number) for kind in kinds)
+        arrays = kinds == {np.ndarray} and len({value.shape for value in values}) == 1
+        if not (numbers or arrays):
+            return _as_objects(column, num)
+    stacked = np.array(values)
+    if len(values) == num:
+        return stacked
+    batch = np.zeros((num, *stacked.shape[1:]), stacked.dtype)
+    batch[rows] = stacked
+    return batch
+
+
+def _as_objects(column: dict[int, Any], num: int) -> Array:
+    batch = np.empty(num, object)
     for row, value in column.items():
         batch[row] = value
     return batch

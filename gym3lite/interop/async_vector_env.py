@@ -1,11 +1,11 @@
 """A drop-in for gymnasium's AsyncVectorEnv."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import cloudpickle
 import gymnasium
@@ -34,6 +34,8 @@ from gym3lite.interop._vector_infos import batch_infos
 __all__ = ["AsyncVectorEnv"]
 
 _SpacePair: TypeAlias = tuple[Space[Any], Space[Any]]
+_T = TypeVar("_T")
+_IDLE, _STEPPING = AsyncState.DEFAULT, AsyncState.WAITING_STEP  # quicker than through the enum
 
 if TYPE_CHECKING:
     _Original = gymnasium.vector.AsyncVectorEnv[Any, Any]
@@ -124,16 +126,16 @@ class AsyncVectorEnv(_Original):
         self._state = AsyncState.WAITING_RESET
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Info]:
-        self._finish(AsyncState.WAITING_RESET, timeout)
+        self._finish(AsyncState.WAITING_RESET, self._envs.finish, timeout)
         shown = self._envs.read()
-        rows = zip(shown.infos, self._reset_mask, strict=True)
-        infos = [info if chosen else {} for info, chosen in rows]
-        return self._observations(shown), batch_infos(infos)
+        infos = {row: info for row, info in shown.infos.items() if self._reset_mask[row]}
+        return self._observations(shown), batch_infos(infos, self.num_envs)
 
     def step_async(self, actions: object) -> None:
-        self._require_idle("step_async")
+        if self.closed or self._state is not _IDLE:
+            self._require_idle("step_async")
         self._envs.begin_step(actions, self._actions_per_env, is_batched=self._keeps_key_order)
-        self._state = AsyncState.WAITING_STEP
+        self._state = _STEPPING
 
     def _actions_per_env(self, actions: object) -> object:
         if type(actions) is np.ndarray and self.action_space.shape:
@@ -143,11 +145,12 @@ class AsyncVectorEnv(_Original):
     def step_wait(
         self, timeout: float | None = None
     ) -> tuple[Any, NDArray[np.float64], Bools, Bools, Info]:
-        self._finish(AsyncState.WAITING_STEP, timeout)
-        _, rewards, terminated, truncated, infos, endings = shown = self._envs.read()
-        for row, (final_ob, reset_info) in endings.items():
+        shown = self._finish(_STEPPING, self._envs.read, timeout)
+        infos = shown.infos
+        for row, (final_ob, reset_info) in shown.endings.items():
             infos[row] = {"final_info": infos[row], "final_obs": final_ob, **reset_info}
-        return self._observations(shown), rewards, terminated, truncated, batch_infos(infos)
+        batched = batch_infos(infos, self.num_envs) if infos else {}
+        return self._observations(shown), shown.rew, shown.terminated, shown.truncated, batched
 
     def _observations(self, shown: Shown) -> Any:
         tree, ob = self._envs.ob, shown.ob
@@ -166,7 +169,7 @@ class AsyncVectorEnv(_Original):
         self._state = AsyncState.WAITING_CALL
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return tuple(self._finish(AsyncState.WAITING_CALL, timeout))
+        return tuple(self._finish(AsyncState.WAITING_CALL, self._envs.finish, timeout))
 
     def set_attr(self, name: str, values: object) -> None:
         """Set an attribute of every env. A list or a tuple holds one value per env."""
@@ -210,18 +213,20 @@ class AsyncVectorEnv(_Original):
             pending = self._state.value
             raise AlreadyPendingCallError(f"{name}() must wait: call {pending}_wait()", pending)
 
-    def _finish(self, expected: AsyncState, timeout: float | None) -> list[Any]:
-        self._require_open()
-        if self._state is not expected:
+    def _finish(
+        self, expected: AsyncState, wait: Callable[[float | None], _T], timeout: float | None
+    ) -> _T:
+        if self.closed or self._state is not expected:
+            self._require_open()
             name = expected.value
             raise NoAsyncCallError(f"{name}_wait() needs a call of {name}_async() first", name)
         try:
-            results = self._envs.finish(timeout)
+            results = wait(timeout)
         except Exception as error:
             pass_on_interrupt(error)  # the call can then be waited for again
             self._state = AsyncState.DEFAULT
             raise
-        self._state = AsyncState.DEFAULT
+        self._state = _IDLE
         return results
 
     def __del__(self) -> None:

@@ -53,7 +53,7 @@ class SubprocVecEnv(LazyVecEnv):
         shown = self._envs.read()
         self._reset_seeds()
         self._reset_options()
-        self.reset_infos = shown.infos
+        self.reset_infos = [shown.infos.get(row, {}) for row in range(self.num_envs)]
         return shown.ob
 
     def step_async(self, actions: object) -> None:
@@ -63,17 +63,17 @@ class SubprocVecEnv(LazyVecEnv):
     def step_wait(self) -> tuple[Any, NDArray[np.float64], Bools, list[Info]]:
         if not self.waiting:
             raise RuntimeError("step_wait() needs a call of step_async() first")
-        self._envs.finish()
-        ob, rewards, terminated, truncated, infos, endings = self._envs.read()
+        shown = self._envs.read()
         self.waiting = False
-        for info in infos:
-            info["TimeLimit.truncated"] = False
-        if endings:
+        infos: list[Info] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
+        for row, info in shown.infos.items():
+            infos[row], info["TimeLimit.truncated"] = info, False
+        if shown.endings:
             self.reset_infos = list(self.reset_infos)  # the user may have kept the last list
-        for row, (final_ob, reset_info) in endings.items():
-            infos[row]["TimeLimit.truncated"] = bool(truncated[row] and not terminated[row])
+        for row, (final_ob, reset_info) in shown.endings.items():
+            infos[row]["TimeLimit.truncated"] = not shown.terminated[row]
             infos[row]["terminal_observation"], self.reset_infos[row] = final_ob, reset_info
-        return ob, rewards, terminated | truncated, infos
+        return shown.ob, shown.rew, shown.terminated | shown.truncated, infos
 
     def get_images(self) -> list[Array | None]:
         if self.render_mode == "rgb_array":
@@ -111,7 +111,7 @@ class SubprocVecEnv(LazyVecEnv):
     def _starts(self, rows: list[int]) -> list[tuple[object, Info]]:
         shown, tree = self._envs.read(), self._envs.ob
         leaves = tree.flatten(shown.ob)
-        return [(tree.take(leaves, row), shown.infos[row]) for row in rows]
+        return [(tree.take(leaves, row), shown.infos.get(row, {})) for row in rows]
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         check = partial(is_wrapped, wrapper_class)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,8 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
         episodes.reset(seed, options, mask)
         self._ended &= ~mask
         self._ended_as_of = as_of
-        infos = [episodes.reset_info(row) if mask[row] else {} for row in range(self.num_envs)]
-        return self._observations(), batch_infos(infos)
+        infos = {row: episodes.reset_info(row) for row in mask.nonzero()[0].tolist()}
+        return self._observations(), batch_infos(infos, self.num_envs)
 
     def step(self, actions: object) -> tuple[Any, NDArray[np.float64], Bools, Bools, Info]:
         mode, episodes = self.autoreset_mode, self._episodes
@@ -94,7 +95,8 @@ class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
             self._ended = terminated | truncated
         self._ended_as_of = as_of
         rewards = episodes.rew.astype(np.float64)
-        return self._observations(), rewards, terminated, truncated, batch_infos(infos)
+        batched = batch_infos(dict(compress(enumerate(infos), infos)), self.num_envs)
+        return self._observations(), rewards, terminated, truncated, batched
 
     def get_state(self) -> list[bytes]:
         """An exact snapshot of each env, at any step."""

@@ -245,15 +245,20 @@ class Batch:
         """The infos of these groups, which must be idle. Each dict is the user's to change."""
         infos: list[Info] = []
         for group in groups:
-            if not group.infos:
-                self._fetch_infos([one for one in groups if not one.infos], verify=False)
-            try:
-                own = group.no_infos if group.infos == NO_INFOS else group.load_infos()
-            except SubprocError:
-                self._fetch_infos([group], verify=True)  # the worker may be able to name the key
-                raise
-            infos += map(dict.copy, own)
+            if group.infos == NO_INFOS:
+                infos += map(dict.copy, group.no_infos)
+            else:
+                infos += map(dict.copy, self._load_infos(group, groups))
         return infos
+
+    def _load_infos(self, group: RowGroup, also_wanted: Sequence[RowGroup]) -> list[Info]:
+        if not group.infos:
+            self._fetch_infos([one for one in also_wanted if not one.infos], verify=False)
+        try:
+            return group.load_infos()
+        except SubprocError:
+            self._fetch_infos([group], verify=True)  # the worker may be able to name the key
+            raise
 
     def _fetch_infos(self, groups: list[RowGroup], *, verify: bool) -> None:
         transport = self._transport

@@ -1,8 +1,9 @@
 """Lockstep as gymnasium's and stable-baselines3's vectorizers have it."""
 
+import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
+from itertools import compress
 from time import monotonic
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.pickling import Apart
-from gym3lite._engine.protocol import ACT, AS_GIVEN, STEP, WITH_INFOS, Operation, Request
+from gym3lite._engine.protocol import ACT, AS_GIVEN, NO_INFOS, STEP, WITH_INFOS, Operation, Request
 from gym3lite._engine.row_map import pick
 from gym3lite._engine.shard import Shard
-from gym3lite._util.aliases import EnvVisitor
+from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.catching import pass_on_interrupt
 from gym3lite._util.interrupts import HeldInterrupts
@@ -34,6 +35,7 @@ class DropInBatch(LockstepBatch):
         super()._start()
         self._calls: list[Request] = []
         self._is_idle = True
+        self._steps_with_infos = sys.maxsize
 
     def begin_step(self, ac: object, per_env: Callable[[Any], Any], *, is_batched: bool) -> None:
         """Step through the shared arrays if that changes no action, and else with `per_env(ac)`.
@@ -42,24 +44,28 @@ class DropInBatch(LockstepBatch):
         """
         with self._transport.lock:
             was_idle, self._is_idle, self._calls = self._is_idle, False, []
-            if was_idle and is_batched and self._fits_exactly(ac):
-                with suppress(ValueError):  # a discrete action is out of range
-                    return self.act(ac)
+            if was_idle and is_batched and not self.awaits_first_reset:
+                self._transport.wait()
+                if self._write_exactly(ac):
+                    return self._step(self._groups)
             actions = per_env(ac)
             if len(actions) != self.num:
                 raise ValueError(f"got {len(actions)} actions for {self.num} envs")
             self._step_as_given(actions, was_idle=was_idle)
 
-    def _fits_exactly(self, ac: object) -> bool:
+    def _write_exactly(self, ac: object) -> bool:
+        """Return whether the actions are now in the shared arrays."""
         try:
             parts = [ac] if self.ac.is_leaf else self.ac.flatten(ac)
-        except ValueError:
+            for leaf, array, part in zip(self.ac.leaves, self._buffers.ac, parts):  # noqa: B905
+                if type(part) is not np.ndarray or part.dtype != leaf.dtype or leaf.opaque:
+                    return False
+                if part.shape != array.shape:
+                    return False
+                array[...] = leaf.convert_actions(part, (self.num,))
+        except ValueError as error:  # another structure, or a discrete action is out of range
+            pass_on_interrupt(error)
             return False
-        for leaf, part in zip(self.ac.leaves, parts):  # noqa: B905
-            if type(part) is not np.ndarray or part.dtype != leaf.dtype or leaf.opaque:
-                return False
-            if part.shape != (self.num, *leaf.shape):
-                return False
         return True
 
     def _step_as_given(self, actions: Any, *, was_idle: bool) -> None:
@@ -121,6 +127,28 @@ class DropInBatch(LockstepBatch):
         if not any(per_shard):
             return []
         return [result for (result,) in self._transport.row_map.by_slot(per_shard)]
+
+    def read(self) -> tuple[Array, Any, dict[int, Info]]:
+        """Wait for the latest call. Return the rewards, the observations, and infos by row.
+
+        Empty infos are left out.
+        """
+        with self._transport.lock:
+            self._transport.wait()
+            self._is_idle = True
+            if self.awaits_first_reset:
+                self._ensure_reset()
+            if self._sharing.is_due:
+                self._sharing.run()
+            infos = {}
+            for group in self._groups:
+                if group.infos != NO_INFOS:
+                    own = self._load_infos(group, self._groups)
+                    for row, info in compress(zip(group.row_numbers, own), own):  # noqa: B905
+                        infos[row] = info.copy()
+            buffers = self._buffers
+            ob = buffers.ob[0].copy() if self._ob_is_one_array else self.ob.take(buffers.ob, ...)
+            return buffers.rew.copy(), ob, dict(sorted(infos.items())) if self._row_order else infos
 
     def _wait_at_most(self, seconds: float) -> None:
         """Even with no time, this raises a failure, and turns a fast step into messages."""
