@@ -25,7 +25,7 @@ class ProcessLink(Link):
         close_timeout: float,
     ) -> None:
         super().__init__()
-        self._close_timeout = close_timeout
+        self._close_timeout, self.core = close_timeout, settings.core
         self._supervisor = supervisor.process
         self.released = False
         self.ending: Ending | None = None

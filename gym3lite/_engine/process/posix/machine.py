@@ -44,11 +44,16 @@ def descriptor_use() -> tuple[int, float]:
 yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: None)
 
 
+# The core that this thread is running on, where the system tells.
+current_core: Callable[[], int | None] = (
+    ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: None
+)
+
+
 def core_mover(core: int | None) -> Callable[[], None]:
     """A function that moves this thread to `core` without pinning it, or its children, there."""
     if core is None or not hasattr(os, "sched_setaffinity"):
         return lambda: None
-    current_core = ctypes.PyDLL(None).sched_getcpu
 
     def move_to_core() -> None:
         if current_core() != core:
