@@ -10,7 +10,15 @@ import cloudpickle
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Layout
 from gym3lite._engine.process_state import Sharing
-from gym3lite._engine.protocol import ACT, FIRST_RESET, NO_INFOS, WHOLE_SHARD, Operation, Request
+from gym3lite._engine.protocol import (
+    ACT,
+    FIRST_RESET,
+    NO_INFOS,
+    STEP,
+    WHOLE_SHARD,
+    Operation,
+    Request,
+)
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import Numbers, pick
 from gym3lite._engine.setup import Blueprint, ShardSetup
@@ -25,6 +33,7 @@ from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.errors import NotSupportedError, SubprocError
 
 _T = TypeVar("_T")
+_STEP_WITH_INFOS = STEP | protocol.WITH_INFOS
 
 
 class Batch:
@@ -222,15 +231,19 @@ class Batch:
 
     def _step(self, groups: Sequence[RowGroup]) -> None:
         """Step these groups, which must be idle, with the actions that are in the buffers."""
-        code = protocol.STEP
+        code = self._count_step()
+        if not self._transport.start_fast_step(code):
+            self._transport.submit(self._step_requests(groups, code))
+
+    def _count_step(self) -> int:
+        """Return its request code."""
         if self._sharing.is_on:
             self._sharing.count_call()
         # A dead worker cannot be asked for its infos, so a restart needs them from every step.
         if self._steps_with_infos or self._setup.restarts_left:
             self._steps_with_infos -= self._steps_with_infos > 0
-            code |= protocol.WITH_INFOS
-        if not self._transport.start_fast_step(code):
-            self._transport.submit(self._step_requests(groups, code))
+            return _STEP_WITH_INFOS
+        return STEP
 
     def _step_requests(self, groups: Sequence[RowGroup], code: int) -> list[Request]:
         requests = [Request(one.shard, code, one.slot, b"", ACT, one.accept) for one in groups]

@@ -3,7 +3,6 @@
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
 from itertools import islice, repeat
 from typing import Any
@@ -21,7 +20,7 @@ from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.interrupts import HeldInterrupts
 
 # Envs share a message, and so become ready together, while their steps add up to less than this.
-_SECONDS_PER_MESSAGE = 0.0005
+_SECONDS_PER_MESSAGE = 0.001
 
 
 class PoolBatch(Batch):
@@ -51,8 +50,7 @@ class PoolBatch(Batch):
                 slots, buffers = self._wait_for_ready(most), self._buffers
                 ids = np.array(slots)
                 result = ids, buffers.rew[ids], self.ob.take(buffers.ob, ids), buffers.first[ids]
-                with HeldInterrupts():
-                    self._ready.hand_out(handed_out := slots)
+                self._ready.hand_out(handed_out := slots)
                 return result
         except BaseException:
             if handed_out:  # but after an interrupt, the caller does not know of them
@@ -75,13 +73,26 @@ class PoolBatch(Batch):
         with self._transport.lock:
             groups = self._received_groups(slots)
             write_rows(self._buffers.ac, slots, self.ac.actions(ac, len(slots)))
-            with HeldInterrupts():
-                self._step(groups)
-                self._ready.received.difference_update(slots)
+            if self._transport.is_remote:
+                self._send_to_workers(groups, slots)
+            else:
+                with HeldInterrupts():
+                    self._step(groups)
+                    self._ready.received.difference_update(slots)
 
-    def _step_requests(self, groups: Sequence[RowGroup], code: int) -> list[Request]:
-        if not self._transport.is_remote:
-            return super()._step_requests(groups, code)
+    def _send_to_workers(self, groups: list[RowGroup], slots: list[int]) -> None:
+        """Holding interrupts would cost as much as the rest of this."""
+        requests, received = self._shared_requests(groups, self._count_step()), self._ready.received
+        try:
+            received.difference_update(slots)
+            self._transport.submit(requests)
+        except BaseException:
+            with HeldInterrupts():
+                if requests and not self._transport.has_taken(requests[0]):
+                    received.update(slots)
+            raise
+
+    def _shared_requests(self, groups: list[RowGroup], code: int) -> list[Request]:
         by_shard: defaultdict[int, list[int]] = defaultdict(list)
         for group in groups:
             by_shard[group.shard].append(group.slot)
@@ -93,8 +104,11 @@ class PoolBatch(Batch):
         return requests
 
     def _request_for(self, shard: int, slots: list[int], code: int) -> Request:
-        actions = [array[slots] for array in self._buffers.pickled_actions]
-        payload = (cloudpickle if actions else pickle).dumps((slots, actions))
+        if actions := [array[slots] for array in self._buffers.pickled_actions]:
+            with HeldInterrupts():
+                payload = cloudpickle.dumps((slots, actions))
+        else:
+            payload = pickle.dumps((slots, actions))
         which = slots[0] if len(slots) == 1 else WHOLE_SHARD
         accept = partial(self._accept_several, shard, slots)
         request = Request(shard, code | SEVERAL, which, payload, ACT, accept)

@@ -83,6 +83,10 @@ class Transport(ABC):
     def close(self, *, hurry: bool = False) -> None:
         """Close the envs and end the shards. With `hurry`, they get hardly any time."""
 
+    def has_taken(self, request: Request) -> bool:
+        """After an interrupt in `submit`: whether its requests will run. Only if `is_remote`."""
+        raise NotImplementedError
+
     @property
     def is_idle(self) -> bool:
         """After a `wait`: whether every request has been answered."""

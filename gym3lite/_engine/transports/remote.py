@@ -189,6 +189,9 @@ class RemoteTransport(Transport, Generic[LinkT]):
         self._outbox.extend(requests)  # atomic, given a list: this commits them
         self._dispatch()
 
+    def has_taken(self, request: Request) -> bool:
+        return request.number > 0 or request in self._outbox
+
     def submit_with_publishes(self, calls: list[Request], publishes: list[Request]) -> None:
         latest = {call.shard: call for call in calls} if self.replacer else {}
         for publish in publishes if latest else ():
