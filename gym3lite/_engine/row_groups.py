@@ -2,6 +2,7 @@
 
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Buffers
+from gym3lite._engine.info_tables import Packed, unpack
 from gym3lite._engine.row_map import Numbers, as_index
 from gym3lite._engine.transports.remote import unpickle
 from gym3lite._spaces.values import read_rows, write_rows
@@ -19,7 +20,7 @@ class RowGroup:
         self, buffers: Buffers, shard: int, slot: int, rows: Numbers, ready: "ReadySlots | None"
     ) -> None:
         self.shard, self.slot, self.rows = shard, slot, as_index(rows)
-        self.infos: bytes | list[Info] = b""
+        self.infos: bytes | Packed | list[Info] = b""
         self.no_infos: list[Info] = [{}] * len(rows)
         self.last_good: list[Array] | None = None
         self._buffers, self.row_numbers, self._ready = buffers, rows, ready
@@ -39,14 +40,20 @@ class RowGroup:
         if self._ready:
             self._ready.waiting[self.slot] = None
 
-    def load_infos(self) -> list[Info]:
+    def load_packed_infos(self) -> Packed | list[Info]:
         """The infos that have been fetched. They are ours: the user gets copies."""
         if not self.infos or self.infos == protocol.NO_INFOS:
             return self.no_infos
         if isinstance(self.infos, bytes):
-            loaded: list[Info] = unpickle(self.infos, self.row_numbers, "an info")
+            loaded: Packed | list[Info] = unpickle(self.infos, self.row_numbers, "an info")
             self.infos = loaded
         return self.infos
+
+    def load_infos(self) -> list[Info]:
+        infos = self.load_packed_infos()
+        if isinstance(infos, tuple):
+            self.infos = infos = unpack(infos)
+        return infos
 
     def release(self) -> None:
         """Let go of the shared memory, since a traceback may keep this object alive."""

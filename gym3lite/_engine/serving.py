@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._engine import pickling, protocol
+from gym3lite._engine import info_tables, pickling, protocol
 from gym3lite._engine.protocol import (
     AS_GIVEN,
     CALL,
@@ -83,7 +83,7 @@ def infos_if_they_pickle(shard: Shard, which: int) -> bytes:
     """Otherwise nothing, so that only a user who asks for these infos gets the error."""
     try:
         infos = shard.infos(which)
-        return dumps(infos) if any(infos) else protocol.NO_INFOS
+        return dumps(info_tables.pack(infos)) if any(infos) else protocol.NO_INFOS
     except Exception:
         return b""
 

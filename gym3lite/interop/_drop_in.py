@@ -14,7 +14,7 @@ from gym3lite._build.layers import find_attribute
 from gym3lite._build.options import Placement
 from gym3lite._build.single_envs import adapter_for
 from gym3lite._build.verbatim import GIVEN, ResetKeywords, Verbatim
-from gym3lite._engine.batch import DropInBatch
+from gym3lite._engine.batch import DropInBatch, Table
 from gym3lite._spaces.conversion import type_to_space
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvFn, EnvVisitor, Info
@@ -41,14 +41,17 @@ def _with_original_types(method: Callable[_P, _T]) -> Callable[_P, _T]:
 class Shown:
     """What each env's latest step or reset returned.
 
-    :ivar infos: by row, with only the envs' own keys. Some empty ones are left out.
+    :ivar infos: by row, with only the envs' own keys. Those in `table`, and some empty ones, are
+        left out.
     :ivar endings: the final observation and the reset's info, for rows that have reset themselves
     """
 
-    __slots__ = "endings", "infos", "ob", "rew", "terminated", "truncated"
+    __slots__ = "endings", "infos", "ob", "rew", "table", "terminated", "truncated"
 
-    def __init__(self, rew: NDArray[np.float64], ob: Any, infos: dict[int, Info]) -> None:
-        self.rew, self.ob, self.infos = rew, ob, infos
+    def __init__(
+        self, rew: NDArray[np.float64], ob: Any, infos: dict[int, Info], table: Table | None
+    ) -> None:
+        self.rew, self.ob, self.infos, self.table = rew, ob, infos, table
         self.terminated, self.truncated = np.zeros(len(rew), bool), np.zeros(len(rew), bool)
         self.endings: dict[int, tuple[object, Info]] = {}
 
@@ -124,12 +127,12 @@ class DropIn:
         results = self.finish()
         return [results[row] for row in rows]
 
-    def read(self, timeout: float | None = None) -> Shown:
+    def read(self, timeout: float | None = None, *, as_table: bool = False) -> Shown:
         """Wait for a step, if one is under way."""
         try:
             if timeout is not None:
                 self._wait_at_most(timeout)
-            shown = Shown(*self._batch.read())
+            shown = Shown(*self._batch.read(as_table=as_table))
         except SubprocError as error:
             raise also_original_type(error) from None
         has_given = False

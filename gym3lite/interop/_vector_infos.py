@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gym3lite._engine.batch import Table
 from gym3lite._util.aliases import Array, Info
 
 _COMMON_NUMBERS = frozenset({int, float, bool, np.float64, np.float32, np.int64})
@@ -25,6 +26,25 @@ def batch_infos(infos: Mapping[int, Info], num: int) -> Info:
         batched[key] = _as_objects(column, num) if key == "final_obs" else _batch(column, rows, num)
         batched[f"_{key}"] = mask = np.zeros(num, bool)
         mask[rows] = True
+    return batched
+
+
+def batch_table(table: Table, infos: dict[int, Info]) -> Info:
+    """As `batch_infos`, for the rows of a table and the infos of the other rows."""
+    records, has_row = table.records, table.has_row
+    others = batch_infos(infos, len(records)) if infos else {}
+    batched: Info = {} if has_row[0] else {**others}
+    for key in records.dtype.names or ():
+        other, mask_key = others.pop(key, None), f"_{key}"
+        other_mask = others.pop(mask_key, None)
+        if other is None and other_mask is None:
+            batched[key], batched[mask_key] = records[key].copy(), has_row.copy()
+        elif type(other) is np.ndarray and other.ndim == 1 and other.dtype.kind in "biuf":
+            batched[key] = np.where(has_row, records[key], other)
+            batched[mask_key] = has_row | other_mask
+        else:
+            return batch_infos(dict(sorted((table.infos() | infos).items())), len(records))
+    batched.update(others)
     return batched
 
 

@@ -29,7 +29,7 @@ from gym3lite._util.aliases import Bools, EnvFn, Info, Seed
 from gym3lite._util.catching import pass_on_interrupt
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._drop_in import DropIn, Shown, get_attribute, spaces_of
-from gym3lite.interop._vector_infos import batch_infos
+from gym3lite.interop._vector_infos import batch_infos, batch_table
 
 __all__ = ["AsyncVectorEnv"]
 
@@ -78,6 +78,7 @@ class AsyncVectorEnv(_Original):
             self._envs = DropIn(env_fns, context, placement, rules)
         except UnlikeSpacesError as error:
             raise RuntimeError(str(error)) from None
+        self._read_step = partial(self._envs.read, as_table=True)
         self.num_envs, self._state = self._envs.num, AsyncState.DEFAULT
         try:
             self._describe(observation_mode)
@@ -145,11 +146,14 @@ class AsyncVectorEnv(_Original):
     def step_wait(
         self, timeout: float | None = None
     ) -> tuple[Any, NDArray[np.float64], Bools, Bools, Info]:
-        shown = self._finish(_STEPPING, self._envs.read, timeout)
+        shown = self._finish(_STEPPING, self._read_step, timeout)
         infos = shown.infos
         for row, (final_ob, reset_info) in shown.endings.items():
             infos[row] = {"final_info": infos[row], "final_obs": final_ob, **reset_info}
-        batched = batch_infos(infos, self.num_envs) if infos else {}
+        if shown.table:
+            batched = batch_table(shown.table, infos)
+        else:
+            batched = batch_infos(infos, self.num_envs) if infos else {}
         return self._observations(shown), shown.rew, shown.terminated, shown.truncated, batched
 
     def _observations(self, shown: Shown) -> Any:

@@ -7,6 +7,7 @@ from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
 from gym3lite._engine.batch.simulator import SimulatorBatch
 from gym3lite._engine.collecting import Policy
+from gym3lite._engine.info_tables import Table
 from gym3lite._engine.pickling import Pickling, dumps
 from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 from gym3lite._engine.script import importing
@@ -25,6 +26,7 @@ __all__ = [
     "PoolBatch",
     "Sharing",
     "SimulatorBatch",
+    "Table",
     "dumps",
     "importing",
     "uses_default_pybullet_world",

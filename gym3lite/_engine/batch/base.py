@@ -9,6 +9,7 @@ import cloudpickle
 
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Layout
+from gym3lite._engine.info_tables import Packed
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import (
     ACT,
@@ -261,14 +262,15 @@ class Batch:
             if group.infos == NO_INFOS:
                 infos += map(dict.copy, group.no_infos)
             else:
-                infos += map(dict.copy, self._load_infos(group, groups))
+                self._load_infos(group, groups)
+                infos += map(dict.copy, group.load_infos())
         return infos
 
-    def _load_infos(self, group: RowGroup, also_wanted: Sequence[RowGroup]) -> list[Info]:
+    def _load_infos(self, group: RowGroup, also_wanted: Sequence[RowGroup]) -> Packed | list[Info]:
         if not group.infos:
             self._fetch_infos([one for one in also_wanted if not one.infos], verify=False)
         try:
-            return group.load_infos()
+            return group.load_packed_infos()
         except SubprocError:
             self._fetch_infos([group], verify=True)  # the worker may be able to name the key
             raise

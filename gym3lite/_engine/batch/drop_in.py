@@ -10,7 +10,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from gym3lite._engine import info_tables
 from gym3lite._engine.batch.lockstep import LockstepBatch
+from gym3lite._engine.info_tables import Table
 from gym3lite._engine.pickling import Apart
 from gym3lite._engine.protocol import ACT, AS_GIVEN, NO_INFOS, STEP, WITH_INFOS, Operation, Request
 from gym3lite._engine.row_map import pick
@@ -128,10 +130,10 @@ class DropInBatch(LockstepBatch):
             return []
         return [result for (result,) in self._transport.row_map.by_slot(per_shard)]
 
-    def read(self) -> tuple[Array, Any, dict[int, Info]]:
+    def read(self, *, as_table: bool) -> tuple[Array, Any, dict[int, Info], Table | None]:
         """Wait for the latest call. Return the rewards, the observations, and infos by row.
 
-        Empty infos are left out.
+        Infos may be left out if they are empty or, with `as_table`, if the table has them.
         """
         with self._transport.lock:
             self._transport.wait()
@@ -140,15 +142,24 @@ class DropInBatch(LockstepBatch):
                 self._ensure_reset()
             if self._sharing.is_due:
                 self._sharing.run()
-            infos = {}
-            for group in self._groups:
-                if group.infos != NO_INFOS:
-                    own = self._load_infos(group, self._groups)
-                    for row, info in compress(zip(group.row_numbers, own), own):  # noqa: B905
-                        infos[row] = info.copy()
             buffers = self._buffers
             ob = buffers.ob[0].copy() if self._ob_is_one_array else self.ob.take(buffers.ob, ...)
-            return buffers.rew.copy(), ob, dict(sorted(infos.items())) if self._row_order else infos
+            return buffers.rew.copy(), ob, *self._read_infos(as_table=as_table)
+
+    def _read_infos(self, *, as_table: bool) -> tuple[dict[int, Info], Table | None]:
+        groups, infos = self._groups, {}
+        for group in groups:
+            if group.infos == NO_INFOS:
+                continue
+            own = self._load_infos(group, groups)
+            if isinstance(own, tuple):
+                if as_table:
+                    parts = [self._load_infos(one, groups) for one in groups]
+                    return info_tables.join(parts, own[0], self._row_order)
+                own = group.load_infos()
+            for row, info in compress(zip(group.row_numbers, own), own):  # noqa: B905
+                infos[row] = info.copy()
+        return dict(sorted(infos.items())) if self._row_order else infos, None
 
     def _wait_at_most(self, seconds: float) -> None:
         """Even with no time, this raises a failure, and turns a fast step into messages."""
