@@ -23,6 +23,11 @@ class Leaf:
         self.dtype = types_np.dtype(leaf_type)
         self.shape: tuple[int, ...] = leaf_type.shape
         self.opaque = isinstance(leaf_type, OpaqueType)
+        # A value of one of these types always fits, and so needs no check.
+        self.scalar_types: frozenset[type] = frozenset()
+        if not self.shape and not self.opaque:
+            pythons = {float} if self.dtype == np.float64 else set()
+            self.scalar_types = frozenset({self.dtype.type, *pythons})
         self._range: tuple[Any, Any] | None = None
         if not self.opaque and isinstance(leaf_type.eltype, Discrete) and leaf_type.size:
             self._range = leaf_type.eltype.low, leaf_type.eltype.high
@@ -41,8 +46,10 @@ class Leaf:
             return self._own_objects(value, bshape)  # type: ignore[no-any-return]
         if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == shape:
             return value
-        if not shape and type(value) is self.dtype.type:
+        if not shape and type(value) in self.scalar_types:
             return np.array(value)
+        if not shape and type(value) is int and self.dtype == np.int64 and abs(value) < 2**63:
+            return np.array(value, np.int64)
         try:
             array = _as_numbers(value, self.dtype)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:

@@ -39,7 +39,7 @@ def detach_info(info: Info) -> Info:
         for key, value in copied.items():
             if type(value) is np.ndarray and not value.dtype.hasobject:
                 copied[key] = value.copy()
-            elif type(value) not in IMMUTABLE:
+            elif type(value) not in IMMUTABLE and not isinstance(value, Enum):
                 copied[key] = detach(value)
     return copied
 

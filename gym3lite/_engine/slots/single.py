@@ -8,7 +8,6 @@ from numpy import ndarray
 
 from gym3lite._engine.buffers import Buffers
 from gym3lite._engine.slots.base import BadResultError, Described, Slot
-from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import EnvVisitor, Info, Options, StepResult
 from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
 from gym3lite._util.copying import detach_info
@@ -49,6 +48,7 @@ class SingleEnvSlot(Slot):
         self._rew: Any = _VectorRewards(buffers) if self.rew_shape else buffers.rew.data
         self._no_rew = np.zeros(self.rew_shape) if self.rew_shape else 0.0
         self._first: Any = buffers.first.data
+        self._ob_leaves = list(zip(self._ob.leaves, buffers.ob, strict=True))
         # An observation that is one array of exactly this dtype and shape needs no other check.
         self._ob_row: Any = None
         self._dtype = self._shape = None
@@ -106,7 +106,10 @@ class SingleEnvSlot(Slot):
             self._ob_row[...] = ob
             return
         try:
-            write_rows(self._buffers.ob, self._row, self._ob.observations(ob))
+            parts = [ob] if self._ob.is_leaf else self._ob.flatten(ob, lenient=True)
+            for part, (leaf, array) in zip(parts, self._ob_leaves):  # noqa: B905
+                fits = type(part) in leaf.scalar_types
+                array[self._row] = part if fits else leaf.convert(part, ())
         except ValueError as error:
             raise BadResultError(error) from None
 
