@@ -98,7 +98,7 @@ class ConcatEnv(Env):
         return np.concatenate(rews, dtype=np.float32), ob, np.concatenate(firsts, dtype=bool)
 
     def _observe_member(self, env: Env, rows: slice) -> tuple[Array, list[Array], Array]:
-        rew, ob, first = env.observe()
+        rew, ob, first = env._observe_without_copies()  # noqa: SLF001
         try:
             return rew, self._ob.observations(ob, env.num), np.asarray(first, bool)
         except ValueError as error:

@@ -133,6 +133,10 @@ class Env(Closing):
     def close(self) -> None:
         """Close every underlying env. Calling it again changes nothing."""
 
+    def _observe_without_copies(self) -> Observed:
+        """For a reader that copies the arrays at once, and does not change them."""
+        return self.observe()
+
     def _become_member(self, membership: Membership) -> None:
         """A ConcatEnv has taken in these rows, so messages should count them as that does."""
 

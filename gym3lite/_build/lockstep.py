@@ -74,6 +74,11 @@ class LockstepEnv(Env):
     def close(self) -> None:
         self._batch.close()
 
+    def _observe_without_copies(self) -> Observed:
+        if getattr(self.observe, "__func__", None) is not LockstepEnv.observe:  # the user's own
+            return self.observe()
+        return self._batch.observe_without_copies()
+
     def _become_member(self, membership: Membership) -> None:
         self._batch.become_member(membership)
 

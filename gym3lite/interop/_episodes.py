@@ -41,10 +41,10 @@ class Episodes:
             self.freshly_reset = vars(self).pop("unclaimed")
 
     def _observe(self) -> None:
-        rew, ob, first = self.env.observe()
+        rew, ob, first = self.env._observe_without_copies()  # noqa: SLF001
         self.rew, self.first = np.array(rew, np.float32), np.array(first, bool)
-        self.infos = self.env.get_info()
         self.leaves = [part.copy() for part in self.tree.observations(ob, self.env.num)]
+        self.infos = self.env.get_info()
         self._is_behind = False
 
     def reset(

@@ -136,12 +136,8 @@ class DropInBatch(LockstepBatch):
         Infos may be left out if they are empty or, with `as_table`, if the table has them.
         """
         with self._transport.lock:
-            self._transport.wait()
+            self._wait_for_rows()
             self._is_idle = True
-            if self.awaits_first_reset:
-                self._ensure_reset()
-            if self._sharing.is_due:
-                self._sharing.run()
             buffers = self._buffers
             ob = buffers.ob[0].copy() if self._ob_is_one_array else self.ob.take(buffers.ob, ...)
             return buffers.rew.copy(), ob, *self._read_infos(as_table=as_table)

@@ -35,7 +35,8 @@ class LockstepBatch(Batch):
         if not self._buffers.pickled_actions:
             self._transport.allow_fast_steps(self._groups)
         self._row_order = self._transport.row_map.row_order()
-        self._ob_is_one_array = self.ob.is_leaf and not self.ob.leaves[0].opaque
+        self._ob_has_objects = any(leaf.opaque for leaf in self.ob.leaves)
+        self._ob_is_one_array = self.ob.is_leaf and not self._ob_has_objects
 
     def derive_restart_seed_from_first_ob(self) -> None:
         """For an env that seeds itself, and would else repeat its episodes after a restart."""
@@ -69,26 +70,39 @@ class LockstepBatch(Batch):
 
     def observe(self) -> Observed:
         with self._transport.lock:
-            if self.awaits_first_reset:
-                self._ensure_reset()
-            self._transport.wait()
-            if self._sharing.is_due:
-                self._sharing.run()
+            self._wait_for_rows()
             buffers = self._buffers
             ob = buffers.ob[0].copy() if self._ob_is_one_array else self.ob.take(buffers.ob, ...)
             return buffers.rew.copy(), ob, buffers.first.copy()
 
+    def observe_without_copies(self) -> Observed:
+        """The batch's own arrays, but for objects, which a copy of their array would share."""
+        with self._transport.lock:
+            self._wait_for_rows()
+            buffers = self._buffers
+            if self._ob_is_one_array:
+                return buffers.rew, buffers.ob[0], buffers.first
+            ob = (
+                self.ob.take(buffers.ob, ...)
+                if self._ob_has_objects
+                else self.ob.unflatten(buffers.ob)
+            )
+            return buffers.rew, ob, buffers.first
+
     def observe_views(self) -> Observed:
         """Like `observe`, but read-only, and valid only until the next step."""
         with self._transport.lock:
-            if self.awaits_first_reset:
-                self._ensure_reset()
-            self._transport.wait()
-            if self._sharing.is_due:
-                self._sharing.run()
+            self._wait_for_rows()
             buffers = self._buffers
             ob = self.ob.unflatten([_read_only(array) for array in buffers.ob])
             return _read_only(buffers.rew.copy()), ob, _read_only(buffers.first)
+
+    def _wait_for_rows(self) -> None:
+        if self.awaits_first_reset:
+            self._ensure_reset()
+        self._transport.wait()
+        if self._sharing.is_due:
+            self._sharing.run()
 
     def act(self, ac: object) -> None:
         with self._transport.lock:
