@@ -10,6 +10,7 @@ from benchmarks import (
     manners,
     paths,
     planning,
+    profiles,
     stepping,
     waiting,
 )
@@ -20,6 +21,8 @@ SECTIONS = {
     "paths": paths.paths,
     "collector": collecting.collector_speed,
     "training": collecting.training,
+    "profile": profiles.step_profile,
+    "caller": profiles.caller_time,
     "adapters": stepping.adapters,
     "scaling": footprint.scaling,
     "startup": footprint.startup,

@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 
+import cloudpickle
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
@@ -73,7 +74,8 @@ class Stepper:
 def training(options):
     from examples import collector_ppo as ppo
 
-    num = ppo.NUM_ENVS
+    cloudpickle.register_pickle_by_value(ppo)  # as when it is run, so that no worker imports torch
+    num, ppo.UPDATES = ppo.NUM_ENVS, 50
     makers = {
         "Collector": partial(gym3lite.Collector, num, workloads.cartpole, seed=0),
         "gym3lite.AsyncVectorEnv": partial(Stepper, gym3lite.AsyncVectorEnv, num),
@@ -89,7 +91,7 @@ def training(options):
         return time.perf_counter() - started
 
     times = compete(
-        {name: partial(whole_run, name) for name in makers}, max(1, options.rounds // 6)
+        {name: partial(whole_run, name) for name in makers}, max(1, options.rounds // 10)
     )
     print_table(
         [

@@ -122,9 +122,13 @@ class Limit(Closing):
         self._env = vectorize_gym(processes, runner, kwargs, num_workers=processes)
 
     def __call__(self, seconds: float) -> float:
+        return sum(self.rates(seconds))
+
+    def rates(self, seconds: float) -> list[float]:
+        """Each process's."""
         started = time.monotonic()
         results = self._env.callmethod("run", [started + seconds] * self._env.num)
-        return float(sum(steps / (stopped - started) for steps, stopped in results))
+        return [steps / (stopped - started) for steps, stopped in results]
 
     def close(self) -> None:
         self._env.close()
