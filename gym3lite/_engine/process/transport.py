@@ -126,6 +126,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def submit(self, requests: Iterable[Request]) -> None:
         self._no_open_requests = False
+        if len(requests := list(requests)) > 1:
+            here, links = posix.current_core(), self.links  # as in `_wake_sleepers`
+            requests.sort(key=lambda request: links[request.shard].core == here)
         super().submit(requests)
 
     # Fast steps. fast_step.py has the diagram.
