@@ -36,7 +36,6 @@ from gym3lite.errors import SubprocError
 # How long to spin for a fast step: about POLL_SECONDS, on a core of our own. It is a count and
 # not a time, because one yield may last a whole step of the worker that shares our core.
 _SPINS = 600
-_MOST_GIVE_UPS = 4  # in a row. One alone is usually a slow reset, and no reason to stop spinning.
 _DESCRIPTORS_PER_WORKER = 5
 
 _live: "weakref.WeakSet[ProcessTransport]" = weakref.WeakSet()
@@ -62,7 +61,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._map_control(len(row_map.shard_slots))
         self._step_cell = control.open_step_cell(self._control_maps[0])
         self._output = OutputReader(self._shared.output, self._control_maps[0])
-        self._finished_step = self._give_ups = 0
+        self._finished_step = 0
         self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
         self._no_open_requests = True
         self._closing = self._closed = False
@@ -180,7 +179,6 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                     self._judge_slow_step(waited, gave_up=not spins)
                 elif self._no_open_requests:
                     self._poller.seconds_saved += WAKE_UP_SECONDS
-                    self._give_ups = 0
                     return
             if not self._no_open_requests or monotonic() > self._next_hang_up_check:
                 super().wait(enough)
@@ -203,15 +201,10 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def _judge_slow_step(self, waited: float, *, gave_up: bool) -> None:
         """Tell the poller how much of the wait the workers' own work does not explain."""
-        self._give_ups = self._give_ups + 1 if gave_up else 0
         busy = [report[NANOSECONDS] / 1e9 for report, _, _ in self._reports]
         lost = waited - max(*busy, sum(busy) / self._cores)
-        if self._give_ups > _MOST_GIVE_UPS:
-            self._poller.count_loss(POLL_SECONDS)
-        elif gave_up:
-            return  # some of those times are of the step before
-        elif lost > POLL_SECONDS:
-            self._poller.count_loss(lost)
+        if gave_up or lost > POLL_SECONDS:  # a worker that lost its core halfway only looks busy
+            self._poller.count_loss(max(lost, POLL_SECONDS))
         else:
             self._poller.seconds_saved += 3 * WAKE_UP_SECONDS  # our sleep, and the messages
 
