@@ -31,6 +31,9 @@ class Seeder:
 
     def __init__(self, seeds: np.random.SeedSequence) -> None:
         self._seeds = seeds
+        self.seed_all()
+
+    def seed_all(self) -> None:
         self._seed({_NUMPY, _RANDOM, _TORCH})
 
     def _seed(self, names: Collection[str]) -> None:
@@ -40,7 +43,8 @@ class Seeder:
         if _RANDOM in names:
             random.seed(random_seed)
         if _TORCH in names:
-            when_imported("torch", lambda torch: torch.manual_seed(torch_seed))
+            self._torch_seed = torch_seed  # the hooks of earlier calls may still be waiting
+            when_imported("torch", lambda torch: torch.manual_seed(self._torch_seed))
 
     @contextmanager
     def overriding_imports(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -118,6 +118,8 @@ class Shard:
                     break
                 built.doubtful.add(sharing)
                 self.watch.env_was_built(sharing)
+        if self.seeder:  # again, since an import or a constructor may have seeded all workers alike
+            self.seeder.seed_all()
         if built.doubtful:
             self.watch.note_generators()
         return built
@@ -125,8 +127,7 @@ class Shard:
     def _build_env(self, index: int, factory: Factory, recipe: object) -> SingleEnv | Env:
         self.status[RUNNING_SLOT] = IMPORTING
         try:
-            with self.seeder.overriding_imports() if self.seeder else nullcontext():
-                make = factory.prepare(recipe)
+            make = factory.prepare(recipe)
         finally:
             self.status[RUNNING_SLOT] = index
         return make()

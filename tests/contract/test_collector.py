@@ -169,6 +169,16 @@ def test_generators_are_distinct_and_follow_from_the_seed():
     assert random.getstate() == before
 
 
+def test_a_constructor_that_seeds_does_not_make_workers_alike():
+    def seeding():
+        np.random.seed(0)
+        random.seed(0)
+        return Echo(spaces.Box(0, 1, (2,), float))
+
+    with Collector(2, seeding, seed=0, num_workers=2) as collector:
+        assert len(np.unique(collector.collect(drawing, 1).ac)) == 4
+
+
 @needs("torch")
 def test_a_module_that_seeds_torch_and_numpy_does_not_make_workers_alike():
     Path("agent.py").write_text(
