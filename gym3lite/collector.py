@@ -86,7 +86,8 @@ class Collector(Closing):
         if not callable(policy):
             raise TypeError(f"policy must be a function of (ob, first), got {policy!r}")
         order = self._batch.order(policy, arguments.whole_number(steps, "steps"))
-        if blocking and not self._background:
+        # A future's callback runs on the background thread, which must not wait for itself.
+        if blocking and (not self._background or self._background.owns_current_thread()):
             return self._collect(order)
         self._background = self._background or Background(1)
         future = self._background.submit(self._collect, order)

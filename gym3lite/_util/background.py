@@ -43,6 +43,9 @@ class Background:
         self._tasks.put(partial(_run, future, partial(function, *args)))
         return future
 
+    def owns_current_thread(self) -> bool:
+        return threading.current_thread() in self._threads
+
     def stop(self, patience: float) -> None:
         """End the threads after the tasks that they have, waiting at most `patience` seconds."""
         deadline = time.monotonic() + patience

@@ -1,6 +1,7 @@
 """A Collector gives what lockstep would, with the policy in the workers."""
 
 import os
+import queue
 import random
 import signal
 import threading
@@ -139,6 +140,14 @@ def test_the_caller_is_free_while_it_collects(tmp_path):
         assert not future.done()
         (tmp_path / "go").touch()
         assert future.result().rew.sum() == 6
+
+
+def test_a_futures_callback_may_collect():
+    found = queue.SimpleQueue()
+    with Collector(1, Counter, {"pause": 0.05}) as collector:
+        future = collector.collect(ones, 2, blocking=False)
+        future.add_done_callback(lambda _: found.put(collector.collect(ones, 1)))
+        assert found.get(timeout=10).next_ob[0, 0] == 3
 
 
 def test_closing_ends_the_futures():
