@@ -35,8 +35,17 @@ class Steps(NamedTuple):
     returns_so_far: Array
 
 
-def collect(shard: Shard, pickled_policy: bytes, steps: int, returns_so_far: Array) -> Steps:
-    """:param returns_so_far: for a new shard. An old one knows better, as a result can get lost."""
+def collect(
+    shard: Shard,
+    pickled_policy: bytes,
+    steps: int,
+    returns_so_far: Array,
+    before_step: Callable[[], None] | None,
+) -> Steps:
+    """
+    :param returns_so_far: for a new shard. An old one knows better, as a result can get lost.
+    :param before_step: may raise, to stop where the envs are in order
+    """
     policy = _load(shard, pickled_policy)
     status, buffers, rows = shard.status, shard.buffers, shard.rows
     if shard.episode_returns is None:
@@ -48,6 +57,8 @@ def collect(shard: Shard, pickled_policy: bytes, steps: int, returns_so_far: Arr
         record.before_step(time)
         status[RUNNING_SLOT] = IN_POLICY
         status[PROGRESS] += 1
+        if before_step:
+            before_step()
         try:
             ac = policy(ob_tree.take(buffers.ob, rows), buffers.first[rows].copy())
             write_rows(buffers.ac, rows, ac_tree.actions(ac, num))

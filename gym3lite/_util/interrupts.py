@@ -50,6 +50,12 @@ class HeldInterrupts:
         return hold is not None and _in_main_thread() and hold.has_interrupt()
 
     @staticmethod
+    def let_through() -> None:
+        """At a point where long work can stop: run the handlers of the signals that have come."""
+        if (hold := _Hold.current) and _in_main_thread():
+            hold.deliver()
+
+    @staticmethod
     def disable() -> None:
         """For a worker, whose SIGTERM must reach a stuck env at once."""
         _Hold.is_enabled = False
@@ -129,7 +135,7 @@ class _Hold:
             for timer in self._timers:
                 timer.release()
             if self._held or self._error:
-                self._deliver()
+                self.deliver()
 
     def _put_handlers_back(self) -> None:
         for number in self._numbers:
@@ -137,7 +143,7 @@ class _Hold:
             if type(stand_in) is _StandIn:  # else an env has installed its own meanwhile
                 signals.swap_handler(number, stand_in.handler)
 
-    def _deliver(self) -> None:
+    def deliver(self) -> None:
         """Run each handler, even if one raises."""
         try:
             for number in list(self._held):
@@ -148,7 +154,7 @@ class _Hold:
         finally:
             self._error = None  # its traceback leads back here
             if self._held:
-                self._deliver()
+                self.deliver()
 
     def receive(self, number: int, handler: Handler, frame: FrameType | None) -> None:
         held = self._held.get(number)

@@ -150,11 +150,14 @@ def test_a_futures_callback_may_collect():
         assert found.get(timeout=10).next_ob[0, 0] == 3
 
 
-def test_closing_ends_the_futures():
-    with Collector(1, Counter, {"pause": 0.01}) as collector:
-        futures = [collector.collect(ones, 10, blocking=False) for _ in range(30)]
-    with within(10), pytest.raises(RuntimeError, match="closed"):
-        futures[-1].result()
+@pytest.mark.parametrize("use_subproc", [False, True])
+def test_closing_ends_the_futures(use_subproc):
+    with Collector(1, Counter, {"pause": 0.01}, use_subproc=use_subproc) as collector:
+        futures = [collector.collect(ones, 2000, blocking=False) for _ in range(2)]
+        time.sleep(0.1)
+    for future in futures:
+        with within(10), pytest.raises(RuntimeError, match="closed"):
+            future.result()
     with pytest.raises(RuntimeError, match="closed"):
         collector.collect(ones, 1)
 
@@ -315,6 +318,19 @@ def test_an_interrupt_loses_only_that_calls_result(use_subproc, monkeypatch):
             collector.collect(ones, 3)
         found = collector.collect(ones, 2)
     assert (found.ob[0, :, 0].tolist(), found.episode_returns.tolist()) == ([3, 3], [5, 5])
+
+
+def test_in_process_an_interrupt_stops_it_after_the_step():
+    class Interrupted(Counter):
+        def step(self, action):
+            if self.steps == 1:
+                ctrl_c()
+            return super().step(action)
+
+    with Collector(2, Interrupted, use_subproc=False) as collector:
+        with pytest.raises(KeyboardInterrupt):
+            collector.collect(ones, 99)
+        assert collector.collect(ones, 1).ob[0, :, 1].tolist() == [2, 2]
 
 
 def test_it_is_no_env():

@@ -13,6 +13,7 @@ from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import Operation
 from gym3lite._util.aliases import Array
 from gym3lite._util.catching import pass_on_interrupt
+from gym3lite._util.interrupts import HeldInterrupts
 
 _COLLECT = Operation("collect()", fatal=True, remedy="make a new Collector")
 
@@ -46,7 +47,10 @@ class CollectorBatch(Batch):
 
     def collect(self, order: Order) -> Steps:
         transport, (pickled_policy, steps, keeps) = self._transport, order
-        collect = partial(collecting.collect, pickled_policy=pickled_policy, steps=steps)
+        before_step = None if transport.is_remote else self._stop_if_asked
+        collect = partial(
+            collecting.collect, pickled_policy=pickled_policy, steps=steps, before_step=before_step
+        )
         with transport.lock:
             transport.wait()
             self._ensure_reset()
@@ -64,6 +68,10 @@ class CollectorBatch(Batch):
             if self._sharing.is_due:
                 self._sharing.run()
         return joined
+
+    def _stop_if_asked(self) -> None:
+        HeldInterrupts.let_through()
+        self.check()
 
 
 def _join(parts: list[Steps], rows: Sequence[slice | Array], num: int) -> Steps:

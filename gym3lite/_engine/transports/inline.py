@@ -94,6 +94,6 @@ class InlineTransport(Transport):
             self.failure = None
 
     def close(self, *, hurry: bool = False) -> None:
+        self.begin_close()  # which another thread's long call may notice
         with self.lock:
-            self.begin_close()
             self._shard.close()
