@@ -83,9 +83,12 @@ class Copier:
             return value.copy()
         if kind is MappingProxyType:
             return kind(self._copy(dict(value)))
-        is_within_limits = self._objects < MOST_OBJECTS and self._depth < MOST_DEPTH
-        if is_within_limits and (isinstance(value, dict | set) or self._copies(value)):
-            return self._copy_object(value)
+        if isinstance(value, dict | set) or (
+            isinstance(value, list | deque) and self._copies(value)
+        ):
+            return self._copy_object(value, cost=0)
+        if self._objects < MOST_OBJECTS and self._depth < MOST_DEPTH and self._copies(value):
+            return self._copy_object(value, cost=1)
         return self._instead(value)
 
     def _begin(self, value: object, copied: _T) -> _T:
@@ -111,8 +114,8 @@ class Copier:
                 copied[index] = self._copy(item)
         return copied
 
-    def _copy_object(self, value: Any) -> Any:
-        self._objects, self._depth = self._objects + 1, self._depth + 1
+    def _copy_object(self, value: Any, cost: int) -> Any:
+        self._objects, self._depth = self._objects + cost, self._depth + cost
         try:
             if is_tensor(value):
                 return value.clone()
@@ -129,7 +132,7 @@ class Copier:
                 return self._fill(self._begin(value, dict(value)))
             return self._begin(value, value)
         finally:
-            self._depth -= 1
+            self._depth -= cost
 
 
 def is_data(value: object) -> bool:

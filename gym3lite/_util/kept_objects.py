@@ -34,7 +34,7 @@ class KeptObjects:
         self._noted: dict[int, _Noted] = {}
         found: list[object] = []
         for key in self._keys:
-            if type(info[key]) is not np.ndarray:
+            if type(info[key]) is not np.ndarray or info[key].dtype.hasobject:
                 found += _copy_and_list_kept(info[key])[1]
         for _ in range(copying.MOST_DEPTH if found else 0):
             found = [inner for one in found for inner in self._note(one)]

@@ -261,3 +261,23 @@ def test_a_long_history_is_not_copied_whole():
     assert [one is own for one, own in zip(shown, chain[::-1], strict=True)] == [False] * 8 + [
         True
     ] * 13
+
+
+def test_any_number_of_containers_and_an_array_of_objects_do_not_show_the_reset():
+    class Telling(Holding):
+        def reset(self, **kwargs):
+            for tally in tallies:
+                tally.clear()
+            return super().reset(**kwargs)
+
+        def step(self, action):
+            for tally in tallies:
+                tally["hits"] += 1
+            info = {"tallies": tallies, "objects": np.array([self.holder])}
+            return *super().step(action)[:4], info
+
+    tallies = [collections.defaultdict(int) for _ in range(1200)]
+    with gym3lite.FromGymEnv(Telling(Plain([0]))) as env:
+        env.act([7])
+        info = env.get_info()[0]
+    assert (sum(one["hits"] for one in info["tallies"]), info["objects"][0].values) == (1200, [7])
