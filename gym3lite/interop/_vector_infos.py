@@ -33,7 +33,10 @@ def batch_table(table: Table, infos: dict[int, Info]) -> Info:
     """As `batch_infos`, for the rows of a table and the infos of the other rows."""
     records, has_row = table.records, table.has_row
     others = batch_infos(infos, len(records)) if infos else {}
-    batched: Info = {} if has_row[0] else {**others}
+    batched: Info = {}
+    if not has_row[0]:  # keys are in the order of the first row that has each
+        for row in range(has_row.argmax()):
+            batched |= {name: None for key in infos[row] for name in (key, f"_{key}")}
     for key in records.dtype.names or ():
         other, mask_key = others.pop(key, None), f"_{key}"
         other_mask = others.pop(mask_key, None)

@@ -60,7 +60,7 @@ def test_as_columns(infos, data):
     for schema in {part[0] for part in parts if isinstance(part, tuple)}:
         others, table = info_tables.join(parts, schema, np.argsort(dealt).tolist())
         expected = batch_infos(dict(enumerate(infos)), num)
-        assert exactly(batch_table(table, others)) == exactly(expected)
+        assert [*exactly(batch_table(table, others)).items()] == [*exactly(expected).items()]
 
 
 def test_only_the_unusual_infos_stay_dicts():
