@@ -92,8 +92,10 @@ class ConcatEnv(Env):
         )
 
     def observe(self) -> Observed:
+        if self._out_of_step:
+            self._each(lambda env, rows: env.observe())  # a member's own error comes first
+            self._check_in_step()
         rews, obs, firsts = zip(*self._each(self._observe_member), strict=True)
-        self._check_in_step()
         ob = self._ob.unflatten([np.concatenate(parts) for parts in zip(*obs, strict=True)])
         return np.concatenate(rews, dtype=np.float32), ob, np.concatenate(firsts, dtype=bool)
 
@@ -224,6 +226,7 @@ class ConcatEnv(Env):
             checks[thread] = self._raise_if_failed
             for env, rows in members or zip(self._members, self._spans, strict=True):
                 results.append(call(env, rows))
+            return results.copy()
         except SubprocError as error:
             raise shifted(error, rows.start) from None
         except MemberFailed as failed:
@@ -232,7 +235,7 @@ class ConcatEnv(Env):
             raise failed.error from None
         finally:
             checks.pop(thread, None)
-        return results
+            results.clear()  # a traceback must not keep the members' memory
 
     def _raise_if_failed(self) -> None:
         for env, rows in zip(self.envs, self._spans, strict=True):

@@ -41,11 +41,15 @@ class Episodes:
             self.freshly_reset = vars(self).pop("unclaimed")
 
     def _observe(self) -> None:
+        self._copy_arrays()
+        self.infos = self.env.get_info()
+        self._is_behind = False
+
+    def _copy_arrays(self) -> None:
+        """Apart, or the traceback of a later error would keep the batch's memory."""
         rew, ob, first = self.env._observe_without_copies()  # noqa: SLF001
         self.rew, self.first = np.array(rew, np.float32), np.array(first, bool)
         self.leaves = [part.copy() for part in self.tree.observations(ob, self.env.num)]
-        self.infos = self.env.get_info()
-        self._is_behind = False
 
     def reset(
         self, seed: Seed = None, options: RowOptions = None, mask: Bools | None = None

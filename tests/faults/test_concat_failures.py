@@ -8,7 +8,7 @@ from envs import Counter, Faulty, Saving, Scripted
 from helpers import case, step, within
 
 import gym3lite
-from gym3lite import ConcatEnv, SubprocEnv, vectorize_gym
+from gym3lite import ConcatEnv, SubprocEnv, SubprocError, vectorize_gym
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -99,3 +99,11 @@ def test_a_slow_member_outlasts_a_restart_and_a_crash_of_another():
         with pytest.raises(gym3lite.SubprocError, match=r"^env 1 died"):
             step(env)
         assert step(slow)[0].tolist() == [1]
+
+
+def test_an_error_that_is_kept_holds_no_members_memory(no_leaks):
+    env = ConcatEnv([vectorize_gym(1, Counter), crashing()])
+    with env, pytest.raises(SubprocError) as caught:
+        step(env)
+    no_leaks.assert_restored()
+    assert caught.value.env_indices == [1]
