@@ -29,6 +29,11 @@ def detach(value: _T) -> _T:
 
     Other objects are kept: the user may compare them with `is`, and they may hold a whole world.
     """
+    if type(value) in IMMUTABLE:
+        return value
+    plain: Any = value
+    if type(plain) is dict and IMMUTABLE.issuperset(map(type, (*plain, *plain.values()))):
+        return plain.copy()  # type: ignore[return-value]
     return Copier(is_data).copy(value)
 
 
