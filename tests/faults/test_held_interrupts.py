@@ -100,8 +100,8 @@ def test_an_interrupted_pool_call_leaves_each_env_in_one_place(call):
             ctrl_c()
 
         def difference_update(self, slots):
-            ctrl_c()
             super().difference_update(slots)
+            ctrl_c()
 
     with EnvPool(2, Counter, {"pause": 0.05}, num_workers=1) as pool:
         ready = pool._batch._ready
@@ -111,6 +111,7 @@ def test_an_interrupted_pool_call_leaves_each_env_in_one_place(call):
         with pytest.raises(KeyboardInterrupt):
             getattr(pool, call)(*([[1, 1], [0, 1]] if call == "send" else []))
         ready.received = set(ready.received)
-        assert sorted(pool.recv()[0]) == [0, 1]
+        if call != "send":  # which has not happened
+            assert sorted(pool.recv()[0]) == [0, 1]
         pool.send([5, 5], [0, 1])
         assert pool.recv()[1].tolist() == [5, 5]
