@@ -74,9 +74,10 @@ class ShardSetup:
 
     def build(self, shard: int, stop_after: tuple[Sharing, ...] = (), restart: int = 0) -> Request:
         recipes, slots = self._blueprint.recipes, self._transport.row_map.shard_slots[shard]
-        seeds = np.random.SeedSequence(
-            self._blueprint.seeds[slots[0]], spawn_key=(slots[0], restart)
-        )
+        seeds = None
+        if self._seeds_generators:
+            first = slots[0]
+            seeds = np.random.SeedSequence(self._blueprint.seeds[first], spawn_key=(first, restart))
         build = partial(
             Shard.build,
             factory=self._blueprint.factory,
@@ -85,7 +86,7 @@ class ShardSetup:
             indices=slots,
             slots_in_batch=len(recipes),
             stop_after=stop_after,
-            generator_seeds=seeds if self._seeds_generators else None,
+            generator_seeds=seeds,
         )
         request = self._transport.call(shard, SETUP, build)
         request.keeps += (self._blueprint.keeps,)
