@@ -19,6 +19,7 @@ from gym3lite._spaces.conversion import type_to_space
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvFn, EnvVisitor, Info
 from gym3lite._util.catching import ignoring
+from gym3lite._util.endings import without_ending
 from gym3lite.errors import SubprocError
 from gym3lite.interop._errors import also_original_type
 from gym3lite.interop._processes import WorkerHandle
@@ -130,23 +131,18 @@ class DropIn:
     def read(self, timeout: float | None = None, *, as_table: bool = False) -> Shown:
         """Wait for a step, if one is under way."""
         try:
-            if timeout is not None:
-                self._wait_at_most(timeout)
+            self._wait_at_most(timeout)
             shown = Shown(*self._batch.read(as_table=as_table))
         except SubprocError as error:
             raise also_original_type(error) from None
         has_given = False
         for row, info in shown.infos.items():
             if "final_ob" in info:  # an env's own is inside GIVEN
-                final_ob = info.pop("final_ob")
-                shown.terminated[row] = info.pop("terminated")
-                shown.truncated[row] = info.pop("truncated")
+                shown.infos[row] = without_ending(info)
+                shown.terminated[row], shown.truncated[row] = info["terminated"], info["truncated"]
                 if "reset_info" in info:
-                    reset_info = info.pop("reset_info")
-                    shown.endings[row] = final_ob, {**reset_info}
-                    has_given |= GIVEN in reset_info
-                if "own_info" in info:
-                    info.update(info.pop("own_info"))
+                    shown.endings[row] = info["final_ob"], {**info["reset_info"]}
+                    has_given |= GIVEN in info["reset_info"]
             if GIVEN in info:
                 has_given = True
         if has_given:
