@@ -12,7 +12,7 @@ from gym3lite._engine.script import importing
 from gym3lite._engine.shard import Shard
 from gym3lite._spaces.values import Tree, read_rows, write_rows
 from gym3lite._util.aliases import Array, Bools
-from gym3lite._util.endings import checking_final_ob
+from gym3lite._util.endings import checking_final_ob, how_it_ended
 
 Policy: TypeAlias = Callable[[Any, Bools], object]
 
@@ -54,7 +54,7 @@ def collect(
     ob_tree, ac_tree = buffers.layout.ob, Tree(buffers.layout.ac.type, "the policy's action")
     num = len(shard.slots)
     for time in range(steps):
-        record.before_step(time)
+        record.keep_ob(time)
         status[RUNNING_SLOT] = IN_POLICY
         status[PROGRESS] += 1
         if before_step:
@@ -68,7 +68,7 @@ def collect(
         if time == steps - 1:
             shard.watch.note_generators()  # the policy is meant to draw from them
         shard.step(WHOLE_SHARD)
-        record.after_step(time)
+        record.keep_step(time)
     status[RUNNING_SLOT] = WHOLE_SHARD
     return record.finish()
 
@@ -102,11 +102,11 @@ class _Record:
         self._final_obs: list[object] = []
         self._episode_returns: list[object] = []
 
-    def before_step(self, time: int) -> None:
+    def keep_ob(self, time: int) -> None:
         for kept, current in zip(self._ob, self._buffers.ob):  # noqa: B905
             kept[time] = current[self._shard.rows]
 
-    def after_step(self, time: int) -> None:
+    def keep_step(self, time: int) -> None:
         buffers, rows = self._buffers, self._shard.rows
         for kept, current in zip(self._ac, buffers.ac):  # noqa: B905
             kept[time] = current[rows]
@@ -116,12 +116,16 @@ class _Record:
             self._end_episode(time, row)
 
     def _end_episode(self, time: int, row: int) -> None:
-        """If an Env does not tell how, it terminated, on the observation before."""
+        """If an Env keeps no final observation, it ends on the one before."""
         slot = self._shard.slots[row]
         self._shard.status[RUNNING_SLOT] = slot.index
         (info,) = slot.infos()
-        self._truncated[time, row] = truncated = info.get("truncated", False)
-        self._terminated[time, row] = info.get("terminated") or not truncated
+        terminated, truncated = how_it_ended(info)
+        # These two are all that marks an end in the result, so one must be true.
+        self._terminated[time, row], self._truncated[time, row] = (
+            terminated or not truncated,
+            truncated,
+        )
         if "final_ob" in info:
             self._final_obs.append(info["final_ob"])
         else:

@@ -36,6 +36,12 @@ def without_ending(info: Info) -> Info:
     return {**own, **info["own_info"]} if "own_info" in info else own
 
 
+def how_it_ended(info: Info) -> tuple[bool, bool]:
+    """Terminated and truncated, for a last step. If an Env does not tell, it is terminated."""
+    truncated = bool(info.get("truncated", False))
+    return bool(info.get("terminated", not truncated)), truncated
+
+
 def waiting_rows(first: Bools, infos: Sequence[Info]) -> list[int]:
     """The rows that show an episode's last step, because its reset is deferred."""
     return [

@@ -8,7 +8,7 @@ import numpy as np
 
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, Bools, Info, RowOptions, Seed
-from gym3lite._util.endings import FINAL_OB_REMEDY, waiting_rows, without_ending
+from gym3lite._util.endings import FINAL_OB_REMEDY, how_it_ended, waiting_rows, without_ending
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.wrapper import unwrap
@@ -113,11 +113,8 @@ class Episodes:
         self._observe()
 
     def ending(self, row: int) -> tuple[bool, bool, Info]:
-        """Terminated, truncated and the last info. If an Env does not tell, it is terminated."""
-        info = self.infos[row]
-        truncated = bool(info.get("truncated", False))
-        terminated = bool(info.get("terminated", not truncated))
-        return terminated, truncated, without_ending(info)
+        """Terminated, truncated and the last info."""
+        return *how_it_ended(self.infos[row]), without_ending(self.infos[row])
 
     def final_ob(self, row: int) -> object:
         """For a row that has already reset. If its Env does not tell, the observation before."""
