@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from itertools import compress
 from time import monotonic
 from typing import Any
@@ -13,10 +12,8 @@ import numpy as np
 from gym3lite._engine import info_tables
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.info_tables import Table
-from gym3lite._engine.pickling import Apart
-from gym3lite._engine.protocol import ACT, AS_GIVEN, NO_INFOS, STEP, WITH_INFOS, Operation, Request
+from gym3lite._engine.protocol import ACT, AS_GIVEN, NO_INFOS, STEP, WITH_INFOS, Request
 from gym3lite._engine.row_map import pick
-from gym3lite._engine.shard import Shard
 from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.catching import pass_on_interrupt
@@ -106,13 +103,7 @@ class DropInBatch(LockstepBatch):
         with self._transport.lock:
             self._wait_at_most(0)
             self._is_idle = False
-            self._calls = self._submit_to_shards(
-                Operation(name),
-                lambda rows, slots: partial(
-                    Shard.call_on_envs, functions=Apart(pick(functions, rows))
-                ),
-                changes=self._groups,
-            )
+            self._calls = self._submit_to_envs(name, functions)
 
     def has_finished(self, seconds: float) -> bool:
         """Wait at most this long for the latest call."""
@@ -138,9 +129,7 @@ class DropInBatch(LockstepBatch):
         with self._transport.lock:
             self._wait_for_rows()
             self._is_idle = True
-            buffers = self._buffers
-            ob = buffers.ob[0].copy() if self._ob_is_one_array else self.ob.take(buffers.ob, ...)
-            return buffers.rew.copy(), ob, *self._read_infos(as_table=as_table)
+            return self._buffers.rew.copy(), self._copy_ob(), *self._read_infos(as_table=as_table)
 
     def _read_infos(self, *, as_table: bool) -> tuple[dict[int, Info], Table | None]:
         groups, infos = self._groups, {}

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from gym3lite._engine.batch.base import Batch
 from gym3lite._engine.pickling import Apart
-from gym3lite._engine.protocol import Operation
+from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.row_map import pick
 from gym3lite._engine.shard import Shard
 from gym3lite._spaces.values import write_rows
@@ -71,9 +71,11 @@ class LockstepBatch(Batch):
     def observe(self) -> Observed:
         with self._transport.lock:
             self._wait_for_rows()
-            buffers = self._buffers
-            ob = buffers.ob[0].copy() if self._ob_is_one_array else self.ob.take(buffers.ob, ...)
-            return buffers.rew.copy(), ob, buffers.first.copy()
+            return self._buffers.rew.copy(), self._copy_ob(), self._buffers.first.copy()
+
+    def _copy_ob(self) -> object:
+        arrays = self._buffers.ob
+        return arrays[0].copy() if self._ob_is_one_array else self.ob.take(arrays, ...)
 
     def observe_without_copies(self) -> Observed:
         """The batch's own arrays, but for objects, which a copy of their array would share."""
@@ -142,14 +144,16 @@ class LockstepBatch(Batch):
 
     def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]:
         with self._transport.lock:
-            per_shard = self._call_shards(
-                Operation("call_on_envs()"),
-                lambda rows, slots: partial(
-                    Shard.call_on_envs, functions=Apart(pick(functions, rows))
-                ),
-                changes=self._groups,
-            )
+            self._transport.wait()
+            per_shard = self._results(self._submit_to_envs("call_on_envs()", functions))
         return _joined(self._transport.row_map.by_slot(per_shard))
+
+    def _submit_to_envs(self, name: str, functions: list[EnvVisitor | None]) -> list[Request]:
+        return self._submit_to_shards(
+            Operation(name),
+            lambda rows, slots: partial(Shard.call_on_envs, functions=Apart(pick(functions, rows))),
+            changes=self._groups,
+        )
 
     def get_state(self) -> list[bytes]:
         with self._transport.lock:
