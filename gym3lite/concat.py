@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from threading import get_ident
 from typing import Any, TypeVar
@@ -10,17 +10,30 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym3lite import types_np
+from gym3lite._rows.masks import Side, mask_of, pad_mask, space_of
+from gym3lite._rows.names import checked_names
 from gym3lite._spaces.joining import join_rew_shapes, join_types
-from gym3lite._spaces.padding import Padded, real_entries
+from gym3lite._spaces.padding import Padded
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments, kinds, rollback
-from gym3lite._util.aliases import Array, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.aliases import (
+    Array,
+    EnvVisitor,
+    Info,
+    Mask,
+    Observed,
+    RowNames,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.catching import pass_on_interrupt
 from gym3lite._util.fixed_list import FixedList
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite._util.membership import MemberFailed, Membership, shifted
+from gym3lite._util.settable import Settable
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
+from gym3lite.types import ValType
 from gym3lite.wrapper import unwrap
 from gym3lite.wrappers._guards import guarded
 
@@ -36,9 +49,12 @@ class ConcatEnv(Env):
 
     Real-valued bounds may differ; the batch reports their envelope. With `pad=True` shapes, dtypes,
     discrete counts and dict keys may differ too, and `ob_mask` and `ac_mask` show what is real.
+    `row_names` renames the members' rows.
     """
 
-    def __init__(self, envs: Sequence[Env], *, pad: bool = False) -> None:
+    def __init__(
+        self, envs: Sequence[Env], *, pad: bool = False, row_names: RowNames = None
+    ) -> None:
         if not isinstance(envs, Iterable) or isinstance(envs, str):
             raise TypeError(f"ConcatEnv needs a list of Envs, got {type(envs).__name__}")
         self.envs: list[Env] = FixedList(envs, _MEMBERS_ARE_FIXED)
@@ -56,9 +72,12 @@ class ConcatEnv(Env):
         self._ob, self._ac = Tree(ob_space, "ob"), Tree(ac_space, "ac")
         self._out_of_step: str | None = None  # why some members have moved and others not
         self._closed = False
+        self._last_masks: dict[Side, object] = {}
+        if row_names is not None:
+            self._name_rows(checked_names(row_names, self.num))
         self._membership = Membership()
         for env, rows in zip(self.envs, self._spans, strict=True):
-            env._become_member(Membership(rows.start, self._membership))  # noqa: SLF001
+            env._become_member(Membership(rows.start, self._membership))
 
     def _become_member(self, membership: Membership) -> None:
         self._membership.outer = membership
@@ -71,25 +90,48 @@ class ConcatEnv(Env):
 
     def __getstate__(self) -> dict[str, Any]:
         """Under ToGymEnv, this goes into saved states."""
-        return {name: value for name, value in vars(self).items() if name != "_membership"}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_last_masks", "_membership")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, envs=FixedList(state["envs"], _MEMBERS_ARE_FIXED))
-        self._membership = Membership()
+        self._membership, self._last_masks = Membership(), {}
 
-    @cached_property
+    @Settable
+    def row_names(self) -> list[str]:
+        return [name for env in self.envs for name in env.row_names]
+
+    @Settable
     def ob_mask(self) -> Any:
-        """Bools shaped like an observation batch: true for real entries, false for padding."""
-        return types_np.concat(
-            [real_entries(env.ob_space, self.ob_space, env.num, choices=False) for env in self.envs]
-        )
+        return self._join_masks("ob")
 
-    @cached_property
+    @Settable
     def ac_mask(self) -> Any:
-        """Like `ob_mask`, for actions. A discrete leaf has one more axis: a bool per choice."""
-        return types_np.concat(
-            [real_entries(env.ac_space, self.ac_space, env.num, choices=True) for env in self.envs]
-        )
+        return self._join_masks("ac")
+
+    def _join_masks(self, side: Side) -> Any:
+        if side not in self._last_masks or any(env._has_masks() for env in self.envs):
+            joined = space_of(self, side)
+            parts = [
+                pad_mask(mask_of(env, side), space_of(env, side), joined, env.num, side)
+                for env in self.envs
+            ]
+            self._last_masks[side] = types_np.concat(parts)
+        return self._last_masks[side]
+
+    def _has_masks(self) -> bool:
+        is_padded = isinstance(self._members[0], Padded)
+        return is_padded or super()._has_masks() or any(env._has_masks() for env in self.envs)
+
+    def _own_ac_spaces(self) -> list[ValType]:
+        return [space for env in self.envs for space in env._own_ac_spaces()]
+
+    def _name_rows(self, names: list[str]) -> None:
+        for env, rows in zip(self.envs, self._spans, strict=True):
+            env._name_rows(names[rows])
 
     def observe(self) -> Observed:
         if self._out_of_step:
@@ -100,7 +142,7 @@ class ConcatEnv(Env):
         return np.concatenate(rews, dtype=np.float32), ob, np.concatenate(firsts, dtype=bool)
 
     def _observe_member(self, env: Env, rows: slice) -> tuple[Array, list[Array], Array]:
-        rew, ob, first = env._observe_without_copies()  # noqa: SLF001
+        rew, ob, first = env._observe_without_copies()
         try:
             return rew, self._ob.observations(ob, env.num), np.asarray(first, bool)
         except ValueError as error:
@@ -240,7 +282,7 @@ class ConcatEnv(Env):
     def _raise_if_failed(self) -> None:
         for env, rows in zip(self.envs, self._spans, strict=True):
             try:
-                env._raise_if_failed()  # noqa: SLF001
+                env._raise_if_failed()
             except SubprocError as error:
                 raise shifted(error, rows.start) from None
 

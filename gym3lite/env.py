@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gym3lite._rows.masks import full_mask
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.arguments import CALL_ON_ENVS
 from gym3lite._util.closing import Closing
 from gym3lite._util.kinds import is_overridden
 from gym3lite._util.membership import Membership
+from gym3lite._util.settable import Settable, is_customised
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
@@ -82,6 +84,21 @@ class Env(Closing):
                 self._is_forwarding = False
         return [function(self) if function else None for function in functions]
 
+    @Settable
+    def row_names(self) -> list[str]:
+        """Which task each row is. This and the two masks may be assigned to, or overridden."""
+        return [type(self).__name__] * self.num
+
+    @Settable
+    def ob_mask(self) -> Any:
+        """Bools shaped like an observation batch: true for real entries, false for padding."""
+        return full_mask(self.ob_space, self.num, "ob")
+
+    @Settable
+    def ac_mask(self) -> Any:
+        """Like `ob_mask`, for actions. A discrete leaf has one more axis: a bool per choice."""
+        return full_mask(self.ac_space, self.num, "ac")
+
     @property
     def awaits_first_reset(self) -> bool:
         """Whether `observe`, `act`, `get_info` or `callmethod` would first have to reset some row.
@@ -136,6 +153,18 @@ class Env(Closing):
     def _observe_without_copies(self) -> Observed:
         """For a reader that copies the arrays at once, and does not change them."""
         return self.observe()
+
+    def _has_masks(self) -> bool:
+        """Whether the masks can ever leave something out. If not, nobody need ask for them."""
+        return is_customised(self, "ob_mask") or is_customised(self, "ac_mask")
+
+    def _own_ac_spaces(self) -> list[ValType]:
+        """Each row's before any padding."""
+        return [self.ac_space] * self.num
+
+    def _name_rows(self, names: list[str]) -> None:
+        """Where errors will show them too."""
+        self.row_names = names
 
     def _become_member(self, membership: Membership) -> None:
         """A ConcatEnv has taken in these rows, so messages should count them as that does."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gym3lite._rows.masks import has_choices, mask_shape
 from gym3lite._util.aliases import Array
 from gym3lite._util.trees import Path, Walk, map_leaves
 from gym3lite.types import Discrete, OpaqueType, TensorType, ValType
@@ -55,10 +56,13 @@ def sample(
     vt: ValType,
     bshape: tuple[int, ...],
     rng: np.random.RandomState | np.random.Generator | None = None,
+    *,
+    mask: Any = None,
 ) -> Any:
     """A tree of random values inside the bounds, with `bshape` before each leaf's shape.
 
     Bounded elements are uniform and unbounded ones normal. `rng` defaults to numpy's global one.
+    With an Env's `ac_mask`, each row draws evenly among its real choices, and its padding is zero.
     """
     source: Any = np.random if rng is None else rng
     integers: Callable[..., Array] = (
@@ -77,7 +81,33 @@ def sample(
         generator = np.random.default_rng(integers(2**31 - 1))  # RandomState has no `endpoint`
         return generator.integers(low, high, shape, leaf_dtype, endpoint=True)
 
-    return _IN_GYM3_ORDER.map(sample_leaf, [vt])
+    def sample_within(path: Path, leaf: ValType, given: object) -> Array:
+        name = Walk("mask").name_of(path)
+        real = _spread_mask(np.asarray(given), bshape, mask_shape(leaf, "ac"), name)
+        if isinstance(leaf, OpaqueType):
+            return sample_leaf(path, leaf)
+        low, high = leaf.eltype.low, leaf.eltype.high
+        if has_choices(leaf):  # with no real choice, this gives the first
+            values = low + np.where(real, source.random(real.shape), -1).argmax(-1)
+        else:
+            values = np.where(
+                real, sample_leaf(path, leaf), np.clip(np.zeros((), dtype(leaf)), low, high)
+            )
+        return np.asarray(values, dtype(leaf))
+
+    if mask is None:
+        return _IN_GYM3_ORDER.map(sample_leaf, [vt])
+    return Walk("mask", visit_sorted=True).map(sample_within, [vt, mask])
+
+
+def _spread_mask(mask: Array, bshape: tuple[int, ...], shape: tuple[int, ...], name: str) -> Array:
+    """It may lack leading axes of `bshape`, such as that of time."""
+    if mask.dtype != bool:
+        raise TypeError(f"{name} must hold bools, got {mask.dtype}")
+    wanted = (*bshape, *shape)
+    if mask.shape not in [wanted[start:] for start in range(len(bshape) + 1)]:
+        raise ValueError(f"{name} has shape {mask.shape}, expected {wanted}")
+    return np.broadcast_to(mask, wanted)
 
 
 def _sample_objects(space: Any, shape: tuple[int, ...], seed: int) -> Array:

@@ -41,11 +41,18 @@ def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:
     return map_leaves(lambda leaf: _torch().zeros((*bshape, *leaf.shape), dtype=dtype(leaf)), [vt])
 
 
-def sample(vt: ValType, bshape: tuple[int, ...], rng: "torch.Generator | None" = None) -> Any:
-    """A tree of random tensors inside the bounds. `rng` is a `torch.Generator`."""
+def sample(
+    vt: ValType, bshape: tuple[int, ...], rng: "torch.Generator | None" = None, *, mask: Any = None
+) -> Any:
+    """A tree of random tensors inside the bounds. `rng` is a `torch.Generator`.
+
+    `mask` is as in `types_np.sample`, and may hold tensors.
+    """
     torch = _torch()
     source = np.random.default_rng(int(torch.randint(2**62, (), generator=rng)))
-    values = types_np.sample(vt, bshape, source)
+    if mask is not None:
+        mask = map_leaves(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, [mask])
+    values = types_np.sample(vt, bshape, source, mask=mask)
     return map_leaves(lambda leaf, array: torch.as_tensor(array, dtype=dtype(leaf)), [vt, values])
 
 

@@ -1,12 +1,16 @@
 """The base class for changing an Env from outside."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from gym3lite._rows import masks
 from gym3lite._util import kinds
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.membership import Membership
+from gym3lite._util.settable import Settable, is_customised
 from gym3lite.env import Env
+from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
 __all__ = ["Wrapper", "unwrap"]
@@ -46,6 +50,38 @@ class Wrapper(Env):
             return super().call_on_envs(functions)
         return self.env.call_on_envs(functions)
 
+    @Settable
+    def row_names(self) -> list[str]:
+        names = self.env.row_names
+        if self.num == self.env.num:
+            return names
+        return [names[0] if len(set(names)) == 1 else type(self).__name__] * self.num
+
+    @Settable
+    def ob_mask(self) -> Any:
+        return self._carry_mask("ob")
+
+    @Settable
+    def ac_mask(self) -> Any:
+        return self._carry_mask("ac")
+
+    def _carry_mask(self, side: masks.Side) -> Any:
+        inner, outer = masks.space_of(self.env, side), masks.space_of(self, side)
+        if self.env._has_masks():
+            mask = masks.mask_of(self.env, side)
+            if self.num == self.env.num:
+                with suppress(masks.UnknownMaskError):
+                    return masks.carry_mask(mask, inner, outer, self.num, side)
+            if not masks.is_full(mask, inner, side):
+                return self._reshape_mask(mask, side)
+        return masks.full_mask(outer, self.num, side)
+
+    def _reshape_mask(self, mask: Any, side: masks.Side) -> Any:
+        raise NotSupportedError(
+            f"{type(self).__name__} changes the shape of a padded batch, so only it knows where "
+            f"the padding goes: give it an {side}_mask property, made from self.env.{side}_mask"
+        )
+
     @property
     def awaits_first_reset(self) -> bool:
         return self.env.awaits_first_reset
@@ -83,11 +119,25 @@ class Wrapper(Env):
     def close(self) -> None:
         self.env.close()
 
+    def _has_masks(self) -> bool:
+        return super()._has_masks() or self.env._has_masks()
+
+    def _own_ac_spaces(self) -> list[ValType]:
+        if (self.num, self.ac_space) == (self.env.num, self.env.ac_space):
+            return self.env._own_ac_spaces()
+        return super()._own_ac_spaces()
+
+    def _name_rows(self, names: list[str]) -> None:
+        if self.num == self.env.num and not is_customised(self, "row_names"):
+            self.env._name_rows(names)
+        else:
+            super()._name_rows(names)
+
     def _become_member(self, membership: Membership) -> None:
-        self.env._become_member(membership)  # noqa: SLF001
+        self.env._become_member(membership)
 
     def _raise_if_failed(self) -> None:
-        self.env._raise_if_failed()  # noqa: SLF001
+        self.env._raise_if_failed()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r})"

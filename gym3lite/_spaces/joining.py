@@ -1,11 +1,11 @@
 """Work out the one type that describes a batch of members."""
 
 from collections.abc import Hashable, Mapping
-from types import EllipsisType
 from typing import cast
 
 import numpy as np
 
+from gym3lite._rows.masks import corner
 from gym3lite._spaces.type_trees import LeafType, bounded_type, identical, map_type
 from gym3lite.types import DictType, OpaqueType, Real, TensorType, TupleType, ValType
 
@@ -52,11 +52,6 @@ def join_rew_shapes(members: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
                 f"cannot join rewards: {label} has shape {other}, but {first_label} has {first}"
             )
     return first
-
-
-def corner(shape: tuple[int, ...]) -> tuple[slice | EllipsisType, ...]:
-    """The index of the part of a padded array that holds a smaller one."""
-    return (*map(slice, shape), ...)
 
 
 def _can_join(first: ValType, other: ValType, name: str, *, pad: bool) -> bool:

@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._spaces.joining import corner
+from gym3lite._rows.masks import corner
 from gym3lite._spaces.leaves import Leaf
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Array, Bools, Info, Observed
+from gym3lite._util.aliases import Array, Info, Observed
 from gym3lite._util.endings import checking_final_ob
 from gym3lite.env import Env
-from gym3lite.types import Discrete, OpaqueType, ValType
+from gym3lite.types import Discrete, ValType
 from gym3lite.wrapper import Wrapper
 
 _T = TypeVar("_T")
@@ -51,39 +51,6 @@ class Padded(Wrapper):
         with checking_final_ob():
             parts = self._own_ob.stack([ob])
         return self._ob.take(self._ob.flatten(self._pad(parts, 1)), 0)
-
-
-def real_entries(own_type: ValType, joined_type: ValType, num: int, *, choices: bool) -> object:
-    """Which entries of `joined_type` a member has; with `choices`, which discrete values too."""
-    own, joined = Tree(own_type, ""), Tree(joined_type, "")
-    own_leaves = _by_name(own, own.leaves)
-    masks = []
-    for leaf in joined.leaves:
-        mask = np.zeros((num, *leaf.shape), bool)
-        own_leaf = own_leaves.get(leaf.name)
-        if own_leaf:
-            mask[corner((num, *own_leaf.shape))] = True
-        masks.append(
-            _real_choices(leaf, own_leaf, mask) if choices and _has_choices(leaf) else mask
-        )
-    return joined.unflatten(masks)
-
-
-def _has_choices(leaf: Leaf) -> bool:
-    """An integer Box is a quantity rather than a choice, and its range may be vast."""
-    if isinstance(leaf.type, OpaqueType) or not isinstance(leaf.type.eltype, Discrete):
-        return False
-    return "Box" not in (leaf.type.origin or "")
-
-
-def _real_choices(leaf: Leaf, own: Leaf | None, entries: Bools) -> Bools:
-    joined = leaf.type.eltype
-    values = np.asarray(joined.low)[..., None] + np.arange(np.max(joined.n))
-    low, high = np.zeros(leaf.shape, leaf.dtype), np.zeros(leaf.shape, leaf.dtype)
-    if own:
-        low[corner(own.shape)], high[corner(own.shape)] = own.type.eltype.low, own.type.eltype.high
-    in_range: Bools = (low[..., None] <= values) & (values <= high[..., None])
-    return entries[..., None] & in_range
 
 
 def _by_name(tree: Tree, parts: list[_T]) -> dict[str, _T]:

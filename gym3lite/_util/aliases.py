@@ -24,6 +24,7 @@ Mask: TypeAlias = Sequence[bool] | Bools | None
 EnvFn: TypeAlias = Callable[..., object]
 EnvFns: TypeAlias = EnvFn | Sequence[EnvFn | None] | None
 EnvKwargs: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+RowNames: TypeAlias = str | Sequence[str] | None
 
 # Takes an env of whichever library.
 EnvVisitor: TypeAlias = Callable[[Any], object]

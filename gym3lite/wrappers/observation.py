@@ -5,12 +5,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from gym3lite import types_np
+from gym3lite._rows.masks import Side
+from gym3lite._spaces.leaves import Leaf
 from gym3lite._spaces.type_trees import bounded_type, map_type
 from gym3lite._spaces.values import Tree
 from gym3lite._util import kinds
 from gym3lite._util.aliases import Array, Info, Observed
 from gym3lite._util.endings import checking_final_ob
+from gym3lite._util.settable import Settable
 from gym3lite._util.trees import map_leaves
 from gym3lite.env import Env
 from gym3lite.types import DictType, TensorType, ValType
@@ -42,9 +47,32 @@ class ObservationWrapper(FinalObMapper):
                 infos[row] = {**infos[row], "final_ob": outer.take(mapped, index)}
         return infos
 
+    def _reshape_mask(self, mask: Any, side: Side) -> Any:
+        """An entry is padding if it follows the observation, but not the real part of that."""
+        if side == "ac":
+            return super()._reshape_mask(mask, side)
+        inner, outer = self._final_ob_trees
+        some = inner.flatten(types_np.sample(inner.type, (self.num,), np.random.default_rng(0)))
+
+        def shown(lit: list[Any]) -> list[Array]:
+            parts = map(_lit_where, inner.leaves, some, lit)
+            return outer.observations(self.observation(inner.unflatten([*parts])), self.num)
+
+        dark, bright = (shown([lit] * len(some)) for lit in (False, True))
+        rows = zip(dark, bright, shown(inner.flatten(mask)), strict=True)
+        return outer.unflatten([(own != none) | (every == none) for none, every, own in rows])
+
     @cached_property
     def _final_ob_trees(self) -> tuple[Tree, Tree]:
         return Tree(self.env.ob_space, "final_ob"), Tree(self.ob_space, "final_ob")
+
+
+def _lit_where(leaf: Leaf, sample: Array, lit: ArrayLike) -> Array:
+    """A batch with a large value where `lit` is true, and else zeros."""
+    if leaf.opaque:
+        return sample
+    value = 1 if leaf.dtype.kind == "f" else leaf.type.eltype.high
+    return np.where(np.broadcast_to(lit, sample.shape), value, 0).astype(leaf.dtype)
 
 
 class ExtractDictObWrapper(ObservationWrapper):
@@ -60,6 +88,10 @@ class ExtractDictObWrapper(ObservationWrapper):
     def observation(self, ob: Any) -> Any:
         return ob[self._key]
 
+    @Settable
+    def ob_mask(self) -> Any:
+        return self.env.ob_mask[self._key]
+
 
 class ChannelsFirstWrapper(ObservationWrapper):
     """Turns every leaf with three axes from (H, W, C) to (C, H, W)."""
@@ -72,6 +104,10 @@ class ChannelsFirstWrapper(ObservationWrapper):
 
     def observation(self, ob: Any) -> Any:
         return map_leaves(_channels_first, [ob])
+
+    @Settable
+    def ob_mask(self) -> Any:
+        return map_leaves(_channels_first, [self.env.ob_mask])
 
 
 def _channels_first(batch: Array) -> Array:

@@ -1,0 +1,129 @@
+"""Which entries of a padded batch are real, and which discrete actions.
+
+A mask is a tree of bools shaped like a batch. In a mask of actions, a leaf of choices has one more
+axis, whose entry `i` stands for the value `low + i`.
+"""
+
+from types import EllipsisType
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from gym3lite._util.aliases import Array, Bools
+from gym3lite._util.trees import map_leaves
+from gym3lite.types import DictType, Discrete, TensorType, TupleType, ValType
+
+Side: TypeAlias = Literal["ob", "ac"]
+
+
+class UnknownMaskError(Exception):
+    """Nothing tells where the padding has gone."""
+
+
+def mask_of(env: object, side: Side) -> Any:
+    return getattr(env, f"{side}_mask")
+
+
+def space_of(env: object, side: Side) -> ValType:
+    space: ValType = getattr(env, f"{side}_space")
+    return space
+
+
+def corner(shape: tuple[int, ...]) -> tuple[slice | EllipsisType, ...]:
+    """The index of the part of a padded array that holds a smaller one."""
+    return (*map(slice, shape), ...)
+
+
+def has_choices(leaf: ValType, side: Side = "ac") -> bool:
+    """An integer Box is a quantity rather than a choice, and its range may be vast."""
+    if side == "ob" or not isinstance(leaf, TensorType) or not isinstance(leaf.eltype, Discrete):
+        return False
+    return "Box" not in (leaf.origin or "")
+
+
+def mask_shape(leaf: ValType, side: Side) -> tuple[int, ...]:
+    """For one row."""
+    return (*leaf.shape, int(np.max(leaf.eltype.n))) if has_choices(leaf, side) else leaf.shape
+
+
+def full_mask(vt: ValType, num: int, side: Side) -> Any:
+    """That of rows with no padding."""
+
+    def full_leaf(leaf: ValType) -> Bools:
+        mask = np.ones((num, *mask_shape(leaf, side)), bool)
+        if has_choices(leaf, side):
+            mask &= np.arange(mask.shape[-1]) < np.asarray(leaf.eltype.n)[..., None]
+        return mask
+
+    return map_leaves(full_leaf, [vt])
+
+
+def is_full(mask: object, vt: ValType, side: Side) -> bool:
+    equal: list[bool] = []
+    map_leaves(
+        lambda full, own: equal.append(bool(np.all(full == own))), [full_mask(vt, 1, side), mask]
+    )
+    return all(equal)
+
+
+def pad_mask(mask: Any, own: ValType | None, joined: ValType, num: int, side: Side) -> Any:
+    """A mask for the type `own`, as one for the larger `joined`. None stands for a missing key."""
+    if isinstance(joined, DictType):
+        present = () if own is None else own.keys()
+        return {
+            key: pad_mask(mask[key], own[key], field, num, side)  # type: ignore[index]
+            if key in present
+            else pad_mask(None, None, field, num, side)
+            for key, field in joined.items()
+        }
+    if isinstance(joined, TupleType):
+        nones = [None] * len(joined)
+        fields = zip(nones if own is None else mask, own or nones, joined, strict=True)
+        return tuple(pad_mask(*field, num, side) for field in fields)
+    padded = np.zeros((num, *mask_shape(joined, side)), bool)
+    if own is not None:
+        padded[corner((num, *own.shape))] = _as_in(joined, own, np.asarray(mask, bool), side)
+    return padded
+
+
+def _as_in(joined: ValType, own: ValType, mask: Bools, side: Side) -> Array:
+    """One leaf's mask, with its choices numbered as `joined` numbers them."""
+    if mask.shape[1:] != mask_shape(own, side):
+        wanted = len(mask), *mask_shape(own, side)
+        raise ValueError(f"a leaf of {side}_mask has shape {mask.shape}, expected {wanted}")
+    if not has_choices(joined, side):
+        return np.asarray(mask.any(-1)) if has_choices(own, side) else mask
+    lows = np.broadcast_to(joined.eltype.low, joined.shape)[corner(own.shape)]
+    offsets = lows.astype(np.int64) - np.asarray(own.eltype.low, np.int64)
+    choices = np.asarray(offsets)[..., None] + np.arange(np.max(joined.eltype.n))
+    is_own: Bools = (choices >= 0) & (choices < np.asarray(own.eltype.n)[..., None])
+    if not has_choices(own, side):
+        return is_own & mask[..., None]
+    return is_own & np.take_along_axis(mask, np.where(is_own, choices, 0)[None], -1)
+
+
+def carry_mask(mask: Any, inner: ValType, outer: ValType, num: int, side: Side) -> Any:
+    """The mask above a wrapper. A leaf that keeps its place and its shape keeps its mask."""
+    if isinstance(inner, DictType) and isinstance(outer, DictType):
+        # A new key may be made from one that has been dropped.
+        if outer.keys() <= inner.keys() or inner.keys() <= outer.keys():
+            return {
+                key: carry_mask(mask[key], inner[key], field, num, side)
+                if key in inner
+                else full_mask(field, num, side)
+                for key, field in outer.items()
+            }
+    elif isinstance(inner, TupleType) and isinstance(outer, TupleType):
+        if len(inner) == len(outer):
+            return tuple(
+                carry_mask(*one, num, side) for one in zip(mask, inner, outer, strict=True)
+            )
+    elif _is_leaf(inner) and _is_leaf(outer) and mask_shape(inner, side) == mask_shape(outer, side):
+        return mask
+    if not is_full(mask, inner, side):
+        raise UnknownMaskError
+    return full_mask(outer, num, side)
+
+
+def _is_leaf(vt: ValType) -> bool:
+    return not isinstance(vt, DictType | TupleType)
