@@ -9,9 +9,10 @@ from typing_extensions import Unpack
 
 from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._build.rows import RowsOfBatch
 from gym3lite._engine.batch import CollectorBatch, Order, Policy
 from gym3lite._util import arguments
-from gym3lite._util.aliases import Bools, EnvFns, EnvKwargs, Seed
+from gym3lite._util.aliases import Bools, EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite._util.background import Background
 from gym3lite._util.closing import Closing
 
@@ -35,12 +36,14 @@ class Experience(NamedTuple):
     episode_returns: NDArray[np.float64]
 
 
-class Collector(Closing):
+class Collector(RowsOfBatch, Closing):
     """`num` envs whose episodes run on from one `collect` to the next.
 
     `seed` also seeds each worker's global generators: those of numpy, `random` and torch. The
     arguments are otherwise as in `vectorize_gym`.
     """
+
+    _batch: CollectorBatch
 
     @takes_worker_options
     def __init__(
@@ -51,10 +54,13 @@ class Collector(Closing):
         *,
         seed: Seed = None,
         use_subproc: bool = True,
+        row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
         placement = Placement(options, use_subproc=use_subproc)
-        self._batch = launch(CollectorBatch, num, env_fn, env_kwargs, placement, seed=seed)
+        self._batch = launch(
+            CollectorBatch, num, env_fn, env_kwargs, placement, seed=seed, row_names=row_names
+        )
         close_with(self, self._batch)
         self.num = self._batch.num
         self.ob_space, self.ac_space = self._batch.ob.type, self._batch.ac.type

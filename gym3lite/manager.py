@@ -9,10 +9,11 @@ from typing_extensions import Unpack
 
 from gym3lite._build.launch import check_room, close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._build.rows import RowsOfBatch
 from gym3lite._engine.batch import PoolBatch
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvFns, EnvKwargs, Info, Seed
+from gym3lite._util.aliases import EnvFns, EnvKwargs, Info, RowNames, Seed
 from gym3lite._util.closing import Closing
 from gym3lite._util.interrupts import HeldInterrupts
 
@@ -28,12 +29,14 @@ class Timestep(NamedTuple):
     info: Info
 
 
-class EnvManager(Closing):
+class EnvManager(RowsOfBatch, Closing):
     """`num` envs that each run `episode_num` episodes (default: without end).
 
     A budget per env keeps an evaluation from favouring short episodes. The other arguments are as
     in `vectorize_gym`.
     """
+
+    _batch: PoolBatch
 
     @takes_worker_options
     def __init__(
@@ -46,6 +49,7 @@ class EnvManager(Closing):
         seed: Seed | Mapping[int, int | None] = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
+        row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
         self.num = arguments.whole_number(num, "num")
@@ -59,7 +63,14 @@ class EnvManager(Closing):
         self.seed(seed)
         placement = Placement(options, use_subproc=use_subproc)
         self._batch = launch(
-            PoolBatch, num, env_fn, env_kwargs, placement, seed=self._seeds, render_mode=render_mode
+            PoolBatch,
+            num,
+            env_fn,
+            env_kwargs,
+            placement,
+            seed=self._seeds,
+            render_mode=render_mode,
+            row_names=row_names,
         )
         close_with(self, self._batch)
         self._ob, self._ac = self._batch.ob, Tree(self._batch.ac.type, "action")

@@ -9,20 +9,33 @@ from typing_extensions import Unpack
 
 from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._build.rows import RowsOfBatch
 from gym3lite._engine.batch import PoolBatch
 from gym3lite._util import arguments
-from gym3lite._util.aliases import Array, Bools, EnvFns, EnvKwargs, Info, Mask, RowOptions, Seed
+from gym3lite._util.aliases import (
+    Array,
+    Bools,
+    EnvFns,
+    EnvKwargs,
+    Info,
+    Mask,
+    RowNames,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.closing import Closing
 
 __all__ = ["EnvPool"]
 
 
-class EnvPool(Closing):
+class EnvPool(RowsOfBatch, Closing):
     """`num` envs that reset themselves, each at its own pace.
 
     An env is outstanding from the start, or from `send`, until `recv` returns it. `batch_size`
     defaults to `num`. The other arguments are as in `vectorize_gym`.
     """
+
+    _batch: PoolBatch
 
     @takes_worker_options
     def __init__(
@@ -35,6 +48,7 @@ class EnvPool(Closing):
         seed: Seed = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
+        row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
         self.num = arguments.whole_number(num, "num")
@@ -42,7 +56,14 @@ class EnvPool(Closing):
         self.batch_size = arguments.whole_number(size, "batch_size", most=num)
         placement = Placement(options, use_subproc=use_subproc)
         self._batch = launch(
-            PoolBatch, num, env_fn, env_kwargs, placement, seed=seed, render_mode=render_mode
+            PoolBatch,
+            num,
+            env_fn,
+            env_kwargs,
+            placement,
+            seed=seed,
+            render_mode=render_mode,
+            row_names=row_names,
         )
         close_with(self, self._batch)
         self.ob_space, self.ac_space = self._batch.ob.type, self._batch.ac.type

@@ -10,7 +10,7 @@ from gym3lite._build.lockstep import LockstepEnv
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import LockstepBatch
 from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvFn
+from gym3lite._util.aliases import EnvFn, RowNames
 from gym3lite.errors import SubprocError  # gym3 has it here
 
 __all__ = ["SubprocEnv", "SubprocError"]
@@ -20,7 +20,7 @@ class SubprocEnv(LockstepEnv):
     """Runs `env_fn(**env_kwargs)` in a worker process. It may return an Env of any `num`.
 
     `act` returns without waiting, so an exception or a crash in the worker comes back as a
-    SubprocError from the next call. `copy` and the worker options are as in `vectorize_gym`.
+    SubprocError from the next call. The other arguments are as in `vectorize_gym`.
     `daemon` has no effect: the env may always start children, and always ends with the caller.
     """
 
@@ -32,10 +32,13 @@ class SubprocEnv(LockstepEnv):
         daemon: bool = True,
         *,
         copy: bool = True,
+        row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
         placement = Placement(options, use_subproc=True)
-        batch = launch(LockstepBatch, 1, env_fn, env_kwargs, placement, max_rows=None)
+        batch = launch(
+            LockstepBatch, 1, env_fn, env_kwargs, placement, max_rows=None, row_names=row_names
+        )
         close_with(self, batch)
         super().__init__(batch, copy=copy)
         if placement.max_restarts:

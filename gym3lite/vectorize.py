@@ -9,7 +9,7 @@ from gym3lite._build.launch import close_with, launch
 from gym3lite._build.lockstep import InProcessEnv, LockstepEnv
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import LockstepBatch
-from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
+from gym3lite._util.aliases import EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite.env import Env
 
 __all__ = ["vectorize_gym"]
@@ -25,6 +25,7 @@ def vectorize_gym(
     seed: Seed = None,
     *,
     copy: bool = True,
+    row_names: RowNames = None,
     **options: Unpack[WorkerOptions],
 ) -> Env:
     """Build `num` envs with `env_fn(**env_kwargs)` and return them as one batch.
@@ -34,11 +35,19 @@ def vectorize_gym(
     :param use_subproc: if false, the envs run in this process and their exceptions pass unchanged
     :param render_mode: "rgb_array" puts a frame in each `info["rgb"]`
     :param seed: env `i` gets `seed + i`, or `seed[i]` from a list
+    :param row_names: what errors and recordings call each row, in place of its env's id or class
     :param copy: if false, `observe` returns read-only views that are valid until the next `act`
     """
     placement = Placement(options, use_subproc=use_subproc)
     batch = launch(
-        LockstepBatch, num, env_fn, env_kwargs, placement, seed=seed, render_mode=render_mode
+        LockstepBatch,
+        num,
+        env_fn,
+        env_kwargs,
+        placement,
+        seed=seed,
+        render_mode=render_mode,
+        row_names=row_names,
     )
     env = LockstepEnv(batch, copy=copy) if use_subproc else InProcessEnv(batch, copy=copy)
     close_with(env, batch)

@@ -6,18 +6,21 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
 from gym3lite._build.options import Placement
-from gym3lite._build.recipes import Factory, make_recipes, pickle_recipes
+from gym3lite._build.recipes import Factory, Recipe, make_recipes, pickle_recipes
 from gym3lite._build.verbatim import Verbatim
 from gym3lite._engine import limits
 from gym3lite._engine.batch import Batch, Sharing
+from gym3lite._engine.row_map import pick
 from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.shared_objects import COPY_WARNING
 from gym3lite._engine.transports.base import Transport
+from gym3lite._rows.names import checked_names
 from gym3lite._util import arguments, log
-from gym3lite._util.aliases import EnvFns, EnvKwargs, Seed
+from gym3lite._util.aliases import EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite.errors import SubprocError
 
 _BatchT = TypeVar("_BatchT", bound=Batch)
@@ -39,6 +42,7 @@ def launch(
     *,
     seed: Seed = None,
     render_mode: str | None = None,
+    row_names: RowNames = None,
     max_rows: int | None = 1,
     verbatim: Verbatim | None = None,
 ) -> _BatchT:
@@ -54,6 +58,7 @@ def launch(
     pickling = placement.pickling()
     factory = Factory(render_mode, max_rows, verbatim, placement.worker_init, pickling)
     made = make_recipes(num, env_fn, env_kwargs, render_mode)
+    early_names = _names_before_building(made, row_names, is_one_row_each=max_rows == 1)
     recipes: Sequence[object] = made
     modules: list[str] = []
     if pickling:
@@ -66,8 +71,11 @@ def launch(
 
     def start(transport: Transport, envs: slice = slice(None)) -> _BatchT:
         keeps, restarts = pickling and pickling.array_file, placement.max_restarts
+        transport.names_of = partial(pick, early_names[envs])
+        names = row_names if envs == slice(None) else None
         return kind(
-            transport, Blueprint(factory, recipes[envs], seeds[envs], keeps, restarts, isolates)
+            transport,
+            Blueprint(factory, recipes[envs], seeds[envs], keeps, restarts, isolates, names),
         )
 
     transport = placement.transport(recipes, workers, modules)
@@ -92,6 +100,15 @@ def launch(
         return batch
     log.info("env %d cannot share a process, so each env gets its own", index)
     return start(placement.transport(recipes, num, modules))
+
+
+def _names_before_building(
+    recipes: list[Recipe], row_names: RowNames, *, is_one_row_each: bool
+) -> list[str]:
+    """For errors in constructors."""
+    if row_names is not None and is_one_row_each:
+        return checked_names(row_names, len(recipes))
+    return [str(getattr(kwargs.get("id"), "id", "")) for _, kwargs in recipes]
 
 
 def check_room(num: int, *, in_own_workers: bool = False) -> None:

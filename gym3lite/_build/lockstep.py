@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from gym3lite._build.rows import RowsOfBatch
 from gym3lite._engine.batch import LockstepBatch
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
 from gym3lite._util.membership import Membership
 from gym3lite.env import Env
+from gym3lite.types import ValType
 
 
-class LockstepEnv(Env):
+class LockstepEnv(RowsOfBatch, Env):
     """Checks the arguments of each call, and passes it on to the batch."""
+
+    _batch: LockstepBatch
 
     def __init__(self, batch: LockstepBatch, *, copy: bool = True) -> None:
         super().__init__(batch.ob.type, batch.ac.type, batch.num)
@@ -78,6 +82,15 @@ class LockstepEnv(Env):
         if getattr(self.observe, "__func__", None) is not LockstepEnv.observe:  # the user's own
             return self.observe()
         return self._batch.observe_without_copies()
+
+    def _has_masks(self) -> bool:
+        return self._batch.has_masks or super()._has_masks()
+
+    def _own_ac_spaces(self) -> list[ValType]:
+        return self._batch.own_ac_spaces()
+
+    def _name_rows(self, names: list[str]) -> None:
+        self._batch.rename_rows(names)
 
     def _become_member(self, membership: Membership) -> None:
         self._batch.become_member(membership)

@@ -9,14 +9,15 @@ import numpy as np
 
 from gym3lite._engine import pickling
 from gym3lite._engine.buffers import Layout
+from gym3lite._engine.building import BuiltEnvs, Factory
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.row_map import Numbers, pick
-from gym3lite._engine.shard import BuiltEnvs, Factory, Shard
+from gym3lite._engine.shard import Shard
 from gym3lite._engine.transports.base import Transport
 from gym3lite._util import log
-from gym3lite._util.aliases import Info
+from gym3lite._util.aliases import Info, RowNames
 from gym3lite._util.membership import shifted
 from gym3lite.errors import SubprocError
 
@@ -29,6 +30,7 @@ class Blueprint:
     :param seeds: each slot's latest seed, from which its seed after a restart derives
     :param keeps: what the recipes refer to
     :param isolates: once a worker has built such an env, its remaining envs get a worker each
+    :param row_names: in place of the envs' own
     """
 
     factory: Factory
@@ -37,6 +39,7 @@ class Blueprint:
     keeps: object = None
     max_restarts: int = 0
     isolates: tuple[Sharing, ...] = ()
+    row_names: RowNames = None
 
 
 class ShardSetup:
@@ -67,7 +70,7 @@ class ShardSetup:
             built |= {start: transport.result(call) for start, call in calls.items()}
             regrouped: list[Numbers] = []
             for slots in shard_slots:
-                count = len(built[slots[0]].sizes)
+                count = len(built[slots[0]].descriptions)
                 regrouped += [slots[:count], *(range(slot, slot + 1) for slot in slots[count:])]
             if len(regrouped) > len(shard_slots):
                 transport.regroup(regrouped)

@@ -5,52 +5,27 @@ from collections.abc import Callable, Collection, Iterable, MutableSequence, Seq
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
+from gym3lite._engine.building import BuiltEnvs, Description, Factory, describe, make_slot
 from gym3lite._engine.generators import Seeder
 from gym3lite._engine.process_state import ProcessWatch, Sharing
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.row_map import Index, Numbers, as_index
 from gym3lite._engine.slots.base import Slot
-from gym3lite._engine.slots.batched import EnvSlot
-from gym3lite._engine.slots.single import SingleEnv, SingleEnvSlot
-from gym3lite._spaces.type_trees import identical
+from gym3lite._engine.slots.single import SingleEnvSlot
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.arguments import MethodArguments, ResetArguments
 from gym3lite._util.copying import detach
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
-from gym3lite.types import ValType
 
 _T = TypeVar("_T")
-
-
-class Factory(Protocol):
-    """Builds envs. What a recipe is, is its own business."""
-
-    def set_up_worker(self, index: int) -> None: ...
-
-    def prepare(self, recipe: Any) -> Callable[[], SingleEnv | Env]:
-        """Do the imports that a recipe needs, and return the function that builds its env."""
-
-    def sharing(self, env: Any) -> Sharing: ...
-
-
-class BuiltEnvs(NamedTuple):
-    """What the caller learns about a shard's envs. The dicts are by slot."""
-
-    sizes: list[int]
-    spaces: dict[int, tuple[ValType, ValType]]  # wherever they differ from the slot before
-    rew_shapes: dict[int, tuple[int, ...]]  # likewise
-    cannot_reset: dict[int, str]  # with a description of the env
-    cannot_defer_resets: dict[int, str]
-    doubtful: set[Sharing]  # the kinds of env that share the process, and may not be able to
-    stopped_by: set[Sharing]  # the kind of its last env, if that was to have no more beside it
 
 
 class Shard:
@@ -84,53 +59,47 @@ class Shard:
         generator_seeds: np.random.SeedSequence | None,
     ) -> BuiltEnvs:
         """Build the envs in order. Those after one of a kind in `stop_after` are left to others."""
-        self.status[RUNNING_SLOT], self.task = IMPORTING, "worker_init"
         self.seeder = Seeder(generator_seeds) if generator_seeds else None
-        factory.set_up_worker(worker_index)
-        self.task = ""
-        built = BuiltEnvs([], {}, {}, {}, {}, set(), set())
+        self.set_up(factory, worker_index)
         nearby = self.slots_nearby
         slots_here = slots_in_batch if nearby is None else nearby + len(recipes)
         gauge = limits.MemoryGauge(slots_here, len(recipes))
-        previous: tuple[ValType, ValType] | None = None
+        descriptions: list[Description] = []
+        doubtful, stopped_at = False, None
         for index, recipe in zip(indices, recipes, strict=True):
-            env = self._build_env(index, factory, recipe)
-            slot = EnvSlot(index, env) if isinstance(env, Env) else SingleEnvSlot(index, env)
-            self.slots.append(slot)
-            built.sizes.append(slot.num)
-            if isinstance(env, Env) and not env.can_reset:
-                built.cannot_reset[index] = str(env)
-            if isinstance(env, Env) and not env.can_defer_resets:
-                built.cannot_defer_resets[index] = str(env)
-            if index == indices[0] or slot.rew_shape != self.slots[-2].rew_shape:
-                built.rew_shapes[index] = slot.rew_shape
-            spaces = slot.ob_space, slot.ac_space
+            self.slots.append(slot := self.build_slot(index, recipe))
+            previous = descriptions[-1] if descriptions else None
+            descriptions.append(found := describe(slot.env, previous))
             try:  # rather than build envs until the machine is full
-                if not previous or not all(map(identical, previous, spaces)):
-                    Layout(*spaces, slots_here * slot.num)
-                    built.spaces[index] = previous = spaces
+                if not previous or found.ob_space is not previous.ob_space:
+                    Layout(found.ob_space, found.ac_space, slots_here * slot.num)
                 gauge.count_env()
             except MemoryError as error:
                 raise Refusal(error) from None
-            if len(recipes) > 1 and (sharing := factory.sharing(env)) is not Sharing.SAFE:
+            if len(recipes) > 1 and (sharing := factory.sharing(slot.env)) is not Sharing.SAFE:
                 if sharing in stop_after:
-                    built.stopped_by.add(sharing)
+                    stopped_at = index, sharing
                     break
-                built.doubtful.add(sharing)
+                doubtful = True
                 self.watch.env_was_built(sharing)
         if self.seeder:  # again, since an import or a constructor may have seeded all workers alike
             self.seeder.seed_all()
-        if built.doubtful:
+        if doubtful:
             self.watch.note_generators()
-        return built
+        return BuiltEnvs(descriptions, doubtful, stopped_at)
 
-    def _build_env(self, index: int, factory: Factory, recipe: object) -> SingleEnv | Env:
+    def set_up(self, factory: Factory, worker_index: int) -> None:
+        self.status[RUNNING_SLOT], self.task = IMPORTING, "worker_init"
+        factory.set_up_worker(worker_index)
+        self.factory, self.task = factory, ""
+
+    def build_slot(self, index: int, recipe: object) -> Slot:
         self.status[RUNNING_SLOT] = IMPORTING
         try:
-            make = factory.prepare(recipe)
+            make = self.factory.prepare(recipe)
         finally:
             self.status[RUNNING_SLOT] = index
-        return make()
+        return make_slot(index, make())
 
     def start(
         self, layout: Layout, rows: Numbers, seeds: list[int | None], lost: list[bool]
@@ -252,6 +221,15 @@ class Shard:
 
     def get_state(self) -> list[list[bytes]]:
         return self._each(lambda slot: slot.get_state(), refusals=(NotSupportedError,))
+
+    def ask_masked_envs(self, question: Callable[[Env], object]) -> list[object]:
+        """The answer of each Env that has masks of its own, and None for the other slots."""
+
+        def ask(slot: Slot) -> object:
+            has_masks = isinstance(slot.env, Env) and slot.env._has_masks()  # noqa: SLF001
+            return question(slot.env) if has_masks else None
+
+        return self._each(ask, refusals=(NotSupportedError,))
 
     def process_changes(self) -> list[str]:
         return self.watch.changes()

@@ -50,6 +50,7 @@ STACKS = {
     "Wrapper": lambda: gym3lite.Wrapper(padded()),
     "statistics": lambda: gym3lite.AsynchronousWrapper(gym3lite.EpisodeStatsWrapper(padded())),
     "ConcatEnv": lambda: ConcatEnv([gym3lite.Wrapper(padded())]),
+    "SubprocEnv": lambda: gym3lite.SubprocEnv(padded),
 }
 
 
@@ -119,7 +120,9 @@ class OddActions(Tally):
 def test_an_env_may_assign_or_override_its_masks():
     assigning = Tally()
     assigning.ac_mask = np.arange(10)[None] < 2
-    env = gym3lite.Wrapper(ConcatEnv([assigning, OddActions()]))
+    env = gym3lite.Wrapper(
+        ConcatEnv([assigning, gym3lite.vectorize_gym(1, OddActions, use_subproc=False)])
+    )
     assert [row.nonzero()[0].tolist() for row in env.ac_mask] == [[0, 1], [1, 3, 5, 7, 9]]
     env.act([0, 0])
     assert env.ac_mask[1].nonzero()[0].tolist() == [0, 2, 4, 6, 8]

@@ -1,14 +1,16 @@
 """What every way of waiting on a batch shares: its start, its calls, its infos and its end."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from operator import methodcaller
+from typing import Any
 
 import cloudpickle
 
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Layout
+from gym3lite._engine.building import Description
 from gym3lite._engine.info_tables import Packed
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import (
@@ -25,15 +27,18 @@ from gym3lite._engine.row_map import Numbers, pick
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.sharing_check import SharingCheck
+from gym3lite._engine.tasks import Tasks, join_spaces
 from gym3lite._engine.transports.base import ShardFunction, Transport
-from gym3lite._spaces.joining import join_rew_shapes, join_types
+from gym3lite._rows.masks import Side, mask_of
+from gym3lite._rows.names import checked_names
 from gym3lite._spaces.values import read_rows
-from gym3lite._util.aliases import Info
+from gym3lite._util.aliases import Info, RowNames
 from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
+from gym3lite.types import ValType
 
-_T = TypeVar("_T")
 _STEP_WITH_INFOS = STEP | protocol.WITH_INFOS
 
 
@@ -56,36 +61,45 @@ class Batch:
         self._setup = ShardSetup(transport, blueprint, seeds_generators=self._SEEDS_GENERATORS)
         self._groups: list[RowGroup] = []
         self._steps_with_infos = 0
+        # By slot, with what messages call the env.
+        self._cannot_reset: dict[int, str] = {}
+        self._cannot_defer_resets: dict[int, str] = {}
         self.resets_deferred = self.awaits_first_reset = False
         try:
-            self._build()
+            self._build(blueprint.row_names)
             self._start()
         except BaseException:
             self.close(hurry=True)
             raise
 
-    def _build(self) -> None:
+    def _build(self, row_names: RowNames) -> None:
         built, row_map = self._setup.build_all(), self._transport.row_map
         self._shards, self.num_workers = range(len(built)), len(built)
-        self.isolated_in_doubt = any(Sharing.UNKNOWN in one.stopped_by for one in built)
+        self.isolated_in_doubt = any(Sharing.UNKNOWN in (one.stopped_at or ()) for one in built)
         # In the caller's process, the caller itself draws numbers, and a plain loop shares too.
         doubtful = [shard for shard, one in enumerate(built) if one.doubtful]
         self._sharing = SharingCheck(self._transport, doubtful if self._transport.is_remote else [])
-        row_map.set_sizes(row_map.by_slot(one.sizes for one in built))
+        found = row_map.by_slot(one.descriptions for one in built)
+        row_map.set_sizes(len(one.names) for one in found)
         self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
-        self._cannot_reset = _merged(one.cannot_reset for one in built)
-        self._cannot_defer_resets = _merged(one.cannot_defer_resets for one in built)
-        spaces = {
-            f"env {slot}": pair for slot, pair in _merged(one.spaces for one in built).items()
-        }
-        join = partial(join_types, pad=self._JOINS_UNLIKE_SPACES)
-        ob_space = join({name: ob for name, (ob, _) in spaces.items()}, "ob")
-        ac_space = join({name: ac for name, (_, ac) in spaces.items()}, "ac")
-        rew_shapes = _merged(one.rew_shapes for one in built)
-        self.rew_shape = join_rew_shapes({f"env {slot}": one for slot, one in rew_shapes.items()})
+        self._tasks = Tasks(found, self.slot_rows)
+        if row_names is not None:
+            self._tasks.rename(checked_names(row_names, self.num))
+        self._transport.names_of = self._tasks.names_of
+        for slot, one in enumerate(found):
+            self._note_inabilities(slot, one)
+        ob_space, ac_space, self.rew_shape = join_spaces(
+            self._tasks.descriptions, pad=self._JOINS_UNLIKE_SPACES
+        )
         self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE, self.rew_shape)
         self.ob, self.ac = self._layout.ob, self._layout.ac
         self._buffers = self._transport.allocate(self._layout)
+
+    def _note_inabilities(self, slot: int, env: Description) -> None:
+        if env.cannot_reset:
+            self._cannot_reset[slot] = env.cannot_reset
+        if env.cannot_defer_resets:
+            self._cannot_defer_resets[slot] = env.cannot_defer_resets
 
     def _start(self) -> None:
         self._groups = self._make_groups()
@@ -115,6 +129,37 @@ class Batch:
         """Wait until no step is under way."""
         with self._transport.lock:
             self._transport.wait()
+
+    @property
+    def row_names(self) -> list[str]:
+        return self._tasks.names
+
+    def rename_rows(self, names: list[str]) -> None:
+        self._tasks.rename(names)
+
+    @property
+    def has_masks(self) -> bool:
+        return self._tasks.have_masks
+
+    def mask(self, side: Side) -> Any:
+        with self._transport.lock:
+            own = self._ask_masked_envs(f"{side}_mask", partial(mask_of, side=side))
+            return self._tasks.mask(side, (self.ob if side == "ob" else self.ac).type, own)
+
+    def own_ac_spaces(self) -> list[ValType]:
+        with self._transport.lock:
+            answers = self._ask_masked_envs("ac_mask", methodcaller("_own_ac_spaces"))
+            return [
+                space
+                for slot, one in enumerate(self._tasks.descriptions)
+                for space in (answers and answers[slot]) or [one.ac_space] * len(one.names)
+            ]
+
+    def _ask_masked_envs(self, name: str, question: Callable[[Env], object]) -> list[Any] | None:
+        if not self._tasks.have_masks:
+            return None
+        ask = partial(Shard.ask_masked_envs, question=question)
+        return self._transport.row_map.by_slot(self._call_shards(Operation(name), lambda *_: ask))
 
     @property
     def can_reset(self) -> bool:
@@ -299,9 +344,3 @@ class Batch:
             for group in self._groups:
                 group.last_good = None
         return setup
-
-
-def _merged(per_shard: Iterable[dict[int, _T]]) -> dict[int, _T]:
-    """In the order of the slots, so that an error names the same env on any number of workers."""
-    merged = {slot: value for own in per_shard for slot, value in own.items()}
-    return {slot: merged[slot] for slot in sorted(merged)}

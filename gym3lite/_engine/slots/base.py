@@ -26,11 +26,12 @@ class Slot(ABC):
     """One env, and its `num` rows. Every list here has one entry for each of those rows.
 
     :param index: its place among the slots of the whole batch
+    :ivar env: as the factory built it
     """
 
     def __init__(self, index: int, env: Described, num: int) -> None:
-        self.index, self.num = index, num
-        self.ob_space, self.ac_space, self.rew_shape = env.ob_space, env.ac_space, env.rew_shape
+        self.index, self.num, self.rew_shape = index, num, env.rew_shape
+        self.env: Any = env
         self.awaits_first_reset = True
         self._resets_deferred = False
         # What the next step does in place of taking its action.

@@ -10,6 +10,7 @@ from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.row_map import Numbers, RowMap
 from gym3lite._engine.shard import Shard
+from gym3lite._rows.names import with_names
 from gym3lite._util.membership import Membership
 from gym3lite.errors import SubprocError, _name_envs
 
@@ -32,6 +33,7 @@ class Transport(ABC):
     It is not thread-safe, but for `begin_close`, which ends another thread's `wait`.
 
     :ivar failure: once set, every call raises it
+    :ivar names_of: gives the names of some rows, as far as they are known
     """
 
     is_remote = False
@@ -43,10 +45,14 @@ class Transport(ABC):
         self.failure: BaseException | None = None
         self.replacer: Replacer | None = None
         self.membership = Membership()
+        self.names_of: Callable[[Numbers], list[str]] = lambda rows: []
 
     def name_envs(self, rows: Numbers) -> str:
         """For a message that no ConcatEnv can renumber on its way to the user."""
         return _name_envs(self.membership.shift(rows))
+
+    def with_names(self, message: str, rows: Numbers) -> str:
+        return with_names(message, self.names_of(rows))
 
     @abstractmethod
     def allocate(self, layout: Layout) -> Buffers:

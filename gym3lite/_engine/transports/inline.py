@@ -76,14 +76,15 @@ class InlineTransport(Transport):
         if isinstance(error, protocol.Refusal):
             raise error.error from error.__cause__
         slot = self._shard.status[protocol.RUNNING_SLOT]
-        env = self.name_envs(self.row_map.rows(0, slot)[:1])
+        rows = self.row_map.rows(0, slot)[:1]
+        env = self.name_envs(rows)
         if operation.fatal and slot != protocol.IN_POLICY:
             self.failure = _StoppedError(
                 f"an earlier {operation.name} stopped at {env} "
                 f"with {type(error).__name__}: {operation.remedy}"
             )
         if isinstance(error, BadResultError):
-            raise ValueError(f"{env}: {error}") from None
+            raise ValueError(self.with_names(f"{env}: {error}", rows)) from None
         raise error
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:

@@ -277,25 +277,31 @@ class RemoteTransport(Transport, Generic[LinkT]):
     # Failures
 
     def _take_failure(self, request: Request, failure: Failure) -> None:
-        rows = self.row_map.rows(request.shard, failure.slot)
-        place = ", ".join(filter(None, [_place(request, failure.slot), failure.task]))
-        hint = self._sharing_hint(request.shard, failure.slot)
+        shard, slot = request.shard, failure.slot
+        place = ", ".join(filter(None, [_place(request, slot), failure.task]))
         self._out_of_resources |= failure.out_of_resources
-        request.failed_row = rows[0]
+        request.failed_row = self.row_map.rows(shard, slot)[0]
         if failure.refusal:
             request.error = failure.refusal
         elif failure.exitcode is not None:
-            text = f"exited in {place} with exit code {failure.exitcode} ({failure.text}){hint}"
-            self._lose(request.shard, SubprocError(text, rows, failure.exitcode, failure.traceback))
+            text = f"exited in {place} with exit code {failure.exitcode} ({failure.text})"
+            blame = self._blame(shard, slot, text)
+            self._lose(shard, SubprocError(*blame, failure.exitcode, failure.traceback))
         else:
-            text = f"raised in {place}: {failure.text}{hint}"
-            if failure.slot == IN_POLICY:
+            text = f"raised in {place}: {failure.text}"
+            if slot == IN_POLICY:
                 text = f"stopped {failure.task}, because the policy raised {failure.text}"
-            request.error = error = SubprocError(text, rows, None, failure.traceback)
+            blame = self._blame(shard, slot, text)
+            request.error = error = SubprocError(*blame, None, failure.traceback)
             with ignoring(Exception):  # its module may import only in the worker
                 error.remote_type = pickle.loads(failure.pickled_type)
-            if request.operation.fatal and failure.slot != IN_POLICY:
+            if request.operation.fatal and slot != IN_POLICY:
                 self.fail(request.error)
+
+    def _blame(self, shard: int, slot: int, text: str) -> tuple[str, Numbers]:
+        """The message and the rows of a SubprocError."""
+        rows = self.row_map.rows(shard, slot)
+        return self.with_names(text, rows) + self._sharing_hint(shard, slot), rows
 
     def _sharing_hint(self, shard: int, slot: int) -> str:
         count, num = len(self.row_map.shard_slots[shard]), self.row_map.num_slots
@@ -318,19 +324,18 @@ class RemoteTransport(Transport, Generic[LinkT]):
         if link is not self.links[shard] or not (death or link.open):
             return
         slot = link.status()[0] if link.open else protocol.WHOLE_SHARD
-        rows = self.row_map.rows(shard, slot)
         place = f"in {_place(link.open[0], slot)}" if link.open else "while idle"
         if death:
-            text = f"died {place}: {death.cause}{self._sharing_hint(shard, slot)}"
-            self._lose(shard, SubprocError(text, rows, death.exitcode, death.stack))
+            blame = self._blame(shard, slot, f"died {place}: {death.cause}")
+            self._lose(shard, SubprocError(*blame, death.exitcode, death.stack))
             return
         link.flush()  # in case a Ctrl-C came before a request was sent
         allowed = self._timeout * link.calls_unseen()
         if slot == protocol.IMPORTING:
             allowed += IMPORT_SECONDS
         if link.is_stuck(allowed):
-            text = f"timed out {place} after {self._timeout:g} s{self._sharing_hint(shard, slot)}"
-            self._lose(shard, SubprocTimeoutError(text, rows, None, link.stack()))
+            blame = self._blame(shard, slot, f"timed out {place} after {self._timeout:g} s")
+            self._lose(shard, SubprocTimeoutError(*blame, None, link.stack()))
 
     def _lose(self, shard: int, error: SubprocError) -> None:
         """End a shard, and replace it or raise `error`."""

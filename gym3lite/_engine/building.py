@@ -1,0 +1,79 @@
+"""Build a shard's envs, and describe them to the caller."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from gym3lite._engine.process_state import Sharing
+from gym3lite._engine.slots.base import Slot
+from gym3lite._engine.slots.batched import EnvSlot
+from gym3lite._engine.slots.single import SingleEnv, SingleEnvSlot
+from gym3lite._rows.names import names_of
+from gym3lite._spaces.type_trees import identical
+from gym3lite.env import Env
+from gym3lite.types import ValType
+
+
+class Factory(Protocol):
+    """Builds envs. What a recipe is, is its own business."""
+
+    def set_up_worker(self, index: int) -> None: ...
+
+    def prepare(self, recipe: Any) -> Callable[[], SingleEnv | Env]:
+        """Do the imports that a recipe needs, and return the function that builds its env."""
+
+    def sharing(self, env: Any) -> Sharing: ...
+
+
+class Description(NamedTuple):
+    """What the caller learns about one env.
+
+    :param names: one for each of its rows
+    :param has_masks: it is an Env with masks of its own, which only it can tell
+    :param cannot_reset, cannot_defer_resets: if it cannot, what messages call the env
+    """
+
+    ob_space: ValType
+    ac_space: ValType
+    rew_shape: tuple[int, ...]
+    names: list[str]
+    has_masks: bool = False
+    cannot_reset: str = ""
+    cannot_defer_resets: str = ""
+
+    def has_spaces_of(self, other: "Description") -> bool:
+        return identical(self.ob_space, other.ob_space) and identical(self.ac_space, other.ac_space)
+
+
+class BuiltEnvs(NamedTuple):
+    """What the caller learns about a shard's envs.
+
+    :param doubtful: some env shares the process, and may not be able to
+    :param stopped_at: the slot and the kind of the env that was to have no others beside it
+    """
+
+    descriptions: list[Description]
+    doubtful: bool
+    stopped_at: tuple[int, Sharing] | None
+
+
+def describe(env: SingleEnv | Env, previous: Description | None = None) -> Description:
+    """:param previous: its spaces are reused if they are equal, so that they are pickled once"""
+    if isinstance(env, Env):
+        found = Description(
+            env.ob_space,
+            env.ac_space,
+            env.rew_shape,
+            names_of(env, env.num),
+            env._has_masks(),  # noqa: SLF001
+            "" if env.can_reset else str(env),
+            "" if env.can_defer_resets else str(env),
+        )
+    else:
+        found = Description(env.ob_space, env.ac_space, env.rew_shape, names_of(env.env, 1))
+    if previous and found.has_spaces_of(previous):
+        return found._replace(ob_space=previous.ob_space, ac_space=previous.ac_space)
+    return found
+
+
+def make_slot(index: int, env: SingleEnv | Env) -> Slot:
+    return EnvSlot(index, env) if isinstance(env, Env) else SingleEnvSlot(index, env)

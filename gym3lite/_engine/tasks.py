@@ -1,0 +1,65 @@
+"""The caller's record of which env is in each slot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gym3lite import types_np
+from gym3lite._engine.building import Description
+from gym3lite._engine.row_map import Numbers, pick
+from gym3lite._rows.masks import Side, full_mask, pad_mask, space_of
+from gym3lite._spaces.joining import join_rew_shapes, join_types
+from gym3lite._util.trees import map_leaves
+from gym3lite.types import ValType
+
+
+class Tasks:
+    """:ivar descriptions: one for each slot"""
+
+    def __init__(self, descriptions: list[Description], slot_rows: list[slice]) -> None:
+        self.descriptions, self._slot_rows = descriptions, slot_rows
+        self._masks: dict[Side, object] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [name for one in self.descriptions for name in one.names]
+
+    def names_of(self, rows: Numbers) -> list[str]:
+        return pick(self.names, rows)
+
+    def rename(self, names: list[str]) -> None:
+        pairs = zip(self.descriptions, self._slot_rows, strict=True)
+        self.descriptions = [one._replace(names=names[rows]) for one, rows in pairs]
+
+    @property
+    def have_masks(self) -> bool:
+        """Whether some env has masks of its own."""
+        return any(one.has_masks for one in self.descriptions)
+
+    def mask(self, side: Side, joined: ValType, own_masks: Sequence[object] | None) -> Any:
+        """:param own_masks: by slot, with None for an env that has none"""
+        if own_masks or side not in self._masks:
+            parts = []
+            for slot, description in enumerate(self.descriptions):
+                space, num = space_of(description, side), len(description.names)
+                own = own_masks[slot] if own_masks else None
+                own = full_mask(space, num, side) if own is None else own
+                parts.append(pad_mask(own, space, joined, num, side))
+            self._masks[side] = types_np.concat(parts)
+        return map_leaves(lambda leaf: leaf.copy(), [self._masks[side]])
+
+
+def join_spaces(
+    descriptions: Sequence[Description], *, pad: bool
+) -> tuple[ValType, ValType, tuple[int, ...]]:
+    """The batch's observation space, action space and reward shape."""
+    # An env that has the very spaces of an earlier one adds nothing.
+    distinct: dict[object, tuple[str, Description]] = {}
+    for slot, one in enumerate(descriptions):
+        key = id(one.ob_space), id(one.ac_space), one.rew_shape
+        distinct.setdefault(key, (f"env {slot}", one))
+    labelled = dict(distinct.values())
+    return (
+        join_types({label: one.ob_space for label, one in labelled.items()}, "ob", pad=pad),
+        join_types({label: one.ac_space for label, one in labelled.items()}, "ac", pad=pad),
+        join_rew_shapes({label: one.rew_shape for label, one in labelled.items()}),
+    )
