@@ -54,12 +54,20 @@ class Collector(RowsOfBatch, Closing):
         *,
         seed: Seed = None,
         use_subproc: bool = True,
+        pad: bool = False,
         row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
         placement = Placement(options, use_subproc=use_subproc)
         self._batch = launch(
-            CollectorBatch, num, env_fn, env_kwargs, placement, seed=seed, row_names=row_names
+            CollectorBatch,
+            num,
+            env_fn,
+            env_kwargs,
+            placement,
+            seed=seed,
+            row_names=row_names,
+            pad=pad,
         )
         close_with(self, self._batch)
         self.num = self._batch.num

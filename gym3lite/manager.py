@@ -49,6 +49,7 @@ class EnvManager(RowsOfBatch, Closing):
         seed: Seed | Mapping[int, int | None] = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
+        pad: bool = False,
         row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
@@ -71,6 +72,7 @@ class EnvManager(RowsOfBatch, Closing):
             seed=self._seeds,
             render_mode=render_mode,
             row_names=row_names,
+            pad=pad,
         )
         close_with(self, self._batch)
         self._ob, self._ac = self._batch.ob, Tree(self._batch.ac.type, "action")

@@ -48,6 +48,7 @@ class EnvPool(RowsOfBatch, Closing):
         seed: Seed = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
+        pad: bool = False,
         row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
@@ -64,6 +65,7 @@ class EnvPool(RowsOfBatch, Closing):
             seed=seed,
             render_mode=render_mode,
             row_names=row_names,
+            pad=pad,
         )
         close_with(self, self._batch)
         self.ob_space, self.ac_space = self._batch.ob.type, self._batch.ac.type

@@ -25,6 +25,7 @@ def vectorize_gym(
     seed: Seed = None,
     *,
     copy: bool = True,
+    pad: bool = False,
     row_names: RowNames = None,
     **options: Unpack[WorkerOptions],
 ) -> Env:
@@ -35,6 +36,7 @@ def vectorize_gym(
     :param use_subproc: if false, the envs run in this process and their exceptions pass unchanged
     :param render_mode: "rgb_array" puts a frame in each `info["rgb"]`
     :param seed: env `i` gets `seed + i`, or `seed[i]` from a list
+    :param pad: join envs with unlike spaces, as ConcatEnv does. `ob_mask` and `ac_mask` show how.
     :param row_names: what errors and recordings call each row, in place of its env's id or class
     :param copy: if false, `observe` returns read-only views that are valid until the next `act`
     """
@@ -48,6 +50,7 @@ def vectorize_gym(
         seed=seed,
         render_mode=render_mode,
         row_names=row_names,
+        pad=pad,
     )
     env = LockstepEnv(batch, copy=copy) if use_subproc else InProcessEnv(batch, copy=copy)
     close_with(env, batch)

@@ -4,8 +4,9 @@ import atexit
 import os
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -29,6 +30,8 @@ _HOW_TO_GO_FASTER = (
     "%d envs run in %d processes. If they keep no process-wide state, it is faster to pass "
     'num_workers=%d, or to set their metadata["shares_process"] = True.'
 )
+# Each kind that fails beside others costs a new start, so after this many all envs are isolated.
+_MOST_KINDS_ISOLATED = 3
 
 _unclosed: dict[Batch, int] = {}  # each with the process that made it
 
@@ -43,6 +46,7 @@ def launch(
     seed: Seed = None,
     render_mode: str | None = None,
     row_names: RowNames = None,
+    pad: bool = False,
     max_rows: int | None = 1,
     verbatim: Verbatim | None = None,
 ) -> _BatchT:
@@ -51,64 +55,105 @@ def launch(
     :param verbatim: for a drop-in, whose envs share a process only if that is known to be safe
     """
     num = arguments.whole_number(num, "num")
-    workers = placement.num_workers or min(num, placement.default_workers())
-    arguments.whole_number(workers, "num_workers", most=num)
+    placement.workers_for(num)
     limits.check_memory(num * placement.bytes_here_per_env(), f"{num} envs")
     seeds = arguments.row_seeds(seed, num)
-    pickling = placement.pickling()
-    factory = Factory(render_mode, max_rows, verbatim, placement.worker_init, pickling)
-    made = make_recipes(num, env_fn, env_kwargs, render_mode)
-    early_names = _names_before_building(made, row_names, is_one_row_each=max_rows == 1)
-    recipes: Sequence[object] = made
-    modules: list[str] = []
-    if pickling:
-        recipes, modules = pickle_recipes(made, pickling, placement.worker_init)
-        if pickling.copies_shared_memory:
-            warnings.warn(COPY_WARNING, stacklevel=3)
-    isolates: tuple[Sharing, ...] = ()
-    if placement.use_subproc and not placement.num_workers:
-        isolates = (Sharing.NEVER, Sharing.UNKNOWN) if verbatim else (Sharing.NEVER,)
+    if row_names is not None and max_rows == 1:
+        row_names = checked_names(row_names, num)
+    envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, verbatim)
+    blueprint = Blueprint(envs.factory, envs.recipes, seeds, row_names=row_names, pad=bool(pad))
+    return envs.start(kind, blueprint)
 
-    def start(transport: Transport, envs: slice = slice(None)) -> _BatchT:
-        keeps, restarts = pickling and pickling.array_file, placement.max_restarts
-        transport.names_of = partial(pick, early_names[envs])
-        names = row_names if envs == slice(None) else None
-        return kind(
-            transport,
-            Blueprint(factory, recipes[envs], seeds[envs], keeps, restarts, isolates, names),
+
+class Envs:
+    """Recipes for some envs, made ready for the place where they will run."""
+
+    def __init__(
+        self,
+        num: int,
+        env_fn: EnvFns,
+        env_kwargs: EnvKwargs,
+        placement: Placement,
+        render_mode: str | None = None,
+        max_rows: int | None = 1,
+        verbatim: Verbatim | None = None,
+    ) -> None:
+        self._placement, self._verbatim, pickling = placement, verbatim, placement.pickling()
+        self.factory = Factory(render_mode, max_rows, verbatim, placement.worker_init, pickling)
+        made = make_recipes(num, env_fn, env_kwargs, render_mode)
+        self._ids = list(map(_id_of, made))
+        self.recipes: list[object] = [*made]
+        self._modules: list[str] = []
+        self._keeps = pickling and pickling.array_file
+        if pickling:
+            self.recipes[:], self._modules = pickle_recipes(made, pickling, placement.worker_init)
+            if pickling.copies_shared_memory:
+                warnings.warn(COPY_WARNING, stacklevel=4)
+
+    def start(self, kind: type[_BatchT], blueprint: Blueprint) -> _BatchT:
+        """:param blueprint: for the first of these envs. What the placement decides is added."""
+        placement, recipes = self._placement, blueprint.recipes
+        isolates: tuple[Sharing, ...] = ()
+        if placement.use_subproc and not placement.num_workers:
+            isolates = (Sharing.NEVER, Sharing.UNKNOWN) if self._verbatim else (Sharing.NEVER,)
+        blueprint = replace(
+            blueprint, keeps=self._keeps, max_restarts=placement.max_restarts, isolates=isolates
         )
-
-    transport = placement.transport(recipes, workers, modules)
-    try:
-        batch = start(transport)
-    except SubprocError as error:
-        if placement.num_workers or verbatim or not transport.may_need_isolation(error):
-            raise
-        index = error.env_indices[0]
-        try:  # one process tells a crowded env from a broken one, before we start `num` of them
-            start(placement.transport(recipes[:1], 1), slice(index, index + 1)).close()
-        except SubprocError:
-            raise error from None
-    else:
+        workers = placement.workers_for(len(recipes))
+        alone: Collection[int] = ()
+        kinds_alone: set[object] = set()
+        while True:
+            transport = placement.transport(recipes, workers, self._modules, alone)
+            try:
+                batch = self._start_on(transport, kind, blueprint)
+                break
+            except SubprocError as error:
+                if (
+                    placement.num_workers
+                    or self._verbatim
+                    or not transport.may_need_isolation(error)
+                ):
+                    raise
+                index = error.env_indices[0]
+                if not self._starts_alone(kind, blueprint, index):
+                    raise
+            kinds_alone.add(recipes[index])
+            if blueprint.pad and len(kinds_alone) <= _MOST_KINDS_ISOLATED:
+                log.info("env %d cannot share a process, so each like it gets its own", index)
+                alone = {env for env, recipe in enumerate(recipes) if recipe in kinds_alone}
+            else:
+                log.info("env %d cannot share a process, so each env gets its own", index)
+                alone = range(len(recipes))
         with ExitStack() as on_interrupt:
             on_interrupt.callback(batch.close, hurry=True)
             if batch.num_workers > workers and batch.isolated_in_doubt:
-                log.warning(_HOW_TO_GO_FASTER, num, batch.num_workers, workers)
-            elif batch.num_workers > workers:
+                log.warning(_HOW_TO_GO_FASTER, len(recipes), batch.num_workers, workers)
+            elif batch.num_workers > workers and not alone:
                 log.info("some envs cannot share a process, so there are %d", batch.num_workers)
             on_interrupt.pop_all()
         return batch
-    log.info("env %d cannot share a process, so each env gets its own", index)
-    return start(placement.transport(recipes, num, modules))
+
+    def _start_on(self, transport: Transport, kind: type[_BatchT], blueprint: Blueprint) -> _BatchT:
+        given = blueprint.row_names
+        has_all = isinstance(given, list) and len(given) == len(blueprint.recipes)
+        names: Sequence[str] = given if given and has_all else self._ids
+        transport.names_of = partial(pick, names)  # for errors in constructors
+        recipes, seeds = [*blueprint.recipes], [*blueprint.seeds]  # a batch changes its own
+        return kind(transport, replace(blueprint, recipes=recipes, seeds=seeds))
+
+    def _starts_alone(self, kind: type[Batch], blueprint: Blueprint, index: int) -> bool:
+        """One process tells a crowded env from a broken one, before we start many."""
+        recipes, seeds = [blueprint.recipes[index]], [blueprint.seeds[index]]
+        one = replace(blueprint, recipes=recipes, seeds=seeds, row_names=None)
+        try:
+            self._start_on(self._placement.transport(recipes, 1), kind, one).close()
+        except SubprocError:
+            return False
+        return True
 
 
-def _names_before_building(
-    recipes: list[Recipe], row_names: RowNames, *, is_one_row_each: bool
-) -> list[str]:
-    """For errors in constructors."""
-    if row_names is not None and is_one_row_each:
-        return checked_names(row_names, len(recipes))
-    return [str(getattr(kwargs.get("id"), "id", "")) for _, kwargs in recipes]
+def _id_of(recipe: Recipe) -> str:
+    return str(getattr(recipe[1].get("id"), "id", ""))
 
 
 def check_room(num: int, *, in_own_workers: bool = False) -> None:

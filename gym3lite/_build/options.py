@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -15,7 +15,7 @@ from gym3lite._build.dealing import deal
 from gym3lite._engine import limits
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.process.transport import ProcessTransport
-from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.row_map import RowMap, pick
 from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import Transport
 from gym3lite._engine.transports.inline import InlineTransport
@@ -118,6 +118,10 @@ class Placement:
                 "they cannot go with use_subproc=False"
             )
 
+    def workers_for(self, num: int) -> int:
+        workers = self.num_workers or min(num, self.default_workers())
+        return arguments.whole_number(workers, "num_workers", most=num)
+
     def default_workers(self) -> int:
         if not self.use_subproc:
             return 1
@@ -133,12 +137,23 @@ class Placement:
         return Pickling(maps_arrays=not self._on_ray) if self.use_subproc else None
 
     def transport(
-        self, recipes: Sequence[object], num_workers: int, modules: Sequence[str] = ()
+        self,
+        recipes: Sequence[object],
+        num_workers: int,
+        modules: Sequence[str] = (),
+        alone: Collection[int] = (),
     ) -> Transport:
-        """:param modules: those that the envs need"""
+        """
+        :param modules: those that the envs need
+        :param alone: the envs that each get a worker, on top of the `num_workers`
+        """
         if not self.use_subproc:
             return InlineTransport(len(recipes))
-        row_map = RowMap(deal(recipes, num_workers))
+        others = [env for env in range(len(recipes)) if env not in alone]
+        hands = deal(pick(recipes, others), min(num_workers, len(others))) if others else []
+        if alone:
+            hands = [*(pick(others, hand) for hand in hands), *([env] for env in sorted(alone))]
+        row_map = RowMap(hands)
         with HeldInterrupts():  # it pickles, and takes locks of the standard library
             script = ScriptSettings(is_local=not self._on_ray)
         shared = modules if len(recipes) > 1 else ()

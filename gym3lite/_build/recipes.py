@@ -5,8 +5,9 @@ import importlib
 import inspect
 import pickle
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import gymnasium
 from gymnasium.envs import registration
@@ -71,7 +72,7 @@ class Factory:
         self._snapshot_hooks = dict(_snapshots.hooks)
         self._registries = Registries() if pickling else None
         self._init = _pickled(worker_init, pickling, "worker_init") if pickling else None
-        self._built: set[int] = set()
+        self._has_built = False
 
     def set_up_worker(self, index: int) -> None:
         _snapshots.hooks.update(self._snapshot_hooks)
@@ -82,7 +83,7 @@ class Factory:
 
     def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
         function, kwargs = _load(recipe) if isinstance(recipe, bytes) else recipe
-        if self._registries and not self._built:
+        if self._registries and not self._has_built:
             self._registries.override_ids()
         return partial(self._build, partial(function, **kwargs))
 
@@ -91,9 +92,8 @@ class Factory:
 
     def _build(self, make: Callable[[], object]) -> single_envs.SingleEnvAdapter | Env:
         env = self._registries.call(make) if self._registries else make()
-        if id(env) in self._built:
-            raise ValueError("env_fn returned the same object twice: it must build a new env")
-        self._built.add(id(env))
+        self._has_built = True
+        self._refuse_if_seen(env)
         try:
             if self._verbatim:
                 return VerbatimAdapter(single_envs.adapt(env, None), self._verbatim)
@@ -106,6 +106,17 @@ class Factory:
             with contextlib.suppress(Exception):
                 getattr(env, "close", bool)()
             raise
+
+    @cached_property
+    def _built(self) -> "WeakValueDictionary[int, object]":
+        """Weak, because the id of an env that has been closed and dropped may go to a new one."""
+        return WeakValueDictionary()
+
+    def _refuse_if_seen(self, env: object) -> None:
+        if id(env) in self._built:
+            raise ValueError("env_fn returned the same object twice: it must build a new env")
+        with contextlib.suppress(TypeError):  # it is no env, which is refused next
+            self._built[id(env)] = env
 
 
 def _recipe(function: object, kwargs: object, render_mode: str | None) -> Recipe:

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from gym3lite._engine.buffers import Layout
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.slots.base import Slot
 from gym3lite._engine.slots.batched import EnvSlot
+from gym3lite._engine.slots.padded import PaddedSingleEnv
 from gym3lite._engine.slots.single import SingleEnv, SingleEnvSlot
 from gym3lite._rows.names import names_of
+from gym3lite._spaces.padding import Padded, needs_padding
 from gym3lite._spaces.type_trees import identical
 from gym3lite.env import Env
 from gym3lite.types import ValType
@@ -47,13 +50,14 @@ class Description(NamedTuple):
 class BuiltEnvs(NamedTuple):
     """What the caller learns about a shard's envs.
 
+    :param descriptions: by slot. Those that are missing are left to other shards.
     :param doubtful: some env shares the process, and may not be able to
-    :param stopped_at: the slot and the kind of the env that was to have no others beside it
+    :param lone: by slot, the kind of each env that is to have no others beside it
     """
 
-    descriptions: list[Description]
+    descriptions: dict[int, Description]
     doubtful: bool
-    stopped_at: tuple[int, Sharing] | None
+    lone: dict[int, Sharing]
 
 
 def describe(env: SingleEnv | Env, previous: Description | None = None) -> Description:
@@ -75,5 +79,12 @@ def describe(env: SingleEnv | Env, previous: Description | None = None) -> Descr
     return found
 
 
-def make_slot(index: int, env: SingleEnv | Env) -> Slot:
-    return EnvSlot(index, env) if isinstance(env, Env) else SingleEnvSlot(index, env)
+def make_slot(index: int, env: SingleEnv | Env, pad_to: Layout | None = None) -> Slot:
+    shown = env
+    if pad_to:
+        spaces = pad_to.ob.type, pad_to.ac.type
+        if any(map(needs_padding, (env.ob_space, env.ac_space), spaces)):
+            shown = Padded(env, *spaces) if isinstance(env, Env) else PaddedSingleEnv(env, *spaces)
+    slot = EnvSlot(index, shown) if isinstance(shown, Env) else SingleEnvSlot(index, shown)
+    slot.env = env
+    return slot

@@ -1,7 +1,7 @@
 """The requests that set up a shard, at the start and after a loss."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,7 +29,7 @@ class Blueprint:
     :param recipes: one for each slot
     :param seeds: each slot's latest seed, from which its seed after a restart derives
     :param keeps: what the recipes refer to
-    :param isolates: once a worker has built such an env, its remaining envs get a worker each
+    :param isolates: the kinds of env that must not share a worker
     :param row_names: in place of the envs' own
     """
 
@@ -40,6 +40,7 @@ class Blueprint:
     max_restarts: int = 0
     isolates: tuple[Sharing, ...] = ()
     row_names: RowNames = None
+    pad: bool = False
 
 
 class ShardSetup:
@@ -70,10 +71,24 @@ class ShardSetup:
             built |= {start: transport.result(call) for start, call in calls.items()}
             regrouped: list[Numbers] = []
             for slots in shard_slots:
-                count = len(built[slots[0]].descriptions)
-                regrouped += [slots[:count], *(range(slot, slot + 1) for slot in slots[count:])]
+                kept = built[slots[0]].descriptions
+                left = [slot for slot in slots if slot not in kept]
+                regrouped += [[*kept] if left else slots, *self._share_out(left, built.values())]
             if len(regrouped) > len(shard_slots):
                 transport.regroup(regrouped)
+
+    def _share_out(self, slots: Numbers, built: Iterable[BuiltEnvs]) -> list[Numbers]:
+        """New shards for the slots that a worker has left.
+
+        Without padding they are likely all of the kind that stopped it, so they get one each.
+        """
+        if not slots:
+            return []
+        recipes = self._blueprint.recipes
+        lone = {recipes[slot] for one in built for slot in one.lone}
+        others = [slot for slot in slots if self._blueprint.pad and recipes[slot] not in lone]
+        shards: list[Numbers] = [[slot] for slot in slots if slot not in others]
+        return [*shards, others] if others else shards
 
     def build(self, shard: int, stop_after: tuple[Sharing, ...] = (), restart: int = 0) -> Request:
         recipes, slots = self._blueprint.recipes, self._transport.row_map.shard_slots[shard]
@@ -90,6 +105,7 @@ class ShardSetup:
             slots_in_batch=len(recipes),
             stop_after=stop_after,
             generator_seeds=seeds,
+            evicts=self._blueprint.pad,
         )
         request = self._transport.call(shard, SETUP, build)
         request.keeps += (self._blueprint.keeps,)
@@ -106,7 +122,9 @@ class ShardSetup:
         if restart:
             seeds = [_seed_after_restart(seed, restart) for seed in seeds]
         rows, lost = row_map.rows(shard), lost or [False] * len(seeds)
-        start = partial(Shard.start, layout=layout, rows=rows, seeds=seeds, lost=lost)
+        start = partial(
+            Shard.start, layout=layout, rows=rows, seeds=seeds, lost=lost, pad=self._blueprint.pad
+        )
         return self._transport.call(shard, SETUP, start)
 
     @property

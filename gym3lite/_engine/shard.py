@@ -57,36 +57,49 @@ class Shard:
         slots_in_batch: int,
         stop_after: Collection[Sharing],
         generator_seeds: np.random.SeedSequence | None,
+        *,
+        evicts: bool,
     ) -> BuiltEnvs:
-        """Build the envs in order. Those after one of a kind in `stop_after` are left to others."""
+        """Build the envs in order. Those after one of a kind in `stop_after` are left to others.
+
+        :param evicts: unless such an env is the first, close it, leave only its like, and go on
+        """
         self.seeder = Seeder(generator_seeds) if generator_seeds else None
         self.set_up(factory, worker_index)
         nearby = self.slots_nearby
         slots_here = slots_in_batch if nearby is None else nearby + len(recipes)
         gauge = limits.MemoryGauge(slots_here, len(recipes))
-        descriptions: list[Description] = []
-        doubtful, stopped_at = False, None
+        descriptions: dict[int, Description] = {}
+        lone: dict[int, Sharing] = {}
+        doubtful, previous, evicted = False, None, []
         for index, recipe in zip(indices, recipes, strict=True):
+            if recipe in evicted:
+                continue
             self.slots.append(slot := self.build_slot(index, recipe))
-            previous = descriptions[-1] if descriptions else None
-            descriptions.append(found := describe(slot.env, previous))
+            descriptions[index] = found = describe(slot.env, previous)
             try:  # rather than build envs until the machine is full
                 if not previous or found.ob_space is not previous.ob_space:
                     Layout(found.ob_space, found.ac_space, slots_here * slot.num)
                 gauge.count_env()
             except MemoryError as error:
                 raise Refusal(error) from None
-            if len(recipes) > 1 and (sharing := factory.sharing(slot.env)) is not Sharing.SAFE:
-                if sharing in stop_after:
-                    stopped_at = index, sharing
+            sharing = factory.sharing(slot.env) if len(recipes) > 1 else Sharing.SAFE
+            if sharing in stop_after:
+                lone[index] = sharing
+                if not (evicts and previous):
                     break
+                evicted.append(recipe)
+                del descriptions[index]
+                self.slots.pop().close()
+            elif sharing is not Sharing.SAFE:
                 doubtful = True
                 self.watch.env_was_built(sharing)
+            previous = found
         if self.seeder:  # again, since an import or a constructor may have seeded all workers alike
             self.seeder.seed_all()
         if doubtful:
             self.watch.note_generators()
-        return BuiltEnvs(descriptions, doubtful, stopped_at)
+        return BuiltEnvs(descriptions, doubtful, lone)
 
     def set_up(self, factory: Factory, worker_index: int) -> None:
         self.status[RUNNING_SLOT], self.task = IMPORTING, "worker_init"
@@ -102,7 +115,7 @@ class Shard:
         return make_slot(index, make())
 
     def start(
-        self, layout: Layout, rows: Numbers, seeds: list[int | None], lost: list[bool]
+        self, layout: Layout, rows: Numbers, seeds: list[int | None], lost: list[bool], *, pad: bool
     ) -> bool:
         """Give each slot its rows and its seed. Return whether some await their first reset.
 
@@ -111,6 +124,8 @@ class Shard:
         if (size := sum(slot.num for slot in self.slots)) != len(rows):
             raise ValueError(f"env_fn has now built {size} rows, in place of {len(rows)}")
         self._rows_in_batch = rows
+        if pad:
+            self.slots[:] = [make_slot(slot.index, slot.env, layout) for slot in self.slots]
         if self.slots_nearby is not None:  # its arrays are not shared, so they need only its rows
             layout, rows = layout.with_rows(size), range(size)
         self.buffers, self.rows = self._open_buffers(layout), as_index(rows)

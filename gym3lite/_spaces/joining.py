@@ -23,7 +23,7 @@ def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) 
     for label, other in others:
         if not _can_join(first, other, name, pad=pad):
             paddable = _can_join(first, other, name, pad=True)
-            hint = "; ConcatEnv(pad=True) joins these" if paddable else ""
+            hint = "; pad=True joins these" if paddable else ""
             raise UnlikeSpacesError(
                 f"cannot join {name}: {label} has {_describe(other)}, "
                 f"but {first_label} has {_describe(first)}{hint}"

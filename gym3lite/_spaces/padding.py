@@ -1,11 +1,13 @@
-"""Show one member of a ConcatEnv in the spaces of the whole batch."""
+"""Show an Env, or a single env's values, in the spaces of a whole batch."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from gym3lite import types_np
 from gym3lite._rows.masks import corner
+from gym3lite._spaces.joining import UnlikeSpacesError, join_types
 from gym3lite._spaces.leaves import Leaf
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, Info, Observed
@@ -63,3 +65,81 @@ def _cut(leaf: Leaf, actions: Array) -> Array:
         low, high = leaf.type.eltype.low, leaf.type.eltype.high
         actions = np.where((low <= actions) & (actions <= high), actions, low)
     return leaf.convert(actions, (len(actions),))
+
+
+def needs_padding(own: ValType, joined: ValType) -> bool:
+    """Whether they differ in more than real-valued bounds."""
+    try:
+        join_types({"own": own, "joined": joined}, "ob")
+    except UnlikeSpacesError:
+        return True
+    return False
+
+
+class RowPadding:
+    """Moves one row's values between an env's own type and the larger one of its batch."""
+
+    def __init__(self, own: ValType, joined: ValType, name: str) -> None:
+        self._own, self._joined = Tree(own, name), Tree(joined, name)
+        places = _by_name(self._joined, list(range(len(self._joined.leaves))))
+        self._places = [places[leaf.name] for leaf in self._own.leaves]
+        self._corners = [corner(leaf.shape) for leaf in self._own.leaves]
+
+    def padder(self) -> Callable[[object], object]:
+        """A function that checks an observation and pads it, into arrays that it reuses."""
+        own, joined = self._own, self._joined
+        arrays = joined.flatten(types_np.zeros(joined.type, ()))
+        parts: list[Any] = [
+            None if leaf.opaque else one for leaf, one in zip(joined.leaves, arrays, strict=True)
+        ]
+        targets = [
+            (place, None if leaf.opaque else arrays[place][index])
+            for leaf, place, index in zip(own.leaves, self._places, self._corners, strict=True)
+        ]
+
+        def pad(ob: object) -> object:
+            for (place, target), part in zip(targets, own.observations(ob)):  # noqa: B905
+                if target is None:
+                    parts[place] = part
+                else:
+                    target[...] = part
+            return joined.unflatten(parts)
+
+        return pad
+
+    def pad_anew(self, ob: object) -> object:
+        return self._joined.own(self.padder()(ob))
+
+    def unpad(self, ob: object) -> object:
+        parts = self._joined.flatten(ob)
+        return self._own.own(
+            self._own.unflatten(
+                [
+                    parts[place] if leaf.opaque else np.asarray(parts[place])[index]
+                    for leaf, place, index in zip(
+                        self._own.leaves, self._places, self._corners, strict=True
+                    )
+                ]
+            )
+        )
+
+    def cut(self, action: object) -> object:
+        """The action that the env takes, given one of the batch."""
+        parts = [action] if self._joined.is_leaf else self._joined.flatten(action)
+        return self._own.unflatten(
+            [
+                _cut_one(leaf, parts[place], index)
+                for leaf, place, index in zip(self._own.leaves, self._places, self._corners)  # noqa: B905
+            ]
+        )
+
+
+def _cut_one(leaf: Leaf, action: Any, index: object) -> object:
+    """As `_cut`, which would take as long as a cheap env's step."""
+    if leaf.opaque:
+        return action
+    if leaf.choices:
+        return leaf.dtype.type(action if action in leaf.choices else leaf.type.eltype.low)
+    if leaf.dtype.kind == "f" and action.dtype == leaf.dtype and leaf.shape:
+        return action[index].copy()
+    return _cut(leaf, np.asarray(action)[None])[0].copy()

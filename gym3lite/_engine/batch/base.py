@@ -60,7 +60,7 @@ class Batch:
         self._transport = transport
         self._setup = ShardSetup(transport, blueprint, seeds_generators=self._SEEDS_GENERATORS)
         self._groups: list[RowGroup] = []
-        self._steps_with_infos = 0
+        self._steps_with_infos, self._pads = 0, blueprint.pad
         # By slot, with what messages call the env.
         self._cannot_reset: dict[int, str] = {}
         self._cannot_defer_resets: dict[int, str] = {}
@@ -75,11 +75,11 @@ class Batch:
     def _build(self, row_names: RowNames) -> None:
         built, row_map = self._setup.build_all(), self._transport.row_map
         self._shards, self.num_workers = range(len(built)), len(built)
-        self.isolated_in_doubt = any(Sharing.UNKNOWN in (one.stopped_at or ()) for one in built)
+        self.isolated_in_doubt = any(Sharing.UNKNOWN in one.lone.values() for one in built)
         # In the caller's process, the caller itself draws numbers, and a plain loop shares too.
         doubtful = [shard for shard, one in enumerate(built) if one.doubtful]
         self._sharing = SharingCheck(self._transport, doubtful if self._transport.is_remote else [])
-        found = row_map.by_slot(one.descriptions for one in built)
+        found = row_map.by_slot(one.descriptions.values() for one in built)
         row_map.set_sizes(len(one.names) for one in found)
         self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
         self._tasks = Tasks(found, self.slot_rows)
@@ -89,7 +89,7 @@ class Batch:
         for slot, one in enumerate(found):
             self._note_inabilities(slot, one)
         ob_space, ac_space, self.rew_shape = join_spaces(
-            self._tasks.descriptions, pad=self._JOINS_UNLIKE_SPACES
+            self._tasks.descriptions, pad=self._pads or self._JOINS_UNLIKE_SPACES
         )
         self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE, self.rew_shape)
         self.ob, self.ac = self._layout.ob, self._layout.ac
@@ -139,7 +139,7 @@ class Batch:
 
     @property
     def has_masks(self) -> bool:
-        return self._tasks.have_masks
+        return self._pads or self._tasks.have_masks
 
     def mask(self, side: Side) -> Any:
         with self._transport.lock:

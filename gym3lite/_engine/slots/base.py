@@ -26,7 +26,7 @@ class Slot(ABC):
     """One env, and its `num` rows. Every list here has one entry for each of those rows.
 
     :param index: its place among the slots of the whole batch
-    :ivar env: as the factory built it
+    :ivar env: as the factory built it, with no padding
     """
 
     def __init__(self, index: int, env: Described, num: int) -> None:

@@ -1,0 +1,216 @@
+"""`pad=True` on the front ends gives what it gives on a ConcatEnv."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from envs import Counter, Echo, Scripted, make_retro
+from gymnasium import spaces
+from helpers import actions, assert_same, case, needs, play, row, step
+
+import gym3lite
+from gym3lite import ConcatEnv, vectorize_gym
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+class SeededEcho(Echo):
+    """Its info tells the exact type of each action."""
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        *results, info = super().step(action)
+        return *results, {**info, "type": repr(action)}
+
+
+def ids(*names):
+    return None, [{"id": one, "max_episode_steps": 7} for one in names]
+
+
+def echoes(*each):
+    return SeededEcho, [{"space": space} for space in each]
+
+
+CLASSIC = ids("CartPole-v1", "Acrobot-v1", "MountainCar-v0")
+TREES = echoes(
+    spaces.Dict(
+        x=spaces.Box(1, 9, (1, 2), np.uint8),
+        pair=spaces.Tuple([spaces.Discrete(2, start=1), spaces.Box(0, 1, ())]),
+    ),
+    spaces.Dict(
+        x=spaces.Box(-9, 9, (2, 1), np.int8),
+        pair=spaces.Tuple([spaces.Discrete(99), spaces.Box(0, 1, (), np.float64)]),
+        name=spaces.Text(3),
+    ),
+    spaces.Dict(picks=spaces.MultiDiscrete([2, 5])),
+)
+MIXES = [
+    case(CLASSIC, name="classic"),
+    case(TREES, name="trees"),
+    case(echoes(spaces.Box(-1, 1, (3,)), spaces.Box(-2, 2, (2,), np.float64)), name="reals"),
+    case(echoes(spaces.MultiDiscrete([9]), spaces.MultiDiscrete([2, 3])), name="choices"),
+    case(ids("Hopper-v5", "Ant-v5"), modules=["mujoco"], name="MuJoCo"),
+    case(ids("ale_py:ALE/Breakout-v5", "ale_py:ALE/AirRaid-v5"), modules=["ale_py"], name="Atari"),
+]
+
+
+def concatenated(env_fn, kwargs):
+    members = [
+        vectorize_gym(1, env_fn, one, use_subproc=False, seed=index)
+        for index, one in enumerate(kwargs)
+    ]
+    return ConcatEnv(members, pad=True)
+
+
+def reference(mix, steps=20):
+    with concatenated(*mix) as env:
+        plan = actions(env, steps)
+        described = [env.ob_space, env.ac_space, env.ob_mask, env.ac_mask, env.row_names]
+        return plan, play(env, plan), described
+
+
+def description_of(env):
+    return [env.ob_space, env.ac_space, env.ob_mask, env.ac_mask, env.row_names]
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_lockstep(mix):
+    plan, shown, described = reference(mix)
+    with vectorize_gym(len(mix[1]), *mix, seed=0, pad=True, use_subproc=False) as env:
+        assert_same([description_of(env), play(env, plan)], [described, shown])
+
+
+@pytest.mark.parametrize("mix", MIXES[:2])
+@pytest.mark.slow
+def test_in_workers(mix, protocol):
+    plan, shown, described = reference(mix)
+    with vectorize_gym(3, *mix, seed=0, pad=True, num_workers=2) as env:
+        assert_same([description_of(env), play(env, plan)], [described, shown])
+
+
+def test_an_env_fn_may_return_an_env():
+    plan, shown, described = reference(CLASSIC)
+    kwargs = [{"num": 1, "env_kwargs": one, "use_subproc": False} for one in CLASSIC[1]]
+    with vectorize_gym(3, vectorize_gym, kwargs, seed=0, pad=True, use_subproc=False) as env:
+        assert_same([description_of(env), play(env, plan)], [described, shown])
+
+
+def test_pool():
+    plan, shown, described = reference(CLASSIC)
+    with gym3lite.EnvPool(3, *CLASSIC, seed=0, pad=True, num_workers=2) as pool:
+        assert_same(description_of(pool), described)
+        for ac, expected in zip(plan, shown, strict=False):
+            got, *results = pool.recv()
+            assert_same([*row(tuple(results), got.argsort()), pool.get_info(range(3))], expected)
+            pool.send(ac[got], got)
+
+
+def test_manager():
+    plan, shown, _ = reference(CLASSIC, steps=1)
+    with gym3lite.EnvManager(3, *CLASSIC, seed=0, pad=True, use_subproc=False) as manager:
+        steps = manager.step(dict(enumerate(plan[0])))
+    assert_same(np.stack([one.obs for one in steps.values()]), shown[1][1])
+
+
+def test_collector():
+    with concatenated(*CLASSIC) as env:
+        shown = play(env, [[2] * 3] * 20)
+    with gym3lite.Collector(3, *CLASSIC, seed=0, pad=True, num_workers=2) as collector:
+        found = collector.collect(lambda ob, first: np.full(len(ob), 2), 20)
+    assert_same(found.ob, np.stack([ob for _, ob, _, _ in shown[:-1]]))
+    finals = [info["final_ob"] for *_, infos in shown for info in infos if "final_ob" in info]
+    assert_same(found.final_ob, np.stack(finals))
+
+
+@pytest.mark.parametrize("steps", [3, 7], ids=["within an episode", "at its end"])
+def test_states_fit_the_same_env_with_any_padding(steps):
+    options = {"seed": 0, "use_subproc": False}
+    with (
+        vectorize_gym(3, *CLASSIC, pad=True, **options) as env,
+        vectorize_gym(1, None, CLASSIC[1][0], **options) as alone,
+    ):
+        play(env, [[1] * 3] * steps)
+        expected, states = play(alone, [[1]] * steps)[-1:], env.get_state()
+        later = play(env, [[0] * 3] * 9)
+        env.set_state(states)
+        assert_same(play(env, [[0] * 3] * 9), later)
+        alone.reset()
+        alone.set_state(states[:1])
+        assert_same(play(alone, []), expected)
+
+
+@pytest.mark.slow
+def test_a_restarted_worker_pads_too():
+    with vectorize_gym(3, *CLASSIC, pad=True, num_workers=1, max_restarts=1) as env:
+        last = step(env)[1]
+        os.kill(env.call_on_envs([lambda _: os.getpid()] * 3)[0], signal.SIGKILL)
+        _, ob, first = step(env)
+        assert first.all() and np.array_equal(ob != 0, env.ob_mask & (ob != 0))
+        assert_same([info["final_ob"] for info in env.get_info()], list(last))
+
+
+def test_an_observation_is_checked_against_its_own_space():
+    result = lambda: {"ob": np.zeros(3, "f")}  # noqa: E731
+    kwargs = [{"space": spaces.Box(0, 1, (size,)), "result": result} for size in (3, 2)]
+    with vectorize_gym(2, Scripted, kwargs, pad=True, use_subproc=False) as env:
+        with pytest.raises(ValueError, match=r"env 1: ob has shape \(3,\), expected \(2,\)"):
+            step(env)
+
+
+def test_without_it_the_error_names_it():
+    with pytest.raises(ValueError, match=r"env 1 has R\[6\].*; pad=True joins these"):
+        vectorize_gym(3, *CLASSIC, use_subproc=False)
+
+
+class Lonely(Counter):
+    metadata = {"shares_process": False}  # noqa: RUF012
+
+
+class Jealous(Counter):
+    """Cannot be built beside another of its class."""
+
+    exists = False
+
+    def __init__(self):
+        super().__init__()
+        assert not Jealous.exists
+        Jealous.exists = True
+
+
+def processes_of(env):
+    pids = env.call_on_envs([lambda _: os.getpid()] * env.num)
+    return [pids.count(pid) for pid in pids]
+
+
+@pytest.mark.parametrize(
+    "kinds", ["CCCCCCLL", "LCCCLCCC", "JJJJCCCC", "CCLCCCCC"], ids=lambda kinds: kinds
+)
+@pytest.mark.slow
+def test_only_the_envs_that_need_a_process_get_one(kinds, two_cores):
+    env_fns = [{"C": Counter, "L": Lonely, "J": Jealous}[kind] for kind in kinds]
+    with vectorize_gym(8, env_fns, pad=True, seed=0) as env:
+        counts = processes_of(env)
+        assert step(env)[1][:, 2].tolist() == [np.random.default_rng(i).random() for i in range(8)]
+    assert all(count == 1 for count, kind in zip(counts, kinds, strict=True) if kind != "C")
+    assert round(sum(1 / count for count in counts)) == 2 + 8 - kinds.count("C")
+
+
+@needs("ale_py", "stable_retro")
+def test_retro_beside_atari(two_cores):
+    env_fns = [lambda: make_retro(use_restricted_actions=discrete())] * 2 + [None] * 4
+    kwargs = [{}] * 2 + [{"id": f"ale_py:ALE/{game}-v5"} for game in ("Pong", "Breakout")] * 2
+    with vectorize_gym(6, env_fns, kwargs, pad=True) as env:
+        assert processes_of(env) == [1, 1, 2, 2, 2, 2]
+        assert step(env)[1].shape == (6, 224, 320, 3)
+        assert env.ac_mask.sum(1).tolist() == [126, 126, 6, 4, 6, 4]
+
+
+def discrete():
+    import stable_retro
+
+    return stable_retro.Actions.DISCRETE
