@@ -5,12 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gym3lite._rows.masks import Side, full_mask, mask_of, space_of
+from gym3lite._rows.names import names_of
 from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Info, Observed
+from gym3lite._util.settable import Settable
 from gym3lite._util.whole_calls import WholeCalls
 from gym3lite.env import Env
+from gym3lite.interop._rows import RowsOfEnv
 from gym3lite.types import ValType
+from gym3lite.wrapper import Wrapper
 
 
 class SteppedEnv(Env, WholeCalls):
@@ -35,6 +40,36 @@ class SteppedEnv(Env, WholeCalls):
     @property
     def awaits_first_reset(self) -> bool:
         return self._awaits_first_reset
+
+    @Settable
+    def row_names(self) -> list[str]:
+        envs = getattr(self._base, "envs", None)  # of a vectorizer in this process
+        if isinstance(envs, list) and len(envs) == self.num:
+            return [name for env in envs for name in names_of(env, 1)]
+        return names_of(self._source, self.num)
+
+    @Settable
+    def ob_mask(self) -> Any:
+        return self._carry_mask("ob")
+
+    @Settable
+    def ac_mask(self) -> Any:
+        return self._carry_mask("ac")
+
+    @property
+    def _base(self) -> object:
+        return getattr(self._source, "unwrapped", self._source)
+
+    def _has_masks(self) -> bool:
+        if isinstance(base := self._base, RowsOfEnv) and base.env._has_masks():  # noqa: SLF001
+            return True
+        return super()._has_masks()
+
+    def _carry_mask(self, side: Side) -> Any:
+        """The source may be one of our own adapters, under its library's wrappers."""
+        if isinstance(base := self._base, RowsOfEnv):
+            return mask_of(Wrapper(base.env, self.ob_space, self.ac_space), side)
+        return full_mask(space_of(self, side), self.num, side)
 
     def _ensure_reset(self) -> None:
         self._check_open()

@@ -19,14 +19,15 @@ from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
 from gym3lite.interop._rendering import Rendering, render
+from gym3lite.interop._rows import ACTION_MASKS, RowsOfEnv, action_masks, offers_action_masks
 from gym3lite.interop._stepped import SteppedEnv
 from gym3lite.interop._vec_env_base import Indices, LazyVecEnv
 
 __all__ = ["FromBaselinesVecEnv", "ToBaselinesVecEnv"]
 
 
-class ToBaselinesVecEnv(LazyVecEnv):
-    """`env` as a stable-baselines3 `VecEnv`."""
+class ToBaselinesVecEnv(RowsOfEnv, LazyVecEnv):
+    """`env` as a stable-baselines3 `VecEnv`. A padded batch has `action_masks`, for MaskablePPO."""
 
     def __init__(self, env: Env) -> None:
         kinds.require_instance(env, Env, type(self).__name__)
@@ -84,6 +85,8 @@ class ToBaselinesVecEnv(LazyVecEnv):
         return render(self.env, self.render_mode)
 
     def has_attr(self, attr_name: str) -> bool:
+        if attr_name == ACTION_MASKS and offers_action_masks(self.env):
+            return True
         return all(_attributes.has_attribute(self.env, attr_name, self._rows(None)))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
@@ -102,8 +105,11 @@ class ToBaselinesVecEnv(LazyVecEnv):
         indices: Indices = None,
         **method_kwargs: object,
     ) -> list[Any]:
-        self._episodes.freshly_reset[:] = False
         rows = self._rows(indices)
+        is_plain = not (method_args or method_kwargs)
+        if method_name == ACTION_MASKS and is_plain and offers_action_masks(self.env):
+            return action_masks(self.env, rows)
+        self._episodes.freshly_reset[:] = False
         if method_name == "reset" and not method_args and set(method_kwargs) <= {"seed", "options"}:
             return self._reset_rows(rows, **method_kwargs)
         return _attributes.call_method(self.env, method_name, rows, method_args, method_kwargs)

@@ -16,11 +16,12 @@ from gym3lite.env import Env
 from gym3lite.interop._attributes import gym_spaces
 from gym3lite.interop._episodes import Episodes
 from gym3lite.interop._rendering import Rendering, render
+from gym3lite.interop._rows import RowsOfEnv
 
 __all__ = ["ToGymEnv"]
 
 
-class ToGymEnv(gymnasium.Env[Any, Any]):
+class ToGymEnv(RowsOfEnv, gymnasium.Env[Any, Any]):
     """An Env with `num == 1` as a `gymnasium.Env`. Use only the adapter afterwards, not `env`.
 
     If the Env does not implement `reset`, a seeded or early one only warns.

@@ -20,12 +20,13 @@ from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes
 from gym3lite.interop._episodes import Episodes
 from gym3lite.interop._rendering import Rendering, render
+from gym3lite.interop._rows import RowsOfEnv
 from gym3lite.interop._vector_infos import batch_infos
 
 __all__ = ["ToGymVectorEnv"]
 
 
-class ToGymVectorEnv(VectorEnv[Any, Any, Array]):
+class ToGymVectorEnv(RowsOfEnv, VectorEnv[Any, Any, Array]):
     """`env` as a `gymnasium.vector.VectorEnv`. Use only the adapter afterwards, not `env`.
 
     Every Env supports SAME_STEP. The other modes need one that can defer its resets, as those

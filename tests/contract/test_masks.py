@@ -1,5 +1,6 @@
 """`ob_mask` and `ac_mask` on every Env, and sampling within them."""
 
+import gymnasium
 import numpy as np
 import pytest
 from envs import Echo, Tally
@@ -50,6 +51,10 @@ STACKS = {
     "Wrapper": lambda: gym3lite.Wrapper(padded()),
     "statistics": lambda: gym3lite.AsynchronousWrapper(gym3lite.EpisodeStatsWrapper(padded())),
     "ConcatEnv": lambda: ConcatEnv([gym3lite.Wrapper(padded())]),
+    "adapters": lambda: gym3lite.FromGymVectorEnv(
+        gymnasium.vector.VectorWrapper(gym3lite.ToGymVectorEnv(padded()))
+    ),
+    "ToGymVectorEnv": lambda: gym3lite.ToGymVectorEnv(padded()),
     "SubprocEnv": lambda: gym3lite.SubprocEnv(padded),
 }
 
@@ -59,6 +64,7 @@ def test_masks_pass_through(stack):
     env = STACKS[stack]()
     try:
         assert_same([env.ob_mask, env.ac_mask], [OB_MASK, AC_MASK])
+        assert env.row_names == ["Echo"] * 2
     finally:
         env.close()
 
