@@ -3,15 +3,19 @@
 import os
 import pickle
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from gym3lite._rows.names import names_of
+from gym3lite._spaces.padding import RowPadding, needs_padding
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Bools, Info
 from gym3lite._util.copying import detach
 from gym3lite._util.endings import without_ending
 from gym3lite.env import Env
+from gym3lite.types import ValType
 from gym3lite.wrappers._files import NumberedFiles
 from gym3lite.wrappers._recorder import Recorder
 from gym3lite.wrappers.step_watcher import Step
@@ -25,8 +29,12 @@ class TrajectoryRecorderWrapper(Recorder):
     """Writes each finished episode of each row to a pickle of its own in `directory`.
 
     `act[t]` is taken on seeing `ob[t]` and `info[t]`, and earns `reward[t]`. `terminated`,
-    `truncated`, `final_ob` and `final_info` tell how the episode ended.
+    `truncated`, `final_ob` and `final_info` tell how the episode ended. `row` and `name` tell
+    whose it is. In a padded batch, `act` is in the env's own action space.
     """
+
+    # By row: its name and its own action space, when its episode began. Older states have none.
+    _tasks: Mapping[int, tuple[str, ValType]] = {}
 
     def __init__(
         self, env: Env, directory: str | os.PathLike[str], filename_prefix: str = ""
@@ -45,7 +53,13 @@ class TrajectoryRecorderWrapper(Recorder):
             (self._ob.take(obs, row), self._ac.take(actions, row), detach(info))
             for row, info in enumerate(infos)
         ]
+        if starting := [row for row, steps in enumerate(self._steps) if not steps]:
+            tasks = self._current_tasks()
+            self._tasks = {**self._tasks, **{row: tasks[row] for row in starting}}
         super().act(ac)
+
+    def _current_tasks(self) -> list[tuple[str, ValType]]:
+        return list(zip(names_of(self, self.num), self._own_ac_spaces(), strict=True))
 
     def on_step(self, step: Step) -> None:
         for row in np.flatnonzero(step.stepped):
@@ -54,18 +68,24 @@ class TrajectoryRecorderWrapper(Recorder):
         self.on_reset(step.ended)
         infos = self._guarded_env.get_info() if finished else []
         for row, steps in finished:
-            self._write(steps, infos[row])
+            self._write(int(row), steps, infos[row])
 
     def on_reset(self, rows: Bools) -> None:
         for row in np.flatnonzero(rows):
             self._steps[row] = []
 
-    def _write(self, steps: list[tuple[Any, ...]], last_info: Info) -> None:
+    def _write(self, row: int, steps: list[tuple[Any, ...]], last_info: Info) -> None:
         obs, actions, infos, rewards = zip(*steps, strict=True)
+        name, ac_space = self._tasks.get(row) or self._current_tasks()[row]
+        if needs_padding(ac_space, self.ac_space):
+            actions = tuple(map(RowPadding(ac_space, self.ac_space, "ac").cut, actions))
+        own_ac = Tree(ac_space, "ac")
         episode = {
             "version": _VERSION,
+            "row": row,
+            "name": name,
             "ob": self._ob.unflatten(self._ob.stack(obs)),
-            "act": self._ac.unflatten(self._ac.stack(actions)),
+            "act": own_ac.unflatten(own_ac.stack(actions)),
             "reward": np.array(rewards, np.float32),
             "info": list(infos),
             **{key: last_info.get(key) for key in ("terminated", "truncated", "final_ob")},

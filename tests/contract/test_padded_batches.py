@@ -1,7 +1,9 @@
 """`pad=True` on the front ends gives what it gives on a ConcatEnv."""
 
 import os
+import pickle
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -214,3 +216,24 @@ def discrete():
     import stable_retro
 
     return stable_retro.Actions.DISCRETE
+
+
+def through_a_worker(*mix):
+    return gym3lite.SubprocEnv(lambda: concatenated(*mix))
+
+
+def by_pad(*mix):
+    return vectorize_gym(len(mix[1]), *mix, pad=True, use_subproc=False)
+
+
+@pytest.mark.parametrize("make", [concatenated, by_pad, through_a_worker])
+def test_a_trajectory_has_its_row_and_the_action_that_the_env_took(make):
+    with gym3lite.TrajectoryRecorderWrapper(gym3lite.Wrapper(make(*TREES)), "out") as env:
+        play(env, actions(env, 8))
+    episodes = [pickle.loads(path.read_bytes()) for path in sorted(Path("out").iterdir())]
+    assert [(one["row"], one["name"]) for one in episodes] == [
+        (index, "SeededEcho") for index in range(3)
+    ] * 4
+    for one in episodes:
+        taken = [one["info"][1]["action"], one["final_info"]["action"]]
+        assert_same([row(one["act"], time) for time in (0, 1)], taken)
