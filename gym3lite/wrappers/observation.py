@@ -1,5 +1,6 @@
 """Wrappers that change observations."""
 
+import warnings
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,8 @@ from gym3lite.types import DictType, TensorType, ValType
 from gym3lite.wrappers._guards import FinalObMapper
 
 __all__ = ["ChannelsFirstWrapper", "ExtractDictObWrapper", "ObservationWrapper"]
+
+_MOST_COLOURS = 4
 
 
 class ObservationWrapper(FinalObMapper):
@@ -98,8 +101,17 @@ class ChannelsFirstWrapper(ObservationWrapper):
 
     def __init__(self, env: Env) -> None:
         kinds.require_instance(env, Env, type(self).__name__)
-        if not any(len(leaf.shape) == 3 for leaf in Tree(env.ob_space, "ob").leaves):
+        pictures = [leaf for leaf in Tree(env.ob_space, "ob").leaves if len(leaf.shape) == 3]
+        if not pictures:
             raise ValueError(f"the observations have no leaf with three axes: {env.ob_space}")
+        for leaf in pictures:
+            if _looks_channels_first(*leaf.shape):
+                warnings.warn(
+                    f"{leaf.name} has shape {leaf.shape}, so its last axis does not look like "
+                    "channels, but ChannelsFirstWrapper moves it to the front. A stack of frames "
+                    "has its channels first already, and needs no wrapper.",
+                    stacklevel=2,
+                )
         super().__init__(env, ob_space=map_type(_channels_first_type, env.ob_space))
 
     def observation(self, ob: Any) -> Any:
@@ -108,6 +120,11 @@ class ChannelsFirstWrapper(ObservationWrapper):
     @Settable
     def ob_mask(self) -> Any:
         return map_leaves(_channels_first, [self.env.ob_mask])
+
+
+def _looks_channels_first(first: int, middle: int, last: int) -> bool:
+    """A board may well have more planes than squares to a side, as chess's (8, 8, 111) does."""
+    return last > _MOST_COLOURS and 2 * first <= min(middle, last)
 
 
 def _channels_first(batch: Array) -> Array:

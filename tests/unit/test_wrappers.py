@@ -113,3 +113,22 @@ def test_a_step_watcher_sees_each_step_and_each_reset_once(deferred, expected):
     env.reset(mask=[False, True])
     env.set_state(env.get_state())
     assert seen == [*expected, [False, True], [True, True]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "warns"),
+    [
+        ((4, 84, 84), True),
+        ((12, 210, 160), True),
+        ((1, 8, 8), True),
+        ((84, 84, 4), False),
+        ((84, 84, 12), False),
+        ((8, 8, 111), False),
+        ((6, 7, 16), False),
+        ((1, 20, 3), False),
+    ],
+)
+def test_channels_first_warns_if_the_last_axis_cannot_be_channels(shape, warns, recwarn):
+    space = gym3lite.types.TensorType(gym3lite.types.Real(), shape)
+    gym3lite.ChannelsFirstWrapper(gym3lite.testing.TimingEnv(space))
+    assert [f"shape {shape}" in str(one.message) for one in recwarn] == [True] * warns
