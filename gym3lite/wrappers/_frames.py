@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from gym3lite import types_np
+from gym3lite._rows.names import names_of
 from gym3lite._util import arguments
 from gym3lite._util.aliases import Array
 from gym3lite.env import Env
+from gym3lite.wrappers._labels import write_label
 
 
 class FrameSource:
-    """One row's picture or, with `env_index=None`, a grid of all rows', as RGB bytes."""
+    """One row's picture or, with `env_index=None`, a grid of all, with names, as RGB bytes."""
 
     def __init__(
         self, env: Env, env_index: int | None, ob_key: str | None, info_key: str | None
@@ -36,7 +38,8 @@ class FrameSource:
         pictures = self._pictures()
         if any(picture is None for picture in pictures):
             return None
-        return _tile([_as_rgb(picture) for picture in pictures])
+        names = names_of(self._env, self._env.num) if len(pictures) > 1 else []
+        return _tile([_as_rgb(picture) for picture in pictures], names)
 
     def frame(self) -> Array:
         if (frame := self.frame_if_any()) is not None:
@@ -75,11 +78,13 @@ def _as_rgb(picture: object) -> Array:
     return np.repeat(array, 3, axis=2) if array.shape[2] == 1 else array[..., :3]
 
 
-def _tile(pictures: list[Array]) -> Array:
+def _tile(pictures: list[Array], names: list[str]) -> Array:
     columns = math.ceil(math.sqrt(len(pictures)))
     height, width = (max(picture.shape[axis] for picture in pictures) for axis in (0, 1))
     grid = np.zeros((math.ceil(len(pictures) / columns) * height, columns * width, 3), np.uint8)
     for index, picture in enumerate(pictures):
         top, left = index // columns * height, index % columns * width
         grid[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
+        if names:
+            write_label(grid[top : top + height, left : left + width], names[index])
     return grid

@@ -88,3 +88,20 @@ def test_a_restart_logs_the_name(caplog):
     with vectorize_gym(1, Faulty, kwargs, row_names="level 3", max_restarts=1) as env:
         step(env)
     assert "restart 1 of 1: env 0 died" in caplog.text and "[level 3]" in caplog.text
+
+
+@needs("imageio", "PIL")
+def test_the_video_grid_shows_the_names():
+    import imageio.v2 as imageio
+
+    screen = gym3lite.types.TensorType(gym3lite.types.Discrete(256, "uint8"), (96, 96, 3))
+    members = [gym3lite.testing.TimingEnv(screen) for _ in range(4)]
+    env = ConcatEnv(members, row_names=["Pong", "Pong", "A long name, 漢字, that is cut", ""])
+    with gym3lite.VideoRecorderWrapper(env, "out", env_index=None) as env:
+        step(env)
+    with imageio.get_reader(env.videopath) as video:
+        lit = video.get_data(0)[..., 0] > 100
+    tiles = [lit[top : top + 96, left : left + 96] for top in (0, 96) for left in (0, 96)]
+    widths = [tile.any(0).nonzero()[0].max(initial=0) for tile in tiles]
+    assert 15 < widths[0] < 35 and abs(widths[0] - widths[1]) < 2 and widths[2] > 85
+    assert widths[3] == 0 and not lit[20:96].any()
