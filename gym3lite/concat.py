@@ -18,10 +18,12 @@ from gym3lite._spaces.values import Tree
 from gym3lite._util import arguments, kinds, rollback
 from gym3lite._util.aliases import (
     Array,
+    EnvFn,
     EnvVisitor,
     Info,
     Mask,
     Observed,
+    Options,
     RowNames,
     RowOptions,
     Seed,
@@ -203,6 +205,19 @@ class ConcatEnv(Env):
             self._each(partial(reset_member, doubtful=False))
             if all(given.mask):
                 self._out_of_step = None
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
+    ) -> None:
+        """The new env must fit the spaces of the member that has this row."""
+        row = arguments.whole_number(row, "row", 0, self.num - 1)
+        pairs = zip(self._members, self._spans, strict=True)
+        env, rows = next((env, rows) for env, rows in pairs if row < rows.stop)
+        replace = partial(env.replace, row - rows.start, env_fn, env_kwargs, name=name)
+        try:
+            self._each(lambda env, rows: replace(), [(env, rows)])
+        except ValueError as error:
+            raise ValueError(f"member {self._spans.index(rows)}: {error}") from error
 
     @property
     def can_defer_resets(self) -> bool:

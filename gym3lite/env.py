@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from gym3lite._rows.masks import full_mask
-from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.aliases import (
+    EnvFn,
+    EnvVisitor,
+    Info,
+    Mask,
+    Observed,
+    Options,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.arguments import CALL_ON_ENVS
 from gym3lite._util.closing import Closing
 from gym3lite._util.kinds import is_overridden
@@ -119,6 +128,18 @@ class Env(Closing):
         An int `seed` gives row `i` the seed `seed + i`. `seed` and `options` may be lists of `num`.
         """
         raise NotSupportedError(f"{type(self).__name__} does not implement reset()")
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
+    ) -> None:
+        """Optional. When this row's episode ends, close its env and go on with a new one.
+
+        The arguments are as in `vectorize_gym`, and `name` is for `row_names`. The batch's spaces
+        stay fixed: an env that does not fit them is refused now, and the row goes on as it was.
+        """
+        raise NotSupportedError(
+            f"{type(self).__name__} does not implement replace(): build the envs with vectorize_gym"
+        )
 
     @property
     def can_defer_resets(self) -> bool:

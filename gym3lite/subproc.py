@@ -8,7 +8,8 @@ from typing_extensions import Unpack
 from gym3lite._build.launch import close_with, launch
 from gym3lite._build.lockstep import LockstepEnv
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.batch import LockstepBatch
+from gym3lite._build.replacements import Replacements
+from gym3lite._engine.batch import CurriculumBatch
 from gym3lite._util import arguments
 from gym3lite._util.aliases import EnvFn, RowNames
 from gym3lite.errors import SubprocError  # gym3 has it here
@@ -37,10 +38,10 @@ class SubprocEnv(LockstepEnv):
     ) -> None:
         placement = Placement(options, use_subproc=True)
         batch = launch(
-            LockstepBatch, 1, env_fn, env_kwargs, placement, max_rows=None, row_names=row_names
+            CurriculumBatch, 1, env_fn, env_kwargs, placement, max_rows=None, row_names=row_names
         )
         close_with(self, batch)
-        super().__init__(batch, copy=copy)
+        super().__init__(batch, copy=copy, replacements=Replacements(batch, placement, None))
         if placement.max_restarts:
             batch.derive_restart_seed_from_first_ob()
 

@@ -8,7 +8,8 @@ from typing_extensions import Unpack
 from gym3lite._build.launch import close_with, launch
 from gym3lite._build.lockstep import InProcessEnv, LockstepEnv
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.batch import LockstepBatch
+from gym3lite._build.replacements import Replacements
+from gym3lite._engine.batch import CurriculumBatch
 from gym3lite._util.aliases import EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite.env import Env
 
@@ -42,7 +43,7 @@ def vectorize_gym(
     """
     placement = Placement(options, use_subproc=use_subproc)
     batch = launch(
-        LockstepBatch,
+        CurriculumBatch,
         num,
         env_fn,
         env_kwargs,
@@ -52,7 +53,8 @@ def vectorize_gym(
         row_names=row_names,
         pad=pad,
     )
-    env = LockstepEnv(batch, copy=copy) if use_subproc else InProcessEnv(batch, copy=copy)
+    kind = LockstepEnv if use_subproc else InProcessEnv
+    env = kind(batch, copy=copy, replacements=Replacements(batch, placement, render_mode))
     close_with(env, batch)
     return env
 

@@ -6,7 +6,16 @@ from typing import Any
 
 from gym3lite._rows import masks
 from gym3lite._util import kinds
-from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.aliases import (
+    EnvFn,
+    EnvVisitor,
+    Info,
+    Mask,
+    Observed,
+    Options,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.membership import Membership
 from gym3lite._util.settable import Settable, is_customised
 from gym3lite.env import Env
@@ -93,6 +102,13 @@ class Wrapper(Env):
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self.env.reset(seed=seed, options=options, mask=mask)
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
+    ) -> None:
+        if self.num != self.env.num:  # only the subclass knows which row is which
+            return super().replace(row, env_fn, env_kwargs, name=name)
+        self.env.replace(row, env_fn, env_kwargs, name=name)
 
     @property
     def can_defer_resets(self) -> bool:

@@ -14,7 +14,7 @@ from gym3lite._build.options import Placement
 from gym3lite._build.recipes import Factory, Recipe, make_recipes, pickle_recipes
 from gym3lite._build.verbatim import Verbatim
 from gym3lite._engine import limits
-from gym3lite._engine.batch import Batch, Sharing
+from gym3lite._engine.batch import Batch, Description, Sharing, survey
 from gym3lite._engine.row_map import pick
 from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.shared_objects import COPY_WARNING
@@ -132,6 +132,18 @@ class Envs:
                 log.info("some envs cannot share a process, so there are %d", batch.num_workers)
             on_interrupt.pop_all()
         return batch
+
+    def survey(self, envs: Sequence[int]) -> list[tuple[Description, Sharing]]:
+        """Describe these of the envs, each of which is built and closed again."""
+        recipes = pick(self.recipes, envs)
+        workers = min(len(envs), self._placement.num_workers or self._placement.default_workers())
+        transport = self._placement.transport(recipes, workers, self._modules)
+        transport.names_of = partial(pick, pick(self._ids, envs))
+        try:
+            return survey(transport, self.factory, recipes)
+        except SubprocError as error:
+            error.env_indices = pick(envs, error.env_indices)
+            raise
 
     def _start_on(self, transport: Transport, kind: type[_BatchT], blueprint: Blueprint) -> _BatchT:
         given = blueprint.row_names

@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from gym3lite._build.replacements import Replacements
 from gym3lite._build.rows import RowsOfBatch
 from gym3lite._engine.batch import LockstepBatch
 from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.aliases import (
+    EnvFn,
+    EnvVisitor,
+    Info,
+    Mask,
+    Observed,
+    Options,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.membership import Membership
 from gym3lite.env import Env
 from gym3lite.types import ValType
@@ -17,9 +27,12 @@ class LockstepEnv(RowsOfBatch, Env):
 
     _batch: LockstepBatch
 
-    def __init__(self, batch: LockstepBatch, *, copy: bool = True) -> None:
+    def __init__(
+        self, batch: LockstepBatch, *, copy: bool = True, replacements: Replacements | None = None
+    ) -> None:
         super().__init__(batch.ob.type, batch.ac.type, batch.num)
         self._batch, self._copy, self.rew_shape = batch, copy, batch.rew_shape
+        self._replacements = replacements
 
     def observe(self) -> Observed:
         return self._batch.observe() if self._copy else self._batch.observe_views()
@@ -54,6 +67,16 @@ class LockstepEnv(RowsOfBatch, Env):
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self._batch.reset(arguments.reset_arguments(seed, options, mask, self.num))
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
+    ) -> None:
+        if self._replacements is None:
+            return super().replace(row, env_fn, env_kwargs, name=name)
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string, got {name!r}")
+        row = arguments.whole_number(row, "row", 0, self.num - 1)
+        self._replacements.replace(row, env_fn, env_kwargs, name)
 
     @property
     def can_defer_resets(self) -> bool:

@@ -31,7 +31,8 @@ class Layout:
         self.ob, self.ac, self.num = Tree(ob_space, "ob"), Tree(ac_space, "ac"), num
         self.rew = Leaf(TensorType(Real(rew_dtype), rew_shape), "reward")
         self.first = Leaf(TensorType(Discrete(2, "bool"), ()), "first")
-        self.leaves = [self.rew, self.first, *self.ob.leaves, *self.ac.leaves]
+        task = Leaf(TensorType(Discrete(2**31), ()), "task")
+        self.leaves = [self.rew, self.first, task, *self.ob.leaves, *self.ac.leaves]
         self.offsets, self.unpadded_size = [0], 0
         for leaf in self.leaves:
             size = 0 if leaf.opaque else num * math.prod(leaf.shape) * leaf.dtype.itemsize
@@ -53,7 +54,8 @@ class Layout:
 class Buffers:
     """One side's view of a batch's arrays, in `memory` or else in memory of its own.
 
-    `results` are those that envs write: `rew`, `first` and each leaf of `ob`. The arrays for which
+    `results` are those that envs write: `rew`, `first`, `task` and each leaf of `ob`. `task` is
+    the caller's number for what a row has gone on to, and 0 until it does. The arrays for which
     `is_pickled` is true are not shared with the other side, and go into messages.
     """
 
@@ -68,9 +70,9 @@ class Buffers:
             else np.ndarray((layout.num, *leaf.shape), leaf.dtype, block, offset)
             for leaf, offset in zip(layout.leaves, layout.offsets, strict=False)
         ]
-        first_action = 2 + len(layout.ob.leaves)
+        first_action = 3 + len(layout.ob.leaves)
         self.results, self.ac = arrays[:first_action], arrays[first_action:]
-        self.rew, self.first, *self.ob = self.results
+        self.rew, self.first, self.task, *self.ob = self.results
         pickled = [index for index, leaf in enumerate(layout.leaves) if is_pickled(leaf)]
         self.pickled_results = [arrays[index] for index in pickled if index < first_action]
         self.pickled_actions = [arrays[index] for index in pickled if index >= first_action]

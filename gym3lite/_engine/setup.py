@@ -1,7 +1,8 @@
 """The requests that set up a shard, at the start and after a loss."""
 
 import pickle
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,7 +35,7 @@ class Blueprint:
     """
 
     factory: Factory
-    recipes: Sequence[object]
+    recipes: list[object]
     seeds: list[int | None]
     keeps: object = None
     max_restarts: int = 0
@@ -52,6 +53,7 @@ class ShardSetup:
         self._transport, self._blueprint = transport, blueprint
         self._seeds_generators = seeds_generators and transport.is_remote  # not the caller's own
         self.restarts_left = blueprint.max_restarts
+        self._replacements: Counter[int] = Counter()  # by slot, since it was last given a seed
 
     def build_all(self) -> list[BuiltEnvs]:
         """Build every env once, in more shards than there are now if some cannot share one."""
@@ -120,7 +122,7 @@ class ShardSetup:
         row_map = self._transport.row_map
         seeds = pick(self._blueprint.seeds, row_map.shard_slots[shard])
         if restart:
-            seeds = [_seed_after_restart(seed, restart) for seed in seeds]
+            seeds = [_derive_seed(seed, restart) for seed in seeds]
         rows, lost = row_map.rows(shard), lost or [False] * len(seeds)
         start = partial(
             Shard.start, layout=layout, rows=rows, seeds=seeds, lost=lost, pad=self._blueprint.pad
@@ -136,6 +138,16 @@ class ShardSetup:
         for slot, seed in enumerate(seeds):
             if seed is not None:
                 self._blueprint.seeds[slot] = seed
+                self._replacements.pop(slot, None)
+
+    def next_seed(self, slot: int) -> int | None:
+        """For an env that replaces the one in this slot."""
+        self._replacements[slot] += 1
+        return _derive_seed(self._blueprint.seeds[slot], 0, self._replacements[slot])
+
+    def change_recipe(self, slot: int, recipe: object) -> None:
+        if self._blueprint.recipes:
+            self._blueprint.recipes[slot] = recipe
 
     def replace(
         self,
@@ -173,10 +185,10 @@ class ShardSetup:
         return requests
 
 
-def _seed_after_restart(seed: int | None, restart: int) -> int | None:
+def _derive_seed(seed: int | None, *counts: int) -> int | None:
     if seed is None:
         return None
-    return int(np.random.SeedSequence([seed, restart]).generate_state(1)[0] >> 1)
+    return int(np.random.SeedSequence([seed, *counts]).generate_state(1)[0] >> 1)
 
 
 def _infos_that_can_be_sent(group: RowGroup) -> list[Info]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from gym3lite._engine.generators import Seeder
 from gym3lite._engine.process_state import ProcessWatch, Sharing
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.row_map import Index, Numbers, as_index
-from gym3lite._engine.slots.base import Slot
+from gym3lite._engine.slots.base import Slot, Successor
 from gym3lite._engine.slots.single import SingleEnvSlot
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import Array, EnvVisitor, Info
@@ -33,6 +33,7 @@ class Shard:
 
     :param status: its RUNNING_SLOT and PROGRESS cells, which the caller may be watching
     :ivar slots_nearby: on a cluster, how many slots the batch's other shards have on this machine
+    :ivar step_slot: while it is set, it takes each slot's step
     :ivar seeder, episode_returns: only in a Collector
     """
 
@@ -45,7 +46,8 @@ class Shard:
         self.slots_nearby: int | None = None
         self.seeder: Seeder | None = None
         self.episode_returns: Array | None = None
-        self._open_buffers = open_buffers
+        self.step_slot: Callable[[Shard, Slot], None] | None = None
+        self._open_buffers, self.resets_deferred = open_buffers, False
         self.watch = ProcessWatch()
 
     def build(
@@ -123,7 +125,7 @@ class Shard:
         """
         if (size := sum(slot.num for slot in self.slots)) != len(rows):
             raise ValueError(f"env_fn has now built {size} rows, in place of {len(rows)}")
-        self._rows_in_batch = rows
+        self._rows_in_batch, self._pad_to = rows, layout if pad else None
         if pad:
             self.slots[:] = [make_slot(slot.index, slot.env, layout) for slot in self.slots]
         if self.slots_nearby is not None:  # its arrays are not shared, so they need only its rows
@@ -132,19 +134,43 @@ class Shard:
         self._by_index = {slot.index: slot for slot in self.slots}
         edges = pairwise([0, *accumulate(slot.num for slot in self.slots)])
         # Where each slot's entries are in a list that has one for each row of this shard.
-        self._own_rows = {slot: slice(*pair) for slot, pair in zip(self.slots, edges, strict=True)}
+        self._own_rows = dict(zip(self._by_index, starmap(slice, edges), strict=True))
         self._replacing = any(lost)
         self._prepare_hot_loop()
         # A pool may be reading the rows that a replacement takes over.
         scratch = Buffers(layout, None, is_opaque) if self._replacing else None
         for slot, seed, replacing in zip(self.slots, seeds, lost, strict=True):
             self.status[RUNNING_SLOT] = slot.index
-            row = rows[self._own_rows[slot].start]
+            row = rows[self._own_rows[slot.index].start]
             slot.attach(scratch or self.buffers, row)
             slot.start(seed, replacing=replacing)
             if scratch:
                 slot.attach(self.buffers, row)
         return any(slot.awaits_first_reset for slot in self.slots)
+
+    def put(self, new: Slot) -> Slot:
+        """Give the rows of the slot with the same index to this one, which is returned padded."""
+        old, new = self._by_index[new.index], make_slot(new.index, new.env, self._pad_to)
+        new.attach(self.buffers, old.rows.start)
+        self.slots[self.slots.index(old)] = self._by_index[new.index] = new
+        self._prepare_hot_loop()
+        if self.resets_deferred:
+            new.defer_resets(enabled=True)
+        return new
+
+    def hand_over(self, old: Slot, successor: Successor) -> Slot:
+        """Close a slot's env, and return its successor, which is in place but has not started."""
+        task, recipe, _, built = successor
+        if built is None:
+            old.close_env()
+            self.buffers.task[old.rows] = task  # so that an error names the new env
+        new = self.put(built or self.build_slot(old.index, recipe))
+        old.successor = None
+        try:
+            old.close()
+        finally:
+            self.buffers.task[new.rows] = task
+        return new
 
     def ensure_reset(self) -> None:
         self._each(lambda slot: slot.ensure_reset())
@@ -175,17 +201,20 @@ class Shard:
         write_rows(self.buffers.results, self.rows, results)
         for slot in self.slots:
             if not slot.awaits_first_reset:
-                slot.take_over(cause, infos[self._own_rows[slot]])
+                slot.take_over(cause, infos[self._own_rows[slot.index]])
 
     def step(self, which: int) -> None:
         """Step one slot, or the WHOLE_SHARD."""
-        if which == WHOLE_SHARD and self._read_actions is not None:
+        if which == WHOLE_SHARD and self._read_actions is not None and not self.step_slot:
             self._first[self._own_firsts] = self._none_first
             SingleEnvSlot.step_all(self._single_slots, self._read_actions(), self.status)
             return
         for slot in self.select(which):
             self.status[RUNNING_SLOT] = slot.index
-            slot.step()
+            if self.step_slot:
+                self.step_slot(self, slot)
+            else:
+                slot.step()
 
     def step_several(self, indices: list[int], rows: Array) -> None:
         """Step these slots, which have these rows, in this order."""
@@ -218,8 +247,13 @@ class Shard:
 
     def reset(self, given: ResetArguments) -> None:
         def reset_slot(slot: Slot) -> None:
-            own = given.of_rows(self._own_rows[slot])
-            if any(own.mask):
+            own = given.of_rows(self._own_rows[slot.index])
+            if any(own.mask) and slot.successor:
+                seeds = [slot.successor.seed if one is None else one for one in own.seeds]
+                slot = self.hand_over(slot, slot.successor)
+                slot.start(None, replacing=False)
+                slot.reset(own._replace(seeds=seeds))
+            elif any(own.mask):
                 slot.reset(own)
 
         self._each(reset_slot, refusals=(NotSupportedError,))
@@ -229,10 +263,11 @@ class Shard:
         return self._each(lambda slot: slot.callmethod(name, next(given)))
 
     def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[list[object]]:
-        return self._each(lambda slot: slot.call_on_envs(functions[self._own_rows[slot]]))
+        return self._each(lambda slot: slot.call_on_envs(functions[self._own_rows[slot.index]]))
 
     def defer_resets(self, *, enabled: bool) -> None:
         self._each(lambda slot: slot.defer_resets(enabled=enabled), refusals=(NotSupportedError,))
+        self.resets_deferred = enabled
 
     def get_state(self) -> list[list[bytes]]:
         return self._each(lambda slot: slot.get_state(), refusals=(NotSupportedError,))
@@ -254,11 +289,11 @@ class Shard:
 
     def check_state(self, states: list[bytes]) -> None:
         refusals = NotSupportedError, ValueError
-        self._each(lambda slot: slot.check_state(states[self._own_rows[slot]]), refusals)
+        self._each(lambda slot: slot.check_state(states[self._own_rows[slot.index]]), refusals)
 
     def set_state(self, states: list[bytes]) -> None:
         refusals = NotSupportedError, ValueError
-        self._each(lambda slot: slot.set_state(states[self._own_rows[slot]]), refusals)
+        self._each(lambda slot: slot.set_state(states[self._own_rows[slot.index]]), refusals)
 
     def close(self) -> None:
         with ExitStack() as closing:  # reaches every env, even if one raises or is interrupted
@@ -299,6 +334,6 @@ class Shard:
         self.status[RUNNING_SLOT] = slot.index
         for kind in refusals:
             if isinstance(cause, kind):
-                row = self._rows_in_batch[self._own_rows[slot].start]
+                row = self._rows_in_batch[self._own_rows[slot.index].start]
                 raise Refusal(kind(f"env {row}: {cause}")) from cause
         raise cause

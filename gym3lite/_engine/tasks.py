@@ -8,16 +8,50 @@ from gym3lite._engine.building import Description
 from gym3lite._engine.row_map import Numbers, pick
 from gym3lite._rows.masks import Side, full_mask, pad_mask, space_of
 from gym3lite._spaces.joining import join_rew_shapes, join_types
+from gym3lite._util.aliases import Array
 from gym3lite._util.trees import map_leaves
 from gym3lite.types import ValType
 
 
 class Tasks:
-    """:ivar descriptions: one for each slot"""
+    """Each slot's description, which changes when its rows show the number of one expected."""
 
     def __init__(self, descriptions: list[Description], slot_rows: list[slice]) -> None:
-        self.descriptions, self._slot_rows = descriptions, slot_rows
+        self._descriptions, self._slot_rows = descriptions, slot_rows
         self._masks: dict[Side, object] = {}
+        self.expected: dict[int, tuple[int, Description]] = {}  # by slot
+        self.shown: Array | None = None  # the batch's `task` array, until it closes
+        self._count = 0
+
+    def expect(self, slot: int, description: Description) -> int:
+        """Return the number that the slot's rows will show when this has come."""
+        self._catch_up()
+        self._count += 1
+        self.expected[slot] = self._count, description
+        return self._count
+
+    def _catch_up(self) -> None:
+        if self.shown is not None:
+            for slot, (number, _) in list(self.expected.items()):
+                if self.shown[self._slot_rows[slot].start] == number:
+                    self.take_expected(slot)
+
+    def take_expected(self, slot: int) -> None:
+        if expected := self.expected.get(slot):
+            self.change(slot, expected[1])
+            self.expected.pop(slot, None)
+
+    def change(self, slot: int, description: Description) -> None:
+        self._masks, self._descriptions[slot] = {}, description
+
+    def release(self) -> None:
+        self._catch_up()
+        self.shown = None
+
+    @property
+    def descriptions(self) -> list[Description]:
+        self._catch_up()
+        return self._descriptions
 
     @property
     def names(self) -> list[str]:
@@ -28,7 +62,7 @@ class Tasks:
 
     def rename(self, names: list[str]) -> None:
         pairs = zip(self.descriptions, self._slot_rows, strict=True)
-        self.descriptions = [one._replace(names=names[rows]) for one, rows in pairs]
+        self._descriptions = [one._replace(names=names[rows]) for one, rows in pairs]
 
     @property
     def have_masks(self) -> bool:
@@ -37,9 +71,10 @@ class Tasks:
 
     def mask(self, side: Side, joined: ValType, own_masks: Sequence[object] | None) -> Any:
         """:param own_masks: by slot, with None for an env that has none"""
+        descriptions = self.descriptions
         if own_masks or side not in self._masks:
             parts = []
-            for slot, description in enumerate(self.descriptions):
+            for slot, description in enumerate(descriptions):
                 space, num = space_of(description, side), len(description.names)
                 own = own_masks[slot] if own_masks else None
                 own = full_mask(space, num, side) if own is None else own

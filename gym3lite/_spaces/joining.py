@@ -7,6 +7,7 @@ import numpy as np
 
 from gym3lite._rows.masks import corner
 from gym3lite._spaces.type_trees import LeafType, bounded_type, identical, map_type
+from gym3lite._spaces.values import Tree
 from gym3lite.types import DictType, OpaqueType, Real, TensorType, TupleType, ValType
 
 
@@ -104,3 +105,22 @@ def _with_zeros(vt: LeafType) -> ValType:
         return vt
     low, high = np.minimum(vt.eltype.low, 0), np.maximum(vt.eltype.high, 0)
     return bounded_type(low, high, np.dtype(vt.eltype.dtype_name), vt.shape, vt.origin)
+
+
+def check_fits(new: ValType, batch: ValType, name: str, *, pad: bool) -> list[str]:
+    """Raise unless a batch's arrays can hold a new env. List the reals whose bounds are wider."""
+    joined = Tree(join_types({"the batch": batch, "the new env": new}, name, pad=pad), name)
+    leaves = {leaf.name: leaf.type for leaf in Tree(batch, name).leaves}
+    wider = []
+    for leaf in joined.leaves:
+        has = leaves.get(leaf.name)
+        if has is not None and (leaf.opaque or identical(has, leaf.type)):
+            continue
+        if has is None or not _can_join(has, leaf.type, name, pad=False):
+            raise UnlikeSpacesError(
+                f"{leaf.name} would have to be {_describe(leaf.type)}, but the batch has "
+                f"{'no such key' if has is None else _describe(has)}. Its spaces stay fixed, so "
+                "build it with one env of each kind"
+            )
+        wider.append(leaf.name)
+    return wider

@@ -6,11 +6,22 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from gym3lite._rows.masks import Side
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.aliases import (
+    EnvFn,
+    EnvVisitor,
+    Info,
+    Mask,
+    Observed,
+    Options,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.background import Background, wait_for
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite._util.membership import Membership
+from gym3lite._util.settable import Settable
 from gym3lite.env import Env
 from gym3lite.wrappers._guards import GuardingWrapper
 
@@ -63,6 +74,21 @@ class AsynchronousWrapper(GuardingWrapper):
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self._finish()
         super().reset(seed, options, mask)
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
+    ) -> None:
+        self._finish()
+        super().replace(row, env_fn, env_kwargs, name=name)
+
+    @Settable
+    def row_names(self) -> list[str]:
+        self._finish()
+        return super().row_names
+
+    def _carry_mask(self, side: Side) -> Any:
+        self._finish()
+        return super()._carry_mask(side)
 
     def get_state(self) -> list[bytes]:
         self._finish()

@@ -7,7 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gym3lite._util import arguments
-from gym3lite._util.aliases import Bools, EnvVisitor, Info, Mask, Observed, RowOptions, Seed
+from gym3lite._util.aliases import (
+    Bools,
+    EnvFn,
+    EnvVisitor,
+    Info,
+    Mask,
+    Observed,
+    Options,
+    RowOptions,
+    Seed,
+)
 from gym3lite._util.endings import waiting_rows
 from gym3lite._util.whole_calls import WholeCalls
 from gym3lite.env import Env
@@ -100,6 +110,12 @@ class StepWatcher(GuardingWrapper, WholeCalls):
     def defer_resets(self, *, enabled: bool = True) -> None:
         self._catch_up()
         super().defer_resets(enabled=enabled)
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
+    ) -> None:
+        self._catch_up()
+        super().replace(row, env_fn, env_kwargs, name=name)
 
     def get_state(self) -> list[bytes]:
         self._catch_up()

@@ -1,11 +1,14 @@
-"""The only way into the engine: a Batch, in one of five ways of waiting on it."""
+"""The only way into the engine: a Batch, in one of several ways of waiting on it."""
 
 from gym3lite._engine.batch.base import Batch
 from gym3lite._engine.batch.collector import CollectorBatch, Order
+from gym3lite._engine.batch.curriculum import CurriculumBatch
 from gym3lite._engine.batch.drop_in import DropInBatch
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
 from gym3lite._engine.batch.simulator import SimulatorBatch
+from gym3lite._engine.batch.survey import survey
+from gym3lite._engine.building import Description
 from gym3lite._engine.collecting import Policy
 from gym3lite._engine.info_tables import Table
 from gym3lite._engine.pickling import Pickling, dumps
@@ -16,6 +19,8 @@ from gym3lite._engine.simulation import Job, Outcome
 __all__ = [
     "Batch",
     "CollectorBatch",
+    "CurriculumBatch",
+    "Description",
     "DropInBatch",
     "Job",
     "LockstepBatch",
@@ -29,5 +34,6 @@ __all__ = [
     "Table",
     "dumps",
     "importing",
+    "survey",
     "uses_default_pybullet_world",
 ]

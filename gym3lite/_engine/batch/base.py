@@ -60,6 +60,7 @@ class Batch:
         self._transport = transport
         self._setup = ShardSetup(transport, blueprint, seeds_generators=self._SEEDS_GENERATORS)
         self._groups: list[RowGroup] = []
+        self._tasks = Tasks([], [])
         self._steps_with_infos, self._pads = 0, blueprint.pad
         # By slot, with what messages call the env.
         self._cannot_reset: dict[int, str] = {}
@@ -94,6 +95,7 @@ class Batch:
         self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE, self.rew_shape)
         self.ob, self.ac = self._layout.ob, self._layout.ac
         self._buffers = self._transport.allocate(self._layout)
+        self._tasks.shown = self._buffers.task
 
     def _note_inabilities(self, slot: int, env: Description) -> None:
         if env.cannot_reset:
@@ -132,14 +134,20 @@ class Batch:
 
     @property
     def row_names(self) -> list[str]:
+        self._wait_for_task_changes()
         return self._tasks.names
+
+    def _wait_for_task_changes(self) -> None:
+        if self._tasks.expected and not self._transport.failure:
+            self.wait()
 
     def rename_rows(self, names: list[str]) -> None:
         self._tasks.rename(names)
 
     @property
     def has_masks(self) -> bool:
-        return self._pads or self._tasks.have_masks
+        expected = self._tasks.expected.values()
+        return self._pads or self._tasks.have_masks or any(one.has_masks for _, one in expected)
 
     def mask(self, side: Side) -> Any:
         with self._transport.lock:
@@ -156,6 +164,7 @@ class Batch:
             ]
 
     def _ask_masked_envs(self, name: str, question: Callable[[Env], object]) -> list[Any] | None:
+        self._wait_for_task_changes()
         if not self._tasks.have_masks:
             return None
         ask = partial(Shard.ask_masked_envs, question=question)
@@ -217,6 +226,7 @@ class Batch:
         try:
             self._transport.close(hurry=hurry)
         finally:  # the memory goes with its last view, which may be the user's
+            self._tasks.release()
             while self._groups:
                 self._groups.pop().release()
             for name in "_buffers", "_setup":
@@ -339,6 +349,8 @@ class Batch:
             resets_deferred=self.resets_deferred,
             awaits_first_reset=self.awaits_first_reset,
         )
+        for slot in self._transport.row_map.shard_slots[shard]:
+            self._tasks.take_expected(slot)  # its new recipe is what gets built
         if not self._setup.restarts_left:
             self._setup.drop_recipes()
             for group in self._groups:

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
 
 from gym3lite._engine.buffers import Buffers
-from gym3lite._util.aliases import EnvVisitor, Info
+from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.arguments import MethodArguments, ResetArguments
 from gym3lite.types import ValType
 
@@ -22,18 +23,33 @@ class Described(Protocol):
     rew_shape: tuple[int, ...]
 
 
+class Successor(NamedTuple):
+    """What takes a slot's place when its episode ends.
+
+    :param slot: None if its env can be built only once the old one is closed
+    """
+
+    task: int
+    recipe: object
+    seed: int | None
+    slot: "Slot | None"
+
+
 class Slot(ABC):
     """One env, and its `num` rows. Every list here has one entry for each of those rows.
 
     :param index: its place among the slots of the whole batch
     :ivar env: as the factory built it, with no padding
+    :ivar candidate: has been built to succeed it, but the caller has not agreed yet
     """
 
     def __init__(self, index: int, env: Described, num: int) -> None:
         self.index, self.num, self.rew_shape = index, num, env.rew_shape
         self.env: Any = env
         self.awaits_first_reset = True
-        self._resets_deferred = False
+        self.successor: Successor | None = None
+        self.candidate: Slot | None = None
+        self._resets_deferred = self._is_closed = False
         # What the next step does in place of taking its action.
         self._pending_reset: Callable[[], None] | None = None
         # In a replacement, until a step has reported the loss: its cause, and the last infos.
@@ -51,6 +67,27 @@ class Slot(ABC):
 
     def defer_resets(self, *, enabled: bool) -> None:
         self._resets_deferred = enabled
+
+    def waits_for_reset(self) -> bool:
+        """Whether its next step would only begin an episode."""
+        return not self._loss_cause and self.episode_is_over()
+
+    def begin(self, seed: int | None) -> None:
+        """Begin the first episode now."""
+        self.start(seed, replacing=False)
+        self.ensure_reset()
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for spare in self.candidate, self.successor and self.successor.slot:
+                if spare:
+                    closing.callback(spare.close)
+            self.close_env()
+
+    def close_env(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self.env.close()
 
     def _refuse_if_lost(self) -> None:
         if self._loss_cause:
@@ -71,6 +108,14 @@ class Slot(ABC):
     @abstractmethod
     def step(self) -> None:
         """Take the actions that are in the buffers."""
+
+    @abstractmethod
+    def step_without_reset(self) -> bool:
+        """`step`, but with no reset after it, if that can be helped. Return whether it ended."""
+
+    @abstractmethod
+    def show_ending(self, rew: Array, infos: list[Info]) -> None:
+        """Show the episode that has just begun as the one after another env's last step."""
 
     @abstractmethod
     def episode_is_over(self) -> bool:
@@ -101,6 +146,3 @@ class Slot(ABC):
 
     @abstractmethod
     def set_state(self, states: list[bytes]) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...

@@ -4,7 +4,7 @@ from typing import Any
 
 from gym3lite._engine.slots.base import BadResultError, Slot
 from gym3lite._spaces.values import write_rows
-from gym3lite._util.aliases import EnvVisitor, Info
+from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.arguments import MethodArguments, ResetArguments, one_per_row
 from gym3lite._util.copying import detach_info
 from gym3lite._util.endings import waiting_rows
@@ -20,8 +20,9 @@ class EnvSlot(Slot):
         self._env = env
         if env.resets_deferred:  # the batch decides that
             env.defer_resets(enabled=False)
-        # The infos of the step that reports a loss, of which the new Env knows nothing.
-        self._loss_report: list[Info] | None = None
+        # Those of the step that ended the episodes of a lost or replaced Env, until the next.
+        self._ending_infos: list[Info] | None = None
+        self._ending_rew: Array | None = None
 
     def start(self, seed: int | None, *, replacing: bool) -> None:
         try:
@@ -38,12 +39,21 @@ class EnvSlot(Slot):
         self._publish()  # the Env resets itself when it is observed
 
     def step(self) -> None:
-        self._loss_report = None
+        self._ending_infos = self._ending_rew = None
         if self._pending_reset:
             self._pending_reset()
         else:
             self._env.act(self._ac.take(self._buffers.ac, self.rows))
             self._publish()
+
+    def step_without_reset(self) -> bool:
+        self.step()
+        return bool(self._buffers.first[self.rows].all()) or self.episode_is_over()
+
+    def show_ending(self, rew: Array, infos: list[Info]) -> None:
+        pairs = zip(infos, self.infos(), strict=True)
+        self._ending_infos = [{**ending, "reset_info": start} for ending, start in pairs]
+        self._buffers.rew[self.rows] = self._ending_rew = rew
 
     def _publish(self) -> None:
         if self._pending_reset:  # the rows go on showing the lost Env
@@ -52,6 +62,7 @@ class EnvSlot(Slot):
             return
         self.awaits_first_reset = False
         rew, ob, first = self._env.observe()
+        rew = rew if self._ending_rew is None else self._ending_rew
         buffers, size = self._buffers, (self.num,)
         try:
             buffers.rew[self.rows] = buffers.layout.rew.convert(rew, size)
@@ -62,13 +73,13 @@ class EnvSlot(Slot):
 
     def _report_loss(self) -> None:
         ending = {"restarted": self._loss_cause, "terminated": False, "truncated": True}
-        self._loss_report = [
+        self._ending_infos = [
             {**ending, "final_ob": self._ob.take(self._buffers.ob, row)}
             for row in range(self.rows.start, self.rows.stop)
         ]
         self._loss_cause, self._pending_reset = None, self._publish_new_env
         if not self._resets_deferred:
-            for info, reset_info in zip(self._loss_report, self._env.get_info(), strict=True):
+            for info, reset_info in zip(self._ending_infos, self._env.get_info(), strict=True):
                 info["reset_info"] = reset_info
             self._publish_new_env()
         self._buffers.rew[self.rows] = 0.0
@@ -86,7 +97,7 @@ class EnvSlot(Slot):
             return self._infos_before_loss
         if self.awaits_first_reset:
             return [{} for _ in range(self.num)]
-        infos = self._loss_report or self._env.get_info()
+        infos = self._ending_infos or self._env.get_info()
         return [detach_info(info) for info in one_per_row(infos, self.num, "get_info()'s result")]
 
     def reset(self, given: ResetArguments) -> None:
@@ -98,13 +109,13 @@ class EnvSlot(Slot):
         self._env.reset(seed=seeds, options=options, mask=mask)
         if all(mask):
             self._forget_loss()
-        elif self._loss_report:
-            rows = zip(self._env.get_info(), self._loss_report, mask, strict=True)
-            self._loss_report = [new if chosen else old for new, old, chosen in rows]
+        elif self._ending_infos:
+            rows = zip(self._env.get_info(), self._ending_infos, mask, strict=True)
+            self._ending_infos = [new if chosen else old for new, old, chosen in rows]
         self._publish()
 
     def _forget_loss(self) -> None:
-        self._loss_cause = self._pending_reset = self._loss_report = None
+        self._loss_cause = self._pending_reset = self._ending_infos = self._ending_rew = None
 
     def callmethod(self, name: str, given: MethodArguments) -> Any:
         try:
@@ -137,6 +148,3 @@ class EnvSlot(Slot):
         self._env.set_state(states)
         self._forget_loss()
         self._publish()
-
-    def close(self) -> None:
-        self._env.close()

@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from gym3lite._engine.buffers import Buffers
 from gym3lite._engine.slots.base import BadResultError, Described, Slot
-from gym3lite._util.aliases import EnvVisitor, Info, Options, StepResult
+from gym3lite._util.aliases import Array, EnvVisitor, Info, Options, StepResult
 from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
 from gym3lite._util.copying import detach_info
 from gym3lite._util.endings import make_room_for_ending
@@ -67,6 +67,18 @@ class SingleEnvSlot(Slot):
 
     def step(self) -> None:
         self.step_with(self._ac.take(self._buffers.ac, self._row))
+
+    def step_without_reset(self) -> bool:
+        was_deferred, self._resets_deferred = self._resets_deferred, True
+        try:
+            self.step()
+        finally:
+            self._resets_deferred = was_deferred
+        return self.episode_is_over()
+
+    def show_ending(self, rew: Array, infos: list[Info]) -> None:
+        self._buffers.rew[self.rows] = rew
+        self._info = {**infos[0], "reset_info": self._info}
 
     def step_with(self, action: object) -> None:
         self._first[self._row] = False
@@ -194,9 +206,6 @@ class SingleEnvSlot(Slot):
             raise ValueError(f"the state is corrupt: {error!r}") from error
         self._pending_reset = self._start_episode if has_ended else None
         self._loss_cause = self._next_seed = None
-
-    def close(self) -> None:
-        self._env.close()
 
 
 class _VectorRewards:
