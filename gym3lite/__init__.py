@@ -13,6 +13,7 @@ from gym3lite.collector import Collector, Experience
 from gym3lite.concat import ConcatEnv
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError, SubprocTimeoutError
+from gym3lite.evaluation import Evaluation, evaluate
 from gym3lite.interop import (
     AsyncVectorEnv,
     FromBaselinesVecEnv,
@@ -62,6 +63,7 @@ __all__ = [
     "EnvManager",
     "EnvPool",
     "EpisodeStatsWrapper",
+    "Evaluation",
     "Experience",
     "ExtractDictObWrapper",
     "FromBaselinesVecEnv",
@@ -87,6 +89,7 @@ __all__ = [
     "ViewerWrapper",
     "Wrapper",
     "call_func",
+    "evaluate",
     "make_vec",
     "register_snapshot",
     "space_to_type",

@@ -94,8 +94,9 @@ class Collector(RowsOfBatch, Closing):
     ) -> Experience | Future[Experience]:
         """Take `steps` steps in every env. Each worker gets a copy of `policy`, as it is now.
 
-        `policy(ob, first)` returns the actions for the rows of the worker that it runs in. With
-        `blocking=False` the result is a `concurrent.futures.Future`. Calls run in their order.
+        `policy(ob, first)` returns the actions for the rows of the worker that it runs in. If it
+        has a parameter `ac_mask` too, that gets the masks of those rows. With `blocking=False` the
+        result is a `concurrent.futures.Future`. Calls run in their order.
         """
         if not callable(policy):
             raise TypeError(f"policy must be a function of (ob, first), got {policy!r}")

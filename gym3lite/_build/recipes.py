@@ -14,6 +14,7 @@ from gymnasium.envs import registration
 
 from gym3lite import _snapshots
 from gym3lite._build import single_envs
+from gym3lite._build.layers import layers_of
 from gym3lite._build.preloading import modules_to_share
 from gym3lite._build.registries import Registries, portable
 from gym3lite._build.sharing import sharing_of
@@ -30,6 +31,9 @@ from gym3lite.env import Env
 from gym3lite.wrappers._guards import guarded
 
 Recipe: TypeAlias = tuple[EnvFn, dict[str, object]]
+
+# Wrappers of gymnasium and stable-baselines3 that a seeded reset does not start afresh.
+_REMEMBERING = frozenset({"EpisodicLifeEnv", "NormalizeObservation", "NormalizeReward"})
 
 
 def make_recipes(
@@ -89,6 +93,10 @@ class Factory:
 
     def sharing(self, env: single_envs.SingleEnvAdapter | Env) -> Sharing:
         return sharing_of(env if isinstance(env, Env) else env.env)
+
+    def remembers_episodes(self, env: single_envs.SingleEnvAdapter | Env) -> bool:
+        layers = layers_of(env if isinstance(env, Env) else env.env)
+        return any(kind.__name__ in _REMEMBERING for one in layers for kind in type(one).__mro__)
 
     def _build(self, make: Callable[[], object]) -> single_envs.SingleEnvAdapter | Env:
         env = self._registries.call(make) if self._registries else make()

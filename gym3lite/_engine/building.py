@@ -26,6 +26,9 @@ class Factory(Protocol):
 
     def sharing(self, env: Any) -> Sharing: ...
 
+    def remembers_episodes(self, env: Any) -> bool:
+        """Whether it is known that earlier episodes still matter after a seeded reset."""
+
 
 class Description(NamedTuple):
     """What the caller learns about one env.

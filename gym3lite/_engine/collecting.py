@@ -1,9 +1,11 @@
 """Run a policy on a shard's envs, with no word from the caller between the steps."""
 
+import inspect
 import pickle
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,7 +16,18 @@ from gym3lite._spaces.values import Tree, read_rows, write_rows
 from gym3lite._util.aliases import Array, Bools
 from gym3lite._util.endings import checking_final_ob, how_it_ended
 
-Policy: TypeAlias = Callable[[Any, Bools], object]
+Policy: TypeAlias = Callable[..., object]  # of `ob` and `first`, and perhaps `ac_mask`
+
+
+def takes_ac_mask(policy: Policy) -> bool:
+    """Whether it has a parameter of that name with no default. A policy cannot tell its rows."""
+    try:
+        parameters = inspect.signature(policy).parameters
+        if list(parameters) == ["args", "kwargs"]:  # a torch module passes them on
+            parameters = inspect.signature(getattr(policy, "forward", policy)).parameters
+    except (TypeError, ValueError):  # it has no signature
+        return False
+    return "ac_mask" in parameters and parameters["ac_mask"].default is inspect.Parameter.empty
 
 
 class Steps(NamedTuple):
@@ -41,12 +54,16 @@ def collect(
     steps: int,
     returns_so_far: Array,
     before_step: Callable[[], None] | None,
+    ac_mask: object,
 ) -> Steps:
     """
     :param returns_so_far: for a new shard. An old one knows better, as a result can get lost.
+    :param ac_mask: that of this shard's rows, if the policy takes one
     :param before_step: may raise, to stop where the envs are in order
     """
     policy = _load(shard, pickled_policy)
+    if ac_mask is not None:
+        policy = partial(policy, ac_mask=ac_mask)
     status, buffers, rows = shard.status, shard.buffers, shard.rows
     if shard.episode_returns is None:
         shard.episode_returns = returns_so_far

@@ -3,14 +3,14 @@
 import pickle
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from gym3lite._engine import pickling
 from gym3lite._engine.buffers import Layout
-from gym3lite._engine.building import BuiltEnvs, Factory
+from gym3lite._engine.building import BuiltEnvs, Description, Factory
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup
@@ -32,6 +32,7 @@ class Blueprint:
     :param keeps: what the recipes refer to
     :param isolates: the kinds of env that must not share a worker
     :param row_names: in place of the envs' own
+    :param later_envs: those that will take over rows, and so must fit the spaces too
     """
 
     factory: Factory
@@ -42,6 +43,7 @@ class Blueprint:
     isolates: tuple[Sharing, ...] = ()
     row_names: RowNames = None
     pad: bool = False
+    later_envs: dict[int, Description] = field(default_factory=dict)
 
 
 class ShardSetup:

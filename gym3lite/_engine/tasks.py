@@ -1,6 +1,6 @@
 """The caller's record of which env is in each slot."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gym3lite import types_np
@@ -84,12 +84,12 @@ class Tasks:
 
 
 def join_spaces(
-    descriptions: Sequence[Description], *, pad: bool
+    descriptions: Mapping[int, Description], *, pad: bool
 ) -> tuple[ValType, ValType, tuple[int, ...]]:
     """The batch's observation space, action space and reward shape."""
     # An env that has the very spaces of an earlier one adds nothing.
     distinct: dict[object, tuple[str, Description]] = {}
-    for slot, one in enumerate(descriptions):
+    for slot, one in descriptions.items():
         key = id(one.ob_space), id(one.ac_space), one.rew_shape
         distinct.setdefault(key, (f"env {slot}", one))
     labelled = dict(distinct.values())

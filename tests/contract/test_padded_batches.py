@@ -237,3 +237,12 @@ def test_a_trajectory_has_its_row_and_the_action_that_the_env_took(make):
     for one in episodes:
         taken = [one["info"][1]["action"], one["final_info"]["action"]]
         assert_same([row(one["act"], time) for time in (0, 1)], taken)
+
+
+def test_a_collectors_policy_can_ask_for_the_masks_of_its_rows():
+    def last_choice(ob, first, ac_mask):
+        return ac_mask.sum(1) - 1
+
+    mix = ids(*["CartPole-v1"] * 2, *["Acrobot-v1"] * 2)
+    with gym3lite.Collector(4, *mix, pad=True, num_workers=2) as collector:
+        assert collector.collect(last_choice, 2).ac.tolist() == [[1, 1, 2, 2]] * 2

@@ -4,6 +4,7 @@ from gym3lite._engine.batch.base import Batch
 from gym3lite._engine.batch.collector import CollectorBatch, Order
 from gym3lite._engine.batch.curriculum import CurriculumBatch
 from gym3lite._engine.batch.drop_in import DropInBatch
+from gym3lite._engine.batch.evaluation import EvaluationBatch, Plan
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
 from gym3lite._engine.batch.simulator import SimulatorBatch
@@ -12,23 +13,30 @@ from gym3lite._engine.building import Description
 from gym3lite._engine.collecting import Policy
 from gym3lite._engine.info_tables import Table
 from gym3lite._engine.pickling import Pickling, dumps
+from gym3lite._engine.playlist import Episode, Score
 from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 from gym3lite._engine.script import importing
+from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.simulation import Job, Outcome
 
 __all__ = [
     "Batch",
+    "Blueprint",
     "CollectorBatch",
     "CurriculumBatch",
     "Description",
     "DropInBatch",
+    "Episode",
+    "EvaluationBatch",
     "Job",
     "LockstepBatch",
     "Order",
     "Outcome",
     "Pickling",
+    "Plan",
     "Policy",
     "PoolBatch",
+    "Score",
     "Sharing",
     "SimulatorBatch",
     "Table",

@@ -32,7 +32,7 @@ from gym3lite._engine.transports.base import ShardFunction, Transport
 from gym3lite._rows.masks import Side, mask_of
 from gym3lite._rows.names import checked_names
 from gym3lite._spaces.values import read_rows
-from gym3lite._util.aliases import Info, RowNames
+from gym3lite._util.aliases import Info
 from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
@@ -67,13 +67,13 @@ class Batch:
         self._cannot_defer_resets: dict[int, str] = {}
         self.resets_deferred = self.awaits_first_reset = False
         try:
-            self._build(blueprint.row_names)
+            self._build(blueprint)
             self._start()
         except BaseException:
             self.close(hurry=True)
             raise
 
-    def _build(self, row_names: RowNames) -> None:
+    def _build(self, blueprint: Blueprint) -> None:
         built, row_map = self._setup.build_all(), self._transport.row_map
         self._shards, self.num_workers = range(len(built)), len(built)
         self.isolated_in_doubt = any(Sharing.UNKNOWN in one.lone.values() for one in built)
@@ -84,13 +84,14 @@ class Batch:
         row_map.set_sizes(len(one.names) for one in found)
         self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
         self._tasks = Tasks(found, self.slot_rows)
-        if row_names is not None:
-            self._tasks.rename(checked_names(row_names, self.num))
+        if blueprint.row_names is not None:
+            self._tasks.rename(checked_names(blueprint.row_names, self.num))
         self._transport.names_of = self._tasks.names_of
         for slot, one in enumerate(found):
             self._note_inabilities(slot, one)
         ob_space, ac_space, self.rew_shape = join_spaces(
-            self._tasks.descriptions, pad=self._pads or self._JOINS_UNLIKE_SPACES
+            dict(enumerate(self._tasks.descriptions)) | blueprint.later_envs,
+            pad=self._pads or self._JOINS_UNLIKE_SPACES,
         )
         self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE, self.rew_shape)
         self.ob, self.ac = self._layout.ob, self._layout.ac

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from gym3lite._engine import collecting, limits
 from gym3lite._engine.batch.base import Batch
-from gym3lite._engine.collecting import Policy, Steps
+from gym3lite._engine.collecting import Policy, Steps, takes_ac_mask
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import Operation
 from gym3lite._util.aliases import Array
 from gym3lite._util.catching import pass_on_interrupt
 from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._util.trees import map_leaves
 
 _COLLECT = Operation("collect()", fatal=True, remedy="make a new Collector")
 
@@ -24,6 +26,7 @@ class Order(NamedTuple):
     pickled_policy: bytes
     steps: int
     keeps: object  # what the pickle refers to
+    takes_ac_mask: bool
 
 
 class CollectorBatch(Batch):
@@ -40,13 +43,13 @@ class CollectorBatch(Batch):
         limits.check_memory(steps * self._layout.unpadded_size, f"{steps} steps of {self.num} envs")
         pickling = Pickling(maps_arrays=self._transport.is_local)
         try:
-            return Order(pickling.dumps(policy), steps, pickling.array_file)
+            return Order(pickling.dumps(policy), steps, pickling.array_file, takes_ac_mask(policy))
         except Exception as error:
             pass_on_interrupt(error)
             raise TypeError(f"the policy must be picklable: {error}") from error
 
     def collect(self, order: Order) -> Steps:
-        transport, (pickled_policy, steps, keeps) = self._transport, order
+        transport, (pickled_policy, steps, keeps, is_masked) = self._transport, order
         before_step = None if transport.is_remote else self._stop_if_asked
         collect = partial(
             collecting.collect, pickled_policy=pickled_policy, steps=steps, before_step=before_step
@@ -55,8 +58,14 @@ class CollectorBatch(Batch):
             transport.wait()
             self._ensure_reset()
             rows = [group.rows for group in self._groups]
+            mask = self.mask("ac") if is_masked else None
             functions = [
-                partial(collect, returns_so_far=self._returns_so_far[own].copy()) for own in rows
+                partial(
+                    collect,
+                    returns_so_far=self._returns_so_far[own].copy(),
+                    ac_mask=map_leaves(itemgetter(own), [mask]) if is_masked else None,
+                )
+                for own in rows
             ]
             calls = transport.call_each(_COLLECT, functions)
             for call, slots in zip(calls, transport.row_map.shard_slots, strict=True):
