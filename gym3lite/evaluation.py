@@ -18,7 +18,7 @@ from gym3lite._util.aliases import Array, EnvFns, EnvKwargs, Info, RowNames
 
 __all__ = ["Evaluation", "evaluate"]
 
-_ROWS_PER_WORKER = 8
+_ROWS_PER_WORKER = 16
 
 
 class Evaluation(NamedTuple):
@@ -72,7 +72,7 @@ def evaluate(
     `env_fn`, `env_kwargs` and `row_names` may be lists with an entry for each seed. The other
     arguments are as in `vectorize_gym`.
 
-    :param num: defaults to 8 for each worker, or to fewer if there are fewer seeds
+    :param num: defaults to 16 for each worker, or to fewer if there are fewer seeds
     """
     from tqdm import tqdm  # only here, since every worker imports this module
 
@@ -95,7 +95,7 @@ def evaluate(
     return Evaluation(
         np.array([score.total for _, score in played], np.float64),
         np.array([score.length for _, score in played], np.int64),
-        [score.info or {} for _, score in played],
+        [score.info for _, score in played],
         [name for name, _ in played],
     )
 

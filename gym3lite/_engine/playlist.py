@@ -2,14 +2,19 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from gym3lite._engine.buffers import Buffers
+from gym3lite._engine.protocol import RUNNING_SLOT
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots.base import Slot, Successor
 from gym3lite._util.aliases import Info
 from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.endings import without_ending
+from gym3lite.errors import NotSupportedError
 
 # A row's `task` is the number of the episode that it plays, or this.
 IDLE = -1
@@ -23,18 +28,17 @@ class Episode(NamedTuple):
     kind: int
 
 
-@dataclass
-class Score:
+class Score(NamedTuple):
     """How an episode has gone."""
 
     number: int
-    total: Any = 0.0
-    length: int = 0
-    info: Info | None = None
+    total: Any
+    length: int
+    info: Info
 
 
 class Playlist:
-    """Takes each slot's step. A slot with no episode begins the next, or else stays as it is.
+    """Takes a shard's steps. A slot with no episode begins the next, or else stays as it is.
 
     :param kinds: by slot, that of the env that it has now
     """
@@ -46,22 +50,42 @@ class Playlist:
         self._queues: dict[int, deque[Episode]] = {}  # by kind; none is empty
         for episode in episodes:
             self._queues.setdefault(episode.kind, deque()).append(episode)
-        self._playing: dict[int, Score] = {}  # by slot
+        self._playing: dict[int, tuple[int, int]] = {}  # by slot: its episode, and when it began
+        self._rows = np.zeros(0, int)  # of those slots
+        self._time = 0
         self.finished: list[Score] = []
 
-    def __call__(self, shard: Shard, slot: Slot) -> None:
-        row, buffers = slot.rows.start, shard.buffers
-        if score := self._playing.get(slot.index):
-            has_ended = slot.step_without_reset()
-            score.total, score.length = score.total + buffers.rew[row], score.length + 1
-            if not has_ended:
-                return
-            score.info = without_ending(slot.infos()[0])
-            self.finished.append(self._playing.pop(slot.index))
+    def __call__(self, shard: Shard) -> None:
+        buffers = shard.buffers
+        if not self._time:
+            self._totals = np.zeros_like(buffers.rew)
+        self._time += 1
+        if self._playing:
+            shard.step_several([*self._playing], self._rows)
+            self._totals[self._rows] += buffers.rew[self._rows]
+        if free := [slot for slot in shard.slots if self._is_free(slot, buffers)]:
+            for slot in free:
+                shard.status[RUNNING_SLOT] = slot.index
+                self._go_on(shard, slot)
+            self._playing = dict(sorted(self._playing.items()))
+            self._rows = shard.rows_of_several([*self._playing])
+
+    def _is_free(self, slot: Slot, buffers: Buffers) -> bool:
+        if slot.index in self._playing:
+            return slot.episode_is_over() or buffers.first.item(slot.rows.start)
+        return self._time == 1
+
+    def _go_on(self, shard: Shard, slot: Slot) -> None:
+        row = slot.rows.start
+        if slot.index in self._playing:
+            number, began = self._playing.pop(slot.index)
+            total, info = self._totals[row].copy(), without_ending(slot.infos()[0])
+            self.finished.append(Score(number, total, self._time - began, info))
+            self._totals[row] = 0
         if self._queues:
             self._begin(shard, slot, self._next_for(slot))
         else:
-            buffers.task[row], buffers.first[row] = IDLE, False
+            shard.buffers.task[row], shard.buffers.first[row] = IDLE, False
 
     def _next_for(self, slot: Slot) -> Episode:
         """To build few envs, a slot stays with its kind, and then takes one that no other has."""
@@ -83,15 +107,17 @@ class Playlist:
             slot.start(None, replacing=False)
         shard.buffers.task[slot.rows] = episode.number
         slot.reset(ResetArguments([episode.seed], [None], [True]))
-        self._playing[slot.index] = Score(episode.number)
+        with suppress(NotSupportedError):  # then it begins an episode that nobody plays
+            slot.defer_resets(enabled=True)
+        self._playing[slot.index] = episode.number, self._time
 
 
 def install(shard: Shard, playlist: Playlist) -> None:
-    shard.step_slot = playlist
+    shard.stepper = playlist
 
 
 def take_finished(shard: Shard) -> list[Score]:
-    playlist: Any = shard.step_slot
+    playlist: Any = shard.stepper
     finished: list[Score] = playlist.finished
     playlist.finished = []
     return finished

@@ -40,14 +40,22 @@ def accept(shard: Shard, index: int, task: int, recipe: object, seed: int | None
     (slot,) = shard.select(index)
     shard.status[RUNNING_SLOT] = index
     earlier, slot.successor = slot.successor, Successor(task, recipe, seed, slot.candidate)
-    slot.candidate, shard.step_slot = None, _step
+    slot.candidate, shard.stepper = None, _step
     if earlier and earlier.slot:
         earlier.slot.close()
     if slot.awaits_first_reset:  # it has no episode to finish
         shard.hand_over(slot, slot.successor).start(seed, replacing=False)
 
 
-def _step(shard: Shard, slot: Slot) -> None:
+def _step(shard: Shard) -> None:
+    for slot in shard.slots:
+        shard.status[RUNNING_SLOT] = slot.index
+        _step_slot(shard, slot)
+    if not any(slot.successor for slot in shard.slots):
+        shard.stepper = None  # back to the hot loop
+
+
+def _step_slot(shard: Shard, slot: Slot) -> None:
     successor = slot.successor
     if successor is None:
         slot.step()
@@ -58,5 +66,3 @@ def _step(shard: Shard, slot: Slot) -> None:
         new = shard.hand_over(slot, successor)
         new.begin(successor.seed)
         new.show_ending(rew, infos)
-    if slot is shard.slots[-1] and not any(one.successor for one in shard.slots):
-        shard.step_slot = None  # back to the hot loop

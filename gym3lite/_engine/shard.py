@@ -33,7 +33,7 @@ class Shard:
 
     :param status: its RUNNING_SLOT and PROGRESS cells, which the caller may be watching
     :ivar slots_nearby: on a cluster, how many slots the batch's other shards have on this machine
-    :ivar step_slot: while it is set, it takes each slot's step
+    :ivar stepper: while it is set, it takes each step of the whole shard
     :ivar seeder, episode_returns: only in a Collector
     """
 
@@ -46,7 +46,7 @@ class Shard:
         self.slots_nearby: int | None = None
         self.seeder: Seeder | None = None
         self.episode_returns: Array | None = None
-        self.step_slot: Callable[[Shard, Slot], None] | None = None
+        self.stepper: Callable[[Shard], None] | None = None
         self._open_buffers, self.resets_deferred = open_buffers, False
         self.watch = ProcessWatch()
 
@@ -205,15 +205,14 @@ class Shard:
 
     def step(self, which: int) -> None:
         """Step one slot, or the WHOLE_SHARD."""
-        if which == WHOLE_SHARD and self._read_actions is not None and not self.step_slot:
+        if which == WHOLE_SHARD and self.stepper:
+            self.stepper(self)
+        elif which == WHOLE_SHARD and self._read_actions is not None:
             self._first[self._own_firsts] = self._none_first
             SingleEnvSlot.step_all(self._single_slots, self._read_actions(), self.status)
-            return
-        for slot in self.select(which):
-            self.status[RUNNING_SLOT] = slot.index
-            if self.step_slot:
-                self.step_slot(self, slot)
-            else:
+        else:
+            for slot in self.select(which):
+                self.status[RUNNING_SLOT] = slot.index
                 slot.step()
 
     def step_several(self, indices: list[int], rows: Array) -> None:
