@@ -11,7 +11,9 @@ import pytest
 import ray
 from contract.test_collector import LENGTHS, assert_equals_lockstep, by_rule
 from contract.test_conformance import check_complete_contract, local_batch
+from contract.test_evaluate import cartpole, lean, plain_loop
 from contract.test_pool import assert_pool_equals_lockstep
+from contract.test_replace import SWAP, Old, Small, trace
 from contract.test_simulator import check_order_repeats_and_endings
 from envs import Counter, Faulty, Saving, Scripted, count_closed, make_retro
 from helpers import (
@@ -68,6 +70,17 @@ def test_the_contract_and_no_actor_is_left():
         check_complete_contract(env)
     assert len(pids) == 2
     assert eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_padding_and_replacing():
+    with vectorize_gym(2, Old, seed=0, pad=True, backend="ray") as env:
+        env.replace(1, Small)
+        assert trace(env, 4) == SWAP
+
+
+def test_evaluate():
+    found = gym3lite.evaluate(lean, cartpole, seeds=range(5), num=2, backend="ray")
+    assert_same(found[:3], plain_loop(lean, [cartpole] * 5, range(5)))
 
 
 def test_trajectories_equal_local_ones():
