@@ -22,9 +22,14 @@ def swings_up(out):
     return planner > 3 * random_agent and cosine > 0.9
 
 
+def solves_both_tasks(out):
+    rows, _, cartpole, acrobot = (numbers(line.replace("-v1", "")) for line in out.splitlines())
+    return rows[0] != rows[1] and cartpole[1] > 100 and acrobot[1] > -200
+
+
 EXAMPLES = {
     "collector_ppo": (lambda out: numbers(out)[0] >= 150, ["torch"]),
-    "multi_task": (lambda out: numbers(out) == [4, 4, 6, 6, 2, 2, 2, 2, 3, 3, 3, 3], []),
+    "multi_task": (solves_both_tasks, []),
     "native_agent": (lambda out: numbers(out) == [0.59, 0.59], []),
     "plan_mpc": (swings_up, ["dm_control"]),
     "pool_collector": (lambda out: numbers(out) == [5000, 16], []),
