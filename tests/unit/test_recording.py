@@ -111,7 +111,7 @@ def test_the_format_is_version_1():
     with TrajectoryRecorderWrapper(FromGymEnv(Counter(3), seed=0), "out") as env:
         play(env, [[1], [2], [3], [4]])
     (episode,), stored = load_all(), (TESTS / "fixtures/trajectory-v1.pickle").read_bytes()
-    assert_same(episode, pickle.loads(stored))
+    assert_same(episode, {**pickle.loads(stored), "row": 0, "name": "Counter"})
     assert episode["ob"][:, :2].tolist() == [[0, 0], [1, 1], [2, 3]]
     assert episode["act"].tolist() == episode["reward"].tolist() == [1, 2, 3]
     assert [info.get("steps") for info in episode["info"]] == [None, 1, 2]
