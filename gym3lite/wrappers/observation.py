@@ -124,7 +124,7 @@ class ChannelsFirstWrapper(ObservationWrapper):
 
 def _looks_channels_first(first: int, middle: int, last: int) -> bool:
     """A board may well have more planes than squares to a side, as chess's (8, 8, 111) does."""
-    return last > _MOST_COLOURS and 2 * first <= min(middle, last)
+    return last > _MOST_COLOURS and (2 * first <= min(middle, last) or first < middle == last)
 
 
 def _channels_first(batch: Array) -> Array:

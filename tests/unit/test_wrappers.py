@@ -121,6 +121,7 @@ def test_a_step_watcher_sees_each_step_and_each_reset_once(deferred, expected):
         ((4, 84, 84), True),
         ((12, 210, 160), True),
         ((1, 8, 8), True),
+        ((4, 7, 7), True),
         ((84, 84, 4), False),
         ((84, 84, 12), False),
         ((8, 8, 111), False),
