@@ -14,6 +14,7 @@ from gym3lite._engine.slots.base import Slot, Successor
 from gym3lite._util.aliases import Info
 from gym3lite._util.arguments import ResetArguments
 from gym3lite._util.endings import without_ending
+from gym3lite._util.kept_objects import KeptObjects
 from gym3lite.errors import NotSupportedError
 
 # A row's `task` is the number of the episode that it plays, or this.
@@ -76,16 +77,18 @@ class Playlist:
         return self._time == 1
 
     def _go_on(self, shard: Shard, slot: Slot) -> None:
-        row = slot.rows.start
+        row, kept = slot.rows.start, None
         if slot.index in self._playing:
             number, began = self._playing.pop(slot.index)
             total, info = self._totals[row].copy(), without_ending(slot.infos()[0])
             self.finished.append(Score(number, total, self._time - began, info))
-            self._totals[row] = 0
+            self._totals[row], kept = 0, KeptObjects(info)
         if self._queues:
             self._begin(shard, slot, self._next_for(slot))
         else:
             shard.buffers.task[row], shard.buffers.first[row] = IDLE, False
+        if kept:
+            kept.undo_changes()
 
     def _next_for(self, slot: Slot) -> Episode:
         """To build few envs, a slot stays with its kind, and then takes one that no other has."""

@@ -231,3 +231,25 @@ def test_rows_go_from_one_retro_level_to_another():
     kwargs = [{"steps": steps} for steps in (2, 2, 3, 4, 5)]
     found = evaluate(lambda ob, first: np.zeros((3, 12), bool), level, kwargs, seeds=[0] * 5, num=3)
     assert found.lengths.tolist() == [2, 2, 3, 4, 5]
+
+
+class Record:
+    seed = None
+
+
+class Recording(Counter):
+    def __init__(self):
+        super().__init__()
+        self.record = Record()
+
+    def reset(self, *, seed=None, options=None):
+        self.record.seed = seed
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        return *super().step(action)[:4], {"record": self.record}
+
+
+def test_a_reset_does_not_change_the_last_info():
+    found = evaluate(ones, Recording, seeds=range(3), num=1, **HERE)
+    assert [info["record"].seed for info in found.infos] == [0, 1, 2]
