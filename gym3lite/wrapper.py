@@ -139,7 +139,8 @@ class Wrapper(Env):
         return super()._has_masks() or self.env._has_masks()
 
     def _own_ac_spaces(self) -> list[ValType]:
-        if (self.num, self.ac_space) == (self.env.num, self.env.ac_space):
+        is_alike = (self.num, self.ac_space) == (self.env.num, self.env.ac_space)
+        if is_alike and not kinds.is_overridden(type(self).act):  # which may change the actions
             return self.env._own_ac_spaces()
         return super()._own_ac_spaces()
 

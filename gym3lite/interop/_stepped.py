@@ -65,6 +65,11 @@ class SteppedEnv(Env, WholeCalls):
             return True
         return super()._has_masks()
 
+    def _own_ac_spaces(self) -> list[ValType]:
+        if isinstance(self._source, RowsOfEnv):  # with no wrapper that may change the actions
+            return self._source.env._own_ac_spaces()  # noqa: SLF001
+        return super()._own_ac_spaces()
+
     def _carry_mask(self, side: Side) -> Any:
         """The source may be one of our own adapters, under its library's wrappers."""
         if isinstance(base := self._base, RowsOfEnv):

@@ -59,7 +59,7 @@ class TrajectoryRecorderWrapper(Recorder):
         super().act(ac)
 
     def _current_tasks(self) -> list[tuple[str, ValType]]:
-        return list(zip(names_of(self, self.num), self._own_ac_spaces(), strict=True))
+        return list(zip(names_of(self, self.num), self.env._own_ac_spaces(), strict=True))  # noqa: SLF001
 
     def on_step(self, step: Step) -> None:
         for row in np.flatnonzero(step.stepped):

@@ -226,7 +226,21 @@ def by_pad(*mix):
     return vectorize_gym(len(mix[1]), *mix, pad=True, use_subproc=False)
 
 
-@pytest.mark.parametrize("make", [concatenated, by_pad, through_a_worker])
+def through_adapters(*mix):
+    return gym3lite.FromGymVectorEnv(gym3lite.ToGymVectorEnv(by_pad(*mix), "SameStep"))
+
+
+def test_above_a_wrapper_that_changes_actions_they_are_recorded_as_given():
+    class Mirror(gym3lite.Wrapper):
+        def act(self, ac):
+            self.env.act(2 - np.asarray(ac))
+
+    with gym3lite.TrajectoryRecorderWrapper(Mirror(by_pad(*CLASSIC)), "out") as env:
+        play(env, [[2] * 3] * 7)
+    assert pickle.loads(Path("out/000000000.pickle").read_bytes())["act"].tolist() == [2] * 7
+
+
+@pytest.mark.parametrize("make", [through_adapters, concatenated, by_pad, through_a_worker])
 def test_a_trajectory_has_its_row_and_the_action_that_the_env_took(make):
     with gym3lite.TrajectoryRecorderWrapper(gym3lite.Wrapper(make(*TREES)), "out") as env:
         play(env, actions(env, 8))
