@@ -105,14 +105,8 @@ def _as_in(joined: ValType, own: ValType, mask: Bools, side: Side) -> Array:
 def carry_mask(mask: Any, inner: ValType, outer: ValType, num: int, side: Side) -> Any:
     """The mask above a wrapper. A leaf that keeps its place and its shape keeps its mask."""
     if isinstance(inner, DictType) and isinstance(outer, DictType):
-        # A new key may be made from one that has been dropped.
-        if outer.keys() <= inner.keys() or inner.keys() <= outer.keys():
-            return {
-                key: carry_mask(mask[key], inner[key], field, num, side)
-                if key in inner
-                else full_mask(field, num, side)
-                for key, field in outer.items()
-            }
+        if outer.keys() <= inner.keys():  # a new key may be made from any padded one
+            return {key: carry_mask(mask[key], inner[key], outer[key], num, side) for key in outer}
     elif isinstance(inner, TupleType) and isinstance(outer, TupleType):
         if len(inner) == len(outer):
             return tuple(

@@ -102,8 +102,13 @@ def test_an_observation_wrapper_that_reshapes_needs_no_mask_of_its_own():
 
 def test_a_wrapper_that_adds_or_drops_a_key():
     inner = padded()
-    more = gym3lite.Wrapper(inner, types.DictType(inner.ob_space, task=types.discrete_scalar(2)))
-    assert_same(more.ob_mask, {**OB_MASK, "task": np.ones(2, bool)})
+
+    class Doubling(gym3lite.ObservationWrapper):
+        def observation(self, ob):
+            return {**ob, "double": 2 * ob["force"]}
+
+    more = Doubling(inner, types.DictType(inner.ob_space, double=inner.ob_space["force"]))
+    assert_same(more.ob_mask, {**OB_MASK, "double": FORCES})
     fewer = gym3lite.Wrapper(inner, types.DictType(force=inner.ob_space["force"]))
     assert_same(fewer.ob_mask, {"force": FORCES})
 
