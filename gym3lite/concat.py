@@ -1,5 +1,6 @@
 """Join several envs into one batch."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._rows.masks import Side, mask_of, pad_mask, space_of
+from gym3lite._rows.games import shifted_games
+from gym3lite._rows.masks import Side, full_mask, mask_of, pad_mask, space_of
 from gym3lite._rows.names import checked_names
 from gym3lite._spaces.joining import join_rew_shapes, join_types
 from gym3lite._spaces.padding import Padded
@@ -116,13 +118,20 @@ class ConcatEnv(Env):
 
     def _join_masks(self, side: Side) -> Any:
         if side not in self._last_masks or any(env._has_masks() for env in self.envs):
-            joined = space_of(self, side)
-            parts = [
-                pad_mask(mask_of(env, side), space_of(env, side), joined, env.num, side)
-                for env in self.envs
-            ]
+            parts = [self._member_mask(index, side) for index in range(len(self.envs))]
             self._last_masks[side] = types_np.concat(parts)
         return self._last_masks[side]
+
+    def _member_mask(self, index: int, side: Side) -> Any:
+        env, joined = self.envs[index], space_of(self, side)
+        own = space_of(env, side)
+        if env._has_masks():
+            mask = mask_of(env, side)
+            try:
+                return pad_mask(mask, own, joined, env.num, side)
+            except (LookupError, TypeError, ValueError) as error:
+                warnings.warn(f"member {index}'s {side}_mask is ignored: {error}", stacklevel=4)
+        return pad_mask(full_mask(own, env.num, side), own, joined, env.num, side)
 
     def _has_masks(self) -> bool:
         is_padded = isinstance(self._members[0], Padded)

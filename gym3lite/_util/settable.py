@@ -32,5 +32,7 @@ class Settable(Generic[_T]):
 
 def is_customised(instance: object, name: str) -> bool:
     """Whether this Settable has been assigned to, or a subclass has put something in its place."""
-    is_inherited = isinstance(getattr(type(instance), name), Settable)
-    return not is_inherited or getattr(instance, f"_assigned_{name}") is not _UNSET
+    found = getattr(type(instance), name)
+    if isinstance(found, Settable):
+        return getattr(instance, f"_assigned_{name}") is not _UNSET
+    return not callable(found)  # a method of that name means something else

@@ -1,15 +1,15 @@
 """Names and masks across the adapters."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from gym3lite._build.layers import find_attribute, owner_of
 from gym3lite._rows.masks import has_choices
 from gym3lite._util.aliases import Bools
 from gym3lite._util.settable import Settable
 from gym3lite.env import Env
-from gym3lite.interop._attributes import apply
+from gym3lite.interop import _attributes
 
 ACTION_MASKS = "action_masks"  # the method that sb3-contrib's MaskablePPO calls on each env
 
@@ -36,30 +36,22 @@ def offers_action_masks(env: Env) -> bool:
     return has_choices(env.ac_space) and env._has_masks()  # noqa: SLF001
 
 
-def action_masks(env: Env, rows: list[int]) -> list[Bools]:
+def action_masks(env: Env, rows: list[int]) -> list[object]:
     """Each row's `ac_mask` as MaskablePPO wants it, less what its env's own method leaves out."""
-    masks = env.ac_mask
+    has_own = list(compress(rows, _attributes.has_attribute(env, ACTION_MASKS, rows)))
+    results = _attributes.call_method(env, ACTION_MASKS, has_own, (), {}) if has_own else []
+    own, masks = dict(zip(has_own, results, strict=True)), env.ac_mask
     counts = np.broadcast_to(env.ac_space.eltype.n, env.ac_space.shape)
     exists = np.arange(masks.shape[-1]) < counts[..., None]
-    flat = []
-    for row, own in zip(rows, apply(env, _own_action_masks, rows), strict=True):
-        mask = masks[row].copy()
-        if own is not None:
-            mask &= _spread_over(mask, exists, np.asarray(own, bool).ravel(), row)
-        mask[..., 0] |= ~mask.any(-1)  # every entry needs a choice, even one of padding
-        flat.append(mask[exists])
-    return flat
+    return [_flat_mask(masks[row], exists, own.get(row)) for row in rows]
 
 
-def _spread_over(real: Bools, exists: Bools, own: Bools, row: int) -> Bools:
-    spread = np.zeros_like(real)
-    for places in real, exists:
-        if places.sum() == len(own):
-            spread[places] = own
-            return spread
-    raise ValueError(f"env {row}: action_masks() gave {len(own)} bools for {real.sum()} choices")
-
-
-def _own_action_masks(env: object) -> object:
-    has_method = hasattr(owner_of(env, ACTION_MASKS), ACTION_MASKS)
-    return find_attribute(env, ACTION_MASKS)() if has_method else None
+def _flat_mask(real: Bools, exists: Bools, own: Any) -> object:
+    mask = real.copy()
+    if own is not None:
+        places = next((one for one in (real, exists) if one.sum() == np.size(own)), None)
+        if places is None:  # in a format of its own
+            return own
+        mask[places] &= np.asarray(own, bool).ravel()
+    mask[..., 0] |= ~real.any(-1)  # even an entry that is padding needs a choice
+    return mask[exists]

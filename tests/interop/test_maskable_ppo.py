@@ -2,6 +2,8 @@
 
 import gymnasium
 import numpy as np
+import pytest
+from envs import Tally
 from gymnasium import spaces
 from helpers import needs
 
@@ -66,3 +68,17 @@ def test_several_choices_are_laid_end_to_end():
 def test_a_batch_without_padding_does_not_pretend():
     env = gym3lite.vectorize_gym(1, Bandit, {"action_space": spaces.Discrete(2)}, False)
     assert not gym3lite.ToBaselinesVecEnv(env).has_attr("action_masks")
+
+
+class Native(Tally):
+    def action_masks(self):
+        return [np.arange(10) < row for row in range(self.num)]
+
+    def ac_mask(self):
+        """Nothing to do with padding."""
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_an_env_of_several_rows_gives_its_own_masks(pad):
+    env = gym3lite.ToBaselinesVecEnv(gym3lite.ConcatEnv([Native(2), Native(3)], pad=pad))
+    assert [sum(mask) for mask in masks_of(env)] == [0, 1, 0, 1, 2]
