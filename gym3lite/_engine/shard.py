@@ -161,15 +161,12 @@ class Shard:
     def hand_over(self, old: Slot, successor: Successor) -> Slot:
         """Close a slot's env, and return its successor, which is in place but has not started."""
         task, recipe, _, built = successor
-        if built is None:
-            old.close_env()
-            self.buffers.task[old.rows] = task  # so that an error names the new env
+        self.task = "closing the env that is replaced"
+        old.close_env()
+        self.buffers.task[old.rows], self.task = task, "building its next env"
         new = self.put(built or self.build_slot(old.index, recipe))
-        old.successor = None
-        try:
-            old.close()
-        finally:
-            self.buffers.task[new.rows] = task
+        old.successor, self.task = None, ""
+        old.close()  # and so any candidate
         return new
 
     def ensure_reset(self) -> None:

@@ -272,3 +272,27 @@ def test_retro_replaces_retro():
         shown = play(env, [np.zeros((2, 12), bool)] * 5)
         assert [time for time, (_, _, first, _) in enumerate(shown) if first[0]] == [0, 2, 5]
         assert env.row_names == ["longer", "Airstriker-Genesis-v0"]
+
+
+def test_an_adapters_first_reset_makes_the_swap():
+    batch = vectorize_gym(2, Old, seed=0, pad=True, **HERE)
+    env = gym3lite.ToGymVectorEnv(gym3lite.ConcatEnv([gym3lite.Wrapper(batch)]))
+    env.env.replace(1, Small)
+    assert env.reset()[0][:, ::2].tolist() == [[0, np.random.default_rng(0).random()], [100, 0]]
+    env.close()
+
+
+@pytest.mark.slow
+def test_a_constructor_that_crashes_costs_one_restart():
+    with vectorize_gym(2, Old, seed=0, num_workers=1, max_restarts=1) as env:
+        with pytest.raises(SubprocError, match=r"^env 1 died in the constructor of its replace"):
+            env.replace(1, Faulty, {"fault": "sigkill", "when": "build"})
+        assert trace(env, 2) == [(0, *OLD), (1, *OLD)]
+
+
+@pytest.mark.slow
+def test_an_error_in_closing_is_the_old_envs():
+    with vectorize_gym(1, Faulty, {"fault": "raise", "when": "close", "length": 1}, seed=0) as env:
+        env.replace(0, Counter)
+        with pytest.raises(SubprocError, match=r"closing the env that is replaced.*\[Faulty\]"):
+            step(env)

@@ -57,10 +57,11 @@ class CurriculumBatch(LockstepBatch):
         call = transport.call(
             shard, _PROPOSE, partial(replacing.propose, index=slot, recipe=recipe)
         )
+        call.workers_lost = 1  # so that it is not tried again, if it kills its worker
         try:
             (found,) = self._results(self._submit([call]))
-        except SubprocError:
-            if transport.failure or not is_alone:
+        except SubprocError as error:
+            if transport.failure or not is_alone or isinstance(error, TimeoutError):
                 raise
             found = None  # perhaps it fails only beside the old one
         if found is None:
