@@ -1,11 +1,12 @@
 """Run the policy where the envs are, so that no step waits for another worker."""
 
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
@@ -19,12 +20,8 @@ from gym3lite._util.closing import Closing
 __all__ = ["Collector", "Experience"]
 
 
-class Experience(NamedTuple):
-    """The first five are shaped (steps, num, ...): the policy saw `ob`, chose `ac`, and got `rew`.
-
-    `final_ob` and `episode_returns` have an entry for each step that ended an episode, in the order
-    of `ob[terminated | truncated]`. `next_ob` is what the policy will see next, shaped (num, ...).
-    """
+class _Fields(NamedTuple):
+    """Those that an Experience unpacks into."""
 
     ob: Any
     ac: Any
@@ -34,6 +31,25 @@ class Experience(NamedTuple):
     final_ob: Any
     next_ob: Any
     episode_returns: NDArray[np.float64]
+
+
+class Experience(_Fields):
+    """`ob`, `ac`, `rew`, `terminated` and `truncated` are shaped (steps, num, ...).
+
+    The policy saw `ob`, chose `ac`, and got `rew`. `final_ob` and `episode_returns` have an entry
+    for each step that ended an episode, in the order of `ob[terminated | truncated]`. `next_ob` is
+    what the policy will see next, shaped (num, ...).
+    """
+
+    @cached_property
+    def alive(self) -> Bools:
+        """Shaped (steps, num). False where a game's row was idle, and its action ignored."""
+        return np.ones(self.terminated.shape, bool)
+
+    def _replace(self, /, **changes: Any) -> Self:
+        changed = super()._replace(**changes)
+        vars(changed).update(vars(self))
+        return changed
 
 
 class Collector(RowsOfBatch, Closing):
@@ -68,6 +84,7 @@ class Collector(RowsOfBatch, Closing):
             seed=seed,
             row_names=row_names,
             pad=pad,
+            max_rows=None,
         )
         close_with(self, self._batch)
         self.num = self._batch.num
@@ -110,7 +127,7 @@ class Collector(RowsOfBatch, Closing):
 
     def _collect(self, order: Order) -> Experience:
         found, as_ob = self._batch.collect(order), self._batch.ob.unflatten
-        return Experience(
+        experience = Experience(
             as_ob(found.ob),
             self._batch.ac.unflatten(found.ac),
             found.rew,
@@ -120,6 +137,8 @@ class Collector(RowsOfBatch, Closing):
             as_ob(found.next_ob),
             found.episode_returns,
         )
+        experience.alive = found.alive
+        return experience
 
     def close(self) -> None:
         self._batch.close()

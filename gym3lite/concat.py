@@ -140,6 +140,16 @@ class ConcatEnv(Env):
     def _own_ac_spaces(self) -> list[ValType]:
         return [space for env in self.envs for space in env._own_ac_spaces()]
 
+    def _rows_of_games(self) -> list[slice]:
+        pairs = zip(self.envs, self._spans, strict=True)
+        return [
+            one for env, rows in pairs for one in shifted_games(env._rows_of_games(), rows.start)
+        ]
+
+    def _rows_to_be_replaced(self) -> list[int]:
+        pairs = zip(self.envs, self._spans, strict=True)
+        return [rows.start + row for env, rows in pairs for row in env._rows_to_be_replaced()]
+
     def _name_rows(self, names: list[str]) -> None:
         for env, rows in zip(self.envs, self._spans, strict=True):
             env._name_rows(names[rows])
@@ -198,7 +208,7 @@ class ConcatEnv(Env):
         return all(env.can_reset for env in self.envs)
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
-        given = arguments.reset_arguments(seed, options, mask, self.num)
+        given = arguments.reset_arguments(seed, options, mask, self.num, self._rows_of_games())
         for index, (env, rows) in enumerate(zip(self.envs, self._spans, strict=True)):
             if not env.can_reset and given.concerns(rows):
                 raise NotSupportedError(f"member {index}: {env} does not implement reset()")

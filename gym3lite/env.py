@@ -125,7 +125,8 @@ class Env(Closing):
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         """Optional. Restart the rows where `mask` is true (default all), and no others.
 
-        An int `seed` gives row `i` the seed `seed + i`. `seed` and `options` may be lists of `num`.
+        An int `seed` gives row `i` the seed `seed + i`, where a multi-agent game counts once.
+        `seed` and `options` may be lists of `num`.
         """
         raise NotSupportedError(f"{type(self).__name__} does not implement reset()")
 
@@ -182,6 +183,13 @@ class Env(Closing):
     def _own_ac_spaces(self) -> list[ValType]:
         """Each row's before any padding."""
         return [self.ac_space] * self.num
+
+    def _rows_of_games(self) -> list[slice]:
+        """Those of each multi-agent game."""
+        return []
+
+    def _rows_to_be_replaced(self) -> list[int]:
+        return []
 
     def _name_rows(self, names: list[str]) -> None:
         """Where errors will show them too."""

@@ -33,6 +33,9 @@ class EnvPool(RowsOfBatch, Closing):
 
     An env is outstanding from the start, or from `send`, until `recv` returns it. `batch_size`
     defaults to `num`. The other arguments are as in `vectorize_gym`.
+
+    If an env has several rows, as a game does, they are received and sent together. `ids` and
+    `pool.num` then count rows, but `batch_size` still counts envs.
     """
 
     _batch: PoolBatch
@@ -52,7 +55,7 @@ class EnvPool(RowsOfBatch, Closing):
         row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
-        self.num = arguments.whole_number(num, "num")
+        num = arguments.whole_number(num, "num")
         size = num if batch_size is None else batch_size
         self.batch_size = arguments.whole_number(size, "batch_size", most=num)
         placement = Placement(options, use_subproc=use_subproc)
@@ -66,8 +69,10 @@ class EnvPool(RowsOfBatch, Closing):
             render_mode=render_mode,
             row_names=row_names,
             pad=pad,
+            max_rows=None,
         )
         close_with(self, self._batch)
+        self.num = self._batch.num
         self.ob_space, self.ac_space = self._batch.ob.type, self._batch.ac.type
 
     def recv(self) -> tuple[NDArray[np.int64], NDArray[np.float32], Any, Bools]:
@@ -87,7 +92,9 @@ class EnvPool(RowsOfBatch, Closing):
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         """Restart envs like `Env.reset`, dropping their unread steps. They become outstanding."""
-        self._batch.reset(arguments.reset_arguments(seed, options, mask, self.num))
+        self._batch.reset(
+            arguments.reset_arguments(seed, options, mask, self.num, self._batch.games)
+        )
 
     def close(self) -> None:
         self._batch.close()

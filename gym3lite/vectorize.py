@@ -32,8 +32,9 @@ def vectorize_gym(
 ) -> Env:
     """Build `num` envs with `env_fn(**env_kwargs)` and return them as one batch.
 
-    :param env_fn: defaults to `gymnasium.make`. It may return a gymnasium, gym or dm_env env, or an
-        Env with `num == 1`. Like `env_kwargs`, it may be a list of `num`.
+    :param env_fn: defaults to `gymnasium.make`. It may return a gymnasium, gym or dm_env env, a
+        PettingZoo ParallelEnv with a row for each agent, or an Env with any number of rows. Like
+        `env_kwargs`, it may be a list of `num`.
     :param use_subproc: if false, the envs run in this process and their exceptions pass unchanged
     :param render_mode: "rgb_array" puts a frame in each `info["rgb"]`
     :param seed: env `i` gets `seed + i`, or `seed[i]` from a list
@@ -52,6 +53,7 @@ def vectorize_gym(
         render_mode=render_mode,
         row_names=row_names,
         pad=pad,
+        max_rows=None,
     )
     kind = LockstepEnv if use_subproc else InProcessEnv
     env = kind(batch, copy=copy, replacements=Replacements(batch, placement, render_mode))

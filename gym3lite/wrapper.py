@@ -144,6 +144,12 @@ class Wrapper(Env):
             return self.env._own_ac_spaces()
         return super()._own_ac_spaces()
 
+    def _rows_of_games(self) -> list[slice]:
+        return self.env._rows_of_games() if self.num == self.env.num else []
+
+    def _rows_to_be_replaced(self) -> list[int]:
+        return self.env._rows_to_be_replaced() if self.num == self.env.num else []
+
     def _name_rows(self, names: list[str]) -> None:
         if self.num == self.env.num and not is_customised(self, "row_names"):
             self.env._name_rows(names)

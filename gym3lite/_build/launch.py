@@ -58,10 +58,12 @@ def launch(
     placement.workers_for(num)
     limits.check_memory(num * placement.bytes_here_per_env(), f"{num} envs")
     seeds = arguments.row_seeds(seed, num)
-    if row_names is not None and max_rows == 1:
-        row_names = checked_names(row_names, num)
-    envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, verbatim)
+    if row_names is not None:  # only built envs can tell whether they have more rows
+        has_more = max_rows != 1 and arguments.is_list(row_names) and len(row_names) > num
+        row_names = checked_names(row_names, len(row_names) if has_more else num)
+    envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, verbatim, pad=bool(pad))
     blueprint = Blueprint(envs.factory, envs.recipes, seeds, row_names=row_names, pad=bool(pad))
+    blueprint.seeds_count_up = seed is not None and not arguments.is_list(seed)
     return envs.start(kind, blueprint)
 
 
@@ -77,9 +79,13 @@ class Envs:
         render_mode: str | None = None,
         max_rows: int | None = 1,
         verbatim: Verbatim | None = None,
+        *,
+        pad: bool = False,
     ) -> None:
         self._placement, self._verbatim, pickling = placement, verbatim, placement.pickling()
-        self.factory = Factory(render_mode, max_rows, verbatim, placement.worker_init, pickling)
+        self.factory = Factory(
+            render_mode, max_rows, verbatim, placement.worker_init, pickling, pad=pad
+        )
         made = make_recipes(num, env_fn, env_kwargs, render_mode)
         self._ids = list(map(_id_of, made))
         self.recipes: list[object] = [*made]
@@ -108,13 +114,9 @@ class Envs:
                 batch = self._start_on(transport, kind, blueprint)
                 break
             except SubprocError as error:
-                if (
-                    placement.num_workers
-                    or self._verbatim
-                    or not transport.may_need_isolation(error)
-                ):
+                index = transport.slot_that_may_need_isolation(error)
+                if index is None or placement.num_workers or self._verbatim:
                     raise
-                index = error.env_indices[0]
                 if not self._starts_alone(kind, blueprint, index):
                     raise
             kinds_alone.add(recipes[index])

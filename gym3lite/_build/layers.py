@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium
 
+from gym3lite._util.kinds import inner_game
 from gym3lite.wrapper import Wrapper
 
 
@@ -14,7 +15,8 @@ def find_attribute(env: object, name: str) -> Any:
 
 def layers_of(env: object) -> list[object]:
     """`env` and all that it wraps, from the outside in."""
-    return [env, *layers_of(env.env)] if isinstance(env, gymnasium.Wrapper | Wrapper) else [env]
+    inner = env.env if isinstance(env, gymnasium.Wrapper | Wrapper) else inner_game(env)
+    return [env] if inner is None else [env, *layers_of(inner)]
 
 
 def owner_of(env: object, name: str) -> object:

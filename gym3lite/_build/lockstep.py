@@ -66,7 +66,9 @@ class LockstepEnv(RowsOfBatch, Env):
         return self._batch.can_reset
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
-        self._batch.reset(arguments.reset_arguments(seed, options, mask, self.num))
+        self._batch.reset(
+            arguments.reset_arguments(seed, options, mask, self.num, self._batch.games)
+        )
 
     def replace(
         self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
@@ -111,6 +113,12 @@ class LockstepEnv(RowsOfBatch, Env):
 
     def _own_ac_spaces(self) -> list[ValType]:
         return self._batch.own_ac_spaces()
+
+    def _rows_of_games(self) -> list[slice]:
+        return self._batch.games
+
+    def _rows_to_be_replaced(self) -> list[int]:
+        return self._batch.rows_to_be_replaced
 
     def _name_rows(self, names: list[str]) -> None:
         self._batch.rename_rows(names)

@@ -14,6 +14,7 @@ from gymnasium.envs import registration
 
 from gym3lite import _snapshots
 from gym3lite._build import single_envs
+from gym3lite._build.game import GameEnv, is_game
 from gym3lite._build.layers import layers_of
 from gym3lite._build.preloading import modules_to_share
 from gym3lite._build.registries import Registries, portable
@@ -69,6 +70,8 @@ class Factory:
         verbatim: Verbatim | None,
         worker_init: Callable[[int], object] | None,
         pickling: Pickling | None,
+        *,
+        pad: bool,
     ) -> None:
         if render_mode is not None and not isinstance(render_mode, str):
             raise TypeError(f"render_mode must be a string or None, got {render_mode!r}")
@@ -76,7 +79,7 @@ class Factory:
         self._snapshot_hooks = dict(_snapshots.hooks)
         self._registries = Registries() if pickling else None
         self._init = _pickled(worker_init, pickling, "worker_init") if pickling else None
-        self._has_built = False
+        self._pad, self._has_built = pad, False
 
     def set_up_worker(self, index: int) -> None:
         _snapshots.hooks.update(self._snapshot_hooks)
@@ -92,10 +95,10 @@ class Factory:
         return partial(self._build, partial(function, **kwargs))
 
     def sharing(self, env: single_envs.SingleEnvAdapter | Env) -> Sharing:
-        return sharing_of(env if isinstance(env, Env) else env.env)
+        return sharing_of(_users_own(env))
 
     def remembers_episodes(self, env: single_envs.SingleEnvAdapter | Env) -> bool:
-        layers = layers_of(env if isinstance(env, Env) else env.env)
+        layers = layers_of(_users_own(env))
         return any(kind.__name__ in _REMEMBERING for one in layers for kind in type(one).__mro__)
 
     def _build(self, make: Callable[[], object]) -> single_envs.SingleEnvAdapter | Env:
@@ -105,10 +108,15 @@ class Factory:
         try:
             if self._verbatim:
                 return VerbatimAdapter(single_envs.adapt(env, None), self._verbatim)
+            if is_game(env):
+                env = GameEnv(env, self._render_mode, pad=self._pad)
             if not isinstance(env, Env):
                 return single_envs.adapt(env, self._render_mode)
             if self._max_rows and env.num > self._max_rows:
-                raise ValueError(f"env_fn must return one env, but its Env has num={env.num}")
+                raise ValueError(
+                    f"env_fn must return one env here, but {env} has {env.num} rows: "
+                    "vectorize_gym, EnvPool and Collector take those"
+                )
             return guarded(env)
         except BaseException:
             with contextlib.suppress(Exception):
@@ -125,6 +133,12 @@ class Factory:
             raise ValueError("env_fn returned the same object twice: it must build a new env")
         with contextlib.suppress(TypeError):  # it is no env, which is refused next
             self._built[id(env)] = env
+
+
+def _users_own(env: single_envs.SingleEnvAdapter | Env) -> object:
+    if isinstance(env, GameEnv):
+        return env.game
+    return env if isinstance(env, Env) else env.env
 
 
 def _recipe(function: object, kwargs: object, render_mode: str | None) -> Recipe:

@@ -215,7 +215,8 @@ def adapter_for(env: object, who: str) -> type[SingleEnvAdapter]:
     is_vec_env = hasattr(env, "step_async") and hasattr(env, "num_envs")
     if isinstance(env, gymnasium.Env) and inspect.signature(env.unwrapped.reset).parameters:
         return GymnasiumAdapter
-    if not (is_vec_env or isinstance(env, gymnasium.vector.VectorEnv) or inspect.isclass(env)):
+    is_batch = is_vec_env or isinstance(env, gymnasium.vector.VectorEnv)
+    if not (is_batch or kinds.pettingzoo_classes(env) or inspect.isclass(env)):
         if hasattr(env, "observation_space") and hasattr(env, "action_space"):
             return OldGymAdapter
         if hasattr(env, "observation_spec"):

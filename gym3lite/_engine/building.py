@@ -1,6 +1,6 @@
 """Build a shard's envs, and describe them to the caller."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from gym3lite._engine.buffers import Layout
@@ -36,6 +36,7 @@ class Description(NamedTuple):
     :param names: one for each of its rows
     :param has_masks: it is an Env with masks of its own, which only it can tell
     :param cannot_reset, cannot_defer_resets: if it cannot, what messages call the env
+    :param games: which of its rows are those of each multi-agent game
     """
 
     ob_space: ValType
@@ -45,6 +46,7 @@ class Description(NamedTuple):
     has_masks: bool = False
     cannot_reset: str = ""
     cannot_defer_resets: str = ""
+    games: Sequence[slice] = ()
 
     def has_spaces_of(self, other: "Description") -> bool:
         return identical(self.ob_space, other.ob_space) and identical(self.ac_space, other.ac_space)
@@ -74,6 +76,7 @@ def describe(env: SingleEnv | Env, previous: Description | None = None) -> Descr
             env._has_masks(),  # noqa: SLF001
             "" if env.can_reset else str(env),
             "" if env.can_defer_resets else str(env),
+            env._rows_of_games(),  # noqa: SLF001
         )
     else:
         found = Description(env.ob_space, env.ac_space, env.rew_shape, names_of(env.env, 1))

@@ -12,8 +12,9 @@ import numpy as np
 from gym3lite._engine.protocol import IMPORTING, IN_POLICY, PROGRESS, RUNNING_SLOT, WHOLE_SHARD
 from gym3lite._engine.script import importing
 from gym3lite._engine.shard import Shard
+from gym3lite._rows.games import is_idle
 from gym3lite._spaces.values import Tree, read_rows, write_rows
-from gym3lite._util.aliases import Array, Bools
+from gym3lite._util.aliases import Array, Bools, Info
 from gym3lite._util.endings import checking_final_ob, how_it_ended
 
 Policy: TypeAlias = Callable[..., object]  # of `ob` and `first`, and perhaps `ac_mask`
@@ -42,6 +43,7 @@ class Steps(NamedTuple):
     rew: Array
     terminated: Bools
     truncated: Bools
+    alive: Bools
     final_ob: list[Array]
     episode_returns: Array
     next_ob: list[Array]
@@ -69,7 +71,7 @@ def collect(
         shard.episode_returns = returns_so_far
     record = _Record(shard, steps, shard.episode_returns)
     ob_tree, ac_tree = buffers.layout.ob, Tree(buffers.layout.ac.type, "the policy's action")
-    num = len(shard.slots)
+    num = len(returns_so_far)
     for time in range(steps):
         record.keep_ob(time)
         status[RUNNING_SLOT] = IN_POLICY
@@ -107,7 +109,8 @@ class _Record:
     def __init__(self, shard: Shard, steps: int, returns: Array) -> None:
         self._shard, self._buffers, self._returns = shard, shard.buffers, returns
         self._final = Tree(shard.buffers.layout.ob.type, "info['final_ob']")
-        shape = steps, len(shard.slots)
+        self._places = [(slot, place) for slot in shard.slots for place in range(slot.num)]
+        shape = steps, len(self._places)
 
         def over_time(array: Array) -> Array:
             return np.empty(shape + array.shape[1:], array.dtype)
@@ -116,6 +119,10 @@ class _Record:
         self._ac = list(map(over_time, self._buffers.ac))
         self._rew = over_time(self._buffers.rew)
         self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
+        self._alive, self._is_alive = np.ones(shape, bool), np.ones(shape[1], bool)
+        self._has_games = any(slot.games for slot in shard.slots)
+        for row, (slot, place) in enumerate(self._places if self._has_games else ()):
+            self._is_alive[row] = not is_idle(slot.infos(), slot.games)[place]
         self._final_obs: list[object] = []
         self._episode_returns: list[object] = []
 
@@ -129,14 +136,22 @@ class _Record:
             kept[time] = current[rows]
         self._rew[time] = rew = buffers.rew[rows]
         self._returns += rew
+        if self._has_games:
+            self._alive[time] = self._is_alive
+        slot, infos = None, []
         for row in buffers.first[rows].nonzero()[0].tolist():
-            self._end_episode(time, row)
+            owner, place = self._places[row]
+            if owner is not slot:
+                self._shard.status[RUNNING_SLOT] = owner.index
+                slot, infos = owner, owner.infos()
+            if self._is_alive[row]:
+                self._end_episode(time, row, infos[place])
+            if owner.games:
+                self._is_alive[row] = not is_idle(infos, owner.games)[place]
+            self._returns[row] = 0.0
 
-    def _end_episode(self, time: int, row: int) -> None:
+    def _end_episode(self, time: int, row: int, info: Info) -> None:
         """If an Env keeps no final observation, it ends on the one before."""
-        slot = self._shard.slots[row]
-        self._shard.status[RUNNING_SLOT] = slot.index
-        (info,) = slot.infos()
         terminated, truncated = how_it_ended(info)
         # These two are all that marks an end in the result, so one must be true.
         self._terminated[time, row], self._truncated[time, row] = (
@@ -148,7 +163,6 @@ class _Record:
         else:
             self._final_obs.append(self._final.take([leaf[time] for leaf in self._ob], row))
         self._episode_returns.append(self._returns[row].copy())
-        self._returns[row] = 0.0
 
     def finish(self) -> Steps:
         with checking_final_ob():
@@ -159,6 +173,7 @@ class _Record:
             self._rew,
             self._terminated,
             self._truncated,
+            self._alive,
             final_ob,
             np.array(self._episode_returns, float).reshape(-1, *self._returns.shape[1:]),
             read_rows(self._buffers.ob, self._shard.rows),

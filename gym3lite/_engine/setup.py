@@ -2,7 +2,7 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,7 +18,7 @@ from gym3lite._engine.row_map import Numbers, pick
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.transports.base import Transport
 from gym3lite._util import log
-from gym3lite._util.aliases import Info, RowNames
+from gym3lite._util.aliases import Info
 from gym3lite._util.membership import shifted
 from gym3lite.errors import SubprocError
 
@@ -32,6 +32,7 @@ class Blueprint:
     :param keeps: what the recipes refer to
     :param isolates: the kinds of env that must not share a worker
     :param row_names: in place of the envs' own
+    :param seeds_count_up: they came from one int, so an Env of several rows takes several
     :param later_envs: those that will take over rows, and so must fit the spaces too
     """
 
@@ -41,8 +42,9 @@ class Blueprint:
     keeps: object = None
     max_restarts: int = 0
     isolates: tuple[Sharing, ...] = ()
-    row_names: RowNames = None
+    row_names: Sequence[str] | None = None
     pad: bool = False
+    seeds_count_up: bool = False
     later_envs: dict[int, Description] = field(default_factory=dict)
 
 

@@ -303,8 +303,10 @@ class Shard:
         return self.rows if which == WHOLE_SHARD else self._by_index[which].rows
 
     def rows_of_several(self, indices: list[int]) -> Array:
-        """For slots of one row each."""
-        return np.array([self._by_index[index].rows.start for index in indices])
+        spans = [self._by_index[index].rows for index in indices]
+        if len(self._single_slots) == len(self.slots):
+            return np.array([span.start for span in spans], int)
+        return np.array([row for span in spans for row in range(span.start, span.stop)], int)
 
     def _each(
         self, call: Callable[[Slot], _T], refusals: tuple[type[Exception], ...] = ()

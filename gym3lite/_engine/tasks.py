@@ -54,6 +54,11 @@ class Tasks:
         return self._descriptions
 
     @property
+    def rows_expecting(self) -> list[int]:
+        self._catch_up()
+        return [self._slot_rows[slot].start for slot in self.expected]
+
+    @property
     def names(self) -> list[str]:
         return [name for one in self.descriptions for name in one.names]
 

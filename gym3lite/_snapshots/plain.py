@@ -139,10 +139,10 @@ def _is_fixed_code(value: object) -> bool:
 
 
 def _is_graphics(value: object) -> bool:
-    """What a render() leaves behind: pygame's surfaces and clocks."""
+    """What a render() leaves behind: pygame's surfaces, clocks and fonts."""
     kind = type(
         value[0]
         if isinstance(value, list | tuple) and type(value) in (list, tuple) and value
         else value
     )
-    return kind.__module__.startswith("pygame") and kind.__name__ in ("Surface", "Clock")
+    return kind.__module__.startswith("pygame") and kind.__name__ in ("Surface", "Clock", "Font")

@@ -23,6 +23,7 @@ from gym3lite._snapshots.retro import RetroSaver
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import EnvVisitor, Info
 from gym3lite._util.copying import detach
+from gym3lite._util.kinds import inner_game
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
@@ -34,6 +35,8 @@ _SAVERS: dict[str, type[Saver]] = {
     "gymnasium.envs.mujoco.mujoco_env.MujocoEnv": MujocoSaver,
     "gymnasium.wrappers.rendering.RecordVideo": FramesSaver,
     "gymnasium.wrappers.rendering.RenderCollection": FramesSaver,
+    # It is plain Python, although pickle would build a new one.
+    "mpe2._mpe_utils.simple_env.SimpleEnv": Saver,
     "retro.retro_env.RetroEnv": RetroSaver,
     "stable_baselines3.common.monitor.Monitor": MonitorSaver,
     "stable_retro.retro_env.RetroEnv": RetroSaver,
@@ -155,7 +158,9 @@ class Snapshotter:
 
 
 def _layers(env: object) -> list[object]:
-    """`env` and all that it wraps, by the conventions of gymnasium, gym, dm_control and shimmy."""
+    """`env` and all that it wraps, by the conventions of each library."""
+    if (game := inner_game(env)) is not None:
+        return [env, *_layers(game)]
     own = getattr(env, "__dict__", {})
     if any(kind.__name__ == "Wrapper" for kind in type(env).__mro__) and "env" in own:
         return [env, *_layers(own["env"])]

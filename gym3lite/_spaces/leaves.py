@@ -137,3 +137,12 @@ def _as_numbers(value: Any, wanted: np.dtype[np.generic]) -> Array:
         exact = np.array(value, object)
         return exact.astype(wanted) if (exact % 1 == 0).all() else array
     return array
+
+
+def as_reward(value: object) -> float:
+    if isinstance(value, float | int):
+        return value
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(f"the reward must be one number, got {value!r}")
+    return float(array.item())

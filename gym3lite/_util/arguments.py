@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from numbers import Real
 from typing import Any, NamedTuple, TypeGuard
 
@@ -81,12 +82,14 @@ def spread(value: object, num: int, name: str) -> list[Any]:
     return one_per_row(value, num, name) if is_list(value) else [value] * num
 
 
-def row_seeds(seed: Seed, num: int) -> list[int | None]:
+def row_seeds(seed: Seed, num: int, games: Sequence[slice] = ()) -> list[int | None]:
+    """An int counts up through the rows, but those of one game all get the same."""
     if seed is None or is_list(seed):
         seeds = spread(seed, num, "seed")
         return [None if one is None else whole_number(one, "seed", least=0) for one in seeds]
     base = whole_number(seed, "seed", least=0)
-    return [base + row for row in range(num)]
+    repeats = {row for rows in games for row in range(rows.start + 1, rows.stop)}
+    return [base + count - 1 for count in accumulate(int(row not in repeats) for row in range(num))]
 
 
 def row_mask(mask: Mask, num: int) -> list[bool]:
@@ -100,12 +103,21 @@ def row_mask(mask: Mask, num: int) -> list[bool]:
     return list(array.tolist())
 
 
-def reset_arguments(seed: Seed, options: RowOptions, mask: Mask, num: int) -> ResetArguments:
+def reset_arguments(
+    seed: Seed, options: RowOptions, mask: Mask, num: int, games: Sequence[slice] = ()
+) -> ResetArguments:
     row_options = spread(options, num, "options")
     for one in row_options:
         if one is not None and not isinstance(one, Mapping):
             raise TypeError(f"options must be a dict, got {one!r}")
-    return ResetArguments(row_seeds(seed, num), row_options, row_mask(mask, num))
+    chosen = row_mask(mask, num)
+    for rows in games:
+        if any(chosen[rows]) and not all(chosen[rows]):
+            raise ValueError(
+                f"rows {rows.start} to {rows.stop - 1} are one game, which resets as a whole, "
+                f"but the mask has {chosen[rows]} for them"
+            )
+    return ResetArguments(row_seeds(seed, num, games), row_options, chosen)
 
 
 def row_states(states: object, num: int) -> list[bytes]:

@@ -3,12 +3,18 @@
 import inspect
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 _NOT_LOCKSTEP = "it does not step in lockstep, so wrap each env inside its env_fn"
 # An attribute that gives a kind of object away, and what to do with that kind. The first wins.
 _REMEDIES = {
     "single_observation_space": "adapt a gymnasium vector env with FromGymVectorEnv",
     "step_async": "adapt a stable-baselines3 VecEnv with FromBaselinesVecEnv",
+    "agent_iter": (
+        "its agents take turns. Use the game's parallel_env() if it has one, or else "
+        "pettingzoo.utils.conversions.turn_based_aec_to_parallel(game)"
+    ),
+    "max_num_agents": "adapt a PettingZoo game with FromPettingZooEnv, or many with vectorize_gym",
     "observation_space": "adapt a single env with FromGymEnv, or several with vectorize_gym",
     "observation_spec": "adapt a dm_env env with FromDmEnv",
     "can_defer_resets": "it is an Env already",
@@ -45,3 +51,17 @@ def require_attributes(value: object, names: Iterable[str], who: str, wanted: st
 def is_overridden(method: object) -> bool:
     """Whether this method of an Env or a Wrapper was written outside gym3lite."""
     return not (getattr(method, "__module__", None) or "").startswith("gym3lite.")
+
+
+def pettingzoo_classes(value: object) -> set[str]:
+    """The names of those that it is an instance of. This way PettingZoo need not be imported."""
+    return {one.__name__ for one in type(value).__mro__ if one.__module__.startswith("pettingzoo.")}
+
+
+def inner_game(layer: Any) -> object | None:
+    """What a PettingZoo wrapper wraps."""
+    if any("wrapper" in name.lower() for name in pettingzoo_classes(layer)):
+        own = vars(layer)
+        inner: object = own.get("aec_env", own.get("env"))
+        return inner
+    return None

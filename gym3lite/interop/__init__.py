@@ -5,7 +5,7 @@ from gym3lite.interop.async_vector_env import AsyncVectorEnv
 from gym3lite.interop.baselines import FromBaselinesVecEnv, ToBaselinesVecEnv
 from gym3lite.interop.from_gym3 import FromGym3Env
 from gym3lite.interop.from_gym_vector import FromGymVectorEnv
-from gym3lite.interop.from_single import FromDmEnv, FromGymEnv
+from gym3lite.interop.from_single import FromDmEnv, FromGymEnv, FromPettingZooEnv
 from gym3lite.interop.making import make_vec
 from gym3lite.interop.subproc_vec_env import SubprocVecEnv
 from gym3lite.interop.to_gym import ToGymEnv
@@ -19,6 +19,7 @@ __all__ = [
     "FromGym3Env",
     "FromGymEnv",
     "FromGymVectorEnv",
+    "FromPettingZooEnv",
     "SubprocVecEnv",
     "ToBaselinesVecEnv",
     "ToGymEnv",

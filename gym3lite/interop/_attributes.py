@@ -108,4 +108,5 @@ def _call(name: str, args: Sequence[object], kwargs: Mapping[str, object], env: 
 
 
 def _own_space(name: str, env: object) -> object:
-    return getattr(env, name, None)
+    own = getattr(env, name, None)
+    return own if isinstance(own, Space) else None  # a game has a method of that name

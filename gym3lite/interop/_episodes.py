@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gym3lite._rows.games import whole_games
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, Bools, Info, RowOptions, Seed
 from gym3lite._util.endings import FINAL_OB_REMEDY, how_it_ended, waiting_rows, without_ending
@@ -64,11 +65,16 @@ class Episodes:
         self.freshly_reset &= self.first & ~chosen
 
     def _reset_plainly(self, chosen: Bools) -> None:
+        if replaced := self.env._rows_to_be_replaced():  # noqa: SLF001
+            self.freshly_reset[replaced] = False
         if not self.leaves and self.freshly_reset.any():
             self._observe()  # which causes the first reset, of the rows that await it
-            if self.first[chosen].all():
+            if self.first[chosen].all() and not replaced:
                 return
-        self._reset_rows(chosen & ~(self.freshly_reset & self.first), None, None)
+        games = self.env._rows_of_games()  # noqa: SLF001
+        self._reset_rows(
+            chosen & whole_games(~(self.freshly_reset & self.first), games), None, None
+        )
         self._observe()
 
     def _reset_rows(self, rows: Bools, seed: Seed, options: RowOptions) -> None:

@@ -46,7 +46,10 @@ class ToBaselinesVecEnv(RowsOfEnv, LazyVecEnv):
 
     def reset(self) -> Any:
         episodes, num = self._episodes, self.env.num
-        seeds = self._seeds if any(seed is not None for seed in self._seeds) else None
+        seeds: Seed = self._seeds if any(seed is not None for seed in self._seeds) else None
+        games = self.env._rows_of_games()  # noqa: SLF001
+        if games and self._seeds == arguments.row_seeds(self._seeds[0], num):
+            seeds = self._seeds[0]  # so that it counts up through the games, and not the rows
         options = [one or None for one in self._options] if any(self._options) else None
         self._seeds, self._options = [None] * num, [{} for _ in range(num)]
         episodes.reset(seeds, options)

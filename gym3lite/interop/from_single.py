@@ -1,32 +1,46 @@
-"""One env that is already built, as an Env."""
+"""One env or one game that is already built, as an Env."""
 
 from typing import Any
 
 from gym3lite._build import single_envs
+from gym3lite._build.game import is_game
 from gym3lite._build.launch import launch
 from gym3lite._build.lockstep import LockstepEnv
 from gym3lite._build.options import Placement
 from gym3lite._engine.batch import LockstepBatch
+from gym3lite._util import kinds
 from gym3lite._util.aliases import Seed
 from gym3lite.env import Env
 
-__all__ = ["FromDmEnv", "FromGymEnv"]
+__all__ = ["FromDmEnv", "FromGymEnv", "FromPettingZooEnv"]
 
 
 class _FromBuiltEnv(LockstepEnv):
     """A batch of one in this process, so that resets and checks are written only once."""
 
-    def __init__(self, env: object, render_mode: str | None, seed: Seed) -> None:
-        if not isinstance(env, Env):  # refuse here, where a batch would close what it cannot use
-            single_envs.adapter_for(env, type(self).__name__)
-        in_process = Placement({}, use_subproc=False)
+    def __init__(
+        self, env: object, render_mode: str | None, seed: Seed, *, pad: bool = False
+    ) -> None:
+        self._check_kind(env)  # here, because a batch would close what it cannot use
         super().__init__(
             launch(
-                LockstepBatch, 1, lambda: env, None, in_process, seed=seed, render_mode=render_mode
+                LockstepBatch,
+                1,
+                lambda: env,
+                None,
+                Placement({}, use_subproc=False),
+                seed=seed,
+                render_mode=render_mode,
+                pad=pad,
+                max_rows=None if is_game(env) else 1,
             )
         )
         self.render_mode = render_mode
         self._source = env
+
+    def _check_kind(self, env: object) -> None:
+        if not isinstance(env, Env):
+            single_envs.adapter_for(env, type(self).__name__)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._source})"
@@ -52,3 +66,21 @@ class FromDmEnv(_FromBuiltEnv):
     def __init__(self, dm_env: Any, render_mode: str | None = None, seed: Seed = None) -> None:
         super().__init__(dm_env, render_mode, seed)
         self.dm_env = dm_env
+
+
+class FromPettingZooEnv(_FromBuiltEnv):
+    """A PettingZoo `ParallelEnv` in this process, with a row for each of its `possible_agents`.
+
+    `info["alive"]` is false while a row has no agent in the game. It then shows zeros, and its
+    action is ignored. Agents with unlike spaces need `pad=True`.
+    """
+
+    def __init__(
+        self, game: Any, render_mode: str | None = None, seed: Seed = None, *, pad: bool = False
+    ) -> None:
+        super().__init__(game, render_mode, seed, pad=pad)
+        self.game = game
+
+    def _check_kind(self, env: object) -> None:
+        if not is_game(env):
+            raise kinds.wrong_kind(type(self).__name__, "a PettingZoo ParallelEnv", env)

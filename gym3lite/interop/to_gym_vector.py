@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
+from gym3lite._rows.games import whole_games
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Array, Bools, Info, Seed
@@ -52,6 +53,7 @@ class ToGymVectorEnv(RowsOfEnv, VectorEnv[Any, Any, Array]):
         self._rendering = Rendering(env)
         self.metadata = {**self._rendering.metadata, "autoreset_mode": self.autoreset_mode}
         self._episodes = Episodes(env)
+        self._games = env._rows_of_games()  # noqa: SLF001
         self._ended = np.zeros(env.num, bool)  # rows that wait for their reset
         # Restores.count when `_ended` was last right, or None if a call was interrupted since.
         self._ended_as_of: int | None = Restores.count
@@ -75,11 +77,8 @@ class ToGymVectorEnv(RowsOfEnv, VectorEnv[Any, Any, Array]):
         mode, episodes = self.autoreset_mode, self._episodes
         if self._ended_as_of != Restores.count:
             self._find_ended_rows()
-        if mode is AutoresetMode.DISABLED and self._ended.any():
-            rows = np.flatnonzero(self._ended).tolist()
-            raise ValueError(
-                f"envs {rows} have ended: reset them with options={{'reset_mask': ...}}"
-            )
+        if mode is AutoresetMode.DISABLED:
+            self._refuse_if_any_ended()
         as_of, self._ended_as_of = self._ended_as_of, None
         episodes.start_step(actions)
         episodes.finish_step()
@@ -98,6 +97,13 @@ class ToGymVectorEnv(RowsOfEnv, VectorEnv[Any, Any, Array]):
         rewards = episodes.rew.astype(np.float64)
         batched = batch_infos(dict(compress(enumerate(infos), infos)), self.num_envs)
         return self._observations(), rewards, terminated, truncated, batched
+
+    def _refuse_if_any_ended(self) -> None:
+        # An agent that has left waits for the rest of its game.
+        if rows := np.flatnonzero(~whole_games(~self._ended, self._games)).tolist():
+            raise ValueError(
+                f"envs {rows} have ended: reset them with options={{'reset_mask': ...}}"
+            )
 
     def get_state(self) -> list[bytes]:
         """An exact snapshot of each env, at any step."""
@@ -123,7 +129,10 @@ class ToGymVectorEnv(RowsOfEnv, VectorEnv[Any, Any, Array]):
         rows = waiting_rows(episodes.first, episodes.infos)
         if episodes.first.tobytes() == self._ended.tobytes():
             return rows
-        unannounced = np.flatnonzero(episodes.first & ~self._ended).tolist()
+        is_unannounced = episodes.first & ~self._ended
+        for agents in self._games:  # one that joins late does so with no notice
+            is_unannounced[agents] = False
+        unannounced = np.flatnonzero(is_unannounced).tolist()
         never_began = set(np.flatnonzero(self._ended & ~episodes.first).tolist()) - set(rows)
         if unannounced or never_began:
             episodes.warn_of_moved_episodes("use autoreset_mode=AutoresetMode.SAME_STEP")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gym3lite import types_np
+from gym3lite._rows.games import whole_games
 from gym3lite._spaces.values import Tree, hold_same_numbers
 from gym3lite._util import arguments, kinds
 from gym3lite._util.aliases import Array, Bools, Info
@@ -151,12 +152,15 @@ def _check_reset(player: _Player) -> None:
         return
     _require_start(player, slice(None), "after reset(), an Env")
     before = player.step(player.plan[0])
+    chosen = whole_games(np.arange(env.num) == 0, env._rows_of_games())  # noqa: SLF001
     try:
-        env.reset(mask=np.arange(env.num) == 0)
+        env.reset(mask=chosen)
     except NotSupportedError:  # it may reset only all rows at once
         return
-    _require_start(player, slice(1), "after reset(mask=...), a chosen row")
-    _require(player.look().equals(before, slice(1, None)), "reset(mask=...) changed another row")
+    _require_start(player, slice(count := chosen.sum()), "after reset(mask=...), a chosen row")
+    _require(
+        player.look().equals(before, slice(count, None)), "reset(mask=...) changed another row"
+    )
 
 
 def _check_states(player: _Player) -> None:
@@ -177,7 +181,7 @@ def _check_states(player: _Player) -> None:
 
 def _check_deferred_resets(player: _Player, seeded_run: list[_Shown]) -> None:
     env, usual = player.env, seeded_run
-    if not env.can_defer_resets:
+    if not env.can_defer_resets or env._rows_of_games():  # noqa: SLF001  (agents come and go)
         return
     env.defer_resets()
     waiting: list[int] = []

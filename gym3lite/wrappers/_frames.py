@@ -1,6 +1,7 @@
 """Pick pictures out of an env, for the viewer and the video recorder."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from gym3lite.wrappers._labels import write_label
 class FrameSource:
     """One row's picture or, with `env_index=None`, a grid of all, with names, as RGB bytes."""
 
+    _labels: Mapping[int, str] = {}  # by row, in place of its name
+
     def __init__(
         self, env: Env, env_index: int | None, ob_key: str | None, info_key: str | None
     ) -> None:
@@ -27,6 +30,11 @@ class FrameSource:
             self.rows = [
                 self.rows[arguments.whole_number(env_index, "env_index", -env.num, env.num - 1)]
             ]
+        elif info_key == "rgb":  # all the rows of a game have the same frame
+            games = env._rows_of_games()  # noqa: SLF001
+            repeats = {row for rows in games for row in range(rows.start + 1, rows.stop)}
+            self.rows = [row for row in self.rows if row not in repeats]
+            self._labels = {rows.start: f"game {index}" for index, rows in enumerate(games)}
         # A wrong choice should fail now, but not at the price of a reset.
         if not env.awaits_first_reset:
             self.frame_if_any()
@@ -39,7 +47,8 @@ class FrameSource:
         if any(picture is None for picture in pictures):
             return None
         names = names_of(self._env, self._env.num) if len(pictures) > 1 else []
-        return _tile([_as_rgb(picture) for picture in pictures], names)
+        labels = [self._labels.get(row, names[row]) for row in self.rows] if names else []
+        return _tile([_as_rgb(picture) for picture in pictures], labels)
 
     def frame(self) -> Array:
         if (frame := self.frame_if_any()) is not None:

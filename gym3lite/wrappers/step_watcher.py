@@ -1,11 +1,13 @@
 """The base class for wrappers that must see every step."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gym3lite._rows.games import idle_rows
 from gym3lite._util import arguments
 from gym3lite._util.aliases import (
     Bools,
@@ -29,7 +31,8 @@ __all__ = ["Step", "StepWatcher"]
 class Step(NamedTuple):
     """What the wrapped env shows after one `act`, and what that means for each row.
 
-    :param stepped: the row took its action. It did not if this `act` was its deferred reset.
+    :param stepped: the row took its action. It did not if this `act` was its deferred reset, or if
+        it was idle in a multi-agent game.
     :param ended: this was the last step of the row's episode, whether or not it has been reset
     """
 
@@ -47,6 +50,8 @@ class StepWatcher(GuardingWrapper, WholeCalls):
     that overrides another method should therefore call that of `super()` first.
     """
 
+    _idle: Bools | None = None  # before the latest `act`, or None if that has to be asked again
+
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self._unseen = False
@@ -62,13 +67,27 @@ class StepWatcher(GuardingWrapper, WholeCalls):
         self._refuse_if_cut_short()
         if self._unseen:
             rew, ob, first = self._guarded_env.observe()
-            first, stepped = np.asarray(first, bool), ~self._waiting
+            first, stepped = np.asarray(first, bool), ~self._sitting_out()
             waiting = (
                 self._find_waiting(first) if self.resets_deferred else np.zeros(self.num, bool)
             )
             with self._whole("on_step()"):
                 self._unseen, self._waiting = False, waiting
+                if self._has_games and first.any():
+                    self._idle = None
                 self.on_step(Step(rew, ob, first, stepped, (first | waiting) & stepped))
+
+    @cached_property
+    def _has_games(self) -> bool:
+        return bool(self._rows_of_games())
+
+    def _sitting_out(self) -> Bools:
+        """The rows whose action is ignored. Ask before the `act`."""
+        if not self._has_games:
+            return self._waiting
+        if self._idle is None:
+            self._idle = idle_rows(self._guarded_env)
+        return self._waiting | self._idle
 
     def _find_waiting(self, first: Bools) -> Bools:
         waiting = np.zeros(self.num, bool)
@@ -78,6 +97,7 @@ class StepWatcher(GuardingWrapper, WholeCalls):
 
     def act(self, ac: Any) -> None:
         self._catch_up()
+        self._sitting_out()
         with self._whole("act()"):
             super().act(ac)
             self._unseen = True
@@ -105,6 +125,7 @@ class StepWatcher(GuardingWrapper, WholeCalls):
         with self._whole("reset()"):
             super().reset(seed, options, mask)
             self._waiting, self._cut_short = self._waiting & ~rows, None
+            self._idle = None
             self.on_reset(rows)
 
     def defer_resets(self, *, enabled: bool = True) -> None:
@@ -126,4 +147,5 @@ class StepWatcher(GuardingWrapper, WholeCalls):
         with self._whole("set_state()"):
             super().set_state(states)
             self._waiting = self._find_waiting(self._guarded_env.observe()[2])
+            self._idle = None
             self.on_reset(np.ones(self.num, bool))

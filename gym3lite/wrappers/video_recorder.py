@@ -54,7 +54,7 @@ class VideoRecorderWrapper(Recorder):
 
     def act(self, ac: Any) -> None:
         self._catch_up()
-        opening = self._video is None and not self._waiting[self._source.rows[0]]
+        opening = self._video is None and not self._sitting_out()[self._source.rows[0]]
         self._opening_frame = self._source.frame_if_any() if opening else None
         super().act(ac)
 

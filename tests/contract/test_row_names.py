@@ -57,7 +57,7 @@ def test_a_concat_env_joins_or_sets_the_names():
     assert ConcatEnv([Tally(2), Tally()], row_names="same").row_names == ["same"] * 3
 
 
-@pytest.mark.parametrize("names", [["one"], ["one", 2], 7, {"a", "b"}], ids=str)
+@pytest.mark.parametrize("names", [["one"], ["one", 2], 7, {"a", "b"}])
 def test_bad_names(names):
     with pytest.raises((TypeError, ValueError), match=r"row_names must be .*list of 2"):
         vectorize_gym(2, Faulty, {"fault": "raise", "when": "build"}, row_names=names)

@@ -10,7 +10,7 @@ import pytest
 from envs import FAULTS, Counter, Faulty, Tally, count_closed
 from helpers import before_call, ctrl_c, step, within
 
-from gym3lite import SubprocEnv, SubprocError, vectorize_gym
+from gym3lite import EnvManager, SubprocEnv, SubprocError, vectorize_gym
 from gym3lite._engine import protocol
 from gym3lite._engine.process import posix
 from gym3lite._engine.process.supervisor_link import SupervisorLink
@@ -104,8 +104,8 @@ def test_an_env_of_several_rows_is_refused_and_closed():
         def close(self):
             Path("closed-tally").touch()
 
-    with pytest.raises(SubprocError, match="its Env has num=2"):
-        vectorize_gym(1, Closable, {"num": 2})
+    with pytest.raises(SubprocError, match="has 2 rows"):
+        EnvManager(1, Closable, {"num": 2})
     assert count_closed() == 1
 
 

@@ -1,4 +1,4 @@
-"""The engine by itself: envs with any number of rows share a batch."""
+"""Envs with any number of rows share a batch."""
 
 import os
 import signal
@@ -9,10 +9,6 @@ from envs import Counter, Faulty
 from helpers import assert_same, play
 
 import gym3lite
-from gym3lite._build.launch import launch
-from gym3lite._build.lockstep import LockstepEnv
-from gym3lite._build.options import Placement
-from gym3lite._engine.batch import LockstepBatch
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -21,20 +17,11 @@ def rows(num, **kwargs):
     return gym3lite.ConcatEnv([gym3lite.FromGymEnv(Faulty(**kwargs)) for _ in range(num)])
 
 
-def mixed(last_kwargs=None, use_subproc=True, **options):
+def mixed(last_kwargs=None, use_subproc=True, front=gym3lite.vectorize_gym, **options):
     """Slots of 2, 1, 3 and 2 rows."""
     kwargs = [{"num": 2}, {}, {"num": 3}, {"num": 2, **(last_kwargs or {})}]
     env_fns = [rows, Faulty, rows, rows]
-    return LockstepEnv(
-        launch(
-            LockstepBatch,
-            4,
-            env_fns,
-            kwargs,
-            Placement(options, use_subproc=use_subproc),
-            max_rows=None,
-        )
-    )
+    return front(4, env_fns, kwargs, use_subproc=use_subproc, **options)
 
 
 @pytest.mark.parametrize("options", [{"use_subproc": False}, {"num_workers": 2}], ids=str)
@@ -69,3 +56,46 @@ def test_a_restart_truncates_the_rows_of_its_shard():
         _, _, first, infos = play(env, [[0] * 8])[-1]
     assert first.tolist() == [False] * 3 + [True] * 5
     assert_same([info["final_ob"] for info in infos[3:]], list(last[3:]))
+
+
+def single_envs(steps):
+    with gym3lite.vectorize_gym(8, Counter, use_subproc=False, seed=3) as env:
+        return play(env, [range(8)] * steps)
+
+
+def test_a_seed_counts_up_through_the_rows():
+    with mixed(use_subproc=False, seed=3, row_names=[*"abcd"]) as env:
+        assert_same(play(env, [range(8)] * 6), single_envs(6))
+        assert "".join(env.row_names) == "aabcccdd"
+    with pytest.raises(ValueError, match="row_names must be a list of 8, got 5"):
+        mixed(use_subproc=False, row_names=[*"abcde"])
+
+
+@pytest.mark.parametrize("options", [{"use_subproc": False}, {"num_workers": 2}], ids=str)
+def test_a_pool_steps_all_the_rows_of_an_env(options):
+    expected, times = single_envs(12), np.zeros(8, int)
+    with mixed(front=gym3lite.EnvPool, seed=3, batch_size=2, **options) as pool:
+        while times.max() < 12:
+            ids, *shown = pool.recv()
+            for row, *found in zip(ids, *shown, pool.get_info(ids), strict=True):
+                assert_same(found, [part[row] for part in expected[times[row]]])
+            assert len({"aabcccdd"[row] for row in ids}) == 2
+            part = [row for row in ids if row != 2][1:]
+            with pytest.raises(ValueError, match="rows step together"):
+                pool.send(part, part)
+            pool.send(ids[::-1], ids[::-1])
+            times[ids] += 1
+        assert pool.num == 8
+
+
+def test_a_collector():
+    with mixed(front=gym3lite.Collector, seed=3, num_workers=2) as collector:
+        found = collector.collect(lambda ob, first: np.full(len(ob), 3), 6)
+    assert found.ob.shape == (6, 8, 3) and found.truncated[4].all()
+    assert_same(found.ob[0], single_envs(0)[0][1])
+    assert found.episode_returns.tolist() == found.final_ob[:, 1].tolist() == [15] * 8
+
+
+def test_a_front_end_of_single_envs_names_the_others():
+    with pytest.raises(ValueError, match="has 2 rows: vectorize_gym, EnvPool and Collector"):
+        mixed(front=gym3lite.EnvManager, use_subproc=False)

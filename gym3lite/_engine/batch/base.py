@@ -29,11 +29,12 @@ from gym3lite._engine.shard import Shard
 from gym3lite._engine.sharing_check import SharingCheck
 from gym3lite._engine.tasks import Tasks, join_spaces
 from gym3lite._engine.transports.base import ShardFunction, Transport
+from gym3lite._rows.games import shifted_games
 from gym3lite._rows.masks import Side, mask_of
 from gym3lite._rows.names import checked_names
 from gym3lite._spaces.values import read_rows
 from gym3lite._util.aliases import Info
-from gym3lite._util.arguments import ResetArguments
+from gym3lite._util.arguments import ResetArguments, row_seeds
 from gym3lite._util.interrupts import HeldInterrupts
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
@@ -49,7 +50,7 @@ class Batch:
     If the envs cannot be started, the transport is closed.
 
     :ivar ob, ac: the trees of one row's observation and action
-    :ivar slot_rows: the rows of each env
+    :ivar slot_rows, games: the rows of each env, and of each multi-agent game
     :ivar awaits_first_reset: some env was given no seed, and may not have been reset since
     """
 
@@ -83,9 +84,17 @@ class Batch:
         found = row_map.by_slot(one.descriptions.values() for one in built)
         row_map.set_sizes(len(one.names) for one in found)
         self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
+        self.games = [
+            game
+            for one, rows in zip(found, self.slot_rows, strict=True)
+            for game in shifted_games(one.games, rows.start)
+        ]
         self._tasks = Tasks(found, self.slot_rows)
         if blueprint.row_names is not None:
-            self._tasks.rename(checked_names(blueprint.row_names, self.num))
+            self._tasks.rename(self._name_each_row(blueprint.row_names))
+        if blueprint.seeds_count_up:
+            seeds = row_seeds(blueprint.seeds[0], self.num, self.games)
+            self._setup.note_seeds([seeds[rows.start] for rows in self.slot_rows])
         self._transport.names_of = self._tasks.names_of
         for slot, one in enumerate(found):
             self._note_inabilities(slot, one)
@@ -97,6 +106,13 @@ class Batch:
         self.ob, self.ac = self._layout.ob, self._layout.ac
         self._buffers = self._transport.allocate(self._layout)
         self._tasks.shown = self._buffers.task
+
+    def _name_each_row(self, names: Sequence[str]) -> list[str]:
+        """:param names: one for each row, or for each env"""
+        if len(names) != len(self.slot_rows):
+            return checked_names(names, self.num)
+        pairs = zip(names, self.slot_rows, strict=True)
+        return [name for name, rows in pairs for _ in range(rows.start, rows.stop)]
 
     def _note_inabilities(self, slot: int, env: Description) -> None:
         if env.cannot_reset:
@@ -141,6 +157,10 @@ class Batch:
     def _wait_for_task_changes(self) -> None:
         if self._tasks.expected and not self._transport.failure:
             self.wait()
+
+    @property
+    def rows_to_be_replaced(self) -> list[int]:
+        return self._tasks.rows_expecting
 
     def rename_rows(self, names: list[str]) -> None:
         self._tasks.rename(names)

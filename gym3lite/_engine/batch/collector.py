@@ -30,7 +30,7 @@ class Order(NamedTuple):
 
 
 class CollectorBatch(Batch):
-    """A batch whose slots, of one row each, are stepped by a policy in their shard."""
+    """A batch whose slots are stepped by a policy in their shard."""
 
     _SEEDS_GENERATORS = True
 
@@ -98,7 +98,7 @@ def _join(parts: list[Steps], rows: Sequence[slice | Array], num: int) -> Steps:
         for one, own in zip(parts, rows, strict=True)
     ]
     order = np.concatenate(ends).argsort()
-    ob, ac, rew, terminated, truncated, final_ob, returns, next_ob, so_far = zip(
+    ob, ac, rew, terminated, truncated, alive, final_ob, returns, next_ob, so_far = zip(
         *parts, strict=True
     )
     return Steps(
@@ -107,6 +107,7 @@ def _join(parts: list[Steps], rows: Sequence[slice | Array], num: int) -> Steps:
         by_row(rew),
         by_row(terminated),
         by_row(truncated),
+        by_row(alive),
         [np.concatenate(leaves)[order] for leaves in zip(*final_ob, strict=True)],
         np.concatenate(returns)[order],
         [by_row(leaves, axis=0) for leaves in zip(*next_ob, strict=True)],

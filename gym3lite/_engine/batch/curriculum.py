@@ -27,8 +27,10 @@ class CurriculumBatch(LockstepBatch):
     ) -> None:
         """:param describe_apart: builds the env in a process of its own"""
         slot = next(slot for slot, rows in enumerate(self.slot_rows) if row < rows.stop)
-        if len(self._tasks.descriptions[slot].names) > 1:
-            raise NotSupportedError(f"row {row} is one of several rows of one env")
+        if len((old := self._tasks.descriptions[slot]).names) > 1 or old.games:
+            raise NotSupportedError(
+                f"row {row} is part of a game or a batch, so it has no env of its own"
+            )
         shard = next(one.shard for one in self._groups if row in one.row_numbers)
         with self._transport.lock:
             self._transport.wait()
@@ -76,8 +78,10 @@ class CurriculumBatch(LockstepBatch):
 
     def _check_fits(self, row: int, new: Description) -> None:
         problem = f"{new.names[0]} cannot replace env {row}"
-        if len(new.names) != 1 or new.rew_shape != self.rew_shape:
-            shapes = (len(new.names), *new.rew_shape), (1, *self.rew_shape)
+        if len(new.names) > 1 or new.games:
+            raise ValueError(f"{problem}: it is a game or a batch, and not a single env")
+        if new.rew_shape != self.rew_shape:
+            shapes = new.rew_shape, self.rew_shape
             raise ValueError(f"{problem}: its rewards have shape {shapes[0]}, not {shapes[1]}")
         if new.cannot_defer_resets and self.resets_deferred:
             raise ValueError(f"{problem}: it cannot defer its resets, as this batch does")

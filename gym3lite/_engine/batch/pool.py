@@ -13,6 +13,7 @@ import numpy as np
 from gym3lite._engine.batch.base import Batch
 from gym3lite._engine.protocol import ACT, SEVERAL, WHOLE_SHARD, Request
 from gym3lite._engine.row_groups import ReadySlots, RowGroup
+from gym3lite._engine.row_map import pick
 from gym3lite._engine.transports.remote import unpickle
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import Array, Info
@@ -24,11 +25,15 @@ _SECONDS_PER_MESSAGE = 0.001
 
 
 class PoolBatch(Batch):
-    """A batch whose slots, of one row each, step at their own pace."""
+    """A batch whose slots step at their own pace."""
 
     def _make_groups(self) -> list[RowGroup]:
         row_map = self._transport.row_map
         self._ready = ReadySlots(len(self.slot_rows))
+        self._slot_of_row = [
+            slot for slot, rows in enumerate(self.slot_rows) for _ in range(rows.start, rows.stop)
+        ]
+        self._rows_are_slots = self.num == len(self.slot_rows)
         self._step_seconds = [_SECONDS_PER_MESSAGE] * self.num_workers  # a moving mean for each
         return row_map.by_slot(
             [
@@ -43,12 +48,12 @@ class PoolBatch(Batch):
             self._ensure_reset()
 
     def receive(self, most: int) -> tuple[Array, Array, Any, Array]:
-        """`(slots, rew, ob, first)` of the `most` that were ready first, or of all outstanding."""
+        """`(rows, rew, ob, first)` of the `most` slots that were ready first, or of all."""
         handed_out: list[int] = []
         try:
             with self._transport.lock:
                 slots, buffers = self._wait_for_ready(most), self._buffers
-                ids = np.array(slots)
+                ids = np.array(self._rows_of(slots))
                 result = ids, buffers.rew[ids], self.ob.take(buffers.ob, ids), buffers.first[ids]
                 self._ready.hand_out(handed_out := slots)
                 return result
@@ -69,10 +74,27 @@ class PoolBatch(Batch):
         self._transport.wait(lambda: len(waiting) >= count)
         return list(islice(waiting, count))
 
-    def send(self, ac: object, slots: list[int]) -> None:
+    def _rows_of(self, slots: list[int]) -> list[int]:
+        if self._rows_are_slots:
+            return slots
+        return [row for slot in slots for row in self._groups[slot].row_numbers]
+
+    def _slots_of(self, rows: list[int]) -> list[int]:
+        if self._rows_are_slots:
+            return rows
+        for row in rows:
+            if not 0 <= row < self.num:
+                raise ValueError(f"there is no row {row}: ids go from 0 to {self.num - 1}")
+        return list(dict.fromkeys(pick(self._slot_of_row, rows)))
+
+    def send(self, ac: object, rows: list[int]) -> None:
         with self._transport.lock:
-            groups = self._received_groups(slots)
-            write_rows(self._buffers.ac, slots, self.ac.actions(ac, len(slots)))
+            groups = self._received_groups(slots := self._slots_of(rows))
+            if slots is not rows and sorted(rows) != (whole := sorted(self._rows_of(slots))):
+                raise ValueError(
+                    f"an env's rows step together, so ids must have each of {whole} once"
+                )
+            write_rows(self._buffers.ac, rows, self.ac.actions(ac, len(rows)))
             if self._transport.is_remote:
                 self._send_to_workers(groups, slots)
             else:
@@ -104,7 +126,7 @@ class PoolBatch(Batch):
         return requests
 
     def _request_for(self, shard: int, slots: list[int], code: int) -> Request:
-        if actions := [array[slots] for array in self._buffers.pickled_actions]:
+        if actions := [array[self._rows_of(slots)] for array in self._buffers.pickled_actions]:
             with HeldInterrupts():
                 payload = cloudpickle.dumps((slots, actions))
         else:
@@ -116,18 +138,23 @@ class PoolBatch(Batch):
         return request
 
     def _accept_several(self, shard: int, slots: list[int], reply: bytes) -> None:
-        seconds, results, infos = unpickle(reply, sorted(slots), "an observation")
+        rows = self._rows_of(slots)
+        seconds, results, infos = unpickle(reply, sorted(rows), "an observation")
         self._step_seconds[shard] += (seconds / len(slots) + 1e-6 - self._step_seconds[shard]) / 8
-        write_rows(self._buffers.pickled_results, slots, results)
+        write_rows(self._buffers.pickled_results, rows, results)
         for slot, own in zip(slots, infos or repeat(b"")):  # noqa: B905
             self._groups[slot].accept_infos(own)
 
-    def get_info(self, slots: list[int]) -> list[Info]:
+    def get_info(self, rows: list[int]) -> list[Info]:
         with self._transport.lock:
-            groups = self._received_groups(slots)
+            groups = self._received_groups(slots := self._slots_of(rows))
             # A fetch would queue behind other envs' steps, so all later steps bring their infos.
             self._steps_with_infos = sys.maxsize
-            return self._infos(groups)
+            infos = self._infos(groups)
+        if slots is rows:
+            return infos
+        by_row = dict(zip(self._rows_of(slots), infos, strict=True))
+        return [by_row[row] for row in rows]
 
     def _received_groups(self, slots: list[int]) -> list[RowGroup]:
         self._transport.check()

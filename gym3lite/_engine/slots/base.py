@@ -40,12 +40,14 @@ class Slot(ABC):
 
     :param index: its place among the slots of the whole batch
     :ivar env: as the factory built it, with no padding
+    :ivar games: which of its rows are those of each multi-agent game
     :ivar candidate: has been built to succeed it, but the caller has not agreed yet
     """
 
     def __init__(self, index: int, env: Described, num: int) -> None:
         self.index, self.num, self.rew_shape = index, num, env.rew_shape
         self.env: Any = env
+        self.games: list[slice] = []
         self.awaits_first_reset = True
         self.successor: Successor | None = None
         self.candidate: Slot | None = None

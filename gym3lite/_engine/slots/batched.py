@@ -3,6 +3,7 @@
 from typing import Any
 
 from gym3lite._engine.slots.base import BadResultError, Slot
+from gym3lite._rows.games import is_idle
 from gym3lite._spaces.values import write_rows
 from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.arguments import MethodArguments, ResetArguments, one_per_row
@@ -17,7 +18,7 @@ class EnvSlot(Slot):
 
     def __init__(self, index: int, env: Env) -> None:
         super().__init__(index, env, env.num)
-        self._env = env
+        self._env, self.games = env, env._rows_of_games()  # noqa: SLF001
         if env.resets_deferred:  # the batch decides that
             env.defer_resets(enabled=False)
         # Those of the step that ended the episodes of a lost or replaced Env, until the next.
@@ -61,7 +62,7 @@ class EnvSlot(Slot):
         if self.awaits_first_reset and self._env.awaits_first_reset:
             return
         self.awaits_first_reset = False
-        rew, ob, first = self._env.observe()
+        rew, ob, first = self._env._observe_without_copies()  # noqa: SLF001
         rew = rew if self._ending_rew is None else self._ending_rew
         buffers, size = self._buffers, (self.num,)
         try:
@@ -82,8 +83,17 @@ class EnvSlot(Slot):
             for info, reset_info in zip(self._ending_infos, self._env.get_info(), strict=True):
                 info["reset_info"] = reset_info
             self._publish_new_env()
+        self._report_agents(self._ending_infos)
         self._buffers.rew[self.rows] = 0.0
         self._buffers.first[self.rows] = not self._resets_deferred
+
+    def _report_agents(self, infos: list[Info]) -> None:
+        """In the report of a loss: tell which are alive. An idle row has lost no episode."""
+        was_idle = is_idle(self._infos_before_loss, self.games)
+        for row in (row for rows in self.games for row in range(rows.start, rows.stop)):
+            infos[row]["alive"] = infos[row].get("reset_info", {}).get("alive", False)
+            if was_idle[row] and not self._resets_deferred:
+                del infos[row]["terminated"], infos[row]["truncated"], infos[row]["final_ob"]
 
     def _publish_new_env(self) -> None:
         self._pending_reset = None

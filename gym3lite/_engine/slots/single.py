@@ -8,6 +8,7 @@ from numpy import ndarray
 
 from gym3lite._engine.buffers import Buffers
 from gym3lite._engine.slots.base import BadResultError, Described, Slot
+from gym3lite._spaces.leaves import as_reward
 from gym3lite._util.aliases import Array, EnvVisitor, Info, Options, StepResult
 from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
 from gym3lite._util.copying import detach_info
@@ -225,9 +226,8 @@ class _VectorRewards:
 
 
 def _as_reward(value: object) -> float:
-    array = np.asarray(value)
-    if array.size != 1 or array.dtype.kind not in "biuf":
+    try:
+        return as_reward(value)
+    except ValueError as error:
         remedy = ": for a vector, set reward_space in the outermost class that changes steps"
-        hint = remedy if array.size > 1 else ""
-        raise BadResultError(f"the reward must be one number, got {value!r}{hint}")
-    return float(array.item())
+        raise BadResultError(f"{error}{remedy if np.size(value) > 1 else ''}") from None  # type: ignore[arg-type]

@@ -127,9 +127,9 @@ class Transport(ABC):
     def recover(self) -> None:  # noqa: B027
         """All rows are about to be reset: forget any failure that this mends."""
 
-    def may_need_isolation(self, error: SubprocError) -> bool:
-        """Whether an env may have failed to start only because it shares its process."""
-        return False
+    def slot_that_may_need_isolation(self, error: SubprocError) -> int | None:
+        """That of an env which may have failed to start only because it shares its process."""
+        return None
 
     def begin_close(self) -> None:
         self.failure = RuntimeError("the env is closed")

@@ -367,12 +367,12 @@ class RemoteTransport(Transport, Generic[LinkT]):
         rows = self.row_map.rows_of(slots)
         log.warning("%s did not finish close(), because the worker was ended", self.name_envs(rows))
 
-    def may_need_isolation(self, error: SubprocError) -> bool:
+    def slot_that_may_need_isolation(self, error: SubprocError) -> int | None:
         if isinstance(error, SubprocTimeoutError) or self._out_of_resources:
-            return False
-        shards = range(len(self.row_map.shard_slots))
-        first_in_shard = {self.row_map.rows(shard)[0] for shard in shards}
-        return len(error.env_indices) == 1 and error.env_indices[0] not in first_in_shard
+            return None
+        later = (slot for slots in self.row_map.shard_slots for slot in slots[1:])
+        rows_of = self.row_map.rows_of
+        return next((slot for slot in later if [*rows_of([slot])] == error.env_indices), None)
 
 
 def _place(request: Request, slot: int) -> str:
