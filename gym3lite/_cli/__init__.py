@@ -39,7 +39,9 @@ def _parser() -> argparse.ArgumentParser:
             command.__name__, help=command.__doc__, description=command.__doc__
         )
         own.set_defaults(command=command)
-        own.add_argument("env", help="a gymnasium id, module:function or retro:GAME")
+        own.add_argument(
+            "env", help="a gymnasium id, module:function, retro:GAME or pettingzoo:GAME"
+        )
         own.add_argument(
             "-k",
             "--kwarg",

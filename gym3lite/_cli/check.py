@@ -9,14 +9,15 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from gym3lite._cli.measure import sample_actions
 from gym3lite._cli.targets import Target
+from gym3lite._rows.games import idle_rows
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, Bools
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.types import OpaqueType, ValType
-from gym3lite.vectorize import vectorize_gym
 
-_Shown: TypeAlias = tuple[Array, object, Bools, list[object]]  # the last holds final observations
+# What `observe` returns, then final observations, and the rows of a game that are idle.
+_Shown: TypeAlias = tuple[Array, object, Bools, list[object], Bools]
 
 _SNAPSHOTS, _REPLAY_STEPS = 10, 30
 
@@ -55,12 +56,15 @@ def check(target: Target, steps: int) -> int:
 
 
 def _check_values(target: Target, steps: int) -> None:
-    with vectorize_gym(1, *target) as env:
+    with target.batch(1) as env:
         tree = Tree(env.ob_space, "ob")
-        for step, (rew, ob, _, finals) in enumerate(_play(env, steps)):
+        for step, (rew, ob, _, finals, idle) in enumerate(_play(env, steps)):
             if not np.isfinite(rew).all():
-                raise _FindingError(f"the reward is {rew[0]} at step {step}", "return a finite one")
-            for parts in tree.flatten(ob), tree.stack(finals):
+                raise _FindingError(
+                    f"the reward is {rew[~np.isfinite(rew)][0]} at step {step}",
+                    "return a finite one",
+                )
+            for parts in [leaf[~idle] for leaf in tree.flatten(ob)], tree.stack(finals):
                 for leaf, part in zip(tree.leaves, parts, strict=True):
                     if (stray := _first_stray(leaf.type, part)) is not None:
                         raise _FindingError(
@@ -77,7 +81,7 @@ def _first_stray(leaf: ValType, batch: Array) -> str | None:
 
 
 def _check_seeding(target: Target, steps: int) -> None:
-    with vectorize_gym(1, *target, seed=0) as one, vectorize_gym(1, *target, seed=0) as other:
+    with target.batch(1, seed=0) as one, target.batch(1, seed=0) as other:
         expected = _play(one, steps)
         _compare(
             expected,
@@ -95,10 +99,10 @@ def _check_seeding(target: Target, steps: int) -> None:
 
 
 def _check_isolation(target: Target, steps: int) -> None:
-    with vectorize_gym(2, *target, seed=0, num_workers=2) as apart:
+    with target.batch(2, seed=0, num_workers=2) as apart:
         expected = _play(apart, steps)
     try:
-        together = vectorize_gym(2, *target, seed=0, num_workers=1)
+        together = target.batch(2, seed=0, num_workers=1)
     except SubprocError:
         raise NotSupportedError("two cannot share a process, so each gets its own") from None
     with together:
@@ -112,7 +116,7 @@ def _check_isolation(target: Target, steps: int) -> None:
 
 
 def _check_snapshots(target: Target, steps: int) -> None:
-    with vectorize_gym(1, *target) as env, vectorize_gym(1, *target) as other:
+    with target.batch(1) as env, target.batch(1) as other:
         saves = []
         for _ in range(_SNAPSHOTS):
             saves.append((env.get_state(), _play(env, max(_REPLAY_STEPS, steps // _SNAPSHOTS))))
@@ -135,7 +139,8 @@ def _play(env: Env, steps: int) -> list[_Shown]:
             env.act(ac)
         rew, ob, first = env.observe()
         infos = env.get_info() if first.any() else []
-        shown.append((rew, ob, first, [info["final_ob"] for info in infos if "final_ob" in info]))
+        finals = [info["final_ob"] for info in infos if "final_ob" in info]
+        shown.append((rew, ob, first, finals, idle_rows(env)))
     return shown
 
 

@@ -10,12 +10,15 @@ import numpy as np
 
 from gym3lite import types_np
 from gym3lite._build import single_envs
+from gym3lite._build.game import is_game
 from gym3lite._cli.targets import Target
+from gym3lite._spaces.conversion import space_to_type
 from gym3lite._spaces.values import Tree
+from gym3lite._util.aliases import StepResult
 from gym3lite._util.closing import Closing
 from gym3lite.env import Env
 from gym3lite.testing import TimingEnv
-from gym3lite.types import ValType, discrete_scalar
+from gym3lite.types import DictType, ValType, discrete_scalar
 from gym3lite.vectorize import vectorize_gym
 
 SLICE_SECONDS = 0.1
@@ -80,8 +83,24 @@ class FreeRunner(TimingEnv):
         return [(self.work_until(deadlines[0]), time.monotonic())]
 
 
+class _WholeGame:
+    """A game with the calls that a bare loop makes on a single env."""
+
+    def __init__(self, game: Any) -> None:
+        self.env, self.close = game, game.close
+        spaces = {one: space_to_type(game.action_space(one)) for one in game.possible_agents}
+        self.ac_space = DictType(spaces)
+
+    def reset(self, seed: None, options: None) -> None:
+        self.env.reset()
+
+    def step(self, actions: Mapping[object, object]) -> StepResult:
+        self.env.step({agent: actions[agent] for agent in self.env.agents})
+        return None, 0.0, not self.env.agents, False, None
+
+
 class BareLoop(FreeRunner):
-    """Nothing but `step` and `reset`, on `count` envs in turn."""
+    """Nothing but `step` and `reset`, on `count` envs in turn. A game's step counts per row."""
 
     def __init__(self, target: Target, count: int = 1) -> None:
         super().__init__()
@@ -90,7 +109,10 @@ class BareLoop(FreeRunner):
             raise TypeError(
                 "the limit is measured on a gymnasium, gym or dm_env env, not on an Env"
             )
-        self._single_envs = [single_envs.adapt(env, None) for env in built]
+        self._single_envs: list[Any] = [
+            _WholeGame(env) if is_game(env) else single_envs.adapt(env, None) for env in built
+        ]
+        self._rows = len(built[0].possible_agents) if is_game(built[0]) else 1  # type: ignore[attr-defined]
         for single in self._single_envs:
             single.reset(None, None)
         self._turns = zip(
@@ -108,7 +130,7 @@ class BareLoop(FreeRunner):
             steps += stride
             if time.monotonic() - started < 2e-4:  # keep the clock out of the measurement
                 stride *= 2
-        return steps
+        return steps * self._rows
 
     def close(self) -> None:
         for single in self._single_envs:

@@ -11,8 +11,8 @@ from tqdm import trange
 
 from gym3lite import types_np
 from gym3lite._cli.targets import Target
+from gym3lite._rows.games import idle_rows
 from gym3lite.interop._rendering import Rendering
-from gym3lite.vectorize import vectorize_gym
 from gym3lite.wrappers._frames import FrameSource
 from gym3lite.wrappers._video import VideoFile, require_encoder
 from gym3lite.wrappers.viewer import ViewerWrapper
@@ -35,9 +35,8 @@ def run(
         _prepare_video(Path(video))
     with ExitStack() as closing:
         render_mode = "rgb_array" if video or view else None
-        env = vectorize_gym(
+        env = target.batch(
             num,
-            *target,
             use_subproc=workers != 0,
             render_mode=render_mode,
             seed=seed,
@@ -52,23 +51,25 @@ def run(
             closing.callback(file.close)
         env.observe()  # the first reset is not timed
         rng = np.random.default_rng(seed)
-        running, returns = np.zeros((num, *env.rew_shape)), []
+        running, returns = np.zeros((env.num, *env.rew_shape)), []
+        idle, mask = idle_rows(env), env.ac_mask if env._rows_of_games() else None  # noqa: SLF001
         taken, status, started = 0, 0, time.perf_counter()
         try:
             for step in closing.enter_context(trange(steps, unit="step", leave=False)):
                 if video:
                     file.append(source.frame())
-                env.act(types_np.sample(env.ac_space, (num,), rng))
+                env.act(types_np.sample(env.ac_space, (env.num,), rng, mask=mask))
                 rew, _, first = env.observe()
                 running += rew
-                returns += running[first].tolist()
+                returns += running[first & ~idle].tolist()
+                idle = idle_rows(env) if first.any() else idle
                 running[first], taken = 0, step + 1
         except KeyboardInterrupt:
             status = INTERRUPTED
         seconds = time.perf_counter() - started
     print(f"episodes:         {len(returns)}")
     print(f"mean return:      {f'{np.mean(returns):.2f}' if returns else 'none yet'}")
-    print(f"steps per second: {taken * num / seconds:,.0f}")
+    print(f"steps per second: {taken * env.num / seconds:,.0f}")
     return status
 
 

@@ -5,7 +5,8 @@ import os
 import sys
 from contextlib import suppress
 from operator import attrgetter
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -13,6 +14,8 @@ from gymnasium.envs.registration import EnvSpec
 from gym3lite._build.recipes import find_spec
 from gym3lite._util.aliases import EnvFn
 from gym3lite._util.extras import require
+from gym3lite.env import Env
+from gym3lite.vectorize import vectorize_gym
 
 # A hint in an id: the module that registers such ids, and the extra that installs it.
 _FAMILIES = {
@@ -29,6 +32,10 @@ class Target(NamedTuple):
     env_fn: EnvFn
     env_kwargs: dict[str, object]
 
+    def batch(self, num: int, **options: Any) -> Env:
+        """It pads, since the agents of a game may be unlike."""
+        return vectorize_gym(num, self.env_fn, self.env_kwargs, pad=True, **options)
+
 
 def find_target(name: str, kwargs: dict[str, object]) -> Target:
     module, _, rest = name.rpartition(":")
@@ -38,6 +45,13 @@ def find_target(name: str, kwargs: dict[str, object]) -> Target:
         if game is None:
             raise ValueError(f"Retro has no game {rest!r}; it comes with Airstriker-Genesis-v0")
         return Target(_make_retro, {"game": game, **kwargs})
+    if module == "pettingzoo":
+        ids = _pettingzoo().parallel_registry
+        if not any(rest in (one, one.rpartition("-v")[0]) for one in ids):
+            raise ValueError(
+                f"PettingZoo has no parallel game {rest!r}; those under mpe/ need mpe2"
+            )
+        return Target(_make_game, {"game": rest, **kwargs})
     if module:
         sys.path.append(os.getcwd())  # as `python -m` has it
         imported = importlib.import_module(module)
@@ -60,3 +74,13 @@ def _find_anywhere(name: str) -> EnvSpec:
 
 def _make_retro(game: str, render_mode: str | None = None, **kwargs: object) -> object:
     return require("stable_retro", extra="retro").make(game, render_mode=render_mode, **kwargs)
+
+
+def _pettingzoo() -> ModuleType:
+    with suppress(ImportError):
+        importlib.import_module("mpe2")  # which registers its games
+    return require("pettingzoo", extra="pettingzoo")
+
+
+def _make_game(game: str, **kwargs: object) -> object:
+    return _pettingzoo().make("parallel", game, **kwargs)

@@ -90,6 +90,7 @@ def test_one_game_in_this_process():
     with FromPettingZooEnv(speaker(), seed=3, pad=True) as env:
         assert_equals_bare_games(env, speaker, 9, seed=3)
         assert env.ac_mask.sum(1).tolist() == [3, 5]
+        assert repr(env).startswith("FromPettingZooEnv(simple_speaker_listener")
     gym3lite.testing.check_env(lambda: FromPettingZooEnv(arena()))
 
 
@@ -362,3 +363,22 @@ def test_a_time_out_names_the_agents():
     with vectorize_gym(2, [arena, stuck], timeout=1) as env:
         with pytest.raises(SubprocError, match=r"^envs 3 to 5 timed out .* \[a, b, c\]"):
             step(env)
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("run games:Arena --num 2 --steps 10 --seed 0", "episodes:         12\n"),
+        (
+            "run pettingzoo:mpe/simple_adversary-v3 --num 2 --steps 25 --video a.mp4",
+            "episodes:         6\n",
+        ),
+        ("check pettingzoo:mpe/simple_speaker_listener --steps 30", "ok    snapshots"),
+        ("bench games:Arena --num 1 --rounds 1", "best for 1 envs"),
+    ],
+)
+def test_the_commands(command, expected, capsys):
+    from gym3lite._cli import main
+
+    assert main(command.split()) == 0
+    assert expected in capsys.readouterr().out
