@@ -39,6 +39,7 @@ from interop.awkward import CASES, Awkward
 from interop.heavy import Heavy
 from interop.slow_install import PLUGINS
 from interop.test_like_gymnasium import run as run_vector_env
+from interop.test_pettingzoo import arena, assert_equals_bare_games
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -76,6 +77,12 @@ def test_padding_and_replacing():
     with vectorize_gym(2, Old, seed=0, pad=True, backend="ray") as env:
         env.replace(1, Small)
         assert trace(env, 4) == SWAP
+
+
+@needs("pettingzoo")
+def test_games():
+    with vectorize_gym(3, arena, seed=4, backend="ray") as env:
+        assert assert_equals_bare_games(env, arena, 12, seed=4)
 
 
 def test_evaluate():
