@@ -108,3 +108,14 @@ def test_a_state_that_holds_our_own_objects(name):
 def test_a_users_own_pickle_may_name_a_module_that_has_moved():
     """As from a subclass of IdentityEnv whose get_state() pickled its attributes."""
     assert pickle.loads(b"cgym3lite._values\nTree\n.").__name__ == "Tree"
+
+
+@needs("pettingzoo")
+def test_the_states_of_a_game():
+    """Saved 3 steps into this plan, when one agent had left and another had just joined."""
+    from games import Arena
+
+    original, restored = (gym3lite.FromPettingZooEnv(Arena(), seed=seed) for seed in (0, 1))
+    plan = [[1, 2, 3]] * 12
+    restored.set_state([state for agent in "abc" for state in stored(f"game-{agent}")])
+    assert_same(play(restored, plan[3:]), play(original, plan)[3:])
