@@ -29,6 +29,10 @@ def solves_both_tasks(out):
 
 EXAMPLES = {
     "collector_ppo": (lambda out: numbers(out)[0] >= 150, ["torch"]),
+    "multi_agent_ppo": (
+        lambda out: numbers(out)[0] > numbers(out)[1] + 3,
+        ["mpe2", "stable_baselines3"],
+    ),
     "multi_task": (solves_both_tasks, []),
     "native_agent": (lambda out: numbers(out) == [0.59, 0.59], []),
     "plan_mpc": (swings_up, ["dm_control"]),
@@ -57,7 +61,7 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-@needs("stable_baselines3", "imageio", "gym3")
+@needs("stable_baselines3", "imageio", "gym3", "mpe2")
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_code_in_the_manual(page):
     assert "Traceback" not in run_script(code_of(page))[1]
