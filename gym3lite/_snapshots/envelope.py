@@ -1,16 +1,17 @@
-"""The outer format of a state. docs/planning.md specifies it; users keep these bytes on disk."""
+"""The outer format of a state. docs/snapshots.md specifies it; users keep these bytes on disk."""
 
 import struct
 import zlib
 
 from gym3lite._util.extras import require
 
-VERSION = 1
+VERSION = 2
 RAW, ZLIB, LZ4 = 0, 1, 2
 
 _MAGIC = b"G3LS"
 _HEADER = struct.Struct("<4sHBH")  # magic, version, codec, length of the kind
 _CHECKSUM = struct.Struct("<I")
+_END = b"."  # since version 2, because np.array(states) strips trailing zero bytes
 _WORTH_COMPRESSING = 12_000
 _LARGEST_COMPRESSED = 1 << 30  # a larger body is stored as it is
 _PIECE = 1 << 14  # zlib makes at most 17 MB of this
@@ -25,7 +26,7 @@ def seal(kind: str, body: bytes, codec: int = ZLIB) -> bytes:
         body = zlib.compress(body, 1)
     name = kind.encode()
     content = _HEADER.pack(_MAGIC, VERSION, codec, len(name)) + name + body
-    return content + _CHECKSUM.pack(zlib.crc32(content))
+    return content + _CHECKSUM.pack(zlib.crc32(content)) + _END
 
 
 def check(state: bytes, kind: str) -> tuple[int, bytes]:
@@ -37,13 +38,23 @@ def check(state: bytes, kind: str) -> tuple[int, bytes]:
         raise ValueError(
             f"the state has format version {version}, newer than {VERSION}: upgrade gym3lite"
         )
-    content = state[: -_CHECKSUM.size]
-    if not state.endswith(_CHECKSUM.pack(zlib.crc32(content))):
-        raise ValueError("the state is truncated or corrupt: its checksum does not match")
+    content = _checked_content(state, version)
     found = content[_HEADER.size : _HEADER.size + length].decode(errors="replace")
     if found != kind:
         raise ValueError(f"the state is from another kind of env: {found}, not {kind}")
     return codec, content[_HEADER.size + length :]
+
+
+def _checked_content(state: bytes, version: int) -> bytes:
+    if version > 1:
+        candidates = [state[: -len(_END)]] if state.endswith(_END) else []
+    else:  # numpy may have stripped zeros from the checksum
+        candidates = [state + bytes(stripped) for stripped in range(_CHECKSUM.size)]
+    for candidate in candidates:
+        content = candidate[: -_CHECKSUM.size]
+        if candidate.endswith(_CHECKSUM.pack(zlib.crc32(content))):
+            return content
+    raise ValueError("the state is truncated or corrupt: its checksum does not match")
 
 
 def unseal(state: bytes, kind: str) -> bytes:

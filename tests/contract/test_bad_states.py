@@ -4,6 +4,7 @@ import pickle
 import struct
 import zlib
 
+import numpy as np
 import pytest
 from envs import Counter
 from helpers import assert_same, case, play
@@ -13,10 +14,10 @@ from gym3lite._snapshots import envelope
 
 
 def with_body(state, body, codec=envelope.RAW):
-    """As docs/planning.md has the format."""
+    """As docs/snapshots.md has the format."""
     (length,) = struct.unpack_from("<H", state, 7)
     content = state[:6] + bytes([codec]) + state[7 : 9 + length] + body
-    return content + struct.pack("<I", zlib.crc32(content))
+    return content + struct.pack("<I", zlib.crc32(content)) + b"."
 
 
 def pickled(value):
@@ -98,3 +99,21 @@ def test_a_state_of_any_size_that_was_saved_can_be_loaded(size, monkeypatch):
     states, built.ballast = env.get_state(), None
     env.set_state(states)
     assert built.ballast == bytes(size)
+
+
+def as_version_1(state):
+    content = state[:4] + b"\x01" + state[5:-5]
+    return content + struct.pack("<I", zlib.crc32(content))
+
+
+@pytest.mark.parametrize("convert", [bytes, as_version_1])
+def test_states_survive_an_array_which_strips_trailing_zeros(convert):
+    env = gym3lite.FromGymEnv(Counter(), seed=0)
+    states = []
+    for _ in range(1500):
+        env.act([1])
+        states += map(convert, env.get_state())
+    assert any(state.endswith(b"\0") for state in states) == (convert is as_version_1)
+    for steps, state in enumerate(np.array(states), 1):
+        env.set_state([state])
+        assert env.observe()[1][0, 1] == steps

@@ -236,8 +236,8 @@ def test_what_cannot_be_exact_is_refused(env_fn, name):
 
 
 def resealed(state, position, value):
-    content = state[:position] + value + state[position + len(value) : -4]
-    return content + zlib.crc32(content).to_bytes(4, "little")
+    content = state[:position] + value + state[position + len(value) : -5]
+    return content + zlib.crc32(content).to_bytes(4, "little") + b"."
 
 
 @pytest.mark.parametrize("use_subproc", [False, True])
@@ -250,7 +250,7 @@ def test_bad_states_change_no_row(use_subproc):
             (b"", "truncated"),
             (good[:-9], "truncated"),
             (good[:200] + bytes([good[200] ^ 1]) + good[201:], "corrupt"),
-            (resealed(good, 4, b"\x02"), "version 2.*upgrade"),
+            (resealed(good, 4, b"\x03"), "version 3.*upgrade"),
             (FromGymEnv(gymnasium.make("Acrobot-v1")).get_state()[0], "another kind.*Acrobot"),
             (FromGymEnv(gymnasium.make(**CARTPOLE).unwrapped).get_state()[0], "another kind"),
         ]:
