@@ -76,7 +76,7 @@ class SingleEnvAdapter:
 
     def check_saveable(self) -> None:
         # Not the one that we keep: a first reset may replace what that refers to.
-        _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space)
+        _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space).saveable()
 
     def check(self, state: bytes) -> None:
         self._snapshotter.check(state)

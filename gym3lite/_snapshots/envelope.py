@@ -12,13 +12,14 @@ _MAGIC = b"G3LS"
 _HEADER = struct.Struct("<4sHBH")  # magic, version, codec, length of the kind
 _CHECKSUM = struct.Struct("<I")
 _END = b"."  # since version 2, because np.array(states) strips trailing zero bytes
-_WORTH_COMPRESSING = 12_000
+WORTH_COMPRESSING = 12_000
 _LARGEST_COMPRESSED = 1 << 30  # a larger body is stored as it is
 _PIECE = 1 << 14  # zlib makes at most 17 MB of this
 
 
-def seal(kind: str, body: bytes, codec: int = ZLIB) -> bytes:
-    if not _WORTH_COMPRESSING <= len(body) <= _LARGEST_COMPRESSED:
+def seal(kind: str, body: bytes, codec: int = ZLIB, least: int = WORTH_COMPRESSING) -> bytes:
+    """:param least: the size below which a body is stored as it is"""
+    if not least <= len(body) <= _LARGEST_COMPRESSED:
         codec = RAW
     elif codec == LZ4:
         body = require("lz4.block", extra="retro").compress(body)

@@ -3,9 +3,11 @@
 The names `_layer`, `_view`, `_generator` and `_local_class` are part of the state format.
 """
 
+import bisect
 import io
 import pickle
 import sys
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -23,18 +25,37 @@ _known_classes: dict[tuple[str, str], type] = {}
 sys.modules["gym3lite._padding"], sys.modules["gym3lite._values"] = padding, values
 
 
+class NativeMemory:
+    """A simulator's arrays. Its own views of them, such as `data.body(1).xpos`, name no base."""
+
+    def __init__(self, arrays: Iterable[Array]) -> None:
+        self._arrays = {array.ctypes.data: array for array in arrays}
+        self._addresses = sorted(self._arrays)
+
+    def base_of(self, view: Array) -> Array | None:
+        if self._addresses and view.base is not None:
+            address = view.ctypes.data
+            start = self._addresses[bisect.bisect(self._addresses, address) - 1]
+            if 0 <= address - start < self._arrays[start].nbytes:
+                return self._arrays[start]
+        return None
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Names the env's layers in place of saving them, and keeps views as views."""
 
-    def __init__(self, file: io.BytesIO, names: dict[int, object]) -> None:
+    def __init__(self, file: io.BytesIO, names: dict[int, object], native: NativeMemory) -> None:
         super().__init__(file, protocol=5)
-        self._names, self.holds_code = names, False
+        self._names, self._native, self.holds_code = names, native, False
 
     def reducer_override(self, value: object) -> object:
         if id(value) in self._names:  # not by `persistent_id`, which would be called for every int
             return _layer, (self._names[id(value)],)
         if type(value) is np.ndarray:
-            return _reduce_view(value) or reduce_array(value)
+            native = self._native.base_of(value)
+            return _reduce_view(value, value.base if native is None else native) or reduce_array(
+                value
+            )
         if type(value) is np.random.Generator and (reduced := _reduce_generator(value)):
             return reduced
         if isinstance(value, type) and _is_local(value):
@@ -117,9 +138,8 @@ def _is_local(kind: type) -> bool:
     return found is not kind or kind.__module__ == "__main__"
 
 
-def _reduce_view(array: Array) -> tuple[object, ...] | None:
+def _reduce_view(array: Array, base: object) -> tuple[object, ...] | None:
     """Pickle alone would turn a view into a copy that no longer follows its base."""
-    base = array.base
     if type(base) is not np.ndarray or not array.size:
         return None
     if base.dtype.hasobject or not base.flags.forc:

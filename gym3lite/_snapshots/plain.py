@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium import spaces
 
 from gym3lite._snapshots import envelope
-from gym3lite._util.aliases import EnvVisitor
+from gym3lite._util.aliases import Array, EnvVisitor
 from gym3lite._util.copying import detach
 from gym3lite.errors import NotSupportedError
 
@@ -21,11 +21,13 @@ _NOT_STATE = frozenset(
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
-def unsupported(owner: object, reason: str) -> NotSupportedError:
-    return NotSupportedError(
-        f"{type(owner).__name__} cannot be saved exactly: {reason}. Give the class get_state() "
-        "and set_state(state), or call gym3lite.register_snapshot() for it"
-    )
+_WRITE_A_HOOK = (
+    "Give the class get_state() and set_state(state), or call gym3lite.register_snapshot() for it"
+)
+
+
+def unsupported(owner: object, reason: str, remedy: str = _WRITE_A_HOOK) -> NotSupportedError:
+    return NotSupportedError(f"{type(owner).__name__} cannot be saved exactly: {reason}. {remedy}")
 
 
 Saved: TypeAlias = dict[str, Any]  # what one layer saves
@@ -36,6 +38,7 @@ class Saver:
 
     skipped: frozenset[str] = frozenset()
     codec = envelope.ZLIB
+    worth_compressing = envelope.WORTH_COMPRESSING
     covers_inner_layers = False
 
     def __init__(self, layer: Any) -> None:
@@ -44,6 +47,12 @@ class Saver:
         if isinstance(layer, gymnasium.Env) and layer.unwrapped is layer:
             layer.np_random  # noqa: B018
 
+    def check_saveable(self) -> None:
+        """Refuse to save. Unlike a refusal in the constructor, this lets stored states load."""
+
+    def attach(self, layers: list[object]) -> None:
+        """Prepare the env and its wrappers, before their first save or restore."""
+
     def kind(self) -> str:
         """What must be the same in the env that a state is restored into."""
         return type(self.layer).__name__
@@ -51,6 +60,14 @@ class Saver:
     def shared(self) -> list[object]:
         """Objects that attributes may refer to, and that a restore must keep in place."""
         return [self.layer]
+
+    def native_arrays(self) -> dict[str, Array]:
+        """The simulator's own memory, by name. A view of it must come back as a view."""
+        return {}
+
+    def is_outdated(self) -> bool:
+        """Whether the env has replaced the simulator that this saver was made for."""
+        return False
 
     def save(self) -> Saved:
         attributes, generators = {}, {}

@@ -10,7 +10,7 @@ from typing import Any
 from gym3lite._snapshots import envelope
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
-from gym3lite._snapshots.pickling import Pickler, Unpickler, rebuilds_itself
+from gym3lite._snapshots.pickling import NativeMemory, Pickler, Unpickler, rebuilds_itself
 from gym3lite._snapshots.plain import (
     FramesSaver,
     HookSaver,
@@ -62,6 +62,11 @@ class Snapshotter:
     """Saves and restores one env with all its wrappers."""
 
     def __init__(self, env: object, ob_space: ValType, ac_space: ValType) -> None:
+        self._env, self._spaces = env, (ob_space, ac_space)
+        self._survey()
+
+    def _survey(self) -> None:
+        env, (ob_space, ac_space) = self._env, self._spaces
         layers = _layers(env)
         self._savers: list[Saver] = []
         for layer in layers:
@@ -76,6 +81,7 @@ class Snapshotter:
         for saver in self._savers:
             if saver.layer is not layers[-1]:
                 saver.skipped |= {"env", "_env"}
+            saver.attach(layers)
         # Attributes may refer to layers. The state names those, and the restore keeps its own.
         self._shared: dict[object, object] = {
             (index, place): one
@@ -85,26 +91,52 @@ class Snapshotter:
         self._shared |= {
             type(one).__name__: one for one in layers if type(one).__name__ in _STATELESS
         }
+        arrays = {
+            (index, name): array
+            for index, saver in enumerate(self._savers)
+            for name, array in saver.native_arrays().items()
+        }
+        self._shared.update(arrays.items())
+        self._native = NativeMemory(arrays.values())
         self._names = {id(one): name for name, one in self._shared.items()}
         self._codec = max(saver.codec for saver in self._savers)
+        self._least = max(saver.worth_compressing for saver in self._savers)
         leaves = Tree(ob_space, "ob").leaves + Tree(ac_space, "ac").leaves
         outline = repr([(leaf.name, leaf.shape, leaf.dtype.name) for leaf in leaves])
         env_id = getattr(vars(getattr(env, "unwrapped", env)).get("spec"), "id", "")
         stack = "/".join(saver.kind() for saver in self._savers)
         self._kind = f"{env_id} {stack} spaces={zlib.crc32(outline.encode()):08x}".strip()
 
+    def _keep_up(self) -> None:
+        if any(saver.is_outdated() for saver in self._savers):
+            self._survey()
+
+    def saveable(self) -> list[Saver]:
+        """The savers, without those that refuse and that a hook above them stands for."""
+        for index, saver in enumerate(self._savers):
+            try:
+                saver.check_saveable()
+            except NotSupportedError:
+                if not any(outer.covers_inner_layers for outer in self._savers[:index]):
+                    raise
+                return self._savers[:index]
+        return self._savers
+
     def save(self, shown: Info) -> bytes:
-        layers, shown = [saver.save() for saver in self._savers], detach(shown)
+        self._keep_up()
+        layers, shown = [saver.save() for saver in self.saveable()], detach(shown)
         try:
             body = self._pickle({"layers": layers, "shown": shown})
         except Exception:
             body = self._pickle({"layers": self._picklable(layers, shown), "shown": shown})
-        return envelope.seal(self._kind, body, self._codec)
+        return envelope.seal(self._kind, body, self._codec, self._least)
 
     def check(self, state: bytes) -> None:
+        self._keep_up()
         envelope.check(state, self._kind)
 
     def load(self, state: bytes) -> Info:
+        self._keep_up()
         layers, shown = self._unpickle(envelope.unseal(state, self._kind))
         for saver, layer in reversed(list(zip(self._savers, layers, strict=False))):
             try:
@@ -134,7 +166,7 @@ class Snapshotter:
     def _pickle(self, value: object) -> bytes:
         file = io.BytesIO()
         file.write(b" " * 16)
-        pickler = Pickler(file, self._names)
+        pickler = Pickler(file, self._names, self._native)
         pickler.dump(value)
         if pickler.holds_code:
             file.seek(0)
@@ -143,7 +175,7 @@ class Snapshotter:
 
     def _picklable(self, layers: list[Saved], shown: Info) -> list[Saved]:
         """Drop the layers that a hook above them stands for, or raise with the culprit's name."""
-        for index, (saver, layer) in enumerate(zip(self._savers, layers, strict=True)):
+        for index, (saver, layer) in enumerate(zip(self._savers, layers, strict=False)):
             parts = {**layer.get("attributes", layer), **({} if index else {"info": shown["info"]})}
             for name, value in parts.items():
                 try:
