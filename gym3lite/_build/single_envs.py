@@ -197,6 +197,12 @@ def _prepare_vizdoom(env: object) -> None:
             Path("_vizdoom").mkdir(exist_ok=True)
 
 
+def _prepare_retro(env: object) -> None:
+    inner = layers_of(env)[-1]
+    if any(kind.__name__ == "RetroEnv" for kind in type(inner).__mro__):
+        _snapshots.follow_movies(inner)
+
+
 def _prepare_mujoco(env: object) -> None:
     """gymnasium draws in whichever OpenGL context is current, which may be another env's."""
     renderer: Any = getattr(layers_of(env)[-1], "mujoco_renderer", None)
@@ -227,5 +233,6 @@ def adapter_for(env: object, who: str) -> type[SingleEnvAdapter]:
 def adapt(env: object, render_mode: str | None) -> SingleEnvAdapter:
     adapter = adapter_for(env, "each row")
     _prepare_vizdoom(env)
+    _prepare_retro(env)
     _prepare_mujoco(env)
     return adapter(env, render_mode)

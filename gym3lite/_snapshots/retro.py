@@ -3,10 +3,11 @@
 import json
 import sys
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gym3lite._snapshots import envelope
+from gym3lite._snapshots import envelope, movies
 from gym3lite._snapshots.plain import Saved, Saver, unsupported
 
 
@@ -15,7 +16,8 @@ class RetroSaver(Saver):
 
     skipped = frozenset(
         "_obs_type button_combos buttons data em gamename img initial_state movie movie_id "
-        "movie_path num_buttons players ram statename system use_restricted_actions viewer".split()
+        "movie_path num_buttons players ram record_movie statename system use_restricted_actions "
+        "viewer".split()
     )
     codec = envelope.LZ4  # zlib takes three times as long as the emulator's step
 
@@ -38,20 +40,38 @@ class RetroSaver(Saver):
         self._size = self._size or len(self.layer.em.get_state())
         bytes(self._size)
         emulator = self.layer.em.get_state()
-        return {**super().save(), "emulator": emulator, "start": start}
+        inputs = movies.inputs_so_far(self.layer)
+        return {**super().save(), "emulator": emulator, "start": start, "movie": inputs}
 
     def restore(self, saved: Saved) -> None:
-        env, (start_name, start_checksum) = self.layer, saved["start"]
-        if start_name and start_name != env.statename:  # later resets go back to it
-            env.load_state(start_name)
-        if start_checksum != self._start_checksum():
-            raise ValueError("the state is from an env whose episodes start from another state")
+        env = self.layer
+        self._restore_start(*saved["start"])
         if not env.em.set_state(saved["emulator"]):
             raise ValueError("the emulator refused the state")
         # Rewards are changes in RAM, which must count from here.
         env.data.reset()
         env.data.update_ram()
+        movies.rewind(env, saved.get("movie"))
         super().restore(saved)
+
+    def _restore_start(self, name: str | None, checksum: int) -> None:
+        """Later resets go back to this state, which any of the integrations may hold."""
+        env = self.layer
+        if name and (name, checksum) != (env.statename, self._start_checksum()):
+            before = env.statename, env.initial_state
+            kinds = _data_module().Integrations
+            for kind in *getattr(env, "_ezpickle_args", ())[7:8], kinds.ALL, kinds.DEFAULT:
+                with suppress(TypeError, OSError):  # Retro's errors for a file that is not there
+                    env.load_state(name, kind)
+                if checksum == self._start_checksum():
+                    env.statename = name
+                    return
+            env.statename, env.initial_state = before
+        if checksum != self._start_checksum():
+            raise ValueError(
+                f"the state is from an env whose episodes start from another state ({name}), "
+                "which no integration here has"
+            )
 
     def _start_checksum(self) -> int:
         start = self.layer.initial_state
@@ -60,11 +80,14 @@ class RetroSaver(Saver):
         return self._start[1]
 
 
+def _data_module() -> Any:
+    return (sys.modules.get("stable_retro") or sys.modules["retro"]).data
+
+
 def _read_scenario(env: Any) -> dict[str, object]:
     """The env keeps no note of its scenario but its constructor's arguments."""
     arguments: Any = getattr(env, "_ezpickle_args", ())
     name = (arguments[2] if len(arguments) > 2 else None) or "scenario"
     if not name.endswith(".json"):
-        data = (sys.modules.get("stable_retro") or sys.modules["retro"]).data
-        name = data.get_file_path(env.gamename, f"{name}.json", *arguments[7:8])
+        name = _data_module().get_file_path(env.gamename, f"{name}.json", *arguments[7:8])
     return dict(json.loads(Path(name).read_text())) if name else {}

@@ -1,0 +1,86 @@
+import gzip
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from envs import make_retro
+from helpers import actions, assert_same, needs, play
+
+from gym3lite import vectorize_gym
+
+pytestmark = needs("stable_retro")
+
+
+def custom(state):
+    import stable_retro
+
+    stable_retro.data.Integrations.add_custom_path(str(Path("games").resolve()))
+    kind = stable_retro.data.Integrations.CUSTOM_ONLY
+    return stable_retro.make("Mine-Genesis-v0", state, inttype=kind, render_mode=None)
+
+
+def test_a_custom_integration_with_another_start_state():
+    import stable_retro
+
+    folder = Path("games/Mine-Genesis-v0")
+    shutil.copytree(
+        Path(stable_retro.data.get_romfile_path("Airstriker-Genesis-v0")).parent, folder
+    )
+    with vectorize_gym(1, make_retro) as env:
+        play(env, actions(env, 90))
+        (later,) = env.call_on_envs([lambda one: one.em.get_state()])
+    (folder / "Later.state").write_bytes(gzip.compress(later))
+
+    with vectorize_gym(2, custom, [{"state": "Level1"}, {"state": "Later"}]) as env:
+        first, second = env.get_state()
+        start = env.observe()[1][1]
+        env.set_state([second, second])
+        env.reset()
+        assert_same(env.observe()[1], np.stack([start, start]))
+
+        (folder / "Level1.state").unlink()
+        with pytest.raises(ValueError, match=r"another state \(Level1"):
+            env.set_state([first, second])
+        env.reset()
+        assert_same(env.observe()[1], np.stack([start, start]))
+
+
+def replay(path):
+    """The movie's frames, and the screen at its end."""
+    import stable_retro
+
+    movie = stable_retro.Movie(str(path))
+    movie.step()
+    with make_retro(use_restricted_actions=stable_retro.Actions.ALL) as env:
+        env.initial_state, frames = movie.get_state(), 0
+        ob, _ = env.reset()
+        while movie.step():
+            ob = env.step([movie.get_key(button, 0) for button in range(env.num_buttons)])[0]
+            frames += 1
+    return frames, ob
+
+
+def test_a_movie_drops_the_abandoned_branch():
+    with vectorize_gym(1, make_retro, {"record": "."}) as env:
+        plan = actions(env, 300)
+        play(env, plan[:150])
+        state = env.get_state()
+        play(env, plan[150:220])
+        env.set_state(state)
+        last_ob = play(env, plan[220:])[-1][1][0]
+        env.callmethod("stop_record")
+    (path,) = Path().glob("*.bk2")
+    assert_same(replay(path), (230, last_ob))
+
+
+def test_a_movie_ends_at_a_state_that_was_not_recorded():
+    with vectorize_gym(1, make_retro) as other:
+        state = other.get_state()
+    with vectorize_gym(1, make_retro, {"record": "."}, use_subproc=False) as env:
+        last_ob = play(env, actions(env, 50))[-1][1][0]
+        with pytest.warns(UserWarning, match="movie ends here"):
+            env.set_state(state)
+        play(env, actions(env, 20))
+    (path,) = Path().glob("*.bk2")
+    assert_same(replay(path), (50, last_ob))
