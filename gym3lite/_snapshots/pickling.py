@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
+from gym3lite._snapshots import bullet
 from gym3lite._spaces import padding, values
 from gym3lite._util.aliases import Array
 from gym3lite._util.array_pickling import reduce_array
@@ -47,6 +48,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, names: dict[int, object], native: NativeMemory) -> None:
         super().__init__(file, protocol=5)
         self._names, self._native, self.holds_code = names, native, False
+        self._has_bullet = "pybullet" in sys.modules
 
     def reducer_override(self, value: object) -> object:
         if id(value) in self._names:  # not by `persistent_id`, which would be called for every int
@@ -61,6 +63,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type) and _is_local(value):
             _known_classes[value.__module__, value.__name__] = value
             return _local_class, (value.__module__, value.__name__)
+        if self._has_bullet and bullet.is_handle(value):
+            raise TypeError(bullet.REASON)
         if rebuilds_itself(value):
             raise TypeError(f"pickle would silently build a new {type(value).__name__}")
         self.holds_code = self.holds_code or type(value) is CodeType

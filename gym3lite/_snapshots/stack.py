@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from gym3lite._snapshots import envelope
+from gym3lite._snapshots import bullet, envelope
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
 from gym3lite._snapshots.pickling import NativeMemory, Pickler, Unpickler, rebuilds_itself
@@ -212,6 +212,8 @@ def _saver_for(layer: object) -> Saver:
         return HookSaver(layer, kind.get_state, kind.set_state)
     if builtin:
         return _SAVERS[builtin](layer)
+    if bullet.is_called_by(layer):
+        raise unsupported(layer, bullet.REASON)
     if rebuilds_itself(layer):
         raise unsupported(layer, "its state is in native code, and a copy of it is a new env")
     if not hasattr(layer, "__dict__") or any(vars(base).get("__slots__") for base in kind.__mro__):

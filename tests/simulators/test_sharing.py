@@ -15,7 +15,7 @@ from envs import Counter, make_dm, make_retro
 from helpers import actions, assert_same, case, needs, play
 
 import gym3lite
-from gym3lite import vectorize_gym
+from gym3lite import NotSupportedError, vectorize_gym
 from gym3lite._build.sharing import SAFE_MODULES
 
 pytestmark = pytest.mark.usefixtures("no_leaks", "two_cores")
@@ -183,3 +183,25 @@ def test_mujoco_envs_in_one_worker_draw_their_own_scenes(monkeypatch):
             frames.append(env.observe()[1])
     assert frames[0].any()
     assert_same(*frames)
+
+
+class HoldsASimulator(gymnasium.Env):
+    """As in panda-gym, no method of the env names pybullet."""
+
+    observation_space, action_space = Falling.observation_space, Falling.action_space
+    reset = Falling.reset
+
+    def __init__(self):
+        self.sim = Falling(own_client=True)
+
+    def step(self, action):
+        return self.sim.step(action)
+
+
+@needs("pybullet")
+@pytest.mark.parametrize("env_fn", [Falling, HoldsASimulator])
+def test_pybullet_refuses_to_save_and_goes_on(env_fn):
+    with vectorize_gym(1, env_fn) as env:
+        with pytest.raises(NotSupportedError, match=r"pybullet keeps its world.*register_snapshot"):
+            env.get_state()
+        assert play(env, [[0]] * 2)[-1][1][0] < 0
