@@ -1,27 +1,35 @@
 """Step many actions from saved states, for planners."""
 
 import threading
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.batch import Job, Outcome, SimulatorBatch
+from gym3lite._engine.batch import STEP_PARTS, Job, Outcome, SimulatorBatch
+from gym3lite._snapshots import reseed
+from gym3lite._spaces.sequences import batch_size, split_sequences
 from gym3lite._spaces.values import write_rows
 from gym3lite._util import arguments
-from gym3lite._util.aliases import Array, Bools, EnvFn, Info, Options
+from gym3lite._util.aliases import Array, Bools, EnvFn, Info, Options, Seed
 from gym3lite._util.background import Background
 from gym3lite._util.closing import Closing
 from gym3lite.errors import NotSupportedError
 
 __all__ = ["BatchSimulator", "BatchStep", "Rollout"]
+
+_INEXACT = (
+    "a restored env differs from one that played on: {}. Plans may not come true. Keep all its "
+    "state, generators included, in attributes, or give it get_state() and set_state(state)"
+)
 
 
 class BatchStep(NamedTuple):
@@ -35,8 +43,8 @@ class BatchStep(NamedTuple):
     infos: list[Info]
 
 
-class Rollout(NamedTuple):
-    """Where each sequence led. `rew` is float64 of shape (batch, time), and 0 past `lengths`."""
+class _RolloutFields(NamedTuple):
+    """Those that a Rollout unpacks into."""
 
     states: list[bytes]
     ob: Any
@@ -47,11 +55,27 @@ class Rollout(NamedTuple):
     infos: list[Info]
 
 
+class Rollout(_RolloutFields):
+    """Where each sequence led. `rew` is float64 of shape (batch, time), and 0 past `lengths`."""
+
+    @cached_property
+    def steps(self) -> dict[str, list[Any]]:
+        """For each name in `keep`: a list with each sequence's values after each of its steps."""
+        return {}
+
+    def _replace(self, /, **changes: Any) -> Self:
+        changed = super()._replace(**changes)
+        vars(changed).update(vars(self))
+        return changed
+
+
 class BatchSimulator(Closing):
     """One simulator per worker, any of which can continue from any state.
 
     Nothing resets by itself: from a state whose episode is over, every action leads to that same
     state with reward 0. The arguments are as in `vectorize_gym`.
+
+    :param check_replay: before the first step, try whether restores are exact, and warn if not
     """
 
     @takes_worker_options
@@ -62,6 +86,7 @@ class BatchSimulator(Closing):
         *,
         use_subproc: bool = True,
         render_mode: str | None = None,
+        check_replay: bool = True,
         **options: Unpack[WorkerOptions],
     ) -> None:
         placement = Placement(options, use_subproc=use_subproc)
@@ -73,7 +98,7 @@ class BatchSimulator(Closing):
         close_with(self, self._batch)
         self._ob, self._ac = self._batch.ob, self._batch.ac
         self.ob_space, self.ac_space = self._ob.type, self._ac.type
-        self._state = b""
+        self._state, self._awaits_replay_check = b"", check_replay
         self._state_lock = threading.RLock()
         try:
             if self._batch.rew_shape:
@@ -104,7 +129,7 @@ class BatchSimulator(Closing):
     def set_state(self, state: bytes) -> None:
         """Make `state` the current one."""
         with self._changing_state():
-            self._batch.play("set_state()", [Job(0, self._states([state], 1)[0], [], 1)])
+            self._batch.play("set_state()", [Job(0, self._states([state], 1)[0], [])])
             self._state = state
 
     def step(
@@ -126,6 +151,8 @@ class BatchSimulator(Closing):
         states: Sequence[bytes] | None = None,
         n_repeat_action: int | Sequence[int] | Array = 1,
         blocking: Literal[True] = True,
+        *,
+        seeds: Seed = None,
     ) -> BatchStep: ...
 
     @overload
@@ -136,6 +163,7 @@ class BatchSimulator(Closing):
         n_repeat_action: int | Sequence[int] | Array = 1,
         *,
         blocking: Literal[False],
+        seeds: Seed = None,
     ) -> Future[BatchStep]: ...
 
     @overload
@@ -145,6 +173,8 @@ class BatchSimulator(Closing):
         states: Sequence[bytes] | None = None,
         n_repeat_action: int | Sequence[int] | Array = 1,
         blocking: bool = True,
+        *,
+        seeds: Seed = None,
     ) -> BatchStep | Future[BatchStep]: ...
 
     def step_batch(
@@ -153,24 +183,72 @@ class BatchSimulator(Closing):
         states: Sequence[bytes] | None = None,
         n_repeat_action: int | Sequence[int] | Array = 1,
         blocking: bool = True,
+        *,
+        seeds: Seed = None,
     ) -> BatchStep | Future[BatchStep]:
         """Take `actions[i]` from `states[i]` (default: the current state), and return a BatchStep.
 
         Each action is repeated `n_repeat_action` times or until its episode ends, and the rewards
         add up. With `blocking=False` the result is a `concurrent.futures.Future`.
+
+        :param seeds: one for each pair, or an int that counts up. Each reseeds the env after its
+            restore, so that pairs from one state meet different chances.
         """
-        (size,) = self._leading_shape(actions, 1)
-        sequences = [leaf[:, None] for leaf in self._ac.actions(actions, size)]
-        jobs = self._jobs(sequences, states, n_repeat_action, size)
+        size = batch_size(self._ac, actions)
+        leaves = self._ac.actions(actions, size)
+        sequences = [[leaf[index : index + 1] for leaf in leaves] for index in range(size)]
+        jobs = self._jobs(sequences, states, seeds, n_repeat_action)
         return (
             self._step_batch(jobs) if blocking else self._background.submit(self._step_batch, jobs)
         )
 
-    def rollout(self, action_sequences: object, states: Sequence[bytes] | None = None) -> Rollout:
-        """Play each sequence, shaped (batch, time, ...), until it or its episode ends."""
-        size, horizon = self._leading_shape(action_sequences, 2)
-        jobs = self._jobs(self._ac.actions(action_sequences, size, horizon), states, 1, size)
-        return self._gather(self._batch.play("rollout()", jobs), horizon)
+    def rollout(
+        self,
+        action_sequences: object,
+        states: Sequence[bytes] | None = None,
+        *,
+        seeds: Seed = None,
+        keep: Collection[str] = (),
+    ) -> Rollout:
+        """Play each sequence until it or its episode ends.
+
+        :param action_sequences: shaped (batch, time, ...), or a list of sequences of any lengths
+        :param seeds: as in `step_batch`
+        :param keep: any of "ob", "infos" and "states", for every step in the result's `steps`
+        """
+        keep = [keep] if isinstance(keep, str) else list(keep)
+        if unknown := [name for name in keep if name not in STEP_PARTS]:
+            raise ValueError(f"keep takes any of {STEP_PARTS}, got {unknown[0]!r}")
+        sequences, horizon = split_sequences(self._ac, action_sequences)
+        outcomes = self._play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
+        result = self._gather(outcomes, horizon)
+        result.steps = {name: [one.steps[name] for one in outcomes] for name in keep}
+        if "ob" in keep:
+            result.steps["ob"] = list(map(self._stack_obs, result.steps["ob"]))
+        return result
+
+    def callmethod(
+        self, method: str, /, *args: Any, states: Sequence[bytes] | None = None, **kwargs: Any
+    ) -> list[Any]:
+        """Call a method of the env in each of `states`. Each argument has one entry per state.
+
+        The default is the current state alone, which then keeps any change that the method makes.
+        """
+        if not isinstance(method, str):
+            raise TypeError(f"method must be a name, got {method!r}")
+        with self._changing_state():
+            starts = self._states(states, len(states) if arguments.is_list(states) else 1)
+            spans = [slice(index, index + 1) for index in range(len(starts))]
+            given = arguments.MethodArguments(args, kwargs)
+            calls = arguments.split_call(given, spans) if spans else []
+            jobs = [
+                Job(index, state, [], call=(method, calls[index]))
+                for index, state in enumerate(starts)
+            ]
+            outcomes = self._batch.play(f"callmethod({method!r})", jobs)
+            if states is None:
+                self._state = outcomes[0].state
+        return [arguments.method_results(one.result, 1, method)[0] for one in outcomes]
 
     def close(self) -> None:
         self._batch.close()
@@ -191,21 +269,17 @@ class BatchSimulator(Closing):
         return Background(1)
 
     def _step_batch(self, jobs: list[Job]) -> BatchStep:
-        one = self._gather(self._batch.play("step_batch()", jobs), 1)
+        one = self._gather(self._play("step_batch()", jobs), 1)
         return BatchStep(
             one.states, one.ob, one.rew[:, 0], one.terminated, one.truncated, one.infos
         )
 
-    def _leading_shape(self, actions: object, axes: int) -> list[int]:
-        part, shape = self._ac.flatten(actions)[0], []
-        for _ in range(axes):
-            if not arguments.is_list(part) and not getattr(part, "ndim", 0):
-                raise ValueError(
-                    f"actions need {('a batch axis', 'batch and time axes')[axes - 1]}"
-                )
-            shape.append(len(part))
-            part = part[0] if len(part) else np.empty(getattr(part, "shape", (0, 0))[1:])
-        return shape
+    def _play(self, name: str, jobs: list[Job]) -> list[Outcome]:
+        if self._awaits_replay_check and any(job.length for job in jobs):
+            self._awaits_replay_check = False
+            if difference := self._batch.find_inexact_replay(name, jobs):
+                warnings.warn(_INEXACT.format(difference), stacklevel=3)
+        return self._batch.play(name, jobs)
 
     def _states(self, states: Sequence[bytes] | None, size: int) -> list[bytes]:
         current = self.get_state()  # the workers' envs need their first reset in any case
@@ -220,28 +294,43 @@ class BatchSimulator(Closing):
         return arguments.row_states(states, size)
 
     def _jobs(
-        self, sequences: list[Array], states: Sequence[bytes] | None, repeats: object, size: int
+        self,
+        sequences: list[list[Array]],
+        states: Sequence[bytes] | None,
+        seeds: Seed,
+        repeats: object = 1,
+        keep: Collection[str] = (),
     ) -> list[Job]:
+        size = len(sequences)
         counts = arguments.spread(repeats, size, "n_repeat_action")
+        each_seed = arguments.row_seeds(seeds, size)
         return [
             Job(
                 index,
                 state,
-                [leaf[index].copy() for leaf in sequences],
+                [leaf.copy() for leaf in sequences[index]],
                 arguments.whole_number(counts[index], f"n_repeat_action at index {index}"),
+                keep,
+                None if seed is None else partial(reseed, seed=seed),
             )
-            for index, state in enumerate(self._states(states, size))
+            for index, (state, seed) in enumerate(
+                zip(self._states(states, size), each_seed, strict=True)
+            )
         ]
 
+    def _stack_obs(self, each: list[list[Array]]) -> Any:
+        obs = [np.empty((len(each), *leaf.shape), leaf.dtype) for leaf in self._ob.leaves]
+        for index, ob in enumerate(each):
+            write_rows(obs, slice(index, index + 1), ob)
+        return self._ob.unflatten(obs)
+
     def _gather(self, outcomes: list[Outcome], horizon: int) -> Rollout:
-        obs = [np.empty((len(outcomes), *leaf.shape), leaf.dtype) for leaf in self._ob.leaves]
         rew = np.zeros((len(outcomes), horizon))
         for index, outcome in enumerate(outcomes):
-            write_rows(obs, slice(index, index + 1), outcome.ob)
             rew[index, : len(outcome.rewards)] = outcome.rewards
         return Rollout(
             [one.state for one in outcomes],
-            self._ob.unflatten(obs),
+            self._stack_obs([one.ob for one in outcomes]),
             rew,
             np.array([len(one.rewards) for one in outcomes], np.int64),
             np.array([one.terminated for one in outcomes], bool),

@@ -67,7 +67,7 @@ class Snapshotter:
 
     def _survey(self) -> None:
         env, (ob_space, ac_space) = self._env, self._spaces
-        layers = _layers(env)
+        layers = layers_of(env)
         self._savers: list[Saver] = []
         for layer in layers:
             if type(layer).__name__ in _STATELESS:
@@ -189,14 +189,14 @@ class Snapshotter:
         return layers
 
 
-def _layers(env: object) -> list[object]:
+def layers_of(env: object) -> list[object]:
     """`env` and all that it wraps, by the conventions of each library."""
     if (game := inner_game(env)) is not None:
-        return [env, *_layers(game)]
+        return [env, *layers_of(game)]
     own = getattr(env, "__dict__", {})
     if any(kind.__name__ == "Wrapper" for kind in type(env).__mro__) and "env" in own:
-        return [env, *_layers(own["env"])]
-    return [env, *_layers(own["_env"])] if hasattr(own.get("_env"), "action_spec") else [env]
+        return [env, *layers_of(own["env"])]
+    return [env, *layers_of(own["_env"])] if hasattr(own.get("_env"), "action_spec") else [env]
 
 
 def _saver_for(layer: object) -> Saver:

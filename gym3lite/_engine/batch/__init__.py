@@ -7,6 +7,7 @@ from gym3lite._engine.batch.drop_in import DropInBatch
 from gym3lite._engine.batch.evaluation import EvaluationBatch, Plan
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
+from gym3lite._engine.batch.replay_check import describe_difference
 from gym3lite._engine.batch.simulator import SimulatorBatch
 from gym3lite._engine.batch.survey import survey
 from gym3lite._engine.building import Description
@@ -17,9 +18,10 @@ from gym3lite._engine.playlist import Episode, Score
 from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 from gym3lite._engine.script import importing
 from gym3lite._engine.setup import Blueprint
-from gym3lite._engine.simulation import Job, Outcome
+from gym3lite._engine.simulation import STEP_PARTS, Job, Outcome
 
 __all__ = [
+    "STEP_PARTS",
     "Batch",
     "Blueprint",
     "CollectorBatch",
@@ -40,6 +42,7 @@ __all__ = [
     "Sharing",
     "SimulatorBatch",
     "Table",
+    "describe_difference",
     "dumps",
     "importing",
     "survey",

@@ -6,6 +6,7 @@ from functools import partial
 
 from gym3lite._engine import simulation
 from gym3lite._engine.batch.base import Batch
+from gym3lite._engine.batch.replay_check import find_difference
 from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.simulation import Job, Outcome
@@ -39,6 +40,20 @@ class SimulatorBatch(Batch):
         with self._transport.lock:
             self._transport.wait()
             return self._deal_out(Operation(name), jobs)
+
+    def find_inexact_replay(self, name: str, jobs: list[Job]) -> str | None:
+        """The first difference between a run that is saved and restored, and one that is not."""
+
+        def play(shard: int, job: Job) -> Outcome | None:
+            function = partial(simulation.try_to_play, job=job)
+            request = self._transport.call(shard, Operation(name), function)
+            request.env_calls = job.env_calls
+            outcomes: list[Outcome | None] = self._results(self._submit([request]))
+            return outcomes[0]
+
+        with self._transport.lock:
+            self._transport.wait()
+            return find_difference(play, len(self._shards), jobs, self.ob)
 
     def _deal_out(self, operation: Operation, jobs: list[Job]) -> list[Outcome]:
         """Deal the jobs out in shrinking shares, two per worker at a time, so that none idles."""

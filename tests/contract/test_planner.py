@@ -1,0 +1,181 @@
+"""What planners need of BatchSimulator, beyond a step from a state."""
+
+import random
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+from envs import Counter, make_dm
+from gymnasium import spaces
+from helpers import assert_same, needs
+
+from gym3lite import BatchSimulator, FromGymEnv
+
+
+@pytest.fixture(scope="module", params=["workers", "of an Env"])
+def shared_sim(request):
+    in_workers = request.param == "workers"
+    env_fn = Counter if in_workers else lambda: FromGymEnv(Counter())
+    with BatchSimulator(env_fn, use_subproc=in_workers) as simulator:
+        yield simulator
+
+
+@pytest.fixture
+def sim(shared_sim):
+    shared_sim.reset(seed=0)
+    return shared_sim
+
+
+def test_sequences_of_different_lengths(sim):
+    result = sim.rollout([[1, 2], [], np.array([1] * 7), [3]])
+    assert result.lengths.tolist() == [2, 0, 5, 1]
+    assert result.rew.shape == (4, 7)
+    assert result.rew.sum(1).tolist() == result.ob[:, 1].tolist() == [3, 0, 5, 3]
+    assert sim.rollout(np.zeros((0, 4), int)).rew.shape == (0, 4)
+    with pytest.raises(ValueError, match=r"sequence 1: .* has 10 at \[2\]"):
+        sim.rollout([[1], [1, 2, 10]])
+
+
+class TwoHands(Counter):
+    action_space = spaces.Dict(left=spaces.Discrete(5), right=spaces.Box(0, 9, (2,)))
+
+    def step(self, action):
+        return super().step(int(action["left"] + action["right"].sum()))
+
+
+def test_sequences_of_a_dict_space():
+    with BatchSimulator(TwoHands, use_subproc=False) as sim:
+        plans = {"left": [[1], [], [2, 3]], "right": [[[1, 1]], [], [[0, 0], [2, 2]]]}
+        assert sim.rollout(plans).rew.tolist() == [[3, 0], [0, 0], [2, 7]]
+        with pytest.raises(ValueError, match=r"sequence 1: .*right"):
+            sim.rollout({**plans, "right": [[[1, 1]], [[1, 1]], []]})
+        with pytest.raises(ValueError, match="has 2 sequences, not 3"):
+            sim.rollout({**plans, "right": plans["right"][:2]})
+
+
+def test_every_steps_observation_info_and_state(sim):
+    result = sim.rollout([[1, 2], [2] * 9, []], keep=["ob", "infos", "states"])
+    assert [ob[:, 1].tolist() for ob in result.steps["ob"]] == [[1, 3], [2, 4, 6, 8, 10], []]
+    assert [info["seen"][1] for info in result.steps["infos"][1]] == [2, 4, 6, 8, 10]
+    assert_same(result.steps["infos"][1][-1], result.infos[1])
+    assert sim.step_batch([1] * 5, result.steps["states"][1]).ob[:, 1].tolist() == [3, 5, 7, 9, 10]
+    assert len(result) == 7
+    assert sim.rollout([[1]]).steps == {}
+    with pytest.raises(ValueError, match="got 'obs'"):
+        sim.rollout([[1]], keep=["obs"])
+
+
+def test_callmethod(sim):
+    states = sim.step_batch([0, 0], n_repeat_action=[1, 3]).states
+    assert [frame[0, 0, 0] for frame in sim.callmethod("render", states=states)] == [20, 60]
+    assert sim.callmethod("add", [1, 2], other=[10, 20], states=states) == [11, 22]
+    assert sim.callmethod("add", [4]) == [4]
+    with pytest.raises(ValueError, match="argument 0"):
+        sim.callmethod("add", [1], states=states)
+
+
+def test_the_current_state_keeps_what_a_method_changes():
+    with BatchSimulator(Counter, use_subproc=False) as sim:
+        sim.callmethod("set_wrapper_attr", ["length"], [2])
+        assert sim.rollout([[0] * 9]).lengths.tolist() == [2]
+
+
+class Noisy(Counter):
+    """Each entry of its observation comes from a generator of another kind."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float64)
+
+    def __init__(self):
+        super().__init__()
+        self.action_space, self.ob = spaces.Discrete(1 << 30), np.zeros(5)
+        self.parts, hidden = {"old": np.random.RandomState(0)}, np.random.default_rng(0)
+        self.python, self.draw = random.Random(0), lambda: hidden.random()
+
+    def step(self, action):
+        draws = self.np_random.random, self.parts["old"].rand, self.python.random, self.draw
+        return (
+            np.array([*(draw() for draw in draws), self.action_space.sample()]),
+            0,
+            False,
+            False,
+            {},
+        )
+
+
+def test_seeds_reach_every_generator_and_give_the_same_in_any_worker():
+    with BatchSimulator(Noisy, num_workers=2) as sim:
+        assert len(np.unique(sim.step_batch([0] * 8).ob)) == 5
+        seeded = sim.step_batch([0] * 8, seeds=3).ob
+        assert len(np.unique(seeded)) == 40
+        assert_same(sim.rollout([[0]] * 8, seeds=range(10, 2, -1)).ob, seeded[::-1])
+        assert_same(sim.step_batch([0, 0], seeds=[None, 4]).ob[0], sim.step_batch([0]).ob[0])
+        with pytest.raises(ValueError, match="seed"):
+            sim.step_batch([0, 0], seeds=[1])
+
+
+@needs("dm_control")
+def test_seeds_reach_a_dm_control_task():
+    with BatchSimulator(make_dm, {"domain": "reacher", "task": "easy"}, use_subproc=False) as sim:
+        states = sim.step_batch(np.zeros((3, 2)), seeds=[1, 2, 1]).states
+        starts = []
+        for state in states:
+            sim.set_state(state)
+            starts.append(sim.reset()[1]["position"].tolist())
+    assert starts[0] == starts[2] != starts[1]
+
+
+@needs("ale_py")
+def test_seeds_decide_which_atari_actions_stick():
+    kwargs = {"id": "ale_py:ALE/Pong-v5", "frameskip": 1, "obs_type": "ram"}
+    with BatchSimulator(env_kwargs=kwargs, use_subproc=False) as sim:
+        sim.reset(seed=0)
+        sim.step(0, n_repeat_action=80)
+        sim.step(2, n_repeat_action=4)
+
+        def outcomes(plans, **options):
+            rams = sim.rollout(plans, **options).ob
+            return sorted(np.unique(rams, axis=0, return_counts=True)[1].tolist())
+
+        assert outcomes([[2, 3] * 6] * 8) == [8]
+        assert len(outcomes([[2, 3] * 6] * 8, seeds=0)) > 2
+        # A quarter of first frames repeat the saved joystick, and so move the paddle.
+        *stuck, free = outcomes([[0] * 4] * 200, seeds=0)
+        assert 30 < sum(stuck) < 70 < free
+
+
+def test_a_simulator_warns_once_of_state_that_a_save_misses():
+    class CountsOnItsClass(Counter):
+        total = 0
+
+        def step(self, action):
+            type(self).total += 1
+            self.ob[2] = self.total
+            return super().step(action)
+
+    for use_subproc in False, True:
+        with BatchSimulator(
+            CountsOnItsClass, use_subproc=use_subproc, num_workers=2 if use_subproc else None
+        ) as sim:
+            with pytest.warns(UserWarning, match=r"at step \d, ob\[2\] is [\d.]+ and not"):
+                sim.step(1)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                sim.step(1)
+
+
+@pytest.mark.filterwarnings("error:a restored env")
+def test_the_replay_check_passes_an_exact_env_and_can_be_left_out():
+    calls = []
+
+    class Logged(gymnasium.Wrapper):
+        def step(self, action):
+            calls.append(int(action))
+            return super().step(action)
+
+    for check_replay, expected in (True, [3, 4, 3, 4, 3] * 2 + [3, 4]), (False, [3, 4]):
+        calls.clear()
+        options = {"use_subproc": False, "check_replay": check_replay}
+        with BatchSimulator(lambda: Logged(Counter()), **options) as sim:
+            assert sim.step_batch([3, 4]).ob[:, 1].tolist() == [3, 4]
+        assert calls == expected
