@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from gym3lite._cli.measure import sample_actions
 from gym3lite._cli.targets import Target
+from gym3lite._engine.batch import describe_difference
 from gym3lite._rows.games import idle_rows
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, Bools
@@ -116,19 +117,26 @@ def _check_isolation(target: Target, steps: int) -> None:
 
 
 def _check_snapshots(target: Target, steps: int) -> None:
-    with target.batch(1) as env, target.batch(1) as other:
-        saves = []
-        for _ in range(_SNAPSHOTS):
-            saves.append((env.get_state(), _play(env, max(_REPLAY_STEPS, steps // _SNAPSHOTS))))
+    length = max(_REPLAY_STEPS, steps // _SNAPSHOTS)
+    remedy = (
+        "keep all state, generators included, in the env's attributes, or give it "
+        "get_state() and set_state(state) that cover it all"
+    )
+    with target.batch(1, seed=0) as env, target.batch(1, seed=0) as other:
+        saves = [(env.get_state(), _play(env, length)) for _ in range(_SNAPSHOTS)]
+        never_saved = [_play(other, length) for _ in saves]
         for state, expected in random.Random(0).sample(saves, len(saves)):
             other.set_state(state)
-            _compare(
-                expected,
-                _play(other, len(expected) - 1),
-                "a restored env differs from the original",
-                "keep all state, generators included, in the env's attributes, or give it "
-                "get_state() and set_state(state) that cover it all",
-            )
+            problem = "a restored env differs from the original"
+            _compare(expected, _play(other, length), problem, remedy)
+    saved = [shown for _, part in saves for shown in part]
+    unsaved = [shown for part in never_saved for shown in part]
+    if _first_difference(unsaved, saved):
+        with target.batch(1, seed=0) as control:  # an env that no seed fixes differs anyway
+            again = [shown for _ in saves for shown in _play(control, length)]
+        if not _first_difference(unsaved, again):
+            remedy = "make its get_state() only read"
+            _compare(unsaved, saved, "a run that is saved differs from one that is not", remedy)
 
 
 def _play(env: Env, steps: int) -> list[_Shown]:
@@ -145,9 +153,28 @@ def _play(env: Env, steps: int) -> list[_Shown]:
 
 
 def _compare(expected: list[_Shown], found: list[_Shown], problem: str, remedy: str) -> None:
+    if difference := _first_difference(expected, found):
+        raise _FindingError(f"{problem} {difference}", remedy)
+
+
+def _first_difference(expected: list[_Shown], found: list[_Shown]) -> str | None:
     for step, (one, other) in enumerate(zip(expected, found, strict=True)):
-        if not data_equivalence(one[:3], other[:3], exact=True):
-            raise _FindingError(f"{problem} at step {step}", remedy)
+        for name, wanted, got in zip(("rew", "ob", "first"), one, other, strict=False):
+            if difference := _describe(name, wanted, got):
+                return f"at step {step}: {difference}"
+    return None
+
+
+def _describe(name: str, wanted: Any, got: Any) -> str | None:
+    if data_equivalence(wanted, got, exact=True):
+        return None
+    if isinstance(wanted, dict | tuple):
+        keys = wanted if isinstance(wanted, dict) else range(len(wanted))
+        parts = (_describe(f"{name}[{key!r}]", wanted[key], got[key]) for key in keys)
+        return next(filter(None, parts), None)
+    if wanted.dtype == object:
+        return f"{name} is {got} and not {wanted}"
+    return describe_difference(name, wanted, got)
 
 
 def _first_line(error: Exception) -> str:

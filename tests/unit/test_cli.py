@@ -131,6 +131,21 @@ class GlobalGenerator(Counter):
         return super().step(action)
 
 
+class DrawsWhenSaved(Counter):
+    def get_state(self):
+        self.np_random.random()
+        return self.ob.copy()
+
+    def set_state(self, ob):
+        self.ob[:] = ob
+
+
+@pytest.mark.slow
+def test_check_compares_with_a_run_that_was_never_saved(cli):
+    out = cli("check unit.test_cli:DrawsWhenSaved --steps 10", status=1).out
+    assert "saved differs from one that is not at step 5: ob[0, 2] is 0." in out
+
+
 @pytest.mark.parametrize(
     ("name", "verdicts"),
     [
