@@ -29,6 +29,7 @@ def solves_both_tasks(out):
 
 EXAMPLES = {
     "collector_ppo": (lambda out: numbers(out)[0] >= 150, ["torch"]),
+    "go_explore": (lambda out: numbers(out)[:2] == [100, 100], ["ale_py"]),
     "multi_agent_ppo": (
         lambda out: numbers(out)[0] > numbers(out)[1] + 3,
         ["mpe2", "stable_baselines3"],
