@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import gymnasium
+
 _NOT_LOCKSTEP = "it does not step in lockstep, so wrap each env inside its env_fn"
 # An attribute that gives a kind of object away, and what to do with that kind. The first wins.
 _REMEDIES = {
@@ -54,8 +56,15 @@ def is_overridden(method: object) -> bool:
 
 
 def pettingzoo_classes(value: object) -> set[str]:
-    """The names of those that it is an instance of. This way PettingZoo need not be imported."""
-    return {one.__name__ for one in type(value).__mro__ if one.__module__.startswith("pettingzoo.")}
+    """The names of those that it is an instance of. This way PettingZoo need not be imported.
+
+    There are none for a single env that only builds on them, as one controller of a team does.
+    """
+    bases = type(value).__mro__
+    names = {one.__name__ for one in bases if one.__module__.startswith("pettingzoo.")}
+    if names and not isinstance(value, gymnasium.Env):
+        return names if callable(getattr(value, "observation_space", None)) else set()
+    return set()
 
 
 def inner_game(layer: Any) -> object | None:

@@ -7,6 +7,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from helpers import actions, assert_same, needs, play, row, step
@@ -382,3 +383,23 @@ def test_the_commands(command, expected, capsys):
 
     assert main(command.split()) == 0
     assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("base", [gymnasium.Env, object])
+def test_a_single_env_that_is_built_on_a_pettingzoo_wrapper(base):
+    from pettingzoo.utils import BaseParallelWrapper
+
+    class OneController(BaseParallelWrapper, base):
+        observation_space = gymnasium.spaces.Box(0, np.inf, (4,), np.float64)
+        action_space = gymnasium.spaces.Discrete(10)
+
+        def reset(self, seed=None, options=None):
+            return self.env.reset(seed=seed)[0]["a"], {}
+
+        def step(self, action):
+            obs, rewards, *_ = self.env.step(dict.fromkeys(self.env.agents, action))
+            return obs["a"], sum(rewards.values()), not self.env.agents, False, {}
+
+    with vectorize_gym(2, lambda: OneController(arena()), seed=0, **HERE) as env:
+        assert step(env, [1, 2])[0].tolist() == [4, 6]
+        assert b"Arena" not in env.get_state()[0][:50]  # one layer, as in stored states
