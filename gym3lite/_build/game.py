@@ -103,7 +103,10 @@ class GameEnv(Env):
         if not self._alive:
             return self._start_game(None, None)
         agents, leaves = self._agents, self._agents.ac.flatten(ac)
-        actions = {one: agents.action(leaves, agents.row_of(one)) for one in self.game.agents}
+        rows = {one: agents.row_of(one) for one in self.game.agents}  # some games list the dead too
+        actions = {
+            one: agents.action(leaves, row) for one, row in rows.items() if row in self._alive
+        }
         obs, rewards, terminated, truncated, infos = self.game.step(actions)
         was_alive, was_waiting, frame = self._alive, self._waiting, self._frame()
         present = (

@@ -403,3 +403,18 @@ def test_a_single_env_that_is_built_on_a_pettingzoo_wrapper(base):
     with vectorize_gym(2, lambda: OneController(arena()), seed=0, **HERE) as env:
         assert step(env, [1, 2])[0].tolist() == [4, 6]
         assert b"Arena" not in env.get_state()[0][:50]  # one layer, as in stored states
+
+
+def test_an_idle_rows_action_does_not_reach_a_game_that_still_lists_its_agent():
+    from games import Arena
+
+    class ListsTheDead(Arena):
+        def step(self, actions):
+            self.log.append(list(actions))
+            result = super().step({**dict.fromkeys(self.agents, 0), **actions})
+            result[2]["a"] = self.time == 1
+            return result
+
+    game = ListsTheDead(((0, 6), (0, 6)))
+    play(FromPettingZooEnv(game), [[1, 1]] * 3)
+    assert game.log[1:] == [["a", "b"], ["b"], ["a", "b"]]
