@@ -2,9 +2,11 @@
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,28 +24,32 @@ _BARREN = frozenset({"_cached_spec", "_physics", "spec"})  # large, and with no 
 def reseed(env: object, seed: int) -> None:
     """Each generator's stream follows from `seed` and its place, the same in any worker."""
     layers = layers_of(env)
-    seen = set(map(id, layers))
-    found = [
-        one
-        for index, layer in enumerate(layers)
-        for one in _generators_in(layer, str(index), _DEPTH, seen)
-    ]
+    found = list(_generators_in(layers))
     if not found:
         raise NotSupportedError(f"{type(layers[-1]).__name__} has no random generator to reseed")
     for place, generator in found:
         _reseed(generator, np.random.SeedSequence([seed, zlib.crc32(place.encode())]))
 
 
-def _generators_in(owner: object, place: str, depth: int, seen: set[int]) -> Iterator[Any]:
-    parts = [part for part in _parts(owner) if type(part[1]) not in IMMUTABLE]
-    for name, value in sorted(parts, key=lambda part: part[0]):
-        if id(value) in seen or name in _BARREN:
-            continue
-        seen.add(id(value))
-        if isinstance(value, _GENERATORS):
-            yield f"{place}.{name}", value
-        elif depth > 1:
-            yield from _generators_in(value, f"{place}.{name}", depth - 1, seen)
+def _generators_in(layers: list[object]) -> Iterator[tuple[str, object]]:
+    """Each with its place. Level by level, so that an object is met on its shortest path."""
+    level, seen = _numbered(layers), set(map(id, layers))
+    for _ in range(_DEPTH):
+        owners, level = level, []
+        for place, owner in owners:
+            parts = [part for part in _parts(owner) if type(part[1]) not in IMMUTABLE]
+            for name, value in sorted(parts, key=lambda part: part[0]):
+                if id(value) in seen or name in _BARREN:
+                    continue
+                seen.add(id(value))
+                if isinstance(value, _GENERATORS):
+                    yield f"{place}.{name}", value
+                else:
+                    level.append((f"{place}.{name}", value))
+
+
+def _numbered(values: Iterable[object]) -> list[tuple[str, object]]:
+    return [(str(index), value) for index, value in enumerate(values)]
 
 
 def _parts(owner: object) -> list[tuple[str, object]]:
@@ -52,8 +58,12 @@ def _parts(owner: object) -> list[tuple[str, object]]:
             (str(key if type(key) in IMMUTABLE else index), value)
             for index, (key, value) in enumerate(owner.items())
         ]
-    if isinstance(owner, list | tuple):
-        return [(str(index), value) for index, value in enumerate(owner)]
+    if isinstance(owner, list | tuple | deque):
+        return _numbered(owner)
+    if isinstance(owner, partial):
+        return [("func", owner.func), *_numbered(owner.args), *owner.keywords.items()]
+    if isinstance(owner, MethodType | BuiltinMethodType):
+        return [("self", owner.__self__)]
     if isinstance(owner, FunctionType):
         parts = []
         for name, cell in zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True):
@@ -62,7 +72,14 @@ def _parts(owner: object) -> list[tuple[str, object]]:
         return parts
     if isinstance(owner, type | ModuleType):  # no state holds these
         return []
-    return list(getattr(owner, "__dict__", {}).items())
+    slots = [
+        (name, getattr(owner, name, None))
+        for kind in type(owner).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType)
+    ]
+    return [*getattr(owner, "__dict__", {}).items(), *slots]
 
 
 def _reseed(generator: Any, seeds: np.random.SeedSequence) -> None:

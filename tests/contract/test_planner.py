@@ -2,6 +2,9 @@
 
 import random
 import warnings
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -112,6 +115,37 @@ def test_seeds_reach_every_generator_and_give_the_same_in_any_worker():
         assert_same(sim.step_batch([0, 0], seeds=[None, 4]).ob[0], sim.step_batch([0]).ob[0])
         with pytest.raises(ValueError, match="seed"):
             sim.step_batch([0, 0], seeds=[1])
+
+
+@dataclass(slots=True)
+class Wind:
+    rng: np.random.Generator
+
+
+HIDING_PLACES = {
+    "method": (lambda rng: rng.normal, lambda held: held()),
+    "partial": (lambda rng: partial(rng.normal, 0), lambda held: held()),
+    "deque": (lambda rng: deque([rng]), lambda held: held[0].normal()),
+    "slots": (Wind, lambda held: held.rng.normal()),
+    "also on a long path": (
+        lambda rng: {"far": [[wind := {"rng": rng}]], "near": wind},
+        lambda held: held["near"]["rng"].normal(),
+    ),
+}
+
+
+@pytest.mark.parametrize(("hide", "draw"), HIDING_PLACES.values(), ids=HIDING_PLACES)
+def test_seeds_reach_a_generator_inside_another_object(hide, draw):
+    class Windy(gymnasium.RewardWrapper):
+        def __init__(self):
+            super().__init__(Counter())
+            self.held = hide(np.random.default_rng(0))
+
+        def reward(self, reward):
+            return draw(self.held)
+
+    with BatchSimulator(Windy, use_subproc=False) as sim:
+        assert len(set(sim.step_batch([0] * 3, seeds=1).rew)) == 3
 
 
 @needs("dm_control")
