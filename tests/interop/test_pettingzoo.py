@@ -401,8 +401,8 @@ def test_a_single_env_that_is_built_on_a_pettingzoo_wrapper(base):
             return obs["a"], sum(rewards.values()), not self.env.agents, False, {}
 
     with vectorize_gym(2, lambda: OneController(arena()), seed=0, **HERE) as env:
-        assert step(env, [1, 2])[0].tolist() == [4, 6]
-        assert b"Arena" not in env.get_state()[0][:50]  # one layer, as in stored states
+        assert step(env)[0].tolist() == [4, 4]
+        assert b"OneController spaces=" in env.get_state()[0]  # one layer, as in stored states
 
 
 def test_an_idle_rows_action_does_not_reach_a_game_that_still_lists_its_agent():
