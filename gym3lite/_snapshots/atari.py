@@ -46,8 +46,8 @@ class AtariSaver(Saver):
         settings = env._game_mode, env._game_difficulty, env._frameskip, frames
         return f"{super().kind()}[{env._game},sticky={self._stickiness:.4g},{settings}]"
 
-    def shared(self) -> list[object]:
-        return [self.layer, self._emulator, self._emulator.ale]
+    def shared(self) -> dict[object, object]:
+        return dict(enumerate([self.layer, self._emulator, self._emulator.ale]))
 
     def save(self) -> Saved:
         state, joystick, screen = self._emulator.save()

@@ -51,8 +51,9 @@ class MujocoSaver(PhysicsSaver):
     def kind(self) -> str:
         return f"{super().kind()}[{self._physics.kind()}]"
 
-    def shared(self) -> list[object]:
-        return [self.layer, self.layer.model, self.layer.data, self.layer.model.opt]
+    def shared(self) -> dict[object, object]:
+        model = self.layer.model
+        return dict(enumerate([self.layer, model, self.layer.data, model.opt, model.stat]))
 
 
 class DmControlSaver(PhysicsSaver):
@@ -79,10 +80,16 @@ class DmControlSaver(PhysicsSaver):
         }
         return f"{type(task).__name__}[{self._physics.kind()},{sorted(settings.items())}]"
 
-    def shared(self) -> list[object]:
+    def shared(self) -> dict[object, object]:
         physics, (model, data) = self.layer.physics, self._model_and_data()
-        parts = physics.model, physics.data, physics.named, model, data, model.opt
-        return [self.layer, physics, self.layer.task, *parts]
+        parts = physics.model, physics.data, physics.named, model, data, model.opt, model.stat
+        shared: dict[object, object] = dict(
+            enumerate([self.layer, physics, self.layer.task, *parts])
+        )
+        for side, fields in physics.named._asdict().items():
+            shared[f"named.{side}"] = fields
+            shared.update((f"named.{side}.{name}", one) for name, one in fields._asdict().items())
+        return shared
 
     def save(self) -> Saved:
         random = getattr(self.layer.task, "_random", None)

@@ -12,7 +12,7 @@ from gym3lite._util.aliases import Array
 
 # Large, and fixed once the model is compiled.
 _ASSETS = ("tex_", "mesh_", "skin_", "bvh_", "oct_", "name", "paths", "text_")
-_NOT_DATA = ("plugin_data", "solver_")  # pointers, and statistics
+_NOT_DATA = ("plugin_data",)  # pointers
 _CONSTRAINT_COUNTS = ("ne", "nf", "nl")
 
 

@@ -53,11 +53,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> object:
         if id(value) in self._names:  # not by `persistent_id`, which would be called for every int
             return _layer, (self._names[id(value)],)
-        if type(value) is np.ndarray:
-            native = self._native.base_of(value)
-            return _reduce_view(value, value.base if native is None else native) or reduce_array(
-                value
-            )
+        if isinstance(value, np.ndarray | memoryview) and (reduced := self._reduce_array(value)):
+            return reduced
         if type(value) is np.random.Generator and (reduced := _reduce_generator(value)):
             return reduced
         if isinstance(value, type) and _is_local(value):
@@ -69,6 +66,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"pickle would silently build a new {type(value).__name__}")
         self.holds_code = self.holds_code or type(value) is CodeType
         return super().reducer_override(value)
+
+    def _reduce_array(self, value: Array | memoryview) -> str | tuple[object, ...] | None:
+        if isinstance(value, memoryview):  # cloudpickle would make bytes of it
+            whole, part = value.obj, np.asarray(value)
+            if getattr(whole, "__array_interface__", None) == part.__array_interface__:
+                return memoryview, (whole,)
+            is_native = self._native.base_of(part) is not None
+        elif type(value) is np.ndarray:
+            native = self._native.base_of(value)
+            view = _reduce_view(value, value.base if native is None else native)
+            return view or reduce_array(value)
+        else:
+            is_native = self._native.base_of(value) is not None
+        if is_native:
+            raise TypeError("only a plain numpy array can stay a view of the simulator's memory")
+        return None
 
 
 class Unpickler(pickle.Unpickler):

@@ -57,9 +57,12 @@ class Saver:
         """What must be the same in the env that a state is restored into."""
         return type(self.layer).__name__
 
-    def shared(self) -> list[object]:
-        """Objects that attributes may refer to, and that a restore must keep in place."""
-        return [self.layer]
+    def shared(self) -> dict[object, object]:
+        """Objects that attributes may refer to, and that a restore must keep in place.
+
+        States hold the keys, so these must never change.
+        """
+        return {0: self.layer}
 
     def native_arrays(self) -> dict[str, Array]:
         """The simulator's own memory, by name. A view of it must come back as a view."""

@@ -86,7 +86,7 @@ class Snapshotter:
         self._shared: dict[object, object] = {
             (index, place): one
             for index, saver in enumerate(self._savers)
-            for place, one in enumerate(saver.shared())
+            for place, one in saver.shared().items()
         }
         self._shared |= {
             type(one).__name__: one for one in layers if type(one).__name__ in _STATELESS

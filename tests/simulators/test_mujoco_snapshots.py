@@ -6,7 +6,7 @@ import pytest
 from envs import make_dm
 from helpers import actions, assert_same, needs, play
 
-from gym3lite import FromDmEnv, FromGymEnv
+from gym3lite import FromDmEnv, FromGymEnv, NotSupportedError
 
 pytestmark = needs("mujoco")
 
@@ -48,6 +48,7 @@ def test_views_of_mujocos_memory_stay_views():
         env = gym("Hopper")
         model, data = env.unwrapped.model, env.unwrapped.data
         views = [data.qvel, data.qpos[::-2], data.body("foot").xpos, model.opt.gravity]
+        views += [memoryview(data.qacc), data.solver_niter]
         return FromGymEnv(
             Reads(env, lambda self: np.concatenate(self.views), views=views), seed=seed
         )
@@ -55,10 +56,20 @@ def test_views_of_mujocos_memory_stay_views():
     assert_restores_equal_a_run_never_saved(make)
 
 
+@pytest.mark.parametrize(
+    "view", [lambda array: array.view(np.recarray), lambda array: memoryview(array)[1:]]
+)
+def test_a_view_that_would_come_back_as_a_copy_is_refused(view):
+    env = gym("Hopper")
+    with pytest.raises(NotSupportedError, match=r"`speed`.*plain numpy array"):
+        FromGymEnv(Reads(env, id, speed=view(env.unwrapped.data.qvel))).get_state()
+
+
 class DmReads:
     def __init__(self, env):
         self._env, self.data = env, env.physics.data
         self.speed, self.height = self.data.qvel, env.physics.named.data.xpos["torso"]
+        self.named, self.named_speed = env.physics.named.data, env.physics.named.data.qvel
         self.observation_spec, self.action_spec = env.observation_spec, env.action_spec
 
     task = property(lambda self: self._env.task)
@@ -68,6 +79,7 @@ class DmReads:
 
     def step(self, action):
         before = self.speed[0] + self.height[2] + self.data.qacc[0] + self.data.cfrc_ext.sum()
+        before += self.named.qpos["rootx"][0] + self.named_speed["rooty"][0]
         return self._env.step(action)._replace(reward=before + self.data.contact.dist.sum())
 
 
