@@ -44,6 +44,10 @@ class Emulator:
         self._known: tuple[bytes, int] | None = None
         self._actions: list[int] = []
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for the user's isinstance(env.ale, ALEInterface)
+        return type(self.ale)
+
     def __getattr__(self, name: str) -> Any:
         if name in _JUMPS:
             self._screen = self._known = None

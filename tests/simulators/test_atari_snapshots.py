@@ -87,3 +87,11 @@ def test_what_ale_cannot_restore_is_refused_and_the_run_goes_on(env_fn, remedy):
         with pytest.raises(NotSupportedError, match=remedy):
             refused.get_state()
         assert_same(play(refused, [ac]), play(untouched, [ac]))
+
+
+def test_after_a_save_the_emulator_is_still_an_instance_of_ales_class():
+    from ale_py import ALEInterface
+
+    pong = atari("Pong")
+    FromGymEnv(pong).get_state()
+    assert isinstance(pong.unwrapped.ale, ALEInterface)
