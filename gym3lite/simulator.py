@@ -1,7 +1,6 @@
 """Step many actions from saved states, for planners."""
 
 import threading
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -14,7 +13,7 @@ from typing_extensions import Self, Unpack
 
 from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.batch import STEP_PARTS, Job, Outcome, SimulatorBatch
+from gym3lite._engine.batch import STEP_PARTS, Job, Outcome, SimulatorBatch, Trails
 from gym3lite._snapshots import reseed
 from gym3lite._spaces.sequences import batch_size, split_sequences
 from gym3lite._spaces.values import write_rows
@@ -25,11 +24,6 @@ from gym3lite._util.closing import Closing
 from gym3lite.errors import NotSupportedError
 
 __all__ = ["BatchSimulator", "BatchStep", "Rollout"]
-
-_INEXACT = (
-    "a restored env differs from one that played on: {}. Plans may not come true. Keep all its "
-    "state, generators included, in attributes, or give it get_state() and set_state(state)"
-)
 
 
 class BatchStep(NamedTuple):
@@ -75,7 +69,7 @@ class BatchSimulator(Closing):
     Nothing resets by itself: from a state whose episode is over, every action leads to that same
     state with reward 0. The arguments are as in `vectorize_gym`.
 
-    :param check_replay: before the first step, try whether restores are exact, and warn if not
+    :param check_replay: replay some of the first steps, and warn if restores are not exact
     """
 
     @takes_worker_options
@@ -98,8 +92,8 @@ class BatchSimulator(Closing):
         close_with(self, self._batch)
         self._ob, self._ac = self._batch.ob, self._batch.ac
         self.ob_space, self.ac_space = self._ob.type, self._ac.type
-        self._state, self._awaits_replay_check = b"", check_replay
-        self._state_lock = threading.RLock()
+        self._state, self._state_lock = b"", threading.RLock()
+        self._batch.trails = Trails() if check_replay else None
         try:
             if self._batch.rew_shape:
                 raise NotSupportedError("BatchSimulator needs one reward per step: scalarise it")
@@ -220,7 +214,7 @@ class BatchSimulator(Closing):
         if unknown := [name for name in keep if name not in STEP_PARTS]:
             raise ValueError(f"keep takes any of {STEP_PARTS}, got {unknown[0]!r}")
         sequences, horizon = split_sequences(self._ac, action_sequences)
-        outcomes = self._play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
+        outcomes = self._batch.play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
         result = self._gather(outcomes, horizon)
         result.steps = {name: [one.steps[name] for one in outcomes] for name in keep}
         if "ob" in keep:
@@ -269,17 +263,10 @@ class BatchSimulator(Closing):
         return Background(1)
 
     def _step_batch(self, jobs: list[Job]) -> BatchStep:
-        one = self._gather(self._play("step_batch()", jobs), 1)
+        one = self._gather(self._batch.play("step_batch()", jobs), 1)
         return BatchStep(
             one.states, one.ob, one.rew[:, 0], one.terminated, one.truncated, one.infos
         )
-
-    def _play(self, name: str, jobs: list[Job]) -> list[Outcome]:
-        if self._awaits_replay_check and any(job.length for job in jobs):
-            self._awaits_replay_check = False
-            if difference := self._batch.find_inexact_replay(name, jobs):
-                warnings.warn(_INEXACT.format(difference), stacklevel=3)
-        return self._batch.play(name, jobs)
 
     def _states(self, states: Sequence[bytes] | None, size: int) -> list[bytes]:
         current = self.get_state()  # the workers' envs need their first reset in any case

@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,15 @@ def states() -> dict[str, object]:
     with suppress(KeyError, AttributeError):  # torch is absent, or still importing
         found[_TORCH] = sys.modules["torch"].get_rng_state().tolist()
     return found
+
+
+def restore(saved: dict[str, Any]) -> None:
+    """Go back to what `states` gave."""
+    np.random.set_state(pickle.loads(saved[_NUMPY]))
+    random.setstate(saved[_RANDOM])
+    if _TORCH in saved:
+        torch = sys.modules["torch"]
+        torch.set_rng_state(torch.tensor(saved[_TORCH], dtype=torch.uint8))
 
 
 class Seeder:

@@ -1,7 +1,6 @@
 """What planners need of BatchSimulator, beyond a step from a state."""
 
 import random
-import warnings
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
@@ -178,7 +177,8 @@ def test_seeds_decide_which_atari_actions_stick():
         assert 30 < sum(stuck) < 70 < free
 
 
-def test_a_simulator_warns_once_of_state_that_a_save_misses():
+@pytest.mark.parametrize("options", [{"use_subproc": False}, {"num_workers": 2}], ids=str)
+def test_a_simulator_warns_once_of_state_that_a_save_misses(options):
     class CountsOnItsClass(Counter):
         total = 0
 
@@ -187,19 +187,51 @@ def test_a_simulator_warns_once_of_state_that_a_save_misses():
             self.ob[2] = self.total
             return super().step(action)
 
-    for use_subproc in False, True:
-        with BatchSimulator(
-            CountsOnItsClass, use_subproc=use_subproc, num_workers=2 if use_subproc else None
-        ) as sim:
-            with pytest.warns(UserWarning, match=r"at step \d, ob\[2\] is [\d.]+ and not"):
-                sim.step(1)
-            with warnings.catch_warnings():
-                warnings.simplefilter("error")
-                sim.step(1)
+    with (
+        BatchSimulator(partial(CountsOnItsClass, length=99), **options) as sim,
+        pytest.warns(UserWarning, match=r"at step \d, ob\[2\] is [\d.]+ and not") as caught,
+    ):
+        for _ in range(20):
+            sim.step(1)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+class Forgetful(gymnasium.Wrapper):
+    """Its get_state() leaves out a bonus, which begins at the tenth step."""
+
+    def __init__(self):
+        super().__init__(Counter(length=99))
+        self.time = self.bonus = 0
+
+    def step(self, action):
+        ob, rew, *rest = super().step(action)
+        self.time, self.bonus = self.time + 1, self.bonus + (self.time >= 9)
+        return ob, rew + self.bonus, *rest
+
+    def get_state(self):
+        return self.time
+
+    def set_state(self, state):
+        self.time, self.bonus = state, 0
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        lambda sim: sim.rollout([[1], [1] * 30]),
+        lambda sim: sim.step(1, n_repeat_action=30),
+        lambda sim: [sim.step(1) for _ in range(16)],
+    ],
+    ids=["rollout", "repeats", "single steps"],
+)
+def test_the_replay_check_follows_the_users_path(plan):
+    with BatchSimulator(Forgetful, use_subproc=False) as sim:
+        with pytest.warns(UserWarning, match="at step 13, the reward is 2.0 and not 5.0"):
+            plan(sim)
 
 
 @pytest.mark.filterwarnings("error:a restored env")
-def test_the_replay_check_passes_an_exact_env_and_can_be_left_out():
+def test_the_replay_check_takes_only_the_users_moves_and_can_be_left_out():
     calls = []
 
     class Logged(gymnasium.Wrapper):
@@ -207,9 +239,28 @@ def test_the_replay_check_passes_an_exact_env_and_can_be_left_out():
             calls.append(int(action))
             return super().step(action)
 
-    for check_replay, expected in (True, [3, 4, 3, 4, 3] * 2 + [3, 4]), (False, [3, 4]):
+    for check_replay, extra in (True, [4, 5] * 2), (False, []):
         calls.clear()
         options = {"use_subproc": False, "check_replay": check_replay}
         with BatchSimulator(lambda: Logged(Counter()), **options) as sim:
-            assert sim.step_batch([3, 4]).ob[:, 1].tolist() == [3, 4]
-        assert calls == expected
+            assert sim.rollout([[3], [4, 5]]).ob[:, 1].tolist() == [3, 9]
+        assert calls == [*extra, 3, 4, 5]
+
+
+class DrawsGlobally(Counter):
+    def reset(self, **kwargs):
+        np.random.seed(0)
+        random.seed(0)
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        ob, _, *rest = super().step(action)
+        return ob, np.random.rand() + random.random(), *rest
+
+
+@pytest.mark.parametrize("options", [{"use_subproc": False}, {"num_workers": 1}], ids=str)
+def test_the_replay_check_leaves_the_global_generators_as_they_were(options):
+    with BatchSimulator(DrawsGlobally, **options) as sim, pytest.warns(match="restored env"):
+        rewards = sim.step_batch([0, 1]).rew.tolist()
+    numpys, pythons = np.random.RandomState(0), random.Random(0)
+    assert rewards == [numpys.rand() + pythons.random() for _ in range(2)]

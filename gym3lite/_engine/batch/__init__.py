@@ -7,7 +7,7 @@ from gym3lite._engine.batch.drop_in import DropInBatch
 from gym3lite._engine.batch.evaluation import EvaluationBatch, Plan
 from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.batch.pool import PoolBatch
-from gym3lite._engine.batch.replay_check import describe_difference
+from gym3lite._engine.batch.replay_check import Trails, describe_difference
 from gym3lite._engine.batch.simulator import SimulatorBatch
 from gym3lite._engine.batch.survey import survey
 from gym3lite._engine.building import Description
@@ -42,6 +42,7 @@ __all__ = [
     "Sharing",
     "SimulatorBatch",
     "Table",
+    "Trails",
     "describe_difference",
     "dumps",
     "importing",

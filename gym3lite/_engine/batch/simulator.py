@@ -3,22 +3,35 @@
 import math
 from collections import deque
 from functools import partial
+from threading import current_thread, main_thread
+from typing import Any
 
-from gym3lite._engine import simulation
+from gym3lite._engine import generators, simulation
 from gym3lite._engine.batch.base import Batch
-from gym3lite._engine.batch.replay_check import find_difference
+from gym3lite._engine.batch.replay_check import Trails, find_difference
 from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.simulation import Job, Outcome
+from gym3lite._engine.transports.base import ShardFunction
 from gym3lite._util.aliases import Options
+from gym3lite._util.warning import warn
 
 _LARGEST_SHARE = 16  # jobs per request, which keeps messages of frames small enough to reuse memory
+_INEXACT = (
+    "a restored env differs from one that played on: {}. Plans may not come true. Keep all its "
+    "state, generators included, in attributes, or give it get_state() and set_state(state)"
+)
 
 
 class SimulatorBatch(Batch):
-    """A batch with one env per shard, any of which can go on from any saved state."""
+    """A batch with one env per shard, any of which can go on from any saved state.
+
+    :ivar trails: set it to be warned if restores are not exact
+    """
 
     _REW_DTYPE = "float64"
+    trails: Trails | None = None
+    _live_state: bytes | None = None  # the first shard's, if it has just begun an episode
 
     def check_saveable(self) -> None:
         with self._transport.lock:
@@ -28,32 +41,47 @@ class SimulatorBatch(Batch):
         begin = partial(simulation.begin_episode, state=state, seed=seed, options=options)
         with self._transport.lock:
             self._transport.wait()
+            self._live_state = None
             # Each worker's env needs a reset before it can take a state, and perhaps these options.
             shards = self._shards if self.awaits_first_reset else [0]
             calls = [self._transport.call(shard, Operation("reset()"), begin) for shard in shards]
             outcomes: list[Outcome] = self._results(self._submit(calls))
             self._ensure_reset()
+            self._live_state = outcomes[0].state
             return outcomes[0]
 
     def play(self, name: str, jobs: list[Job]) -> list[Outcome]:
         """The outcome of each job. Error messages call this request `name`."""
         with self._transport.lock:
             self._transport.wait()
-            return self._deal_out(Operation(name), jobs)
+            live_state, self._live_state = self._live_state, None
+            if self.trails and (trail := self.trails.choose(jobs, live_state)):
+                self._check_replay(Operation(name), trail, is_live=trail.state == live_state)
+            outcomes = self._deal_out(Operation(name), jobs)
+            if self.trails:
+                self.trails.follow(jobs, outcomes)
+            return outcomes
 
-    def find_inexact_replay(self, name: str, jobs: list[Job]) -> str | None:
-        """The first difference between a run that is saved and restored, and one that is not."""
+    def _check_replay(self, operation: Operation, trail: Job, *, is_live: bool) -> None:
+        def run(shard: int, function: ShardFunction) -> Any:
+            request = self._transport.call(shard, operation, function)
+            request.env_calls = trail.env_calls
+            return self._results(self._submit([request]))[0]
 
-        def play(shard: int, job: Job) -> Outcome | None:
-            function = partial(simulation.try_to_play, job=job)
-            request = self._transport.call(shard, Operation(name), function)
-            request.env_calls = job.env_calls
-            outcomes: list[Outcome | None] = self._results(self._submit([request]))
-            return outcomes[0]
+        def play(shard: int, job: Job) -> Any:
+            return run(shard, partial(simulation.try_to_play, job=job))
 
-        with self._transport.lock:
-            self._transport.wait()
-            return find_difference(play, len(self._shards), jobs, self.ob)
+        # The extra steps must not move the global generators. But in the caller's process, the
+        # main thread may be drawing from them while another thread is here.
+        shards = self._shards[:2]
+        can_rewind = self._transport.is_remote or current_thread() is main_thread()
+        before = [run(shard, lambda _: generators.states()) for shard in shards if can_rewind]
+        difference = find_difference(play, len(shards), trail, self.ob, is_live=is_live)
+        for shard, states in enumerate(before):
+            run(shard, partial(_rewind_generators, states=states))
+        if difference:
+            self.trails = None
+            warn(_INEXACT.format(difference))
 
     def _deal_out(self, operation: Operation, jobs: list[Job]) -> list[Outcome]:
         """Deal the jobs out in shrinking shares, two per worker at a time, so that none idles."""
@@ -84,3 +112,7 @@ class SimulatorBatch(Batch):
         request.env_calls = sum(job.env_calls for job in jobs)
         self._transport.submit([request])
         return request
+
+
+def _rewind_generators(_: Shard, states: dict[str, Any]) -> None:
+    generators.restore(states)
