@@ -1,7 +1,7 @@
 """Step many actions from saved states, for planners."""
 
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
@@ -210,9 +210,7 @@ class BatchSimulator(Closing):
         :param seeds: as in `step_batch`
         :param keep: any of "ob", "infos" and "states", for every step in the result's `steps`
         """
-        keep = [keep] if isinstance(keep, str) else list(keep)
-        if unknown := [name for name in keep if name not in STEP_PARTS]:
-            raise ValueError(f"keep takes any of {STEP_PARTS}, got {unknown[0]!r}")
+        keep = _step_parts(keep)
         sequences, horizon = split_sequences(self._ac, action_sequences)
         outcomes = self._batch.play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
         result = self._gather(outcomes, horizon)
@@ -324,3 +322,10 @@ class BatchSimulator(Closing):
             np.array([one.truncated for one in outcomes], bool),
             [one.info for one in outcomes],
         )
+
+
+def _step_parts(keep: Any) -> list[str]:
+    names = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    if unknown := [name for name in names if name not in STEP_PARTS]:
+        raise ValueError(f"keep takes any of {STEP_PARTS}, got {unknown[0]!r}")
+    return names

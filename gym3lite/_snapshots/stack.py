@@ -215,7 +215,7 @@ def _saver_for(layer: object) -> Saver:
     if bullet.is_called_by(layer):
         raise unsupported(layer, bullet.REASON)
     if rebuilds_itself(layer):
-        raise unsupported(layer, "its state is in native code, and a copy of it is a new env")
+        raise unsupported(layer, "it is an EzPickle, so a copy of it is a new env")
     if not hasattr(layer, "__dict__") or any(vars(base).get("__slots__") for base in kind.__mro__):
         raise unsupported(layer, "it keeps state outside its __dict__")
     return Saver(layer)

@@ -18,7 +18,7 @@ def split_sequences(ac: Tree, sequences: object) -> tuple[list[list[Array]], int
     lengths = [_length(one, "batch and time axes") for one in parts[0]]
     shape: Any = getattr(parts[0], "shape", ())  # only this tells an empty batch's horizon
     horizon: int = max(lengths, default=shape[1] if len(shape) > 1 else 0)
-    if all(length == horizon for length in lengths):
+    if (horizon or not size) and all(length == horizon for length in lengths):
         leaves = ac.actions(sequences, size, horizon)
         return [[leaf[index] for leaf in leaves] for index in range(size)], horizon
     for leaf, part in zip(ac.leaves, parts, strict=True):

@@ -50,6 +50,7 @@ def test_sequences_of_a_dict_space():
     with BatchSimulator(TwoHands, use_subproc=False) as sim:
         plans = {"left": [[1], [], [2, 3]], "right": [[[1, 1]], [], [[0, 0], [2, 2]]]}
         assert sim.rollout(plans).rew.tolist() == [[3, 0], [0, 0], [2, 7]]
+        assert sim.rollout({"left": [[], []], "right": [[], []]}).rew.shape == (2, 0)
         with pytest.raises(ValueError, match=r"sequence 1: .*right"):
             sim.rollout({**plans, "right": [[[1, 1]], [[1, 1]], []]})
         with pytest.raises(ValueError, match="has 2 sequences, not 3"):
@@ -64,8 +65,9 @@ def test_every_steps_observation_info_and_state(sim):
     assert sim.step_batch([1] * 5, result.steps["states"][1]).ob[:, 1].tolist() == [3, 5, 7, 9, 10]
     assert len(result) == 7
     assert sim.rollout([[1]]).steps == {}
-    with pytest.raises(ValueError, match="got 'obs'"):
-        sim.rollout([[1]], keep=["obs"])
+    for keep, named in (["obs"], "'obs'"), (True, "True"):
+        with pytest.raises(ValueError, match=f"keep takes .* got {named}"):
+            sim.rollout([[1]], keep=keep)
 
 
 def test_callmethod(sim):
