@@ -15,7 +15,7 @@ class RetroSaver(Saver):
     """Adds the emulator's state, and the state that episodes start from."""
 
     skipped = frozenset(
-        "_obs_type button_combos buttons data em gamename img initial_state movie movie_id "
+        "_obs_type button_combos buttons data em gamename initial_state movie movie_id "
         "movie_path num_buttons players ram record_movie statename system use_restricted_actions "
         "viewer".split()
     )

@@ -5,7 +5,9 @@ import re
 import sys
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
+
+import numpy as np
 
 from gym3lite._snapshots import bullet, envelope
 from gym3lite._snapshots.atari import AtariSaver
@@ -21,7 +23,7 @@ from gym3lite._snapshots.plain import (
 )
 from gym3lite._snapshots.retro import RetroSaver
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import EnvVisitor, Info
+from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.copying import detach
 from gym3lite._util.kinds import inner_game
 from gym3lite.errors import NotSupportedError
@@ -125,6 +127,8 @@ class Snapshotter:
     def save(self, shown: Info) -> bytes:
         self._keep_up()
         layers, shown = [saver.save() for saver in self.saveable()], detach(shown)
+        if _is_frame(shown.get("ob")):
+            shown["ob"] = _kept_twin(shown["ob"], layers)
         try:
             body = self._pickle({"layers": layers, "shown": shown})
         except Exception:
@@ -187,6 +191,17 @@ class Snapshotter:
                         saver.layer, f"its `{name}` does not pickle ({error})"
                     ) from None
         return layers
+
+
+def _is_frame(value: object) -> TypeGuard[Array]:
+    return type(value) is np.ndarray and value.dtype == np.uint8 and value.ndim > 1
+
+
+def _kept_twin(frame: Array, layers: list[Saved]) -> Array:
+    """An equal frame that a layer keeps, if there is one. Pickle then writes the two as one."""
+    kept = (value for layer in layers for value in layer.get("attributes", {}).values())
+    alike = (one for one in kept if _is_frame(one) and one.shape == frame.shape)
+    return next((one for one in alike if (one == frame).all()), frame)
 
 
 def layers_of(env: object) -> list[object]:

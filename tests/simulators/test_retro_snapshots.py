@@ -1,4 +1,5 @@
 import gzip
+import re
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import pytest
 from envs import make_retro
 from helpers import actions, assert_same, needs, play
 
-from gym3lite import vectorize_gym
+from gym3lite import BatchSimulator, vectorize_gym
+from gym3lite._snapshots import envelope
 
 pytestmark = needs("stable_retro")
 
@@ -44,6 +46,15 @@ def test_a_custom_integration_with_another_start_state():
             env.set_state([first, second])
         env.reset()
         assert_same(env.observe()[1], np.stack([start, start]))
+
+
+def test_each_state_renders_its_own_frame_and_holds_it_once():
+    with BatchSimulator(make_retro, {"render_mode": "rgb_array"}, num_workers=1) as sim:
+        result = sim.step_batch(np.zeros((2, 12), int), n_repeat_action=[150, 300])
+        assert (result.ob[0] != result.ob[1]).any()
+        assert_same(np.stack(sim.callmethod("render", states=result.states)), result.ob)
+    kind = re.search(rb"RetroEnv.*?spaces=\w{8}", result.states[0])[0].decode()
+    assert envelope.unseal(result.states[0], kind).count(result.ob[0].tobytes()) == 1
 
 
 def replay(path):
