@@ -10,6 +10,8 @@ from typing import Any
 from gym3lite._snapshots import envelope, movies
 from gym3lite._snapshots.plain import Saved, Saver, unsupported
 
+_ZEROS = bytes(1 << 14)
+
 
 class RetroSaver(Saver):
     """Adds the emulator's state, and the state that episodes start from."""
@@ -36,17 +38,23 @@ class RetroSaver(Saver):
     def save(self) -> Saved:
         start = self.layer.statename, self._start_checksum()
         # The emulator fills only part of the block that it allocates. Freeing a block of zeros
-        # first makes it likely to get that one, whose unused part compresses to nothing.
+        # first makes it likely to get that one, whose unused part can be cut off.
         self._size = self._size or len(self.layer.em.get_state())
         bytes(self._size)
         emulator = self.layer.em.get_state()
-        inputs = movies.inputs_so_far(self.layer)
-        return {**super().save(), "emulator": emulator, "start": start, "movie": inputs}
+        return {
+            **super().save(),
+            "emulator": _without_unused_end(emulator),
+            "emulator_size": len(emulator),
+            "start": start,
+            "movie": movies.inputs_so_far(self.layer),
+        }
 
     def restore(self, saved: Saved) -> None:
         env = self.layer
         self._restore_start(*saved["start"])
-        if not env.em.set_state(saved["emulator"]):
+        size = saved.get("emulator_size", 0)  # format 1 has the whole block
+        if not env.em.set_state(saved["emulator"].ljust(size, b"\0")):
             raise ValueError("the emulator refused the state")
         # Rewards are changes in RAM, which must count from here.
         env.data.reset()
@@ -78,6 +86,14 @@ class RetroSaver(Saver):
         if start is not self._start[0]:
             self._start = start, zlib.crc32(start or b"")
         return self._start[1]
+
+
+def _without_unused_end(block: bytes) -> bytes:
+    """Piece by piece, which is many times quicker than `rstrip`."""
+    end = len(block)
+    while block.endswith(_ZEROS, 0, end):
+        end -= len(_ZEROS)
+    return block[:end]
 
 
 def _data_module() -> Any:
