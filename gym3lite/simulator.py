@@ -13,7 +13,7 @@ from typing_extensions import Self, Unpack
 
 from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.batch import STEP_PARTS, Job, Outcome, SimulatorBatch, Trails
+from gym3lite._engine.batch import STEP_PARTS, Job, Played, SimulatorBatch, Trails
 from gym3lite._snapshots import reseed
 from gym3lite._spaces.sequences import batch_size, split_sequences
 from gym3lite._spaces.values import write_rows
@@ -108,9 +108,9 @@ class BatchSimulator(Closing):
         (seed,), (options,), _ = arguments.reset_arguments(seed, options, None, 1)
         with self._changing_state():
             # Going on from the current state's generator keeps the result the same on any worker.
-            outcome = self._batch.begin_episode(self._state, seed, options)
+            (outcome,), ob = self._batch.begin_episode(self._state, seed, options)
             self._state = outcome.state
-        return outcome.state, self._ob.take(outcome.ob, 0)
+        return outcome.state, self._ob.take(ob, 0)
 
     def get_state(self) -> bytes:
         """The current state. If there is none yet, `reset()` makes one."""
@@ -212,9 +212,9 @@ class BatchSimulator(Closing):
         """
         keep = _step_parts(keep)
         sequences, horizon = split_sequences(self._ac, action_sequences)
-        outcomes = self._batch.play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
-        result = self._gather(outcomes, horizon)
-        result.steps = {name: [one.steps[name] for one in outcomes] for name in keep}
+        played = self._batch.play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
+        result = self._gather(played, horizon)
+        result.steps = {name: [one.steps[name] for one in played.outcomes] for name in keep}
         if "ob" in keep:
             result.steps["ob"] = list(map(self._stack_obs, result.steps["ob"]))
         return result
@@ -237,7 +237,7 @@ class BatchSimulator(Closing):
                 Job(index, state, [], call=(method, calls[index]))
                 for index, state in enumerate(starts)
             ]
-            outcomes = self._batch.play(f"callmethod({method!r})", jobs)
+            outcomes = self._batch.play(f"callmethod({method!r})", jobs).outcomes
             if states is None:
                 self._state = outcomes[0].state
         return [arguments.method_results(one.result, 1, method)[0] for one in outcomes]
@@ -304,18 +304,19 @@ class BatchSimulator(Closing):
         ]
 
     def _stack_obs(self, each: list[list[Array]]) -> Any:
-        obs = [np.empty((len(each), *leaf.shape), leaf.dtype) for leaf in self._ob.leaves]
+        obs = self._ob.empty(len(each))
         for index, ob in enumerate(each):
             write_rows(obs, slice(index, index + 1), ob)
         return self._ob.unflatten(obs)
 
-    def _gather(self, outcomes: list[Outcome], horizon: int) -> Rollout:
+    def _gather(self, played: Played, horizon: int) -> Rollout:
+        outcomes = played.outcomes
         rew = np.zeros((len(outcomes), horizon))
         for index, outcome in enumerate(outcomes):
             rew[index, : len(outcome.rewards)] = outcome.rewards
         return Rollout(
             [one.state for one in outcomes],
-            self._stack_obs([one.ob for one in outcomes]),
+            self._ob.unflatten(played.ob),
             rew,
             np.array([len(one.rewards) for one in outcomes], np.int64),
             np.array([one.terminated for one in outcomes], bool),

@@ -41,7 +41,6 @@ class Outcome(NamedTuple):
     """Where a job led."""
 
     state: bytes
-    ob: list[Array]  # per leaf, as a batch of one
     rewards: list[float]
     terminated: bool
     truncated: bool
@@ -50,15 +49,32 @@ class Outcome(NamedTuple):
     result: object  # of the job's `call`
 
 
-def begin_episode(shard: Shard, state: bytes | None, seed: int | None, options: Options) -> Outcome:
+class Played(NamedTuple):
+    """Where some jobs led."""
+
+    outcomes: list[Outcome]
+    ob: list[Array]  # per leaf, with a row for each job
+
+
+def begin_episode(shard: Shard, state: bytes | None, seed: int | None, options: Options) -> Played:
     if state:
         shard.set_state([state])
     shard.reset(ResetArguments([seed], [options], [True]))
-    return _outcome(shard, [], {}, None)
+    return Played([_outcome(shard, [], {}, None)], _ob(shard))
 
 
-def play(shard: Shard, jobs: list[Job]) -> list[Outcome]:
-    return [_play_one(shard, job) for job in jobs]
+def play(shard: Shard, jobs: list[Job], spare_rows: slice | None) -> Played:
+    """:param spare_rows: of the shared arrays, to take the observations in place of the result"""
+    arrays, row = shard.buffers.ob, shard.slots[0].rows.start
+    if spare_rows:
+        obs = [array[spare_rows] for array in arrays]
+    else:
+        obs = shard.buffers.layout.ob.empty(len(jobs))
+    outcomes = []
+    for index, job in enumerate(jobs):
+        outcomes.append(_play_one(shard, job))
+        write_rows(obs, index, [array[row] for array in arrays])
+    return Played(outcomes, [] if spare_rows else obs)
 
 
 def try_to_play(shard: Shard, job: Job) -> Outcome | None:
@@ -116,7 +132,7 @@ def _outcome(
         (ending,) = slot.infos()
         terminated, truncated = ending["terminated"], ending["truncated"]
     info = _info(shard)
-    return Outcome(_state(shard), _ob(shard), rewards, terminated, truncated, info, steps, result)
+    return Outcome(_state(shard), rewards, terminated, truncated, info, steps, result)
 
 
 def _ob(shard: Shard) -> list[Array]:

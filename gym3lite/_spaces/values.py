@@ -121,9 +121,13 @@ class Tree:
             return self.leaves[0].convert(value, ()).copy()
         return self.take(self.stack([value]), 0)
 
+    def empty(self, size: int) -> list[Array]:
+        """The leaves of a batch, to be filled."""
+        return [np.empty((size, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+
     def stack(self, values: Sequence[object]) -> list[Array]:
         """Check one value per row, and return the leaves of the batch that they make."""
-        batch = [np.empty((len(values), *leaf.shape), leaf.dtype) for leaf in self.leaves]
+        batch = self.empty(len(values))
         for row, value in enumerate(values):
             for array, leaf, part in zip(batch, self.leaves, self.flatten(value), strict=True):
                 array[row] = leaf.convert(part, ())

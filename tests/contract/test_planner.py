@@ -266,3 +266,20 @@ def test_the_replay_check_leaves_the_global_generators_as_they_were(options):
         rewards = sim.step_batch([0, 1]).rew.tolist()
     numpys, pythons = np.random.RandomState(0), random.Random(0)
     assert rewards == [numpys.rand() + pythons.random() for _ in range(2)]
+
+
+@pytest.mark.parametrize("side", [1, 700, 1500], ids=["small", "two fit", "none fits"])
+def test_frames_come_back_in_order_and_stay_the_callers(side):
+    class Screen(gymnasium.ObservationWrapper):
+        def __init__(self):
+            super().__init__(Counter(length=99))
+            self.observation_space = spaces.Box(0, 255, (side, side, 3), np.uint8)
+
+        def observation(self, ob):
+            return np.full((side, side, 3), ob[1], np.uint8)
+
+    counts = list(range(1, 10 if side > 1000 else 30))
+    with BatchSimulator(Screen, num_workers=2, check_replay=False) as sim:
+        frames = sim.step_batch([1] * len(counts), n_repeat_action=counts).ob
+        sim.step_batch([0] * len(counts))
+    assert frames.min((1, 2, 3)).tolist() == frames.max((1, 2, 3)).tolist() == counts

@@ -18,7 +18,7 @@ from gym3lite._engine.playlist import Episode, Score
 from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 from gym3lite._engine.script import importing
 from gym3lite._engine.setup import Blueprint
-from gym3lite._engine.simulation import STEP_PARTS, Job, Outcome
+from gym3lite._engine.simulation import STEP_PARTS, Job, Played
 
 __all__ = [
     "STEP_PARTS",
@@ -33,9 +33,9 @@ __all__ = [
     "Job",
     "LockstepBatch",
     "Order",
-    "Outcome",
     "Pickling",
     "Plan",
+    "Played",
     "Policy",
     "PoolBatch",
     "Score",

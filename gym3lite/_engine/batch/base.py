@@ -103,9 +103,15 @@ class Batch:
             pad=self._pads or self._JOINS_UNLIKE_SPACES,
         )
         self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE, self.rew_shape)
+        if spare_rows := self._spare_rows():
+            self._layout = self._layout.with_rows(self.num + spare_rows)
         self.ob, self.ac = self._layout.ob, self._layout.ac
         self._buffers = self._transport.allocate(self._layout)
         self._tasks.shown = self._buffers.task
+
+    def _spare_rows(self) -> int:
+        """How many rows the arrays need after those of the envs."""
+        return 0
 
     def _name_each_row(self, names: Sequence[str]) -> list[str]:
         """:param names: one for each row, or for each env"""
