@@ -16,8 +16,8 @@ from gym3lite import FromGymEnv, ToGymEnv, testing
 gym = partial(gymnasium.make, max_episode_steps=30)
 
 
-def stored(name):
-    return [(TESTS / "fixtures" / f"state-v1-{name}.bin").read_bytes()]
+def stored(name, format_version=1):
+    return [(TESTS / "fixtures" / f"state-v{format_version}-{name}.bin").read_bytes()]
 
 
 FIXTURES = {
@@ -39,14 +39,15 @@ FIXTURES = {
         case("airstriker", modules=["stable_retro"]),
     ],
 )
-def test_version_1_states_still_open(name):
+@pytest.mark.parametrize("format_version", [1, 2])
+def test_stored_states_still_open(name, format_version):
     """Each fixture was saved 20 steps into this plan."""
     if name == "hopper" and tuple(map(int, version("mujoco").split(".")[:2])) < (3, 5):
         pytest.skip("before MuJoCo 3.5 this plan leads elsewhere")
     with FIXTURES[name]() as env:
         plan = actions(env, 50)
         expected = play(env, plan)[20:]
-        env.set_state(stored(name))
+        env.set_state(stored(name, format_version))
         for found, wanted in zip(play(env, plan[20:]), expected, strict=True):
             # Another processor may round physics differently from the one that saved the state.
             close = gym3lite.types.multimap(np.allclose, found[:3], wanted[:3])
@@ -56,11 +57,12 @@ def test_version_1_states_still_open(name):
 
 
 @needs("mujoco")
-def test_a_state_sets_the_physics_of_any_version_of_mujoco():
+@pytest.mark.parametrize("format_version", [1, 2])
+def test_a_state_sets_the_physics_of_any_version_of_mujoco(format_version):
     hopper = gym("Hopper-v5")
     with FromGymEnv(hopper, seed=0) as env:
         before = hopper.unwrapped._get_obs()
-        env.set_state(stored("hopper"))
+        env.set_state(stored("hopper", format_version))
         assert_same(hopper.unwrapped._get_obs(), env.observe()[1][0])
         assert not np.allclose(hopper.unwrapped._get_obs(), before)
 
@@ -117,5 +119,5 @@ def test_the_states_of_a_game():
 
     original, restored = (gym3lite.FromPettingZooEnv(Arena(), seed=seed) for seed in (0, 1))
     plan = [[1, 2, 3]] * 12
-    restored.set_state([state for agent in "abc" for state in stored(f"game-{agent}")])
+    restored.set_state([state for agent in "abc" for state in stored(f"game-{agent}", 2)])
     assert_same(play(restored, plan[3:]), play(original, plan)[3:])
