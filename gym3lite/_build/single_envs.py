@@ -19,6 +19,7 @@ from gym3lite._util.aliases import (
     StepResult,
 )
 from gym3lite._util.copying import copy_containers
+from gym3lite._util.games import pettingzoo_classes
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import DictType, TupleType, ValType
 
@@ -222,7 +223,7 @@ def adapter_for(env: object, who: str) -> type[SingleEnvAdapter]:
     if isinstance(env, gymnasium.Env) and inspect.signature(env.unwrapped.reset).parameters:
         return GymnasiumAdapter
     is_batch = is_vec_env or isinstance(env, gymnasium.vector.VectorEnv)
-    if not (is_batch or kinds.pettingzoo_classes(env) or inspect.isclass(env)):
+    if not (is_batch or pettingzoo_classes(env) or inspect.isclass(env)):
         if hasattr(env, "observation_space") and hasattr(env, "action_space"):
             return OldGymAdapter
         if hasattr(env, "observation_spec"):
