@@ -10,7 +10,7 @@ from benchmarks.common import limit, print_table
 from benchmarks.waiting import first_ready
 from gym3lite import vectorize_gym
 from gym3lite._cli.measure import compete, lockstep, ratio
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 
 
 def cartpoles(stack, num=64, **options):
@@ -41,7 +41,7 @@ def restartable(stack):
 
 
 def as_on_arm(stack):
-    with mock.patch.object(posix, "ORDERED_MEMORY", new=False):
+    with mock.patch.object(system, "ORDERED_MEMORY", new=False):
         forced = cartpoles(stack)
     return forced, cartpoles(stack)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from gym3lite._engine import limits
-from gym3lite._engine.process import polling, posix, transport
+from gym3lite._engine.process import polling, system, transport
 
 
 def _set_resting(patch, pattern):
@@ -53,12 +53,12 @@ def switching(patch):
 
 def portable(patch):
     """As on an ARM Mac: no memfd, no /proc, no affinity, no forks, and no order among stores."""
-    patch.setattr(posix, "CAN_FORK", False)
-    patch.setattr(posix, "address_of", lambda file: None)
-    patch.setattr(posix.files, "_find_memfd_create", lambda: None)
+    patch.setattr(system, "CAN_FORK", False)
+    patch.setattr(system, "address_of", lambda file: None)
+    patch.setattr(system.posix.files, "_find_memfd_create", lambda: None)
     patch.delattr(os, "sched_getaffinity")
     patch.setattr(limits, "_OWN_CGROUPS", Path("/nowhere"))
-    patch.setattr(posix, "ORDERED_MEMORY", False)
+    patch.setattr(system, "ORDERED_MEMORY", False)
 
 
 ALL = [only_fast_steps, recalled_steps, messages, switching, portable]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 from gym3lite._util.aliases import Array
 from gym3lite._util.catching import ignoring
 
@@ -25,16 +25,16 @@ class ArrayFile:
 
     def __init__(self) -> None:
         self._file: io.FileIO | None = None
-        self._address: posix.FileAddress | None = None
+        self._address: system.FileAddress | None = None
         self._size = 0
 
     def append(self, array: Array) -> tuple[Any, ...] | None:
         """Return how pickle can rebuild the array, or None if it has to go in the pickle."""
         with ignoring(OSError):  # no descriptor is free
             if self._file is None:
-                self._file = posix.anonymous_file()
+                self._file = system.anonymous_file()
                 weakref.finalize(self, self._file.close).atexit = False
-                self._address = posix.address_of(self._file)
+                self._address = system.address_of(self._file)
             if self._address:
                 return _map, (self._address, *self._write(self._file, array))
         return None
@@ -42,7 +42,7 @@ class ArrayFile:
     def _write(self, file: io.FileIO, array: Array) -> tuple[Any, ...]:
         order: Any = "F" if array.flags.fnc else "C"
         content, offset = array.ravel(order).view(np.uint8), self._size
-        posix.write_at(file, offset, content.data)
+        system.write_at(file, offset, content.data)
         self._size += -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         layout = {"shape": array.shape, "dtype": array.dtype, "order": order}
         # As with pickle, only a contiguous array stays read-only.
@@ -51,13 +51,13 @@ class ArrayFile:
 
 
 def _map(
-    address: posix.FileAddress,
+    address: system.FileAddress,
     offset: int,
     length: int,
     kind: type[Array],
     layout: dict[str, Any],
     flags: dict[str, bool],
 ) -> Array:
-    array: Array = np.ndarray(buffer=posix.map_privately(address, offset, length), **layout)
+    array: Array = np.ndarray(buffer=system.map_privately(address, offset, length), **layout)
     array.setflags(**flags)
     return array if kind is np.ndarray else array.view(kind)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 
 LEAST_BYTES_PER_WORKER = 16 << 20  # an interpreter with numpy
 LEAST_BYTES_PER_ENV = 2048
@@ -20,14 +20,14 @@ def usable_cores() -> int:
     """The cores that affinity and the cgroup's quota leave us."""
     quotas = [*_cgroup_numbers("", "cpu.max")]
     quotas += _cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    allowed = len(posix.allowed_cores())
+    allowed = len(system.allowed_cores())
     return min([allowed, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def check_memory(needed: float, purpose: str) -> None:
     quotas = [*_cgroup_numbers("", "memory.max")]
     quotas += _cgroup_numbers("memory", "memory.limit_in_bytes")
-    limit = min([posix.physical_memory(), *(quota for (quota,) in quotas)])
+    limit = min([system.physical_memory(), *(quota for (quota,) in quotas)])
     if needed > limit:
         raise MemoryError(
             f"{purpose} would need about {needed / 2**30:,.1f} GiB of memory, "
@@ -36,7 +36,7 @@ def check_memory(needed: float, purpose: str) -> None:
 
 
 def check_descriptors(needed: int, purpose: str) -> None:
-    used, limit = posix.descriptor_use()
+    used, limit = system.descriptor_use()
     if needed > limit - used:
         raise OSError(
             errno.EMFILE,

@@ -99,8 +99,8 @@ def test_a_python_built_without_memfd_create_still_keeps_its_files_in_memory():
     code = """
         import os
         vars(os).pop("memfd_create", None)
-        from gym3lite._engine.process import posix
-        with posix.anonymous_file() as file:
+        from gym3lite._engine.process import system
+        with system.anonymous_file() as file:
             print(os.readlink(f"/proc/self/fd/{file.fileno()}"), os.get_inheritable(file.fileno()))
     """
     assert run_script(code)[0] == "/memfd:gym3lite (deleted) False\n"

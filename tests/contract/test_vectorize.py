@@ -18,7 +18,7 @@ from helpers import CARTPOLE, assert_same, needs, python_environment, run_script
 import gym3lite
 from gym3lite import SubprocEnv, vectorize_gym
 from gym3lite._engine import limits
-from gym3lite._engine.process import posix, startup
+from gym3lite._engine.process import startup, system
 
 
 def test_three_acts_are_all_applied():
@@ -117,7 +117,7 @@ def test_cgroup_quota_limits_the_cores(line, files, cores, tmp_path, monkeypatch
         Path(name).write_text(text + "\n")
     monkeypatch.setattr(limits, "_OWN_CGROUPS", tmp_path / "self/cgroup")
     monkeypatch.setattr(limits, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(posix, "allowed_cores", lambda: list(range(8)))
+    monkeypatch.setattr(system, "allowed_cores", lambda: list(range(8)))
     assert limits.usable_cores() == cores
 
 

@@ -119,6 +119,6 @@ def test_windows_runs_in_process_and_says_so(monkeypatch):
 
 
 def test_workers_that_would_outgrow_memory_are_refused(monkeypatch):
-    monkeypatch.setattr("gym3lite._engine.process.posix.physical_memory", lambda: 20 << 20)
+    monkeypatch.setattr("gym3lite._engine.process.system.physical_memory", lambda: 20 << 20)
     with pytest.raises(MemoryError, match="2 workers would need"):
         vectorize_gym(2, Counter, num_workers=2)

@@ -12,7 +12,7 @@ from helpers import before_call, ctrl_c, step, within
 
 from gym3lite import EnvManager, SubprocEnv, SubprocError, vectorize_gym
 from gym3lite._engine import protocol
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 from gym3lite._engine.process.supervisor_link import SupervisorLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -77,7 +77,7 @@ def test_a_second_worker_that_cannot_be_started(monkeypatch, no_leaks):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(posix.ChildProcess, "__init__"), (SupervisorLink, "start_worker")]
+    ("owner", "name"), [(system.ChildProcess, "__init__"), (SupervisorLink, "start_worker")]
 )
 def test_an_interrupt_as_a_process_starts(owner, name, monkeypatch, no_leaks):
     start = getattr(owner, name)

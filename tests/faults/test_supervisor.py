@@ -12,7 +12,7 @@ from envs import Counter, Faulty, count_closed
 from helpers import before_call, eventually, is_running, play, start_script, step, within
 
 from gym3lite import SubprocError, vectorize_gym
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 from gym3lite._engine.process.supervisor_link import SupervisorLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -133,8 +133,8 @@ def test_an_interpreter_that_cannot_start(monkeypatch):
 def test_a_stuck_worker_ends_when_both_are_killed(first, no_leaks):
     code = f"""
         import os, time, psutil, envs, gym3lite
-        from gym3lite._engine.process import posix
-        posix.CAN_FORK = {posix.CAN_FORK}
+        from gym3lite._engine.process import system
+        system.CAN_FORK = {system.CAN_FORK}
         env = gym3lite.vectorize_gym(1, envs.Faulty, dict(fault="gil", when="step", child="spawn"))
         print(psutil.Process(env.callmethod("pid")[0]).ppid(), flush=True)
         env.act([0])

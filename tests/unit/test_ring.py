@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from gym3lite._engine.process import posix, ring
+from gym3lite._engine.process import ring, system
 
 LARGE = 20 << 20
 
@@ -13,8 +13,8 @@ LARGE = 20 << 20
 @contextlib.contextmanager
 def both_ends(ordered=True):
     memory = memoryview(bytearray(ring.RING_BYTES))
-    reading, writing = posix.open_pipe()
-    with posix.anonymous_file() as spill, reading, writing:
+    reading, writing = system.open_pipe()
+    with system.anonymous_file() as spill, reading, writing:
         yield [ring.MessageRing(memory, spill, end, ordered=ordered) for end in (writing, reading)]
 
 

@@ -32,7 +32,7 @@ def test_only_the_platform_files_make_posix_calls():
     users = [name for name, tree in MODULES.items() if any(map(uses_posix, ast.walk(tree)))]
     users.remove("_util/signals.py")  # it is for every platform
     users.remove("wrappers/_video.py")  # it only runs ffmpeg, which works on any
-    assert {Path(name).parent.as_posix() for name in users} == {"_engine/process/posix"}
+    assert {Path(name).parent.as_posix() for name in users} == {"_engine/process/system/posix"}
 
 
 def test_the_root_holds_no_private_module():

@@ -10,7 +10,7 @@ import mmap
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 from gym3lite._engine.process.ring import RING_BYTES, MessageRing
 
 _PAGE = 4096
@@ -41,7 +41,7 @@ class SharedFiles(NamedTuple):
 
     @classmethod
     def inherit(cls, descriptors: Iterable[int]) -> "SharedFiles":
-        return cls(*(posix.inherited_file(descriptor, "r+") for descriptor in descriptors))
+        return cls(*(system.inherited_file(descriptor, "r+") for descriptor in descriptors))
 
 
 class WorkerFiles(NamedTuple):

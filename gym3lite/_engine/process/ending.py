@@ -9,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from gym3lite._engine import protocol
-from gym3lite._engine.process import control, descendants, posix
+from gym3lite._engine.process import control, system
 from gym3lite._engine.process.control import CUT_OFF, ENVS_CLOSED, EXITING, SERVING, STAGE
 from gym3lite._engine.protocol import RUNNING_SLOT, WHOLE_SHARD
 from gym3lite._util.waiting import Stopwatch, wait_while
@@ -48,20 +48,20 @@ class WorkerProcess:
 
     def terminate(self) -> None:
         if self.is_running():
-            posix.terminate(self.pid)
+            system.terminate(self.pid)
 
     def kill(self) -> None:
         """End it, its group, and the descendants that have been noted."""
         if self.is_running():
-            posix.kill_group(self.pid)
-            posix.kill(self.pid)  # an env may have moved it to another group
-        descendants.kill(self.descendants)
+            system.kill_group(self.pid)
+            system.kill(self.pid)  # an env may have moved it to another group
+        system.kill_descendants(self.descendants)
 
 
 def note_descendants(workers: Iterable[WorkerProcess]) -> None:
     """Call before these workers end: afterwards, nothing ties their descendants to them."""
     running = {worker.pid: worker for worker in workers if worker.is_running()}
-    for pid, found in descendants.find(running).items():
+    for pid, found in system.find_descendants(running).items():
         running[pid].descendants += found
 
 

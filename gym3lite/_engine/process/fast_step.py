@@ -24,7 +24,7 @@ from time import monotonic_ns
 
 from gym3lite._engine import serving
 from gym3lite._engine.process.control import ControlBlock
-from gym3lite._engine.process.posix import yield_core
+from gym3lite._engine.process.system import yield_core
 from gym3lite._engine.protocol import DONE, RUNNING_SLOT, WHOLE_SHARD
 from gym3lite._engine.shard import Shard
 

@@ -5,7 +5,7 @@ import mmap
 import time
 from functools import partial
 
-from gym3lite._engine.process import control, descendants, posix, ring
+from gym3lite._engine.process import control, ring, system
 from gym3lite._engine.process.ending import EXIT_SECONDS, Ending, WorkerProcess, note_descendants
 from gym3lite._engine.process.startup import WorkerSettings
 from gym3lite._engine.process.supervisor_link import SupervisorLink
@@ -32,9 +32,12 @@ class ProcessLink(Link):
         self.last_stage = control.SERVING  # known once it is released
         with contextlib.ExitStack() as on_error:
             keep = on_error.enter_context
-            request_spill, reply_spill = keep(posix.anonymous_file()), keep(posix.anonymous_file())
-            request_reader, request_writer = map(keep, posix.open_pipe())
-            reply_reader, reply_writer = map(keep, posix.open_pipe())
+            request_spill, reply_spill = (
+                keep(system.anonymous_file()),
+                keep(system.anonymous_file()),
+            )
+            request_reader, request_writer = map(keep, system.open_pipe())
+            reply_reader, reply_writer = map(keep, system.open_pipe())
             ours = control.WorkerFiles(request_spill, request_writer, reply_spill, reply_reader)
             theirs = control.WorkerFiles(request_spill, request_reader, reply_spill, reply_writer)
             self._files = [*ours, request_reader]  # while we hold that, no write gets SIGPIPE
@@ -48,7 +51,7 @@ class ProcessLink(Link):
             cells = self.block.cells
             cells[RUNNING_SLOT], cells[control.CLOSING], cells[control.EXIT_CODE] = IMPORTING, 0, 0
             cells[control.STAGE] = cells[control.CUT_OFF] = control.SERVING
-            self._reply_pipe = posix.PipeWatcher([reply_reader])
+            self._reply_pipe = system.PipeWatcher([reply_reader])
             pid = supervisor.start_worker(settings, theirs)
             has_vanished = partial(_has_vanished, pid, self._reply_pipe, supervisor.process)
             self.process = WorkerProcess(pid, cells, has_vanished)
@@ -82,25 +85,25 @@ class ProcessLink(Link):
         if has_stopped or self._reply_pipe.hung_up():
             self.process.wait(EXIT_SECONDS)  # it is usually gone a moment later
         if (code := self.process.exit_code()) is not None:
-            cause = f"worker {self.process.pid} {posix.describe_exit(code)}"
+            cause = f"worker {self.process.pid} {system.describe_exit(code)}"
             return Death(cause, code, self._written_stack())
         if not self._supervisor.is_running():
             pid, code = self._supervisor.pid, self._supervisor.exit_code
-            return Death(f"the workers' supervisor {pid} {posix.describe_exit(code)}", code)
+            return Death(f"the workers' supervisor {pid} {system.describe_exit(code)}", code)
         if has_stopped:  # it may take long to close, or have a thread that keeps it from exiting
-            return Death(f"worker {self.process.pid} was sent SIGTERM", posix.TERMINATED)
+            return Death(f"worker {self.process.pid} was sent SIGTERM", system.TERMINATED)
         if self.open:
             self.requests.wake()  # in case a Ctrl-C came between a request and its wake-up
         return None
 
     def stack(self) -> str | None:
         if self.process.is_running():
-            posix.ask_for_stack(self.process.pid)
+            system.ask_for_stack(self.process.pid)
         time.sleep(HEALTH_CHECK_SECONDS)
         return self._written_stack()
 
     def _written_stack(self) -> str | None:
-        text = posix.read_at(self.replies.spill, 0, ring.SPILL_START).rstrip(b"\0")
+        text = system.read_at(self.replies.spill, 0, ring.SPILL_START).rstrip(b"\0")
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
     def ask_to_close(self, *, is_lost: bool = False) -> Ending:
@@ -149,6 +152,8 @@ class ProcessLink(Link):
         self.block.release()
 
 
-def _has_vanished(pid: int, reply_pipe: posix.PipeWatcher, supervisor: posix.ChildProcess) -> bool:
+def _has_vanished(
+    pid: int, reply_pipe: system.PipeWatcher, supervisor: system.ChildProcess
+) -> bool:
     """Neither sign is enough: a fork may hold its pipe, and a stranger may have got its id."""
-    return not supervisor.is_running() and (reply_pipe.hung_up() or descendants.has_ended(pid))
+    return not supervisor.is_running() and (reply_pipe.hung_up() or system.has_ended(pid))

@@ -14,7 +14,7 @@ import time
 from collections import deque
 
 from gym3lite._engine import script
-from gym3lite._engine.process import control, posix
+from gym3lite._engine.process import control, system
 from gym3lite._util.interrupts import HeldInterrupts
 
 STAMP, _READ = 0, 1
@@ -24,7 +24,7 @@ _KEPT_BYTES = 1 << 20
 def send(shared: control.SharedFiles, message: bytes) -> None:
     shared.output.write(b"\n%b\n" % base64.b64encode(message))
     # A template must not map the control memory, so this goes through its file.
-    posix.write_at(shared.control, control.OUTPUT_STAMP_AT, struct.pack("q", time.monotonic_ns()))
+    system.write_at(shared.control, control.OUTPUT_STAMP_AT, struct.pack("q", time.monotonic_ns()))
 
 
 class OutputReader:
@@ -34,7 +34,7 @@ class OutputReader:
     """
 
     def __init__(self, file: io.FileIO, memory: mmap.mmap) -> None:
-        posix.only_append(file)
+        system.only_append(file)
         self._file, self.cells = file, control.open_output_cells(memory)
         self.seen = self._freed = 0
         self._lines: deque[bytes] = deque()  # a handler may use the batch, and so call us again
@@ -44,12 +44,12 @@ class OutputReader:
             return
         with HeldInterrupts():
             stamp, start = self.cells
-            content = posix.read_at(self._file, start, posix.size_of(self._file) - start)
+            content = system.read_at(self._file, start, system.size_of(self._file) - start)
             *lines, unfinished = content.split(b"\n")
             self._lines.extend(filter(None, lines))
             self.cells[_READ] = stop = start + len(content) - len(unfinished)
             if stop > self._freed + _KEPT_BYTES:
-                posix.free_start(self._file, stop)
+                system.free_start(self._file, stop)
                 self._freed = stop
             while self._lines:
                 with contextlib.suppress(binascii.Error):

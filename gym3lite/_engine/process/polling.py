@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from gym3lite._engine.process.posix import yield_core
+from gym3lite._engine.process.system import yield_core
 
 POLL_SECONDS = 0.001
 WAKE_UP_SECONDS = 20e-6

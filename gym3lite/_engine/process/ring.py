@@ -3,7 +3,7 @@
 import io
 import struct
 
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 
 WINDOW = 32  # the most messages that are under way at once
 
@@ -70,7 +70,7 @@ class MessageRing:
         if not length:
             return code, slot, b"", consumed
         if length > _LONGEST_IN_PAGE:
-            return code, slot, posix.read_at(self.spill, offset, length), consumed
+            return code, slot, system.read_at(self.spill, offset, length), consumed
         start = page + _HEADER.size
         return code, slot, self._memory[start : start + length].tobytes(), consumed
 
@@ -86,7 +86,7 @@ class MessageRing:
             offset = stop
         self._spilled = {**needed, number: (offset, offset + len(payload))}
         self._largest_spill = max(self._largest_spill, len(payload))
-        posix.write_at(self.spill, offset, payload)
+        system.write_at(self.spill, offset, payload)
         return offset
 
     def free_spill(self) -> None:

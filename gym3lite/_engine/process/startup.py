@@ -10,7 +10,7 @@ from importlib import machinery
 from types import ModuleType
 from typing import NamedTuple
 
-from gym3lite._engine.process import boot, posix
+from gym3lite._engine.process import boot, system
 from gym3lite._engine.script import ScriptSettings
 
 THREAD_LIMITS = (
@@ -69,8 +69,8 @@ def write_boot_file(file: io.FileIO, script: ScriptSettings) -> list[str]:
     path = [_as_searched(str(entry)) for entry in sys.path if isinstance(entry, str | os.PathLike)]
     variable = os.environ.get("PYTHONPATH", "")
     content = marshal.dumps((code, path, variable, _module_origins(), pickle.dumps(script)))
-    posix.write_at(file, 0, content)
-    return posix.boot_command(file, len(content))
+    system.write_at(file, 0, content)
+    return system.boot_command(file, len(content))
 
 
 def _as_searched(entry: str) -> str:

@@ -22,7 +22,7 @@ import time
 from typing import Any
 
 from gym3lite._engine import script
-from gym3lite._engine.process import control, posix, template, worker
+from gym3lite._engine.process import control, system, template, worker
 from gym3lite._engine.process.ending import Ending, WorkerProcess, note_descendants
 from gym3lite._engine.process.output import OutputReader
 from gym3lite._engine.process.startup import SupervisorSettings, WorkerSettings
@@ -40,38 +40,38 @@ class Supervisor:
     """Starts workers on request, records how they end, and ends them when the caller is gone."""
 
     def __init__(self, settings: SupervisorSettings) -> None:
-        self._settings, self._parent = settings, posix.parent_pid()
-        self._channel = posix.Channel(settings.channel)
-        lifeline = posix.inherited_file(settings.lifeline, "r", owned=True)
-        self._lifeline = posix.Lifeline(lifeline)
+        self._settings, self._parent = settings, system.parent_pid()
+        self._channel = system.Channel(settings.channel)
+        lifeline = system.inherited_file(settings.lifeline, "r", owned=True)
+        self._lifeline = system.Lifeline(lifeline)
         self._shared = control.SharedFiles.inherit(settings.shared)
         self._workers: dict[int, WorkerProcess] = {}  # by block
         self._memory: memoryview | None = None
 
         self._lifeline.tie_own_group()  # an import may hang
-        if posix.PipeWatcher([lifeline]).hung_up():
+        if system.PipeWatcher([lifeline]).hung_up():
             sys.exit()
         own = settings.channel, settings.lifeline, *settings.shared, *settings.inherited
         self._forks = settings.may_fork and template.prepare(
             settings.modules, own, self._channel.send
         )
         self._lifeline.hold()
-        self._children = posix.Children()
+        self._children = system.Children()
 
     def run(self) -> WorkerSettings:
         """Exit when all workers have ended. In a fork, return the settings of its worker."""
         self._channel.send("ready")
-        watcher = posix.PipeWatcher([self._channel, self._children.exit_pipe])
+        watcher = system.PipeWatcher([self._channel, self._children.exit_pipe])
         with contextlib.suppress(EOFError):
             # A fork of the caller may hold its end of the channel open.
-            while posix.parent_pid() == self._parent:
+            while system.parent_pid() == self._parent:
                 watcher.wait(_CALLER_CHECK_SECONDS)
                 self._record_exits()
                 if (request := self._channel.receive(0)) and (forked := self._start(*request)):
                     return forked
         self._end_workers()
         self._show_unread_output()
-        posix.exit_at_once()  # the exit handlers of the template's modules have run in each worker
+        system.exit_at_once()  # the exit handlers of the template's modules have run in each worker
 
     def _start(self, fields: list[Any], descriptors: list[int]) -> WorkerSettings | None:
         settings = WorkerSettings(*fields)._replace(
@@ -101,7 +101,7 @@ class Supervisor:
 
     def _cells(self, block: int) -> memoryview:
         if self._memory is None or len(self._memory) < control.size_for(block + 1):
-            self._memory = memoryview(posix.map_file(self._shared.control))
+            self._memory = memoryview(system.map_file(self._shared.control))
         return control.open_cells(self._memory, block)
 
     def _spawn(self, settings: WorkerSettings, tie: int | None) -> int:
@@ -113,7 +113,7 @@ class Supervisor:
 
     def _record_exits(self) -> None:
         for pid, code in self._children.ended():
-            posix.kill_group(pid)
+            system.kill_group(pid)
             for block, process in list(self._workers.items()):
                 if process.pid == pid:
                     process.cells[control.EXIT_CODE] = control.EXITED + code
@@ -136,4 +136,4 @@ class Supervisor:
         """Warnings and prints go where they would with no handler."""
         script.stop_forwarding()
         with contextlib.suppress(OSError):
-            OutputReader(self._shared.output, posix.map_file(self._shared.control)).deliver()
+            OutputReader(self._shared.output, system.map_file(self._shared.control)).deliver()

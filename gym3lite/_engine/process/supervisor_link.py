@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 from gym3lite._engine.process.control import SharedFiles
 from gym3lite._engine.process.ending import EXIT_SECONDS
 from gym3lite._engine.process.startup import (
@@ -31,15 +31,15 @@ class SupervisorLink:
 
     def _start(self, settings: SupervisorSettings) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_error:
-            self._channel, channel = posix.Channel.pair()
+            self._channel, channel = system.Channel.pair()
             theirs.callback(channel.close)
             on_error.callback(self._channel.close)
-            lifeline, self._lifeline = posix.open_pipe()
+            lifeline, self._lifeline = system.open_pipe()
             theirs.callback(lifeline.close)
             on_error.callback(self._lifeline.close)
             self._settings = settings._replace(channel=channel.fileno(), lifeline=lifeline.fileno())
             argument = json.dumps(self._settings._asdict())
-            self.process = posix.ChildProcess(
+            self.process = system.ChildProcess(
                 [*settings.command, "gym3lite._engine.process.supervisor", argument],
                 self._environment,
                 [channel.fileno(), lifeline.fileno(), *settings.shared, *settings.inherited],
@@ -118,8 +118,8 @@ class Supervisors:
         self._options, self._environment = options, worker_environment()
         self._settings = SupervisorSettings(
             command=write_boot_file(shared.boot, options.script),
-            modules=list(options.modules) if posix.CAN_FORK else [],
-            may_fork=posix.CAN_FORK,
+            modules=list(options.modules) if system.CAN_FORK else [],
+            may_fork=system.CAN_FORK,
             close_timeout=options.close_timeout,
             shared=[file.fileno() for file in shared],
             inherited=options.script.descriptors,

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite._engine import script
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 from gym3lite._util.import_hooks import when_imported
 
 # Large, and used with forks every day. What they make at random while they import does no harm.
@@ -57,13 +57,13 @@ def prepare(
 
     :param report: is told of the modules that were harmless, and given None before we give up
     """
-    if not posix.is_safe_to_fork(own_descriptors):
+    if not system.is_safe_to_fork(own_descriptors):
         return False
     watch = _RandomnessWatch()
     for name in modules:
         if name not in sys.modules:
             had_torch, surroundings = "torch" in sys.modules, (dict(os.environ), sys.path[:])
-            if not (watch.can_import(name) and posix.is_safe_to_fork(own_descriptors)):
+            if not (watch.can_import(name) and system.is_safe_to_fork(own_descriptors)):
                 brought_torch = "torch" in sys.modules and not had_torch
                 is_unprepared = surroundings == (dict(os.environ), sys.path)
                 report(["torch"] * (brought_torch and is_unprepared and _package(name) != "torch"))

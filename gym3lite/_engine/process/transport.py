@@ -10,7 +10,7 @@ from time import monotonic
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.process import control, posix
+from gym3lite._engine.process import control, system
 from gym3lite._engine.process.ending import Ending, note_descendants
 from gym3lite._engine.process.fast_step import (
     COUNT_UNIT,
@@ -22,10 +22,10 @@ from gym3lite._engine.process.fast_step import (
 from gym3lite._engine.process.link import ProcessLink
 from gym3lite._engine.process.output import STAMP, OutputReader
 from gym3lite._engine.process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
-from gym3lite._engine.process.posix import yield_core
 from gym3lite._engine.process.ring import READER_ASLEEP
 from gym3lite._engine.process.startup import WorkerSettings
 from gym3lite._engine.process.supervisor_link import Supervisors
+from gym3lite._engine.process.system import yield_core
 from gym3lite._engine.protocol import ACT, RECALL, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.transports.base import Receiver
@@ -48,13 +48,13 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map, options)
-        posix.require_workers()
+        system.require_workers()
         self._refuse_unless_room(len(row_map.shard_slots))
-        self._ordered_memory = posix.ORDERED_MEMORY
-        self._cores = len(posix.allowed_cores())
+        self._ordered_memory = system.ORDERED_MEMORY
+        self._cores = len(system.allowed_cores())
         self._poller = Poller(enabled=self.polls)
         self._shared = control.SharedFiles(
-            *(posix.anonymous_file() for _ in control.SharedFiles._fields)
+            *(system.anonymous_file() for _ in control.SharedFiles._fields)
         )
         self._supervisors = Supervisors(self._shared, options)
         self._control_maps: list[mmap.mmap] = []  # a new one each time the file grows
@@ -79,7 +79,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def _map_control(self, workers: int) -> None:
         self._shared.control.truncate(control.size_for(workers))
-        self._control_maps.append(posix.map_file(self._shared.control))
+        self._control_maps.append(system.map_file(self._shared.control))
 
     def _make_room(self, workers: int) -> None:
         if self.links:  # else the constructor has
@@ -91,7 +91,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         block = self.worker_index(shard)
         # With a worker per core and the caller as well, the kernel finds two workers on one core
         # as balanced as any other placement, and leaves them there.
-        cores = posix.allowed_cores()
+        cores = system.allowed_cores()
         settings = WorkerSettings(
             block_index=block,
             ordered_memory=self._ordered_memory,
@@ -109,7 +109,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 self._reports[shard][2],
             )
         links = [one for one in (*self.links, link) if not one.released]
-        self._reply_pipes = posix.PipeWatcher(one.replies.wake_pipe for one in links)
+        self._reply_pipes = system.PipeWatcher(one.replies.wake_pipe for one in links)
         return link
 
     def forbid_new_shards(self) -> None:
@@ -121,12 +121,12 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def allocate(self, layout: Layout) -> Buffers:
         self._shared.arrays.truncate(layout.size)
-        return Buffers(layout, posix.map_file(self._shared.arrays), is_opaque)
+        return Buffers(layout, system.map_file(self._shared.arrays), is_opaque)
 
     def submit(self, requests: Iterable[Request]) -> None:
         self._no_open_requests = False
         if len(requests := list(requests)) > 1:
-            here, links = posix.current_core(), self.links  # as in `_wake_sleepers`
+            here, links = system.current_core(), self.links  # as in `_wake_sleepers`
             requests.sort(key=lambda request: links[request.shard].core == here)
         super().submit(requests)
 
@@ -152,7 +152,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _wake_sleepers(self) -> None:
         """A worker on our own core may take it at once, so those come last."""
         asleep = [link for link in self.links if link.requests.cells[READER_ASLEEP]]
-        here = posix.current_core()
+        here = system.current_core()
         for link in sorted(asleep, key=lambda link: link.core == here):
             link.requests.wake()
 
@@ -361,4 +361,4 @@ def _disown_all() -> None:
         transport.disown()
 
 
-posix.after_fork(_disown_all)
+system.after_fork(_disown_all)

@@ -10,7 +10,7 @@ from functools import partial
 
 from gym3lite._engine import serving
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.process import control, fast_step, output, posix
+from gym3lite._engine.process import control, fast_step, output, system
 from gym3lite._engine.process.control import CUT_OFF, SERVING, STAGE
 from gym3lite._engine.process.polling import Poller
 from gym3lite._engine.process.ring import READER_ASLEEP
@@ -32,10 +32,10 @@ def main(argument: str, script: bytes) -> None:
 
 def set_up_process(script: bytes, shared: Sequence[int], inherited: Sequence[int]) -> None:
     """What comes before any of the user's modules is imported. A fork has it from its template."""
-    posix.fill_standard_descriptors()
-    posix.reserve_last_act()
+    system.fill_standard_descriptors()
+    system.reserve_last_act()
     for descriptor in inherited:
-        posix.inherited_file(descriptor, "r")
+        system.inherited_file(descriptor, "r")
     pickle.loads(script).apply(partial(output.send, control.SharedFiles.inherit(shared)))
 
 
@@ -50,18 +50,18 @@ class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self._shared = control.SharedFiles.inherit(settings.shared)
         modes = "r", "r", "r+", "w"
-        files = control.WorkerFiles(*map(posix.inherited_file, settings.own, modes))
-        memory = posix.map_file(self._shared.control)
+        files = control.WorkerFiles(*map(system.inherited_file, settings.own, modes))
+        memory = system.map_file(self._shared.control)
         self._block = control.ControlBlock(
             memory, settings.block_index, files, ordered=settings.ordered_memory
         )
         self._cells, self._step_cell = self._block.cells, control.open_step_cell(memory)
         self._poller = Poller(enabled=settings.polls)
-        self._move_to_core = posix.core_mover(settings.core)
-        self._request_pipe = posix.PipeWatcher([files.request_pipe])
+        self._move_to_core = system.core_mover(settings.core)
+        self._request_pipe = system.PipeWatcher([files.request_pipe])
         self._shard = Shard(self._cells, self._open_buffers)  # type: ignore[arg-type]
         self._can_be_interrupted = False
-        self._lifetime = posix.WorkerLifetime(self, settings.supervisor_pid, files.reply_spill)
+        self._lifetime = system.WorkerLifetime(self, settings.supervisor_pid, files.reply_spill)
 
     def run(self) -> None:
         try:
@@ -122,7 +122,7 @@ class Worker:
             if code == FAILED:  # the caller may be asleep on another worker
                 replies.wake()
             if requests.latest() > answered:
-                posix.yield_core()  # a caller that waits for this core can now keep our queue full
+                system.yield_core()  # a caller that waits for this core can now keep our queue full
 
     def _sleep_until(self, has_work: Callable[[], bool]) -> bool:
         """Block until there is work. Return False if none will come."""
@@ -141,7 +141,7 @@ class Worker:
             seconds = _LATER_SLEEPS
 
     def _open_buffers(self, layout: Layout) -> Buffers:
-        return Buffers(layout, posix.map_file(self._shared.arrays), is_opaque)
+        return Buffers(layout, system.map_file(self._shared.arrays), is_opaque)
 
     def _close_envs(self) -> None:
         slots = self._shard.slots

@@ -5,7 +5,7 @@ from functools import wraps
 from types import FrameType, ModuleType
 from typing import Any
 
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 from gym3lite._util.import_hooks import when_imported
 
 _REMEDY = (
@@ -36,5 +36,5 @@ def _guard(pdb: ModuleType) -> None:
 
 
 def _require_input(debugger: Any) -> None:
-    if debugger.stdin is sys.__stdin__ or posix.is_callers_terminal(debugger.stdin):
+    if debugger.stdin is sys.__stdin__ or system.is_callers_terminal(debugger.stdin):
         raise RuntimeError(_REMEDY)

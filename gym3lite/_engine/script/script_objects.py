@@ -14,7 +14,7 @@ from types import FunctionType
 from typing import Any
 
 from gym3lite._engine import pickling
-from gym3lite._engine.process import posix
+from gym3lite._engine.process import system
 
 _NAMESPACE = "__gym3lite_namespace__"
 
@@ -31,7 +31,7 @@ def teach_multiprocessing() -> None:
 
 def name_objects_before_forks() -> None:
     """A fork then uses its own, with the globals as it has changed them."""
-    posix.before_fork(lambda: [_token(one) for one in gc.get_objects() if _is_top_level(one)])
+    system.before_fork(lambda: [_token(one) for one in gc.get_objects() if _is_top_level(one)])
 
 
 def _is_of_script(value: object) -> bool:

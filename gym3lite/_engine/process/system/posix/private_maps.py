@@ -10,7 +10,7 @@ import os
 import weakref
 from typing import Any, NamedTuple
 
-from gym3lite._engine.process.posix.files import read_at
+from gym3lite._engine.process.system.posix.files import read_at
 
 _MOST_MAPPINGS = 20_000  # Linux allows a process about 65,000, which its envs need too
 _FAILED = ctypes.c_void_p(-1).value

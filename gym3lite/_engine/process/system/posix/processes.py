@@ -10,7 +10,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NoReturn
 
-from gym3lite._engine.process.posix.files import flush_streams, open_pipe
+from gym3lite._engine.process.system.posix.files import flush_streams, open_pipe
 from gym3lite._util.waiting import wait_while
 
 TERMINATED = -int(signal.SIGTERM)  # as an exit code

@@ -1,7 +1,12 @@
 """Every call that needs Linux or macOS. On Windows this imports, but starts no workers."""
 
-from gym3lite._engine.process.posix.channel import Channel
-from gym3lite._engine.process.posix.files import (
+from gym3lite._engine.process.system.posix.channel import Channel
+from gym3lite._engine.process.system.posix.descendants import (
+    find_descendants,
+    has_ended,
+    kill_descendants,
+)
+from gym3lite._engine.process.system.posix.files import (
     PipeWatcher,
     anonymous_file,
     fill_standard_descriptors,
@@ -16,10 +21,10 @@ from gym3lite._engine.process.posix.files import (
     size_of,
     write_at,
 )
-from gym3lite._engine.process.posix.forking import CAN_FORK, is_safe_to_fork
-from gym3lite._engine.process.posix.lifeline import Lifeline
-from gym3lite._engine.process.posix.lifetime import WorkerLifetime, reserve_last_act
-from gym3lite._engine.process.posix.machine import (
+from gym3lite._engine.process.system.posix.forking import CAN_FORK, is_safe_to_fork
+from gym3lite._engine.process.system.posix.lifeline import Lifeline
+from gym3lite._engine.process.system.posix.lifetime import WorkerLifetime, reserve_last_act
+from gym3lite._engine.process.system.posix.machine import (
     ORDERED_MEMORY,
     after_fork,
     allowed_cores,
@@ -31,8 +36,12 @@ from gym3lite._engine.process.posix.machine import (
     require_workers,
     yield_core,
 )
-from gym3lite._engine.process.posix.private_maps import FileAddress, address_of, map_privately
-from gym3lite._engine.process.posix.processes import (
+from gym3lite._engine.process.system.posix.private_maps import (
+    FileAddress,
+    address_of,
+    map_privately,
+)
+from gym3lite._engine.process.system.posix.processes import (
     TERMINATED,
     ChildProcess,
     Children,
@@ -70,12 +79,15 @@ __all__ = [
     "descriptor_use",
     "exit_at_once",
     "fill_standard_descriptors",
+    "find_descendants",
     "flush_streams",
     "free_start",
+    "has_ended",
     "inherited_file",
     "is_callers_terminal",
     "is_safe_to_fork",
     "kill",
+    "kill_descendants",
     "kill_group",
     "map_file",
     "map_privately",

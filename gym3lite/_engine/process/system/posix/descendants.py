@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from psutil import Process
 
 
-def find(pids: Collection[int]) -> "dict[int, list[Process]]":
+def find_descendants(pids: Collection[int]) -> "dict[int, list[Process]]":
     """The processes below each of these."""
     children: dict[int, list[Process]] = defaultdict(list)
     with contextlib.suppress(OSError):  # with no descriptor free, even the import fails
@@ -39,8 +39,8 @@ def _children_by_parent(pids: Collection[int]) -> "dict[int, list[Process]]":
     return children
 
 
-def kill(processes: "Iterable[Process]") -> None:
-    """Kill in the order that `find` gave: a shell that outlives its child reports the kill."""
+def kill_descendants(processes: "Iterable[Process]") -> None:
+    """Kill in the order found: a shell that outlives its child reports the kill."""
     for process in processes:
         with contextlib.suppress(Exception):  # it has ended, or its id has gone to a stranger
             process.kill()

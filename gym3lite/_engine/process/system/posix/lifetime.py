@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Protocol
 
-from gym3lite._engine.process import descendants
-from gym3lite._engine.process.posix.files import flush_streams
+from gym3lite._engine.process.system.posix.descendants import find_descendants, kill_descendants
+from gym3lite._engine.process.system.posix.files import flush_streams
 
 _PR_SET_PDEATHSIG = 1
 
@@ -95,7 +95,7 @@ class WorkerLifetime:
         self._worker.on_exit()
         flush_streams()
         if self.is_orphaned() or not self._worker.was_closed_by_caller():
-            descendants.kill(descendants.find([self._pid])[self._pid])
+            kill_descendants(find_descendants([self._pid])[self._pid])
             if self.is_orphaned():  # else the supervisor ends the group
                 os.killpg(0, signal.SIGKILL)
             if self.was_terminated:
