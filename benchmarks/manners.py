@@ -54,7 +54,7 @@ class Program(FreeRunner):
         self.contestant = lockstep(build(self.stack, polls))
 
     def work_until(self, deadline):
-        seconds = deadline - time.monotonic()
+        seconds = deadline - time.perf_counter()
         return self.contestant(seconds) * seconds
 
     def close(self):

@@ -36,7 +36,7 @@ class Native(FreeRunner):
 
     def work_until(self, deadline):
         done = 0
-        while time.monotonic() < deadline:
+        while time.perf_counter() < deadline:
             self.restore(next(self.turns))
             for _ in range(self.horizon):
                 self.env.step(next(self.actions))

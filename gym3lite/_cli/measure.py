@@ -80,7 +80,7 @@ class FreeRunner(TimingEnv):
         raise NotImplementedError
 
     def run(self, deadlines: list[float]) -> list[tuple[int, float]]:
-        return [(self.work_until(deadlines[0]), time.monotonic())]
+        return [(self.work_until(deadlines[0]), time.perf_counter())]
 
 
 class _WholeGame:
@@ -122,13 +122,13 @@ class BareLoop(FreeRunner):
 
     def work_until(self, deadline: float) -> int:
         steps, stride = 0, 1
-        while (started := time.monotonic()) < deadline:
+        while (started := time.perf_counter()) < deadline:
             for (step, reset), action in itertools.islice(self._turns, stride):
                 _, _, terminated, truncated, _ = step(action)
                 if terminated or truncated:
                     reset()
             steps += stride
-            if time.monotonic() - started < 2e-4:  # keep the clock out of the measurement
+            if time.perf_counter() - started < 2e-4:  # keep the clock out of the measurement
                 stride *= 2
         return steps * self._rows
 
@@ -148,7 +148,7 @@ class Limit(Closing):
 
     def rates(self, seconds: float) -> list[float]:
         """Each process's."""
-        started = time.monotonic()
+        started = time.perf_counter()
         results = self._env.callmethod("run", [started + seconds] * self._env.num)
         return [steps / (stopped - started) for steps, stopped in results]
 

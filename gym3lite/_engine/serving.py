@@ -7,7 +7,7 @@ import io
 import os
 import pickle
 import traceback
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -54,12 +54,12 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
 
 
 def _step_several(shard: Shard, code: int, slots: list[int], actions: list[Array]) -> bytes:
-    started, buffers, rows = monotonic(), shard.buffers, shard.rows_of_several(slots)
+    started, buffers, rows = perf_counter(), shard.buffers, shard.rows_of_several(slots)
     write_rows(buffers.pickled_actions, rows, actions)
     shard.step_several(slots, rows)
     infos = [infos_if_they_pickle(shard, slot) for slot in slots] if code & WITH_INFOS else None
     shard.status[RUNNING_SLOT] = slots[0] if len(slots) == 1 else WHOLE_SHARD
-    return dumps((monotonic() - started, read_rows(buffers.pickled_results, rows), infos))
+    return dumps((perf_counter() - started, read_rows(buffers.pickled_results, rows), infos))
 
 
 def what_rows_show(shard: Shard, which: int, code: int) -> bytes:

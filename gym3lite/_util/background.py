@@ -48,13 +48,13 @@ class Background:
 
     def stop(self, patience: float) -> None:
         """End the threads after the tasks that they have, waiting at most `patience` seconds."""
-        deadline = time.monotonic() + patience
+        deadline = time.perf_counter() + patience
         with HeldInterrupts():
             self._dismiss()
             threads, self._threads = self._threads, []
             for thread in threads:
                 if thread is not threading.current_thread():
-                    thread.join(max(0, deadline - time.monotonic()))
+                    thread.join(max(0, deadline - time.perf_counter()))
 
 
 def wait_for(
@@ -63,14 +63,16 @@ def wait_for(
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     """Wait until all are done or cancelled, but at most this long."""
-    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    deadline = math.inf if seconds is None else time.perf_counter() + seconds
     for future in awaited:
         pending = threading.Lock()  # which is written in C
         pending.acquire()
         with HeldInterrupts():
             future.add_done_callback(lambda _, pending=pending: pending.release())  # type: ignore[misc]
-        while not pending.acquire(timeout=min(_SLICE_SECONDS, max(0, deadline - time.monotonic()))):
-            if time.monotonic() > deadline:
+        while not pending.acquire(
+            timeout=min(_SLICE_SECONDS, max(0, deadline - time.perf_counter()))
+        ):
+            if time.perf_counter() > deadline:
                 return
             with HeldInterrupts():
                 if future.done():  # but an earlier callback, the user's, is still running

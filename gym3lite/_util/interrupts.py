@@ -19,7 +19,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from time import monotonic
+from time import perf_counter
 from types import FrameType
 
 from gym3lite._util import signals
@@ -158,7 +158,7 @@ class _Hold:
 
     def receive(self, number: int, handler: Handler, frame: FrameType | None) -> None:
         held = self._held.get(number)
-        is_insisting = held is not None and monotonic() - held[1] > _INSIST_SECONDS
+        is_insisting = held is not None and perf_counter() - held[1] > _INSIST_SECONDS
         # An env in this process may limit its own work with an alarm, or wait for a signal.
         if number in TIMERS:
             may_be_envs = number not in self._callers_timers
@@ -173,7 +173,7 @@ class _Hold:
             handler(number, frame)
             self.was_broken = was_broken
         elif held is None:
-            self._held[number] = handler, monotonic()
+            self._held[number] = handler, perf_counter()
             if number != SIGINT:
                 self._start_timer(number)
 

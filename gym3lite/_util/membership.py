@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from threading import get_ident
-from time import monotonic
+from time import perf_counter
 
 from gym3lite.errors import SubprocError
 
@@ -38,12 +38,12 @@ class Membership:
         if self.outer:
             self.outer.check_other_members(waiting_since)
         check = self.checks.get(get_ident())
-        if check and monotonic() > max(waiting_since, self._last_check) + _CHECK_SECONDS:
+        if check and perf_counter() > max(waiting_since, self._last_check) + _CHECK_SECONDS:
             try:
                 check()
             except SubprocError as error:
                 raise MemberFailed(self, error) from None
-            self._last_check = monotonic()
+            self._last_check = perf_counter()
 
     @property
     def first_row(self) -> int:

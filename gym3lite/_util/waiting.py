@@ -7,8 +7,8 @@ _USUAL_GAP_SECONDS = 0.1
 
 
 def wait_while(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while condition() and time.monotonic() < deadline:
+    deadline = time.perf_counter() + seconds
+    while condition() and time.perf_counter() < deadline:
         time.sleep(0.001)
 
 
@@ -20,9 +20,9 @@ class Stopwatch:
     """
 
     def __init__(self) -> None:
-        self._seconds, self._last_look = 0.0, time.monotonic()
+        self._seconds, self._last_look = 0.0, time.perf_counter()
 
     def exceeds(self, limit: float) -> bool:
-        last_look, self._last_look = self._last_look, time.monotonic()
+        last_look, self._last_look = self._last_look, time.perf_counter()
         self._seconds += min(self._last_look - last_look, max(_USUAL_GAP_SECONDS, limit / 10))
         return self._seconds > limit

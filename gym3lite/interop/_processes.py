@@ -29,6 +29,6 @@ class WorkerHandle:
 
     def join(self, timeout: float | None = None) -> None:
         """It does not collect the exit code, which the batch needs for its error."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while self.is_alive() and time.monotonic() < deadline:
+        deadline = math.inf if timeout is None else time.perf_counter() + timeout
+        while self.is_alive() and time.perf_counter() < deadline:
             time.sleep(0.005)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from gym3lite._rows.masks import Side
@@ -54,7 +54,9 @@ class AsynchronousWrapper(GuardingWrapper):
 
     def _finish(self) -> None:
         if last := self._last:
-            wait_for([last], meanwhile=partial(self._membership.check_other_members, monotonic()))
+            wait_for(
+                [last], meanwhile=partial(self._membership.check_other_members, perf_counter())
+            )
             with HeldInterrupts():
                 self._last = None
                 last.result()

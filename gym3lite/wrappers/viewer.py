@@ -53,11 +53,11 @@ class ViewerWrapper(Wrapper):
 
     def _draw(self) -> None:
         paused, fast, helping = self._toggles.values()
-        since = time.monotonic() - self._drawn_at
+        since = time.perf_counter() - self._drawn_at
         if fast and not paused and since < _FAST_FRAME_SECONDS:
             return
         time.sleep(max(0, (0.02 if paused else 0 if fast else self._period) - since))
-        self._drawn_at = time.monotonic()
+        self._drawn_at = time.perf_counter()
         labels = (_HELP, helping), ("PAUSED", paused), ("FAST", fast)
         self._window.draw(self._source.frame(), [text for text, shown in labels if shown])
 

@@ -11,7 +11,7 @@ class Machine:
     def __init__(self, patch):
         self.now = self.yields = self.seconds_per_yield = 0
         self.poller = polling.Poller(enabled=True)
-        patch.setattr(polling, "monotonic", lambda: self.now)
+        patch.setattr(polling, "perf_counter", lambda: self.now)
         patch.setattr(polling, "yield_core", self._yield_core)
 
     def _yield_core(self):

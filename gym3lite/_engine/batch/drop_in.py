@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from itertools import compress
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 import cloudpickle
@@ -148,8 +148,8 @@ class DropInBatch(LockstepBatch):
 
     def _wait_at_most(self, seconds: float) -> None:
         """Even with no time, this raises a failure, and turns a fast step into messages."""
-        deadline = monotonic() + seconds
-        self._transport.wait(lambda: monotonic() >= deadline)
+        deadline = perf_counter() + seconds
+        self._transport.wait(lambda: perf_counter() >= deadline)
 
     def worker_pids(self) -> list[int]:
         """For each env whose worker is on this machine."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from time import monotonic
+from time import perf_counter
 from typing import NamedTuple
 
 from gym3lite._engine import playlist
@@ -53,9 +53,13 @@ class EvaluationBatch(LockstepBatch):
                 if self._buffers.task.tobytes() != seen.tobytes():
                     self._note_changes(plan, seen)
                     # What a lost worker had not sent would be played again.
-                    if self._setup.restarts_left or monotonic() > next_fetch or seen.max() == IDLE:
+                    if (
+                        self._setup.restarts_left
+                        or perf_counter() > next_fetch
+                        or seen.max() == IDLE
+                    ):
                         on_scores(self._fetch_scores())
-                        next_fetch = monotonic() + _SECONDS_BETWEEN_FETCHES
+                        next_fetch = perf_counter() + _SECONDS_BETWEEN_FETCHES
                     if len(scores := self._scores) == len(plan.episodes):
                         return [
                             (self._name(plan, one), scores[one.number]) for one in plan.episodes

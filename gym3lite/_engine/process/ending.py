@@ -5,7 +5,7 @@ The caller does this or, when that is gone, the supervisor.
 
 import math
 from collections.abc import Callable, Iterable
-from time import monotonic
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from gym3lite._engine import protocol
@@ -101,7 +101,7 @@ class Ending:
     def hurry(self) -> None:
         if self._stage == SERVING:
             self._allowed = min(self._allowed, EXIT_SECONDS)
-        self._last_deadline = monotonic() + EXIT_SECONDS + _KILL_DELAY
+        self._last_deadline = perf_counter() + EXIT_SECONDS + _KILL_DELAY
 
     def advance(self) -> bool:
         """Return whether the worker is still closing. If it is given up on, kill it."""
@@ -111,7 +111,7 @@ class Ending:
         if worker.cells[STAGE] != self._stage:
             self._enter(worker.cells[STAGE])
         is_late = self._stopwatch.exceeds(_KILL_DELAY if self._terminated else self._allowed)
-        if monotonic() > self._last_deadline or (is_late and self._terminated):
+        if perf_counter() > self._last_deadline or (is_late and self._terminated):
             note_descendants([worker])
             worker.kill()
             return False

@@ -20,7 +20,7 @@ in transport.py.
 """
 
 from collections.abc import Callable
-from time import monotonic_ns
+from time import perf_counter_ns
 
 from gym3lite._engine import serving
 from gym3lite._engine.process.control import ControlBlock
@@ -47,7 +47,7 @@ def serve(
         number = step_cell[0]
         if number % _CORE_CHECK_PERIOD < COUNT_UNIT:
             move_to_core()
-        started = monotonic_ns()
+        started = perf_counter_ns()
         try:
             shard.step(WHOLE_SHARD)
             shown = serving.what_rows_show(shard, WHOLE_SHARD, number)
@@ -55,7 +55,7 @@ def serve(
             reply = serving.failure_reply(shard, error)
             report[LENGTH], report[NUMBER] = NEEDS_RECALL, number
             return number, reply
-        status[RUNNING_SLOT], report[NANOSECONDS] = WHOLE_SHARD, monotonic_ns() - started
+        status[RUNNING_SLOT], report[NANOSECONDS] = WHOLE_SHARD, perf_counter_ns() - started
         if not shown:
             report[LENGTH] = 0
         elif len(shown) <= len(payload):

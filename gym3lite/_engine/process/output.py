@@ -24,7 +24,9 @@ _KEPT_BYTES = 1 << 20
 def send(shared: control.SharedFiles, message: bytes) -> None:
     shared.output.write(b"\n%b\n" % base64.b64encode(message))
     # A template must not map the control memory, so this goes through its file.
-    system.write_at(shared.control, control.OUTPUT_STAMP_AT, struct.pack("q", time.monotonic_ns()))
+    system.write_at(
+        shared.control, control.OUTPUT_STAMP_AT, struct.pack("q", time.perf_counter_ns())
+    )
 
 
 class OutputReader:

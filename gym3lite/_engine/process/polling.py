@@ -7,7 +7,7 @@ the time saved and the time lost, and stops polling for a while whenever the los
 
 import math
 from collections.abc import Callable
-from time import monotonic
+from time import perf_counter
 
 from gym3lite._engine.process.system import yield_core
 
@@ -32,14 +32,14 @@ class Poller:
         """Return whether `ready()` became true in time. If not, the caller should sleep."""
         if ready():
             return True
-        started = now = monotonic()
+        started = now = perf_counter()
         self.resting = now < self._rest_until or self._waits_to_skip > 0
         if self.resting:
             self._waits_to_skip -= self._waits_to_skip > 0
             return False
         while now < started + POLL_SECONDS:
             yield_core()
-            before, now = now, monotonic()
+            before, now = now, perf_counter()
             if ready():
                 if now - before > POLL_SECONDS:
                     self.count_loss(now - before)
@@ -58,4 +58,4 @@ class Poller:
         self.seconds_saved = min(self.seconds_saved, _MOST_SAVINGS) - lost
         if self.seconds_saved < 0:
             self.seconds_saved, self.resting = 0.0, True
-            self._rest_until = monotonic() + _REST_PER_SECOND_LOST * lost
+            self._rest_until = perf_counter() + _REST_PER_SECOND_LOST * lost

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from time import monotonic
+from time import perf_counter
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
@@ -162,7 +162,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         try:
             number = self._step_cell[0]
             if number != self._finished_step:
-                started, spins = monotonic(), _SPINS
+                started, spins = perf_counter(), _SPINS
                 for report, payload, receiver in self._reports:
                     while report[NUMBER] != number and spins and not (enough and enough()):
                         yield_core()
@@ -174,13 +174,13 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                     else:
                         receiver.accept(payload[:length].tobytes() if length else b"")
                 self._finished_step = number
-                waited = monotonic() - started
+                waited = perf_counter() - started
                 if waited > POLL_SECONDS or not spins:
                     self._judge_slow_step(waited, gave_up=not spins)
                 elif self._no_open_requests:
                     self._poller.seconds_saved += WAKE_UP_SECONDS
                     return
-            if not self._no_open_requests or monotonic() > self._next_hang_up_check:
+            if not self._no_open_requests or perf_counter() > self._next_hang_up_check:
                 super().wait(enough)
                 self._no_open_requests = self.is_idle
         except ValueError:

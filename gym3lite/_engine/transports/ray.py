@@ -181,7 +181,7 @@ class RayLink(Link):
         return self._death
 
     def ask_to_close(self) -> None:
-        self._closing_since = time.monotonic()
+        self._closing_since = time.perf_counter()
         self.closing.append(self._actor.ping.remote())
         self.closing.extend(self._actor.close_next.remote() for _ in range(self.size))
 
@@ -191,9 +191,9 @@ class RayLink(Link):
             with contextlib.suppress(self._ray.exceptions.RayError):
                 for message in self._ray.get(self.closing.popleft()) or ():
                     script.deliver(message)
-            self._closing_since = time.monotonic()
+            self._closing_since = time.perf_counter()
         allowed = protocol.STUCK_AFTER if len(self.closing) > self.size else close_timeout
-        return bool(self.closing) and time.monotonic() < self._closing_since + allowed
+        return bool(self.closing) and time.perf_counter() < self._closing_since + allowed
 
     def destroy(self) -> None:
         self.claim.is_held = False
@@ -313,12 +313,12 @@ class RayTransport(RemoteTransport[RayLink]):
             links, self.links = self.links, []
             if not self._ray.is_initialized():
                 return
-            deadline = time.monotonic() + (protocol.STUCK_AFTER if hurry else math.inf)
+            deadline = time.perf_counter() + (protocol.STUCK_AFTER if hurry else math.inf)
             closing = links
             while closing := [
                 one for one in closing if one.is_closing(self._options.close_timeout)
             ]:
-                if HeldInterrupts.is_pending() or time.monotonic() > deadline:
+                if HeldInterrupts.is_pending() or time.perf_counter() > deadline:
                     break
                 self._ray.wait([one.closing[0] for one in closing], timeout=HEALTH_CHECK_SECONDS)
             for shard, link in enumerate(links):

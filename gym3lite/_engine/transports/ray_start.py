@@ -8,7 +8,7 @@ same `runtime_env`. That reserves nothing, so only the install can hold it up.
 import contextlib
 import math
 from collections.abc import Callable
-from time import monotonic
+from time import perf_counter
 from types import ModuleType
 from typing import Any
 
@@ -55,14 +55,14 @@ class StartLimit:
         self, seconds: float, installs: Installs, possible_nodes: Callable[[], list[str]]
     ) -> None:
         self._seconds, self._installs, self._possible_nodes = seconds, installs, possible_nodes
-        now = monotonic()
+        now = perf_counter()
         self._next_check = now + seconds * _PROBE_AFTER
         self._room_deadline = now + seconds
         self._install_deadline = now + seconds + installs.seconds
 
     def complaint(self, options: dict[str, Any]) -> str | None:
         """Why to give up on the actor, if it is time to."""
-        now = monotonic()
+        now = perf_counter()
         if now < self._next_check:
             return None
         self._next_check = now + self._seconds / _CHECKS

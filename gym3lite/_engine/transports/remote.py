@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from time import monotonic
+from time import perf_counter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gym3lite._engine import protocol, serving
@@ -218,9 +218,9 @@ class RemoteTransport(Transport, Generic[LinkT]):
             self.check()
         if self._outbox:
             self._dispatch()
-        started = monotonic()
+        started = perf_counter()
         while True:
-            if monotonic() > self._next_hang_up_check:
+            if perf_counter() > self._next_hang_up_check:
                 self._check_health()
             awaited = None
             for link in self.links:
@@ -310,7 +310,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         return f"\nIts worker runs {count} envs. If they cannot share one, pass num_workers={num}."
 
     def _check_health(self) -> None:
-        now = monotonic()
+        now = perf_counter()
         if now > self._next_health_check or self._some_link_hung_up():
             for shard in range(len(self.links)):
                 self._check_shard(shard)
