@@ -1,6 +1,5 @@
 """Write a large array once, for any number of envs on this machine to map copy-on-write."""
 
-import io
 import mmap
 import weakref
 from typing import Any
@@ -24,7 +23,7 @@ class ArrayFile:
     """Workers can map from it for as long as this object lives. Their mappings outlive that."""
 
     def __init__(self) -> None:
-        self._file: io.FileIO | None = None
+        self._file: system.File | None = None
         self._address: system.FileAddress | None = None
         self._size = 0
 
@@ -39,11 +38,11 @@ class ArrayFile:
                 return _map, (self._address, *self._write(self._file, array))
         return None
 
-    def _write(self, file: io.FileIO, array: Array) -> tuple[Any, ...]:
+    def _write(self, file: system.File, array: Array) -> tuple[Any, ...]:
         order: Any = "F" if array.flags.fnc else "C"
         content, offset = array.ravel(order).view(np.uint8), self._size
         system.write_at(file, offset, content.data)
-        self._size += -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._size += -(-array.nbytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         layout = {"shape": array.shape, "dtype": array.dtype, "order": order}
         # As with pickle, only a contiguous array stays read-only.
         flags = {"write": array.flags.writeable or not array.flags.forc or type(array) is np.memmap}

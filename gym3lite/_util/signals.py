@@ -20,14 +20,10 @@ except ImportError:
 SIGINT = int(signal.SIGINT)
 SIGTERM = int(signal.SIGTERM)
 # Each timer's signal, and the timer.
-TIMERS: dict[int, int] = (
-    {}
-    if sys.platform == "win32"
-    else {
-        int(signal.SIGALRM): signal.ITIMER_REAL,
-        int(signal.SIGVTALRM): signal.ITIMER_VIRTUAL,
-    }
-)
+TIMERS: dict[int, int] = {}
+if sys.platform != "win32":
+    TIMERS[int(signal.SIGALRM)] = signal.ITIMER_REAL
+    TIMERS[int(signal.SIGVTALRM)] = signal.ITIMER_VIRTUAL
 handler_of: Callable[[int], Handler] = _signal.getsignal
 
 # A profiler's handler does not raise, and must see where the program is.
@@ -66,7 +62,7 @@ def _current_action(number: int) -> bytes:
 
 def running_timers(numbers: list[int]) -> list[int]:
     """Those of these signals for which a timer is set."""
-    return [one for one in numbers if one in TIMERS and signal.getitimer(TIMERS[one])[0]]
+    return [one for one in numbers if one in TIMERS and _signal.getitimer(TIMERS[one])[0]]
 
 
 def send_to_main_thread(number: int) -> None:

@@ -193,27 +193,6 @@ except gym3lite.SubprocError as error:
     assert run_script(script("SubprocEnv", rest))[0] == "-9\n"
 
 
-def test_import_and_run_without_the_posix_parts_of_python():
-    code = """
-        import os, select, signal, sys, subprocess, gymnasium, numpy, cloudpickle, tqdm
-        for module, names in (
-            (os, "fork register_at_fork killpg memfd_create pread pwrite sched_getaffinity "
-                 "sched_setaffinity sched_yield setpgid sysconf"),
-            (select, "poll POLLIN POLLHUP"),
-            (signal, "SIGKILL SIGURG SIGTTOU pthread_sigmask"),
-        ):
-            for name in names.split():
-                vars(module).pop(name, None)
-        sys.modules["resource"] = sys.modules["fcntl"] = None
-        import gym3lite
-        sys.platform = "win32"
-        with gym3lite.vectorize_gym(2, env_kwargs={"id": "CartPole-v1"}, use_subproc=False) as env:
-            env.act([0, 1])
-            print(env.observe()[0])
-    """
-    assert run_script(code)[0] == "[1. 1.]\n"
-
-
 @pytest.mark.parametrize("closing", ["<&-", ">&- 2>&-", "<&- >&- 2>&-"])
 @pytest.mark.parametrize("opens_files", [False, True])
 def test_a_caller_whose_standard_descriptors_are_closed(closing, opens_files):

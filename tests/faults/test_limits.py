@@ -1,7 +1,6 @@
 """Bad arguments and batches too large for the machine are refused quickly, by name."""
 
 import resource
-import sys
 import threading
 
 import numpy as np
@@ -109,13 +108,6 @@ def test_too_few_descriptors():
             vectorize_gym(100, Counter, num_workers=100)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-
-
-def test_windows_runs_in_process_and_says_so(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "win32")
-    for ask in lambda: vectorize_gym(2, Counter), lambda: SubprocEnv(Counter):
-        with pytest.raises(gym3lite.NotSupportedError, match="use_subproc=False"):
-            ask()
 
 
 def test_workers_that_would_outgrow_memory_are_refused(monkeypatch):

@@ -1,7 +1,6 @@
 """A message ring, with both of its ends in this process."""
 
 import contextlib
-import os
 
 import pytest
 
@@ -25,7 +24,7 @@ def test_spill_space_is_given_back_only_when_the_reader_is_done(consumed):
         writer.put(2, 0, 0, b"b" * 9000, consumed)
         assert reader.get(2)[2] == b"b" * 9000
         if consumed:
-            assert os.fstat(writer.spill.fileno()).st_size < LARGE / 100
+            assert system.size_of(writer.spill) < LARGE / 100
         else:
             assert reader.get(1)[2].count(b"a") == LARGE
 

@@ -15,24 +15,27 @@ MODULES = {
     for path in PACKAGE.rglob("*.py")
 }
 
-POSIX_MODULES = set("ctypes faulthandler fcntl resource select signal subprocess".split())
+SYSTEM_MODULES = set(
+    "_winapi ctypes faulthandler fcntl msvcrt resource select signal subprocess".split()
+)
 PORTABLE_OS_NAMES = set("PathLike environ fspath getcwd getpid link listdir pathsep".split())
 
 
-def uses_posix(node):
+def uses_the_system(node):
     if isinstance(node, ast.Import):
-        return any(alias.name in POSIX_MODULES for alias in node.names)
+        return any(alias.name in SYSTEM_MODULES for alias in node.names)
     if isinstance(node, ast.ImportFrom):
-        return node.module in POSIX_MODULES | {"os"}
+        return node.module in SYSTEM_MODULES | {"os"}
     is_of_os = isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "os"
     return is_of_os and node.attr not in PORTABLE_OS_NAMES
 
 
-def test_only_the_platform_files_make_posix_calls():
-    users = [name for name, tree in MODULES.items() if any(map(uses_posix, ast.walk(tree)))]
+def test_only_the_platform_files_make_system_calls():
+    users = [name for name, tree in MODULES.items() if any(map(uses_the_system, ast.walk(tree)))]
     users.remove("_util/signals.py")  # it is for every platform
     users.remove("wrappers/_video.py")  # it only runs ffmpeg, which works on any
-    assert {Path(name).parent.as_posix() for name in users} == {"_engine/process/system/posix"}
+    assert users
+    assert [name for name in users if not name.startswith("_engine/process/system/")] == []
 
 
 def test_the_root_holds_no_private_module():

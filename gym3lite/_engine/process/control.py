@@ -5,7 +5,6 @@
 a block:  | status and close cells | request ring | reply ring | fast step's report |
 """
 
-import io
 import mmap
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -34,10 +33,10 @@ EXITED = 1000
 class SharedFiles(NamedTuple):
     """The files that all workers of a batch have."""
 
-    boot: io.FileIO
-    arrays: io.FileIO
-    control: io.FileIO
-    output: io.FileIO
+    boot: system.File
+    arrays: system.File
+    control: system.File
+    output: system.File
 
     @classmethod
     def inherit(cls, descriptors: Iterable[int]) -> "SharedFiles":
@@ -45,12 +44,24 @@ class SharedFiles(NamedTuple):
 
 
 class WorkerFiles(NamedTuple):
-    """One side's ends of the files that go with a worker's two rings."""
+    """One side's ends of a worker's own files: those of its two rings, and one for its stack."""
 
-    request_spill: io.FileIO
-    request_pipe: io.FileIO
-    reply_spill: io.FileIO
-    reply_pipe: io.FileIO
+    request_spill: system.File
+    request_pipe: system.Pipe
+    reply_spill: system.File
+    reply_pipe: system.Pipe
+    stack: system.File
+
+    @classmethod
+    def inherit(cls, descriptors: Iterable[int]) -> "WorkerFiles":
+        request_spill, request_pipe, reply_spill, reply_pipe, stack = descriptors
+        return cls(
+            system.inherited_file(request_spill, "r"),
+            system.inherited_pipe(request_pipe, "r"),
+            system.inherited_file(reply_spill, "r+"),
+            system.inherited_pipe(reply_pipe, "w"),
+            system.inherited_file(stack, "r+"),
+        )
 
 
 class ControlBlock:

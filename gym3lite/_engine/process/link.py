@@ -15,7 +15,10 @@ from gym3lite._util.interrupts import HeldInterrupts
 
 
 class ProcessLink(Link):
-    """Starts a worker, exchanges messages with it, and ends it with all that it started."""
+    """Starts a worker, exchanges messages with it, and ends it with all that it started.
+
+    :param watched_with: the reply pipe of another worker of the batch
+    """
 
     def __init__(
         self,
@@ -23,6 +26,7 @@ class ProcessLink(Link):
         supervisor: SupervisorLink,
         settings: WorkerSettings,
         close_timeout: float,
+        watched_with: system.Pipe | None,
     ) -> None:
         super().__init__()
         self._close_timeout, self.core = close_timeout, settings.core
@@ -32,14 +36,15 @@ class ProcessLink(Link):
         self.last_stage = control.SERVING  # known once it is released
         with contextlib.ExitStack() as on_error:
             keep = on_error.enter_context
-            request_spill, reply_spill = (
-                keep(system.anonymous_file()),
-                keep(system.anonymous_file()),
-            )
+            request_spill = keep(system.anonymous_file())
+            reply_spill = keep(system.anonymous_file())
             request_reader, request_writer = map(keep, system.open_pipe())
-            reply_reader, reply_writer = map(keep, system.open_pipe())
-            ours = control.WorkerFiles(request_spill, request_writer, reply_spill, reply_reader)
-            theirs = control.WorkerFiles(request_spill, request_reader, reply_spill, reply_writer)
+            reply_reader, reply_writer = map(keep, system.open_pipe(watched_with))
+            self._stack_file = keep(system.stack_file(reply_spill))
+            ours = control.WorkerFiles(
+                request_spill, request_writer, reply_spill, reply_reader, self._stack_file
+            )
+            theirs = ours._replace(request_pipe=request_reader, reply_pipe=reply_writer)
             self._files = [*ours, request_reader]  # while we hold that, no write gets SIGPIPE
             self.block = control.ControlBlock(
                 memory, settings.block_index, ours, ordered=settings.ordered_memory
@@ -103,7 +108,7 @@ class ProcessLink(Link):
         return self._written_stack()
 
     def _written_stack(self) -> str | None:
-        text = system.read_at(self.replies.spill, 0, ring.SPILL_START).rstrip(b"\0")
+        text = system.read_at(self._stack_file, 0, ring.SPILL_START).rstrip(b"\0")
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
     def ask_to_close(self, *, is_lost: bool = False) -> Ending:

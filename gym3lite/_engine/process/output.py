@@ -7,7 +7,6 @@ and a crash loses none. Each is a line of its own, so one that a kill has torn s
 import base64
 import binascii
 import contextlib
-import io
 import mmap
 import struct
 import time
@@ -35,7 +34,7 @@ class OutputReader:
     There is something to `deliver` while `cells[STAMP]` differs from `seen`.
     """
 
-    def __init__(self, file: io.FileIO, memory: mmap.mmap) -> None:
+    def __init__(self, file: system.File, memory: mmap.mmap) -> None:
         system.only_append(file)
         self._file, self.cells = file, control.open_output_cells(memory)
         self.seen = self._freed = 0

@@ -1,6 +1,5 @@
 """Numbered messages from one process to another, through shared memory."""
 
-import io
 import struct
 
 from gym3lite._engine.process import system
@@ -12,7 +11,7 @@ _PAGE = 4096
 _LONGEST_IN_PAGE = _PAGE - _HEADER.size
 RING_BYTES = _PAGE * (1 + WINDOW)  # the cells, and a page for each message
 
-# The spill file's head is kept for the stack that a crashing worker writes.
+# The spill file's head is kept free, because it may serve as the worker's stack file.
 SPILL_START = 1 << 16
 _SPILL_KEPT = 1 << 24
 
@@ -27,7 +26,7 @@ class MessageRing:
     """
 
     def __init__(
-        self, memory: memoryview, spill: io.FileIO, wake_pipe: io.FileIO, *, ordered: bool
+        self, memory: memoryview, spill: system.File, wake_pipe: system.Pipe, *, ordered: bool
     ) -> None:
         self._memory = memory
         self.cells = memory[:_PAGE].cast("q")

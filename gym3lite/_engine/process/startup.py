@@ -1,6 +1,5 @@
 """What a new interpreter is started with, so that it is like the caller's."""
 
-import io
 import marshal
 import os
 import pickle
@@ -63,7 +62,7 @@ def worker_environment() -> dict[str, str]:
     return {**_ALLOCATOR, **dict.fromkeys(THREAD_LIMITS, "1"), **inherited}
 
 
-def write_boot_file(file: io.FileIO, script: ScriptSettings) -> list[str]:
+def write_boot_file(file: system.File, script: ScriptSettings) -> list[str]:
     """Return the command for an interpreter that inherits this file, and runs boot.py from it."""
     code = boot.__loader__.get_code(boot.__name__)  # type: ignore[union-attr]
     path = [_as_searched(str(entry)) for entry in sys.path if isinstance(entry, str | os.PathLike)]

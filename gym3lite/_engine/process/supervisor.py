@@ -14,7 +14,6 @@ the lifeline kills whatever is left. The caller's half is in supervisor_link.py.
 """
 
 import contextlib
-import io
 import json
 import os
 import sys
@@ -42,14 +41,13 @@ class Supervisor:
     def __init__(self, settings: SupervisorSettings) -> None:
         self._settings, self._parent = settings, system.parent_pid()
         self._channel = system.Channel(settings.channel)
-        lifeline = system.inherited_file(settings.lifeline, "r", owned=True)
-        self._lifeline = system.Lifeline(lifeline)
+        self._lifeline = system.Lifeline(settings.lifeline)
         self._shared = control.SharedFiles.inherit(settings.shared)
         self._workers: dict[int, WorkerProcess] = {}  # by block
         self._memory: memoryview | None = None
 
         self._lifeline.tie_own_group()  # an import may hang
-        if system.PipeWatcher([lifeline]).hung_up():
+        if self._lifeline.is_cut():
             sys.exit()
         own = settings.channel, settings.lifeline, *settings.shared, *settings.inherited
         self._forks = settings.may_fork and template.prepare(
@@ -96,7 +94,7 @@ class Supervisor:
             self._workers[block] = WorkerProcess(pid, cells)
             self._channel.send({"pid": pid})
         for descriptor in descriptors:
-            io.FileIO(descriptor).close()
+            system.close_descriptor(descriptor)
         return None
 
     def _cells(self, block: int) -> memoryview:

@@ -2,13 +2,12 @@
 
 import contextlib
 import errno
-import io
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gym3lite._engine.process import system
-from gym3lite._engine.process.control import SharedFiles
+from gym3lite._engine.process.control import SharedFiles, WorkerFiles
 from gym3lite._engine.process.ending import EXIT_SECONDS
 from gym3lite._engine.process.startup import (
     SupervisorSettings,
@@ -34,7 +33,7 @@ class SupervisorLink:
             self._channel, channel = system.Channel.pair()
             theirs.callback(channel.close)
             on_error.callback(self._channel.close)
-            lifeline, self._lifeline = system.open_pipe()
+            lifeline, self._lifeline = system.open_lifeline()
             theirs.callback(lifeline.close)
             on_error.callback(self._lifeline.close)
             self._settings = settings._replace(channel=channel.fileno(), lifeline=lifeline.fileno())
@@ -71,7 +70,7 @@ class SupervisorLink:
                     self.end()
                     self._start(self._settings._replace(modules=fewer))
 
-    def start_worker(self, settings: WorkerSettings, files: Iterable[io.FileIO]) -> int:
+    def start_worker(self, settings: WorkerSettings, files: WorkerFiles) -> int:
         """Return its process id, or 0 if the supervisor is gone."""
         if not self._is_ready:
             return 0

@@ -48,7 +48,6 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map, options)
-        system.require_workers()
         self._refuse_unless_room(len(row_map.shard_slots))
         self._ordered_memory = system.ORDERED_MEMORY
         self._cores = len(system.allowed_cores())
@@ -101,15 +100,17 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             else None,
         )
         supervisor, close_timeout = self._supervisors.running(block), self._options.close_timeout
-        link = ProcessLink(self._control_maps[-1], supervisor, settings, close_timeout)
+        pipes = [one.replies.wake_pipe for one in self.links if not one.released]
+        link = ProcessLink(
+            self._control_maps[-1], supervisor, settings, close_timeout, pipes[0] if pipes else None
+        )
         if self._reports:
             self._reports[shard] = (
                 link.block.report,
                 link.block.report_payload,
                 self._reports[shard][2],
             )
-        links = [one for one in (*self.links, link) if not one.released]
-        self._reply_pipes = system.PipeWatcher(one.replies.wake_pipe for one in links)
+        self._reply_pipes = system.PipeWatcher([*pipes, link.replies.wake_pipe])
         return link
 
     def forbid_new_shards(self) -> None:

@@ -49,8 +49,7 @@ class Worker:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._shared = control.SharedFiles.inherit(settings.shared)
-        modes = "r", "r", "r+", "w"
-        files = control.WorkerFiles(*map(system.inherited_file, settings.own, modes))
+        files = control.WorkerFiles.inherit(settings.own)
         memory = system.map_file(self._shared.control)
         self._block = control.ControlBlock(
             memory, settings.block_index, files, ordered=settings.ordered_memory
@@ -61,7 +60,7 @@ class Worker:
         self._request_pipe = system.PipeWatcher([files.request_pipe])
         self._shard = Shard(self._cells, self._open_buffers)  # type: ignore[arg-type]
         self._can_be_interrupted = False
-        self._lifetime = system.WorkerLifetime(self, settings.supervisor_pid, files.reply_spill)
+        self._lifetime = system.WorkerLifetime(self, settings.supervisor_pid, files.stack)
 
     def run(self) -> None:
         try:

@@ -35,7 +35,8 @@ def apply(settings: MultiprocessingSettings) -> None:
     if settings.forks:  # Linux's default until Python 3.14. An env may still set another method.
         context: Any = multiprocessing.context
         context._default_context._default_context = multiprocessing.get_context("fork")
-    when_imported("multiprocessing.shared_memory", _leave_attached_blocks_alone)
+    if sys.platform != "win32":  # which removes a block with its last user
+        when_imported("multiprocessing.shared_memory", _leave_attached_blocks_alone)
     script_objects.teach_multiprocessing()
     script_objects.name_objects_before_forks()
 

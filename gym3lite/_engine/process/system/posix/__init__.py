@@ -1,4 +1,4 @@
-"""Every call that needs Linux or macOS. On Windows this imports, but starts no workers."""
+"""The calls for Linux and macOS."""
 
 from gym3lite._engine.process.system.posix.channel import Channel
 from gym3lite._engine.process.system.posix.descendants import (
@@ -7,25 +7,28 @@ from gym3lite._engine.process.system.posix.descendants import (
     kill_descendants,
 )
 from gym3lite._engine.process.system.posix.files import (
+    File,
+    Pipe,
     PipeWatcher,
     anonymous_file,
+    close_descriptor,
     fill_standard_descriptors,
-    flush_streams,
     free_start,
     inherited_file,
+    inherited_pipe,
     is_callers_terminal,
     map_file,
     only_append,
     open_pipe,
     read_at,
     size_of,
+    stack_file,
     write_at,
 )
 from gym3lite._engine.process.system.posix.forking import CAN_FORK, is_safe_to_fork
-from gym3lite._engine.process.system.posix.lifeline import Lifeline
-from gym3lite._engine.process.system.posix.lifetime import WorkerLifetime, reserve_last_act
+from gym3lite._engine.process.system.posix.lifeline import Lifeline, open_lifeline
+from gym3lite._engine.process.system.posix.lifetime import WorkerLifetime
 from gym3lite._engine.process.system.posix.machine import (
-    ORDERED_MEMORY,
     after_fork,
     allowed_cores,
     before_fork,
@@ -33,7 +36,6 @@ from gym3lite._engine.process.system.posix.machine import (
     current_core,
     descriptor_use,
     physical_memory,
-    require_workers,
     yield_core,
 )
 from gym3lite._engine.process.system.posix.private_maps import (
@@ -57,13 +59,14 @@ from gym3lite._engine.process.system.posix.processes import (
 
 __all__ = [
     "CAN_FORK",
-    "ORDERED_MEMORY",
     "TERMINATED",
     "Channel",
     "ChildProcess",
     "Children",
+    "File",
     "FileAddress",
     "Lifeline",
+    "Pipe",
     "PipeWatcher",
     "WorkerLifetime",
     "address_of",
@@ -73,6 +76,7 @@ __all__ = [
     "ask_for_stack",
     "before_fork",
     "boot_command",
+    "close_descriptor",
     "core_mover",
     "current_core",
     "describe_exit",
@@ -80,10 +84,10 @@ __all__ = [
     "exit_at_once",
     "fill_standard_descriptors",
     "find_descendants",
-    "flush_streams",
     "free_start",
     "has_ended",
     "inherited_file",
+    "inherited_pipe",
     "is_callers_terminal",
     "is_safe_to_fork",
     "kill",
@@ -92,13 +96,13 @@ __all__ = [
     "map_file",
     "map_privately",
     "only_append",
+    "open_lifeline",
     "open_pipe",
     "parent_pid",
     "physical_memory",
     "read_at",
-    "require_workers",
-    "reserve_last_act",
     "size_of",
+    "stack_file",
     "terminate",
     "write_at",
     "yield_core",

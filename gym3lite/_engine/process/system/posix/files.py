@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import io
 import mmap
@@ -14,6 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from _typeshed import HasFileno
+
+File = io.FileIO
+Pipe = io.FileIO
 
 _MFD_CLOEXEC = 1
 
@@ -60,6 +64,19 @@ def inherited_file(descriptor: int, mode: str, *, owned: bool = False) -> io.Fil
     return io.FileIO(descriptor, mode, closefd=owned)
 
 
+def inherited_pipe(descriptor: int, mode: str) -> io.FileIO:
+    return inherited_file(descriptor, mode)
+
+
+def close_descriptor(descriptor: int) -> None:
+    os.close(descriptor)
+
+
+def stack_file(spill: io.FileIO) -> io.FileIO:
+    """Where a worker writes its stack. The head of its spill file saves the caller a descriptor."""
+    return spill
+
+
 def map_file(file: io.FileIO) -> mmap.mmap:
     return mmap.mmap(file.fileno(), 0)
 
@@ -87,8 +104,6 @@ def size_of(file: io.FileIO) -> int:
 
 def only_append(file: io.FileIO) -> None:
     """From now on each write, by any process, goes to the end in one piece."""
-    import fcntl
-
     fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
 
 
@@ -108,14 +123,11 @@ def is_callers_terminal(stream: Any) -> bool:
         return False
 
 
-def flush_streams() -> None:
-    for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):
-            stream.flush()
+def open_pipe(watched_with: io.FileIO | None = None) -> tuple[io.FileIO, io.FileIO]:
+    """The end to read from, and the end to write to. Neither blocks.
 
-
-def open_pipe() -> tuple[io.FileIO, io.FileIO]:
-    """The end to read from, and the end to write to. Neither blocks."""
+    :param watched_with: a reader that will be in the same PipeWatcher, which Windows needs to know
+    """
     reader, writer = os.pipe()
     for end in reader, writer:
         os.set_blocking(end, False)

@@ -1,9 +1,17 @@
 """The last resort against orphans, for when neither the caller nor the supervisor is left."""
 
 import contextlib
+import fcntl
 import io
 import os
 import signal
+
+from gym3lite._engine.process.system.posix.files import PipeWatcher, inherited_file, open_pipe
+
+
+def open_lifeline() -> tuple[io.FileIO, io.FileIO]:
+    """The supervisor's end, and the caller's."""
+    return open_pipe()
 
 
 class Lifeline:
@@ -13,8 +21,8 @@ class Lifeline:
     The caller has a writer, and gives the supervisor the reader.
     """
 
-    def __init__(self, reader: io.FileIO) -> None:
-        self._reader = reader
+    def __init__(self, descriptor: int) -> None:
+        self._reader = inherited_file(descriptor, "r", owned=True)
         self._writer: io.FileIO | None = None
         # One signal goes with each time that the pipe was opened. None is closed before the end,
         # because before Linux 5.5 that would send them all.
@@ -22,6 +30,9 @@ class Lifeline:
 
     def tie_own_group(self) -> None:
         _kill_on_hang_up(self._reader, os.getpid())
+
+    def is_cut(self) -> bool:
+        return PipeWatcher([self._reader]).hung_up()
 
     def hold(self) -> None:
         """Untie our own group, and keep all others alive for as long as we live."""
@@ -55,8 +66,6 @@ class Lifeline:
 
 def _kill_on_hang_up(reader: io.FileIO, group: int) -> None:
     """Given 0, nothing is killed."""
-    import fcntl
-
     if hasattr(fcntl, "F_SETSIG"):
         with contextlib.suppress(OSError):
             fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)

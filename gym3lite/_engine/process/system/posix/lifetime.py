@@ -1,6 +1,5 @@
 """A worker's own signals and its end."""
 
-import atexit
 import ctypes
 import faulthandler
 import io
@@ -8,33 +7,12 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from types import FrameType
-from typing import Protocol
 
+from gym3lite._engine.process.system.common import Worker, flush_streams, last_acts
 from gym3lite._engine.process.system.posix.descendants import find_descendants, kill_descendants
-from gym3lite._engine.process.system.posix.files import flush_streams
 
 _PR_SET_PDEATHSIG = 1
-
-# What a worker does when it exits. This is registered before the template imports anything, so
-# that it runs after what those modules register.
-_last_acts: list[Callable[[], None]] = []
-
-
-def reserve_last_act() -> None:
-    atexit.register(lambda: [act() for act in _last_acts])
-
-
-class _Worker(Protocol):
-    """What a lifetime needs from its worker."""
-
-    def on_terminate(self) -> None: ...
-
-    def on_exit(self) -> None: ...
-
-    def was_closed_by_caller(self) -> bool:
-        """If so, the caller ends what the worker leaves behind."""
 
 
 class WorkerLifetime:
@@ -44,10 +22,10 @@ class WorkerLifetime:
     :param stack_file: gets the Python stack on a crash, and when the caller asks for it
     """
 
-    def __init__(self, worker: _Worker, supervisor: int, stack_file: io.FileIO) -> None:
+    def __init__(self, worker: Worker, supervisor: int, stack_file: io.FileIO) -> None:
         self._worker, self._pid, self._supervisor = worker, os.getpid(), supervisor
         self.was_terminated = False
-        _last_acts.append(self._end_descendants)
+        last_acts.append(self._end_descendants)
         faulthandler.enable(stack_file, all_threads=False)
         faulthandler.register(signal.SIGURG, stack_file)
         signal.signal(signal.SIGINT, lambda number, frame: None)  # children get the default back

@@ -3,22 +3,9 @@
 import ctypes
 import math
 import os
-import platform
+import resource
 import sys
 from collections.abc import Callable
-
-from gym3lite.errors import NotSupportedError
-
-# Whether other cores see our stores in program order. If not, only a system call can publish them.
-ORDERED_MEMORY = platform.machine().lower() in ("x86_64", "amd64")
-
-
-def require_workers() -> None:
-    if sys.platform == "win32":
-        raise NotSupportedError(
-            "worker processes need Linux or macOS. On Windows use WSL, or run in process with "
-            "vectorize_gym(..., use_subproc=False)"
-        )
 
 
 def allowed_cores() -> list[int]:
@@ -28,20 +15,16 @@ def allowed_cores() -> list[int]:
 
 
 def physical_memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return math.inf
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def descriptor_use() -> tuple[int, float]:
     """How many file descriptors are open, and how many may be."""
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return len(os.listdir("/dev/fd")), math.inf if limit == resource.RLIM_INFINITY else limit
 
 
-yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: None)
+yield_core: Callable[[], None] = os.sched_yield
 
 
 # The core that this thread is running on, where the system tells.
@@ -66,10 +49,8 @@ def core_mover(core: int | None) -> Callable[[], None]:
 
 
 def after_fork(callback: Callable[[], None]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=callback)
+    os.register_at_fork(after_in_child=callback)
 
 
 def before_fork(callback: Callable[[], object]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=callback)
+    os.register_at_fork(before=callback)

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NoReturn
 
-from gym3lite._engine.process.system.posix.files import flush_streams, open_pipe
+from gym3lite._engine.process.system.common import flush_streams, python_that_boots
+from gym3lite._engine.process.system.posix.files import open_pipe
 from gym3lite._util.waiting import wait_while
 
 TERMINATED = -int(signal.SIGTERM)  # as an exit code
@@ -18,20 +19,10 @@ _SUPERVISORS_SIGNALS = "SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP"
 
 
 def boot_command(file: io.FileIO, length: int) -> list[str]:
-    """This Python, with our flags, running the marshalled `boot` and its arguments from a file."""
-    # Only built-in modules are safe to import here. Before Python 3.11, the child has to leave our
-    # process group by itself.
-    code = (
-        "import marshal, posix; posix.setpgid(0, 0); "
-        f"code, *arguments = marshal.loads(posix.pread({file.fileno()}, {length}, 0)); "
-        "exec(code, names := {'__name__': 'boot'}); names['boot'](*arguments)"
+    # Before Python 3.11, the child has to leave our process group by itself.
+    return python_that_boots(
+        f"import posix; posix.setpgid(0, 0); content = posix.pread({file.fileno()}, {length}, 0)"
     )
-    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    for name, value in sys._xoptions.items():  # that gives only some of these
-        flags += ["-X", name if value is True else f"{name}={value}"]
-    if getattr(sys.__stdout__, "write_through", False):
-        flags.append("-u")
-    return [sys.executable, *flags, "-c", code]
 
 
 class ChildProcess:
@@ -102,10 +93,8 @@ class Children:
         signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # the child must not ignore one
         try:
             pid = os.fork()
-            with contextlib.suppress(
-                OSError
-            ):  # both do it, so that it holds for whichever is first
-                os.setpgid(pid, pid)
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)  # both do it, so that it holds for whichever is first
             if pid == 0:
                 self._leave()
             return pid

@@ -1,0 +1,54 @@
+"""What the POSIX and the Windows files have in common."""
+
+import atexit
+import contextlib
+import platform
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Protocol
+
+# Whether other cores see our stores in program order. If not, only a system call can publish them.
+ORDERED_MEMORY = platform.machine().lower() in ("x86_64", "amd64")
+
+# What a worker does when it exits. This is registered before the template imports anything, so
+# that it runs after what those modules register.
+last_acts: list[Callable[[], None]] = []
+
+
+def reserve_last_act() -> None:
+    atexit.register(lambda: [act() for act in last_acts])
+
+
+class Worker(Protocol):
+    """What a WorkerLifetime needs from its worker."""
+
+    def on_terminate(self) -> None: ...
+
+    def on_exit(self) -> None: ...
+
+    def was_closed_by_caller(self) -> bool:
+        """If so, the caller ends what the worker leaves behind."""
+
+
+def flush_streams() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def python_that_boots(reading: str) -> list[str]:
+    """This Python, with our flags, running a marshalled `boot` with its arguments.
+
+    :param reading: code that puts those in `content`. Only built-in modules are safe to import.
+    """
+    code = (
+        f"{reading}; import marshal; code, *arguments = marshal.loads(content); del content; "
+        "exec(code, names := {'__name__': 'boot'}); names['boot'](*arguments)"
+    )
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    for name, value in sys._xoptions.items():  # that gives only some of these
+        flags += ["-X", name if value is True else f"{name}={value}"]
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    return [sys.executable, *flags, "-c", code]
