@@ -146,3 +146,10 @@ def test_a_stuck_worker_ends_when_both_are_killed(first, no_leaks):
         for pid in pids if first == "supervisor" else pids[::-1]:
             kill(pid)
     assert eventually(lambda: not no_leaks.processes())
+
+
+def test_one_that_cannot_fork_keeps_nobody_waiting_for_its_imports(monkeypatch):
+    protocols.portable(monkeypatch)
+    Path("numpy.py").write_text("import sys; sys.exit(42)")
+    with pytest.raises(SubprocError, match=r"worker \d+ exited with exit code 42"):
+        vectorize_gym(1, Counter, worker_env={"PYTHONPATH": os.getcwd()})

@@ -154,9 +154,11 @@ def test_a_script_with_no_handlers_leaves_logging_to_its_envs():
     assert Path("own").read_text() == "INFO:root:to the file\n"
 
 
-def test_what_a_killed_caller_has_not_read_goes_to_stderr():
-    code = """
+@pytest.mark.parametrize("forks", [True, False])
+def test_what_a_killed_caller_has_not_read_goes_to_stderr(forks):
+    code = f"""
         import logging, os, envs, gym3lite
+        gym3lite._engine.process.system.CAN_FORK &= {forks}
 
         class Complaining(envs.Counter):
             def reset(self, **kwargs):

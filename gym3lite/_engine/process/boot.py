@@ -6,6 +6,9 @@ the working directory would be. So it imports nothing at the top but `sys`.
 
 import sys
 
+# On the command line: import only the modules that are asked for, and not all of the package.
+BARE_PACKAGE = "--bare-package"
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -55,6 +58,7 @@ def boot(path: list[str], callers_variable: str, origins: dict[str, str], script
     import os
     from importlib import import_module
     from importlib.machinery import PathFinder
+    from importlib.util import find_spec, module_from_spec
 
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _SameFileFinder(origins, path))
     known = "", *callers_variable.split(os.pathsep)
@@ -62,6 +66,8 @@ def boot(path: list[str], callers_variable: str, origins: dict[str, str], script
     sys.path[:] = [one for one in given if one not in known] + path
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(line_buffering=True)  # also into a pipe or a file
+    if BARE_PACKAGE in sys.argv and (package := find_spec("gym3lite")):
+        sys.modules["gym3lite"] = module_from_spec(package)
     gc.disable()  # these imports make no garbage, only objects to walk through again and again
     main = import_module(module).main
     gc.freeze()

@@ -7,10 +7,12 @@ import sys
 from collections.abc import Sequence
 from importlib import machinery
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gym3lite._engine.process import boot, system
-from gym3lite._engine.script import ScriptSettings
+
+if TYPE_CHECKING:
+    from gym3lite._engine.script import ScriptSettings
 
 THREAD_LIMITS = (
     "OMP_NUM_THREADS",
@@ -62,7 +64,7 @@ def worker_environment() -> dict[str, str]:
     return {**_ALLOCATOR, **dict.fromkeys(THREAD_LIMITS, "1"), **inherited}
 
 
-def write_boot_file(file: system.File, script: ScriptSettings) -> list[str]:
+def write_boot_file(file: system.File, script: "ScriptSettings") -> list[str]:
     """Return the command for an interpreter that inherits this file, and runs boot.py from it."""
     code = boot.__loader__.get_code(boot.__name__)  # type: ignore[union-attr]
     path = [_as_searched(str(entry)) for entry in sys.path if isinstance(entry, str | os.PathLike)]

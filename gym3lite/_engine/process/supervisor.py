@@ -11,6 +11,9 @@
 When the caller dies, the supervisor closes the workers as the caller would have. When the
 supervisor dies, its workers get SIGTERM and the caller reports them as lost. When both are gone,
 the lifeline kills whatever is left. The caller's half is in supervisor_link.py.
+
+Where nothing is forked, the workers would only have to wait for what the supervisor imports. So all
+that needs numpy is imported where it is used.
 """
 
 import contextlib
@@ -18,12 +21,11 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
-from gym3lite._engine import script
-from gym3lite._engine.process import control, system, template, worker
+from gym3lite._engine.process import control, system
 from gym3lite._engine.process.ending import Ending, WorkerProcess, note_descendants
-from gym3lite._engine.process.output import OutputReader
 from gym3lite._engine.process.startup import SupervisorSettings, WorkerSettings
 
 _CALLER_CHECK_SECONDS = 0.5
@@ -31,14 +33,29 @@ _CALLER_CHECK_SECONDS = 0.5
 
 def main(argument: str, script_settings: bytes) -> None:
     settings = SupervisorSettings(**json.loads(argument))
-    worker.set_up_process(script_settings, settings.shared, settings.inherited)
-    worker.run(Supervisor(settings).run())
+    if not settings.may_fork:
+        system.fill_standard_descriptors()
+        Supervisor(settings).run()
+    else:
+        from gym3lite._engine.process import template, worker
+
+        worker.set_up_process(script_settings, settings.shared, settings.inherited)
+        forked = Supervisor(settings, template.prepare).run()
+        template.renew_generators()
+        worker.run(forked)
 
 
 class Supervisor:
-    """Starts workers on request, records how they end, and ends them when the caller is gone."""
+    """Starts workers on request, records how they end, and ends them when the caller is gone.
 
-    def __init__(self, settings: SupervisorSettings) -> None:
+    :param prepare_template: returns whether workers can be forked
+    """
+
+    def __init__(
+        self,
+        settings: SupervisorSettings,
+        prepare_template: Callable[..., bool] = lambda *arguments: False,
+    ) -> None:
         self._settings, self._parent = settings, system.parent_pid()
         self._channel = system.Channel(settings.channel)
         self._lifeline = system.Lifeline(settings.lifeline)
@@ -50,9 +67,7 @@ class Supervisor:
         if self._lifeline.is_cut():
             sys.exit()
         own = settings.channel, settings.lifeline, *settings.shared, *settings.inherited
-        self._forks = settings.may_fork and template.prepare(
-            settings.modules, own, self._channel.send
-        )
+        self._forks = prepare_template(settings.modules, own, self._channel.send)
         self._lifeline.hold()
         self._children = system.Children()
 
@@ -88,7 +103,6 @@ class Supervisor:
             if pid == 0:
                 self._channel.close()
                 self._lifeline.keep_only(block)
-                template.renew_generators()
                 return settings
             self._lifeline.tie(block, pid)
             self._workers[block] = WorkerProcess(pid, cells)
@@ -106,7 +120,7 @@ class Supervisor:
         others = [*self._settings.inherited, *([] if tie is None else [tie])]
         # The caller's executable may be a launcher, and the worker has to be our own child.
         python = sys.executable, *self._settings.command[1:]
-        command = [*python, worker.__name__, json.dumps([settings, others])]
+        command = [*python, "gym3lite._engine.process.worker", json.dumps([settings, others])]
         return self._children.spawn(command, [*settings.shared, *settings.own, *others])
 
     def _record_exits(self) -> None:
@@ -132,6 +146,12 @@ class Supervisor:
 
     def _show_unread_output(self) -> None:
         """Warnings and prints go where they would with no handler."""
-        script.stop_forwarding()
         with contextlib.suppress(OSError):
-            OutputReader(self._shared.output, system.map_file(self._shared.control)).deliver()
+            memory = system.map_file(self._shared.control)
+            _, bytes_read = control.open_output_cells(memory)
+            if system.size_of(self._shared.output) > bytes_read:
+                from gym3lite._engine import script
+                from gym3lite._engine.process.output import OutputReader
+
+                script.stop_forwarding()
+                OutputReader(self._shared.output, memory).deliver()

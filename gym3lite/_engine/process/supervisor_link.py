@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from gym3lite._engine.process import system
+from gym3lite._engine.process import boot, system
 from gym3lite._engine.process.control import SharedFiles, WorkerFiles
 from gym3lite._engine.process.ending import EXIT_SECONDS
 from gym3lite._engine.process.startup import (
@@ -38,8 +38,9 @@ class SupervisorLink:
             on_error.callback(self._lifeline.close)
             self._settings = settings._replace(channel=channel.fileno(), lifeline=lifeline.fileno())
             argument = json.dumps(self._settings._asdict())
+            flags = [] if settings.may_fork else [boot.BARE_PACKAGE]
             self.process = system.ChildProcess(
-                [*settings.command, "gym3lite._engine.process.supervisor", argument],
+                [*settings.command, *flags, "gym3lite._engine.process.supervisor", argument],
                 self._environment,
                 [channel.fileno(), lifeline.fileno(), *settings.shared, *settings.inherited],
             )
