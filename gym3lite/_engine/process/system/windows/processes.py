@@ -52,15 +52,17 @@ def boot_command(file: File, length: int) -> list[str]:
 
 
 def _start(
-    command: list[str], environment: Mapping[str, str], descriptors: Iterable[int]
+    command: list[str], environment: Mapping[str, str], descriptors: Iterable[int], windowless: int
 ) -> "subprocess.Popen[bytes]":
-    """A child that inherits only these, is deaf to Ctrl-C, and opens no window."""
+    """A child that inherits only these and is deaf to Ctrl-C. It prints to our console.
+
+    :param windowless: the flag for when we have no console, and Windows would open one for it
+    """
     python, *arguments = command
     variables = {name.upper(): text for name, text in environment.items()}
     if python == sys.executable and (base := _python_behind_launcher()):
         python, variables["__PYVENV_LAUNCHER__"] = base, python
-    # It shares our console, for its prints. If we have none, Windows would open one for it.
-    no_window = 0 if kernel32.GetConsoleCP() else subprocess.CREATE_NO_WINDOW
+    console = 0 if kernel32.GetConsoleCP() else windowless
     handles = [handle for descriptor in descriptors for handle in handles_in(descriptor)]
     with contextlib.ExitStack() as afterwards:
         for handle in handles:
@@ -73,7 +75,7 @@ def _start(
             stderr=_if_open(2),
             env=variables,
             startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
-            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP | no_window,
+            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP | console,
         )
 
 
@@ -116,8 +118,10 @@ class ChildProcess:
     def __init__(
         self, command: list[str], environment: Mapping[str, str], descriptors: Collection[int]
     ) -> None:
-        self._process: subprocess.Popen[bytes] | None = _start(command, environment, descriptors)
-        self.pid = self._process.pid
+        # Not a hidden console, whose host process may inherit the lifeline.
+        process = _start(command, environment, descriptors, subprocess.DETACHED_PROCESS)
+        self._process: subprocess.Popen[bytes] | None = process
+        self.pid = process.pid
         self.exit_code: int | None = None
 
     def is_running(self) -> bool:
@@ -151,7 +155,8 @@ class Children:
         raise OSError("Windows cannot fork")
 
     def spawn(self, command: list[str], descriptors: Iterable[int]) -> int:
-        child = _start(command, os.environ, descriptors)
+        # With a hidden console, the programs that an env starts open no window either.
+        child = _start(command, os.environ, descriptors, subprocess.CREATE_NO_WINDOW)
         # The worker joins it by itself. We keep it open, to end what a crash leaves behind.
         group = jobs.open_group(child.pid)
         threading.Thread(target=self._wait_for, args=(child, group), daemon=True).start()
