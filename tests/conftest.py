@@ -5,7 +5,7 @@ import signal
 
 import protocols
 import pytest
-from helpers import Resources, missing
+from helpers import WINDOWS, Resources, missing
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MUJOCO_GL", "disable")
@@ -18,6 +18,24 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+collect_ignore = (
+    ["faults/disturbed", "faults/test_worker_process.py", "script/test_template.py"]
+    if WINDOWS
+    else ["windows"]
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", default="0/1", help="I/N runs every Nth test, from number I on")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("part").split("/"))
+    items[:] = [one for one in items if not (WINDOWS and one.get_closest_marker("posix"))]
+    items[:] = items[index::count]
 
 
 def pytest_collection_finish():

@@ -1,6 +1,7 @@
 """Envs for the tests. Workers import this file, so it imports little."""
 
 import ctypes
+import faulthandler
 import os
 import signal
 import subprocess
@@ -16,6 +17,13 @@ from gymnasium import spaces
 
 import gym3lite
 from gym3lite import space_to_type
+
+WINDOWS = sys.platform == "win32"
+SIGKILL = 9  # Windows has no such signal, but `os.kill` makes this the exit code
+# A child of an env's that never ends by itself.
+SLEEPER = ["sh", "-c", "trap '' TERM; sleep 1000"]
+if WINDOWS:
+    SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]
 
 
 class Counter(gymnasium.Env):
@@ -100,6 +108,8 @@ def _hang_deaf():
 
 
 def _hold_gil():
+    if WINDOWS:
+        ctypes.PyDLL("kernel32").Sleep(1_000_000)
     libc = ctypes.PyDLL(None)
     mutex = ctypes.create_string_buffer(64)
     libc.pthread_mutex_lock(mutex)
@@ -112,9 +122,9 @@ FAULTS = {
     "interrupt": lambda: _raise(KeyboardInterrupt("broken on purpose")),
     "sys.exit": lambda: sys.exit(3),
     "os._exit": lambda: os._exit(4),
-    "segfault": lambda: ctypes.string_at(0),
-    "sigkill": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "segfault": faulthandler._read_null if WINDOWS else lambda: ctypes.string_at(0),
+    "sigkill": lambda: os.kill(os.getpid(), SIGKILL),
+    "sigterm": lambda: signal.raise_signal(signal.SIGTERM),
     "hang": lambda: time.sleep(1000),
     "deaf": _hang_deaf,
     "gil": _hold_gil,
@@ -127,11 +137,13 @@ class Faulty(Counter):
     def __init__(self, fault=None, when=None, child=None, at_step=1, **kwargs):
         super().__init__(**kwargs)
         self.fault, self.when, self.at_step, self.folder = fault, when, at_step, Path.cwd()
-        if child == "fork" and os.fork() == 0:  # keeps every descriptor of the worker open
+        if child and WINDOWS:
+            flags = subprocess.DETACHED_PROCESS if child == "session" else 0
+            self.child = subprocess.Popen(SLEEPER, close_fds=child != "fork", creationflags=flags)
+        elif child == "fork" and os.fork() == 0:  # keeps every descriptor of the worker open
             _hang_deaf()
         elif child in ("spawn", "session"):
-            command = ["sh", "-c", "trap '' TERM; sleep 1000"]
-            self.child = subprocess.Popen(command, start_new_session=child == "session")
+            self.child = subprocess.Popen(SLEEPER, start_new_session=child == "session")
         self._suffer("build")
 
     def _suffer(self, when):

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from envs import Scripted
+from envs import WINDOWS, Scripted
 
 from gym3lite import types, types_np, vectorize_gym
 
@@ -21,6 +22,14 @@ TESTS = Path(__file__).parent
 CARTPOLE = {"id": "CartPole-v1"}
 # Added to a promised time limit, so that a busy machine fails no test. Hangs last far longer.
 SLACK = 4
+# What an error says of a worker that ended in these ways, and its exit code.
+KILLED = "exited with exit code 9" if WINDOWS else "was killed by SIGKILL"
+CRASHED = "access violation" if WINDOWS else "SIGSEGV"
+KILLED_CODE, TERMINATED_CODE, CRASHED_CODE = (9, 15, 0xC0000005) if WINDOWS else (-9, -15, -11)
+
+SPARE_SIGNAL = signal.SIGBREAK if WINDOWS else signal.SIGUSR1
+
+posix = pytest.mark.posix
 
 
 def missing(reason):
@@ -117,6 +126,25 @@ def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
+def signal_own_process(number):
+    """From any thread."""
+    if WINDOWS:  # where `os.kill` would end it
+        signal.raise_signal(number)
+    else:
+        os.kill(os.getpid(), number)
+
+
+def count_descriptors():
+    if not WINDOWS:
+        return psutil.Process().num_fds()
+    count = 0  # Wine does not tell, so try each handle
+    for handle in range(4, 4096, 4):
+        with contextlib.suppress(OSError):
+            os.get_handle_inheritable(handle)
+            count += 1
+    return count
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -137,7 +165,7 @@ def python_environment(**more):
 
 
 def start_script(code, prefix=(), flags=(), **options):
-    Path("script.py").write_text(textwrap.dedent(code))
+    Path("script.py").write_text(textwrap.dedent(code), "utf-8")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [*prefix, sys.executable, *flags, "script.py"]
     return subprocess.Popen(command, **{**pipes, "env": python_environment(), **options})
@@ -165,17 +193,22 @@ class Resources:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 ours = process.environ().get("GYM3LITE_TEST_MARK") == self._mark
+                ours = ours and process.pid != os.getpid()  # Windows shows our present variables
                 if ours and not (but_script and process.cmdline()[-1:] == ["script.py"]):
                     found.append(process)
         return found
 
     def held(self):
         own = psutil.Process()
+        threads = sum(thread.name == "gym3lite" for thread in threading.enumerate())
+        if WINDOWS:  # windows/test_processes.py counts the handles
+            files = list(Path(tempfile.gettempdir()).glob("gym3lite-*"))
+            return {"threads": threads, "files": len(files)}
         mappings = Path("/proc/self/maps").read_text().splitlines()  # far quicker than psutil
         return {
-            "descriptors": own.num_fds(),
+            "descriptors": count_descriptors(),
             "children": len(own.children()),
-            "threads": sum(thread.name == "gym3lite" for thread in threading.enumerate()),
+            "threads": threads,
             "mappings": sum("(deleted)" in line and "/sem." not in line for line in mappings),
         }
 

@@ -6,6 +6,7 @@ running the code that it is about.
 
 import itertools
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -55,8 +56,9 @@ def portable(patch):
     """As on an ARM Mac: no memfd, no /proc, no affinity, no forks, and no order among stores."""
     patch.setattr(system, "CAN_FORK", False)
     patch.setattr(system, "address_of", lambda file: None)
-    patch.setattr(system.posix.files, "_find_memfd_create", lambda: None)
-    patch.delattr(os, "sched_getaffinity")
+    if sys.platform == "linux":
+        patch.setattr(system.posix.files, "_find_memfd_create", lambda: None)
+        patch.delattr(os, "sched_getaffinity")
     patch.setattr(limits, "_OWN_CGROUPS", Path("/nowhere"))
     patch.setattr(system, "ORDERED_MEMORY", False)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import io
 import sys
 from collections.abc import Callable
 
@@ -13,6 +14,8 @@ from gym3lite.errors import SubprocError
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = vars(parser.parse_args(argv))
     command, name, kwargs = options.pop("command"), options.pop("env"), dict(options.pop("kwarg"))

@@ -106,4 +106,4 @@ def _read_scenario(env: Any) -> dict[str, object]:
     name = (arguments[2] if len(arguments) > 2 else None) or "scenario"
     if not name.endswith(".json"):
         name = _data_module().get_file_path(env.gamename, f"{name}.json", *arguments[7:8])
-    return dict(json.loads(Path(name).read_text())) if name else {}
+    return dict(json.loads(Path(name).read_bytes())) if name else {}

@@ -63,6 +63,7 @@ class VideoFile:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same, on Windows
             check=False,
         )
         if result.returncode < 0 or result.returncode == _FFMPEG_WAS_SIGNALLED:

@@ -5,7 +5,7 @@ from functools import partial
 
 import gymnasium
 import pytest
-from envs import Counter, Faulty, count_closed, make_retro
+from envs import WINDOWS, Counter, Faulty, count_closed, make_retro
 from gymnasium.utils.env_checker import check_env
 from helpers import CARTPOLE, assert_same, eventually, needs, within
 
@@ -126,7 +126,8 @@ def test_retro():
 
 def test_bad_instances():
     one = Counter()
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("fork")) as processes:
+    context = multiprocessing.get_context("spawn" if WINDOWS else "fork")
+    with ProcessPoolExecutor(1, mp_context=context) as processes:
         for arguments, complaint in [
             ([[]], "at least one"),
             ([[one, one]], "twice"),

@@ -3,7 +3,6 @@
 import os
 import queue
 import random
-import signal
 import threading
 import time
 from functools import partial
@@ -11,9 +10,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import FAULTS, Counter, Echo, Faulty, Tally
+from envs import FAULTS, SIGKILL, Counter, Echo, Faulty, Tally
 from gymnasium import spaces
-from helpers import assert_same, before_call, ctrl_c, needs, row, run_script, within
+from helpers import (
+    assert_same,
+    before_call,
+    ctrl_c,
+    needs,
+    row,
+    run_script,
+    within,
+)
 
 import gym3lite
 from gym3lite import Collector, SubprocError, SubprocTimeoutError, types_np
@@ -297,7 +304,7 @@ def test_a_restart_truncates_the_lost_episodes(tmp_path):
     def dying_once(ob, first):
         if ob[0, 0] == 3 and len(first) == 1 and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), SIGKILL)
         return 2 * ones(ob, first)
 
     with Collector(3, Counter, seed=0, num_workers=2, max_restarts=1) as collector:

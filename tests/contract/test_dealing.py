@@ -2,14 +2,18 @@
 
 import collections
 import os
-import signal
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter, Faulty
-from helpers import actions, assert_same, play, step
+from envs import SIGKILL, Counter, Faulty
+from helpers import (
+    actions,
+    assert_same,
+    play,
+    step,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -81,7 +85,7 @@ def test_a_pool():
 
 def test_a_death_names_the_workers_rows():
     with vectorize_gym(8, Counter, TWO_KINDS, num_workers=2) as env:
-        os.kill(env.callmethod("pid")[0], signal.SIGKILL)
+        os.kill(env.callmethod("pid")[0], SIGKILL)
         with pytest.raises(SubprocError, match=r"^envs 0 to 1, 4 to 5 died") as caught:
             env.callmethod("pid")
         assert caught.value.env_indices == [0, 1, 4, 5]
@@ -91,7 +95,7 @@ def test_a_restart_truncates_just_the_workers_rows():
     kwargs = [{"length": length} for length in [8] * 4 + [9] * 4]
     with vectorize_gym(8, Counter, kwargs, seed=0, num_workers=2, max_restarts=1) as env:
         before = step(env)[1]
-        os.kill(env.callmethod("pid")[0], signal.SIGKILL)
+        os.kill(env.callmethod("pid")[0], SIGKILL)
         env.callmethod("pid")
         assert step(env)[2].nonzero()[0].tolist() == [0, 1, 4, 5]
         assert_same(env.get_info()[5]["final_ob"], before[5])

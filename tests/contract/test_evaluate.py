@@ -1,14 +1,20 @@
 """`evaluate` gives what a plain loop over fresh envs gives."""
 
 import os
-import signal
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter, Faulty, Logged, Tally, count_closed, make_retro
-from helpers import CARTPOLE, assert_same, needs, python_environment, run_script, slow
+from envs import SIGKILL, Counter, Faulty, Logged, Tally, count_closed, make_retro
+from helpers import (
+    CARTPOLE,
+    assert_same,
+    needs,
+    python_environment,
+    run_script,
+    slow,
+)
 
 import gym3lite
 from gym3lite import Evaluation, SubprocError, evaluate
@@ -186,7 +192,7 @@ class Fragile(Counter):
             and (self.always or not Path("died").exists())
         ):
             Path("died").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), SIGKILL)
         return super().step(action)
 
 

@@ -1,14 +1,18 @@
 """An env gets no reset that the user did not ask for."""
 
 import os
-import signal
 
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter, Logged, Tally
+from envs import SIGKILL, Counter, Logged, Tally
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from helpers import assert_same, needs, play, slow
+from helpers import (
+    assert_same,
+    needs,
+    play,
+    slow,
+)
 
 import gym3lite
 from gym3lite import FromGymEnv, SubprocEnv, vectorize_gym
@@ -260,7 +264,7 @@ def test_a_monitor_that_allows_no_early_reset():
 
 def test_a_worker_that_is_lost_before_the_first_reset_has_lost_nothing():
     with vectorize_gym(2, Logged, seed=[None, 1], num_workers=1, max_restarts=1) as env:
-        os.kill(env.call_on_envs([Logged.pid, None])[0], signal.SIGKILL)
+        os.kill(env.call_on_envs([Logged.pid, None])[0], SIGKILL)
         (_, _, first, infos), (rew, _, _, later) = play(env, [[3, 3]])
         assert (first.tolist(), infos) == ([True, True], [{"began": True}] * 2)
         assert (rew.tolist(), ["restarted" in info for info in later]) == ([3, 0], [False, True])

@@ -1,20 +1,28 @@
 """A large array reaches the workers once, and each env has its own copy of it in effect."""
 
 import contextlib
+import gc
+import mmap
 import os
 import pickle
-import signal
 import zlib
 from pathlib import Path
 
 import numpy as np
 import protocols
 import pytest
-from envs import Scripted
-from helpers import eventually, in_worker, is_running, run_script
+from envs import SIGKILL, WINDOWS, Scripted
+from helpers import (
+    eventually,
+    in_worker,
+    is_running,
+    posix,
+    run_script,
+)
 
 import gym3lite
 from gym3lite import vectorize_gym
+from gym3lite._engine.process import system
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -35,6 +43,8 @@ class Holder(Scripted):
 
     def source(self):
         """The inode that the data is mapped from, and how."""
+        if WINDOWS:  # which tells no inode
+            return (1, "rw-p") if isinstance(self.data.base, mmap.mmap) else None
         for line in Path("/proc/self/maps").read_text().splitlines():
             span, access, _, _, inode, *_ = line.split()
             start, stop = (int(edge, 16) for edge in span.split("-"))
@@ -47,6 +57,9 @@ class Holder(Scripted):
 
 def held_bytes():
     """In the unnamed files that this process has open."""
+    if WINDOWS:
+        files = [one for one in gc.get_objects() if type(one) is system.File and not one.closed]
+        return sum(map(system.size_of, files))
     paths = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
     return sum(
         path.stat().st_blocks * 512 for path in paths if "memfd:gym3lite" in os.readlink(path)
@@ -95,6 +108,7 @@ def test_one_array_is_each_envs_own(give, size):
             assert held_bytes() - before < MB
 
 
+@posix
 def test_a_python_built_without_memfd_create_still_keeps_its_files_in_memory():
     code = """
         import os
@@ -111,7 +125,7 @@ def test_recipes_are_kept_until_the_last_restart():
     with by_closure(np.ones(MB), num_workers=1, max_restarts=2) as env:
         for _ in range(2):
             assert 8 * MB <= held_bytes() - before < 9 * MB
-            os.kill(pid := env.callmethod("pid")[0], signal.SIGKILL)
+            os.kill(pid := env.callmethod("pid")[0], SIGKILL)
             assert eventually(lambda pid=pid: not is_running(pid))
             assert env.callmethod("mark", [1] * 4) == [[2, 1]] * 4
         assert held_bytes() - before < MB
@@ -125,6 +139,7 @@ def test_large_messages_leave_no_space_in_use():
         assert held_bytes() - before < MB
 
 
+@posix
 def test_a_worker_frees_the_arrays_that_its_env_has_dropped():
     def held():
         return Path("/proc/self/maps").read_text().count("rw-p"), len(os.listdir("/proc/self/fd"))

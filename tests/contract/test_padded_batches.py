@@ -2,14 +2,21 @@
 
 import os
 import pickle
-import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import Counter, Echo, Scripted, make_retro
+from envs import SIGKILL, Counter, Echo, Scripted, make_retro
 from gymnasium import spaces
-from helpers import actions, assert_same, case, needs, play, row, step
+from helpers import (
+    actions,
+    assert_same,
+    case,
+    needs,
+    play,
+    row,
+    step,
+)
 
 import gym3lite
 from gym3lite import ConcatEnv, vectorize_gym
@@ -150,7 +157,7 @@ def test_states_fit_the_same_env_with_any_padding(steps):
 def test_a_restarted_worker_pads_too():
     with vectorize_gym(3, *CLASSIC, pad=True, num_workers=1, max_restarts=1) as env:
         last = step(env)[1]
-        os.kill(env.call_on_envs([lambda _: os.getpid()] * 3)[0], signal.SIGKILL)
+        os.kill(env.call_on_envs([lambda _: os.getpid()] * 3)[0], SIGKILL)
         _, ob, first = step(env)
         assert first.all() and np.array_equal(ob != 0, env.ob_mask & (ob != 0))
         assert_same([info["final_ob"] for info in env.get_info()], list(last))

@@ -1,6 +1,5 @@
 import os
 import random
-import signal
 import threading
 import time
 from collections import Counter as Tallies
@@ -8,9 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import Counter, Echo, Faulty, count_closed
+from envs import SIGKILL, Counter, Echo, Faulty, count_closed
 from gymnasium import spaces
-from helpers import assert_same, eventually, play, within
+from helpers import (
+    KILLED,
+    assert_same,
+    eventually,
+    play,
+    within,
+)
 
 import gym3lite
 from gym3lite import EnvManager, EnvPool, SubprocError
@@ -144,7 +149,7 @@ def drive(pool, until=lambda ids: False):
 
 
 @pytest.mark.parametrize(
-    ("fault", "text"), [("raise", "KeyError"), ("sigkill", "SIGKILL"), ("hang", "timed out")]
+    ("fault", "text"), [("raise", "KeyError"), ("sigkill", KILLED), ("hang", "timed out")]
 )
 @pytest.mark.slow
 def test_a_failure_surfaces_while_other_envs_keep_coming(fault, text):
@@ -174,7 +179,7 @@ def test_restart_truncates_each_lost_env_once():
                 assert ob[0] == last[env_id][0] + 1
             last[env_id] = ob
             if env_id == 0 and ob[0] >= 5 and sum(truncations.values()) == 3 * killed:
-                os.kill(info["pid"], signal.SIGKILL)
+                os.kill(info["pid"], SIGKILL)
                 killed += 1
             pool.send([1], [env_id])
         assert truncations == {0: 3, 1: 3, 2: 3}

@@ -1,16 +1,23 @@
 """`replace` swaps a row's env when its episode ends."""
 
 import os
-import signal
 import warnings
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter, Faulty, Logged, Tally, count_closed, make_retro
+from envs import SIGKILL, Counter, Faulty, Logged, Tally, count_closed, make_retro
 from gymnasium import spaces
-from helpers import CARTPOLE, assert_same, before_call, ctrl_c, needs, play, step
+from helpers import (
+    CARTPOLE,
+    assert_same,
+    before_call,
+    ctrl_c,
+    needs,
+    play,
+    step,
+)
 
 import gym3lite
 from gym3lite import NotSupportedError, SubprocError, vectorize_gym
@@ -224,7 +231,7 @@ def test_a_restart_builds_the_new_task(steps, caplog):
     with vectorize_gym(2, Old, seed=0, pad=True, num_workers=2, max_restarts=1) as env:
         env.replace(1, Small)
         name = trace(env, steps)[-1][1]
-        os.kill(env.callmethod("pid")[1], signal.SIGKILL)
+        os.kill(env.callmethod("pid")[1], SIGKILL)
         assert trace(env, 2) == SWAP[2:]
     assert f"[{name}]" in caplog.text
 

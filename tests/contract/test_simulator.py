@@ -1,11 +1,17 @@
 import os
-import signal
 import threading
 
 import numpy as np
 import pytest
 from envs import Counter, Faulty, make_dm, make_retro
-from helpers import CARTPOLE, assert_same, case, row, slow, within
+from helpers import (
+    CARTPOLE,
+    assert_same,
+    case,
+    row,
+    slow,
+    within,
+)
 
 import gym3lite
 from gym3lite import BatchSimulator, SubprocError, types_np
@@ -110,7 +116,7 @@ def test_a_restart_repeats_the_lost_work(no_leaks):
     with BatchSimulator(Counter, num_workers=2, max_restarts=1) as sim:
         sim.reset(seed=0)
         worker = next(one for one in no_leaks.processes() if one.parent().ppid() == os.getpid())
-        worker.send_signal(signal.SIGKILL)
+        worker.kill()
         check_order_repeats_and_endings(sim)
 
 

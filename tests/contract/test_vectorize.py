@@ -12,8 +12,8 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter, Scripted, Tally
-from helpers import CARTPOLE, assert_same, needs, python_environment, run_script
+from envs import WINDOWS, Counter, Scripted, Tally
+from helpers import CARTPOLE, assert_same, needs, posix, python_environment, run_script
 
 import gym3lite
 from gym3lite import SubprocEnv, vectorize_gym
@@ -111,6 +111,7 @@ def test_default_worker_count():
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
     ],
 )
+@posix
 def test_cgroup_quota_limits_the_cores(line, files, cores, tmp_path, monkeypatch):
     for name, text in {**files, "self/cgroup": line}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -123,21 +124,24 @@ def test_cgroup_quota_limits_the_cores(line, files, cores, tmp_path, monkeypatch
 
 def test_workers_cap_threads_unless_told_otherwise_and_are_not_pinned(monkeypatch):
     def settings():
-        return [os.environ[name] for name in startup.THREAD_LIMITS], os.sched_getaffinity(0)
+        return [os.environ[name] for name in startup.THREAD_LIMITS], system.allowed_cores()
 
     for name in startup.THREAD_LIMITS:
         monkeypatch.delenv(name, raising=False)
     for expected in "1", "3":
         with vectorize_gym(2, Scripted) as env:
             found = env.callmethod("run", [settings] * 2)
-        assert found == [([expected, "1", "1", "1"], os.sched_getaffinity(0))] * 2
+        assert found == [([expected, "1", "1", "1"], system.allowed_cores())] * 2
         assert os.environ.get("OMP_NUM_THREADS", "1") == expected
         monkeypatch.setenv("OMP_NUM_THREADS", "3")
 
 
 def test_an_env_may_start_processes(no_leaks):
     def fan_out():
-        with multiprocessing.get_context("fork").Pool(2) as pool, SubprocEnv(Tally) as inner:
+        with (
+            multiprocessing.get_context("spawn" if WINDOWS else "fork").Pool(2) as pool,
+            SubprocEnv(Tally) as inner,
+        ):
             return pool.map(abs, [-1, -2]), inner.callmethod("square", 3)
 
     with vectorize_gym(1, Scripted) as env:

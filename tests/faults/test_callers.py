@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from envs import Counter, count_closed
-from helpers import eventually, needs, run_script, start_script, within
+from helpers import eventually, needs, posix, run_script, start_script, within
 
 from gym3lite import SubprocEnv, vectorize_gym
 
@@ -49,7 +49,8 @@ def test_exit_without_closing(kind, ending, status, last_line):
 def test_the_caller_is_killed(kind, fault, no_leaks):
     rest = """
 env.act([0] * env.num)
-if os.fork() == 0:  # a fork that outlives the caller must not keep the workers alive
+# A fork that outlives the caller must not keep the workers alive.
+if hasattr(os, "fork") and os.fork() == 0:
     os.close(1), os.close(2)
     time.sleep(1000)
 print(flush=True)
@@ -85,6 +86,7 @@ time.sleep(1000)"""
     assert not any(map(os.path.exists, segments))
 
 
+@posix
 def test_an_interrupt_during_the_constructor_leaves_nothing(no_leaks):
     code = script("vectorize_gym", "", fault="hang", when="build")
     with start_script(code, stderr=subprocess.DEVNULL) as caller:
@@ -126,6 +128,7 @@ def test_two_threads_at_once(make):
 
 
 @both
+@posix
 def test_a_fork_is_refused_and_its_exit_is_harmless(kind):
     rest = """
 if os.fork() == 0:
@@ -143,6 +146,7 @@ print(set(env.observe()[1][:, 1].tolist()), envs.count_closed())"""
     assert "cannot be used from a fork" in out
 
 
+@posix
 def test_a_fork_while_another_thread_waits_is_refused_too():
     rest = """
 import threading
@@ -181,6 +185,7 @@ def test_a_data_loader_comes_and_goes(make):
         assert (env.observe()[1][:, 1] == 3).all()
 
 
+@posix
 def test_a_caller_that_lets_sigpipe_kill_it():
     rest = """
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -195,6 +200,7 @@ except gym3lite.SubprocError as error:
 
 @pytest.mark.parametrize("closing", ["<&-", ">&- 2>&-", "<&- >&- 2>&-"])
 @pytest.mark.parametrize("opens_files", [False, True])
+@posix
 def test_a_caller_whose_standard_descriptors_are_closed(closing, opens_files):
     code = f"""
         import contextlib, os, numpy, envs, gym3lite

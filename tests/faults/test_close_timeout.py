@@ -1,7 +1,6 @@
 """Each env has its own time to close, and one that is cut off is named."""
 
 import contextlib
-import os
 import signal
 import threading
 import time
@@ -10,7 +9,15 @@ from pathlib import Path
 import gymnasium
 import pytest
 from envs import Counter, Faulty, Saving, count_closed
-from helpers import assert_same, eventually, needs, run_script, step, within
+from helpers import (
+    assert_same,
+    eventually,
+    needs,
+    run_script,
+    signal_own_process,
+    step,
+    within,
+)
 
 from gym3lite import ConcatEnv, SubprocEnv, SubprocError, SubprocTimeoutError, vectorize_gym
 
@@ -107,7 +114,7 @@ def test_a_thread_that_is_still_at_work(caplog):
 def test_ctrl_c_ends_all_at_once(caplog, no_leaks):
     def interrupt():
         eventually(Path("saving").exists)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal_own_process(signal.SIGINT)
 
     env = ConcatEnv([saving(1000, 1000), saving(1000)])
     (thread := threading.Thread(target=interrupt)).start()

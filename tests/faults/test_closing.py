@@ -10,8 +10,16 @@ from pathlib import Path
 
 import psutil
 import pytest
-from envs import Counter, Faulty, count_closed
-from helpers import eventually, run_script, step, within
+from envs import SIGKILL, Counter, Faulty, count_closed
+from helpers import (
+    SPARE_SIGNAL,
+    eventually,
+    posix,
+    run_script,
+    signal_own_process,
+    step,
+    within,
+)
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -75,13 +83,13 @@ def test_an_error_in_close_is_printed(capfd):
 
 def test_a_wait_ends_when_the_env_is_closed_by_a_signal_handler(protocol):
     env = SubprocEnv(Faulty, {"fault": "hang", "when": "step"})
-    before = signal.signal(signal.SIGUSR1, lambda *_: env.close())
-    sender = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1))
+    before = signal.signal(SPARE_SIGNAL, lambda *_: env.close())
+    sender = threading.Timer(0.3, signal_own_process, [SPARE_SIGNAL])
     sender.start()
     with pytest.raises(RuntimeError, match="closed"):
         step(env)
     sender.join()
-    signal.signal(signal.SIGUSR1, before)
+    signal.signal(SPARE_SIGNAL, before)
 
 
 @pytest.mark.parametrize("killed", [False, True])
@@ -89,7 +97,7 @@ def test_close_returns_as_soon_as_the_workers_are_gone(make, killed, monkeypatch
     monkeypatch.setattr(protocol, "STUCK_AFTER", 30)
     env = make()
     for pid in set(env.callmethod("pid")) if killed else ():
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, SIGKILL)
     with within(0):
         env.close()
 
@@ -134,6 +142,7 @@ def test_many_cycles_with_references_kept(no_leaks):
         kept[0][0].observe()
 
 
+@posix
 def test_close_needs_no_free_descriptor():
     code = """
         import contextlib, os, resource, envs, gym3lite

@@ -1,11 +1,15 @@
 """A ConcatEnv reports its members' failures as those of one batch."""
 
 import os
-import signal
 
 import pytest
-from envs import Counter, Faulty, Saving, Scripted
-from helpers import case, step, within
+from envs import SIGKILL, Counter, Faulty, Saving, Scripted
+from helpers import (
+    CRASHED,
+    case,
+    step,
+    within,
+)
 
 import gym3lite
 from gym3lite import ConcatEnv, SubprocEnv, SubprocError, vectorize_gym
@@ -80,14 +84,14 @@ def test_a_stuck_member_hides_no_crash(members):
     with ConcatEnv(members()) as env:
         env.act([0] * 3)
         for call in env.observe, env.get_info, env.reset, lambda: env.callmethod("pid"):
-            with within(1), pytest.raises(gym3lite.SubprocError, match=r"^env 2 died.*SIGSEGV"):
+            with within(1), pytest.raises(gym3lite.SubprocError, match=rf"^env 2 died.*{CRASHED}"):
                 call()
 
 
 @pytest.mark.usefixtures("_impatient")
 def test_a_stuck_method_hides_no_crash():
     with ConcatEnv([vectorize_gym(1, Faulty) for _ in range(2)]) as env:
-        os.kill(env.callmethod("pid")[1], signal.SIGKILL)
+        os.kill(env.callmethod("pid")[1], SIGKILL)
         with within(1), pytest.raises(gym3lite.SubprocError, match=r"^env 1 died"):
             env.callmethod("suffer", ["hang", None])
 

@@ -1,11 +1,14 @@
 """A call that fails partway leaves every row whole, and shows it as it is."""
 
 import os
-import signal
 
 import pytest
-from envs import Counter, Tally
-from helpers import assert_same, play, step
+from envs import SIGKILL, Counter, Tally
+from helpers import (
+    assert_same,
+    play,
+    step,
+)
 
 from gym3lite import SubprocError, vectorize_gym
 
@@ -68,7 +71,7 @@ def test_states_that_are_refused_halfway(lost):
         env.act([1, 9])
         states, now = env.get_state(), play(env, [[1, 1]])[-1]
         if lost:
-            os.kill(env.callmethod("pid")[0], signal.SIGKILL)
+            os.kill(env.callmethod("pid")[0], SIGKILL)
         with pytest.raises(ValueError, match="not that one"):
             env.set_state(states)
         if lost:  # there is nothing to go back to

@@ -1,12 +1,17 @@
 """A Ctrl-C in the middle of what cannot be repeated waits for the end of the call."""
 
 import os
-import signal
 from functools import partial
 
 import pytest
-from envs import Counter
-from helpers import assert_same, before_call, ctrl_c, play, step
+from envs import SIGKILL, Counter
+from helpers import (
+    assert_same,
+    before_call,
+    ctrl_c,
+    play,
+    step,
+)
 from interrupting import LineInterrupter
 
 import gym3lite
@@ -85,7 +90,7 @@ def test_an_interrupt_during_set_state(kind, monkeypatch):
 
 def test_an_interrupt_during_a_restart(monkeypatch):
     with vectorize_gym(1, Counter, max_restarts=1) as env:
-        os.kill(env.callmethod("pid")[0], signal.SIGKILL)
+        os.kill(env.callmethod("pid")[0], SIGKILL)
         before_call(monkeypatch, ProcessLink, "destroy", ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             env.callmethod("pid")

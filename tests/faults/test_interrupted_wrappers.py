@@ -1,7 +1,6 @@
 """What a wrapper or an adapter keeps about its env stays true after a caught Ctrl-C."""
 
 import logging
-import os
 import pickle
 import signal
 import threading
@@ -15,7 +14,16 @@ import gymnasium
 import numpy as np
 import pytest
 from envs import Counter
-from helpers import assert_same, before_call, ctrl_c, eventually, needs, step, within
+from helpers import (
+    assert_same,
+    before_call,
+    ctrl_c,
+    eventually,
+    needs,
+    signal_own_process,
+    step,
+    within,
+)
 from interrupting import LineInterrupter
 
 import gym3lite
@@ -79,7 +87,7 @@ def interrupted_twice_while_resetting():
     def interrupt():
         assert eventually(Path("resetting").exists)
         for pause in 1.2, 0:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal_own_process(signal.SIGINT)
             time.sleep(pause)
 
     interrupter = threading.Thread(target=interrupt)

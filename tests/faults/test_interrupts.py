@@ -11,7 +11,7 @@ from pathlib import Path
 import protocols
 import pytest
 from envs import Counter
-from helpers import eventually, start_script, within
+from helpers import eventually, posix, signal_own_process, start_script, within
 from interrupting import LineInterrupter
 
 import gym3lite
@@ -59,6 +59,7 @@ print("consistent")
 BUILD = "env = gym3lite.vectorize_gym(5, envs.Counter, num_workers=3)"
 
 
+@posix
 def test_thousands_of_interrupts(protocol):
     build = (
         f"import protocols, pytest; protocols.{protocol.__name__}(pytest.MonkeyPatch()); {BUILD}"
@@ -119,7 +120,7 @@ def test_a_second_interrupt_breaks_into_a_hung_set_state(joined):
     def interrupt_twice():
         assert eventually(Path("restoring").exists)
         for pause in 1.5, 0:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal_own_process(signal.SIGINT)
             time.sleep(pause)
 
     env = gym3lite.SubprocEnv(SlowToRestore)

@@ -1,13 +1,12 @@
 """Bad arguments and batches too large for the machine are refused quickly, by name."""
 
-import resource
 import threading
 
 import numpy as np
 import pytest
 from envs import Counter, Scripted
 from gymnasium import spaces
-from helpers import CARTPOLE, run_script, step
+from helpers import CARTPOLE, posix, run_script, step
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -70,6 +69,7 @@ def test_quick_refusals(arguments, kind, complaint):
         "make_vec('CartPole-v1', 10**9)",
     ],
 )
+@posix
 def test_a_huge_size_is_refused_before_anything_grows_with_it(call):
     code = f"""
         import resource, psutil, gym3lite
@@ -100,7 +100,10 @@ def test_envs_that_would_outgrow_memory_are_refused_early():
         vectorize_gym(10**6, heavy, num_workers=1)
 
 
+@posix
 def test_too_few_descriptors():
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
     try:

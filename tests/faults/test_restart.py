@@ -1,6 +1,5 @@
 import os
 import random
-import signal
 import threading
 import time
 import traceback
@@ -9,9 +8,19 @@ from pathlib import Path
 import numpy as np
 import protocols
 import pytest
-from envs import Counter, Echo, Faulty, Scripted, Tally, UnpicklableError
+from envs import SIGKILL, Counter, Echo, Faulty, Scripted, Tally, UnpicklableError
 from gymnasium import spaces
-from helpers import actions, assert_same, before_call, eventually, is_running, play, step
+from helpers import (
+    CRASHED,
+    KILLED,
+    actions,
+    assert_same,
+    before_call,
+    eventually,
+    is_running,
+    play,
+    step,
+)
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -21,12 +30,12 @@ pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
 def kill(pid):
-    os.kill(pid, signal.SIGKILL)
+    os.kill(pid, SIGKILL)
     assert eventually(lambda: not is_running(pid))
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("segfault", "SIGSEGV"), ("sys.exit", "exit code 3"), ("gil", "timed out")]
+    ("fault", "cause"), [("segfault", CRASHED), ("sys.exit", "exit code 3"), ("gil", "timed out")]
 )
 @pytest.mark.slow
 def test_a_lost_worker_is_replaced(fault, cause, caplog):
@@ -105,7 +114,7 @@ def test_exceptions_still_raise():
 
 def test_a_method_that_always_crashes_does_not_spend_every_restart():
     with SubprocEnv(Faulty, max_restarts=3) as env:
-        with pytest.raises(SubprocError, match=r"'suffer'.*SIGKILL"):
+        with pytest.raises(SubprocError, match=rf"'suffer'.*{KILLED}"):
             env.callmethod("suffer", ["sigkill"])
         env.act([0])
         assert env.get_info()[0]["truncated"]
@@ -130,7 +139,7 @@ def test_a_hundred_random_kills():
         previous, restarts = env.observe()[1], 0
         for _ in range(100):
             pid = rng.choice(env.callmethod("pid"))
-            killer = threading.Timer(rng.uniform(0, 0.01), os.kill, (pid, signal.SIGKILL))
+            killer = threading.Timer(rng.uniform(0, 0.01), os.kill, (pid, SIGKILL))
             killer.start()
             first = np.zeros(4, bool)
             while not first.any():
@@ -231,7 +240,7 @@ def test_a_replacement_that_cannot_be_started_fails_the_batch(monkeypatch):
         before_call(monkeypatch, SupervisorLink, "start_worker", fail)
         with pytest.raises(OSError, match="no more processes"):
             step(env)
-        with pytest.raises(SubprocError, match="SIGKILL"):
+        with pytest.raises(SubprocError, match=KILLED):
             step(env)
 
 
@@ -254,7 +263,7 @@ class Mine:
         in_publish = any(one.name == "infos_if_they_pickle" for one in traceback.extract_stack())
         if in_publish and Path(f"mine-{self.row}").exists():
             Path(f"mine-{self.row}").unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), SIGKILL)
         return Mine, (self.row,)
 
 
@@ -302,7 +311,7 @@ def test_an_info_that_cannot_make_the_trip_stops_no_restart(make):
     kwargs = {"result": lambda: {"info": {"odd": make()}}}
     with vectorize_gym(1, Scripted, kwargs, max_restarts=1) as env:
         env.act([0])
-        os.kill(env.callmethod("run", [os.getpid])[0], signal.SIGKILL)
+        os.kill(env.callmethod("run", [os.getpid])[0], SIGKILL)
         env.act([0])
         assert "restarted" in env.get_info()[0]
 

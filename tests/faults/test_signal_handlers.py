@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from envs import Counter, Faulty, Scripted, count_closed
-from helpers import before_call, run_script, step, within
+from envs import WINDOWS, Counter, Faulty, Scripted, count_closed
+from helpers import SPARE_SIGNAL, before_call, posix, run_script, step, within
 from interrupting import AlarmError, LineInterrupter, raise_alarm_error
 
 import gym3lite
@@ -34,7 +34,9 @@ def in_process(env_fn=Counter, **env_kwargs):
     return vectorize_gym(2, env_fn, env_kwargs, seed=0, use_subproc=False)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, SPARE_SIGNAL, *([] if WINDOWS else [signal.SIGRTMIN])]
+)
 def test_a_handler_that_raises_between_two_rows(number, handle, monkeypatch):
     handle(number, raise_alarm_error)
     before_call(monkeypatch, Counter, "step", lambda: signal.raise_signal(number), skip=1)
@@ -45,16 +47,17 @@ def test_a_handler_that_raises_between_two_rows(number, handle, monkeypatch):
 
 
 def test_no_handler_of_ours_is_left_installed(handle):
-    handle(signal.SIGUSR1, raise_alarm_error)
-    interrupter = LineInterrupter(signal.SIGUSR1)
+    handle(SPARE_SIGNAL, raise_alarm_error)
+    interrupter = LineInterrupter(SPARE_SIGNAL)
     with in_process() as env:
         while interrupter.interrupts([lambda: env.act([1, 1])]):
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-            assert signal.getsignal(signal.SIGUSR1) is raise_alarm_error
+            assert signal.getsignal(SPARE_SIGNAL) is raise_alarm_error
             assert len(set(env.observe()[1][:, 1])) == 1
     assert {"__enter__", "__exit__", "step_all"} <= interrupter.functions()
 
 
+@posix
 def test_a_native_handler_is_kept():
     with Path("stacks").open("w") as file, in_process() as env:
         faulthandler.register(signal.SIGINT, file)
@@ -77,10 +80,10 @@ def test_a_handler_that_an_env_installs_is_kept(handle, monkeypatch):
 
 
 def test_an_interrupted_send_leaves_each_env_in_one_place(handle, monkeypatch):
-    handle(signal.SIGUSR1, raise_alarm_error)
+    handle(SPARE_SIGNAL, raise_alarm_error)
     with EnvPool(2, Counter, num_workers=1) as pool:
         pool.recv()
-        interrupt = lambda: signal.raise_signal(signal.SIGUSR1)  # noqa: E731
+        interrupt = lambda: signal.raise_signal(SPARE_SIGNAL)  # noqa: E731
         before_call(monkeypatch, ProcessTransport, "_dispatch", interrupt)
         with pytest.raises(AlarmError):
             pool.send([1, 2], [0, 1])
@@ -88,9 +91,9 @@ def test_an_interrupted_send_leaves_each_env_in_one_place(handle, monkeypatch):
 
 
 def test_an_interrupted_close_ends_the_workers(handle, monkeypatch, no_leaks):
-    handle(signal.SIGUSR1, raise_alarm_error)
+    handle(SPARE_SIGNAL, raise_alarm_error)
     env = SubprocEnv(Faulty, {"fault": "hang", "when": "close"})
-    interrupt = lambda: signal.raise_signal(signal.SIGUSR1)  # noqa: E731
+    interrupt = lambda: signal.raise_signal(SPARE_SIGNAL)  # noqa: E731
     before_call(monkeypatch, ProcessTransport, "begin_close", interrupt)
     with within(2), pytest.raises(AlarmError):
         env.close()
@@ -104,9 +107,9 @@ def test_a_handler_that_does_not_raise_leaves_close_its_time(handle, monkeypatch
             super().close()
 
     notes = []
-    handle(signal.SIGUSR1, lambda *_: notes.append(1))
+    handle(SPARE_SIGNAL, lambda *_: notes.append(1))
     env = SubprocEnv(SlowToClose)
-    before_call(monkeypatch, Ending, "advance", lambda: signal.raise_signal(signal.SIGUSR1))
+    before_call(monkeypatch, Ending, "advance", lambda: signal.raise_signal(SPARE_SIGNAL))
     env.close()
     assert (notes, count_closed()) == ([1], 1)
 
@@ -121,6 +124,7 @@ signal.signal(signal.SIGALRM, on_alarm)
 """
 
 
+@posix
 def test_an_alarm_waits_for_a_step_but_not_for_a_hung_one():
     code = """
 env = gym3lite.vectorize_gym(2, envs.Faulty, {"pause": 0.3, "fault": "hang", "when": "step",
@@ -141,6 +145,7 @@ for _ in range(2):
     ]
 
 
+@posix
 def test_an_env_catches_its_own_alarm():
     code = """
 class Limited(envs.Counter):
@@ -163,6 +168,7 @@ print(env.observe()[0])
     "trigger",
     ["signal.raise_signal(signal.SIGUSR1)", "signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)"],
 )
+@posix
 def test_an_env_gets_its_other_signals_at_once(trigger):
     code = f"""
         import signal, time, envs, gym3lite
@@ -193,6 +199,7 @@ def test_an_env_gets_its_other_signals_at_once(trigger):
     assert run_script(code)[0] == "[9.]\n"
 
 
+@posix
 def test_an_envs_fork_gets_its_signals():
     def signal_self():
         try:
@@ -224,26 +231,26 @@ def forgetful(number, frame):
 
 
 def used_once(*arguments):
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.signal(SPARE_SIGNAL, signal.SIG_IGN)
     raise TimeoutError
 
 
 class SignalsWhenPickled:
     def __reduce__(self):
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(SPARE_SIGNAL)
         return int, ()
 
 
 class SignalsWhenLoaded:
     def __reduce__(self):
-        return signal.raise_signal, (signal.SIGUSR1,)
+        return signal.raise_signal, (SPARE_SIGNAL,)
 
 
 @pytest.mark.parametrize("handler", [TimeOut(), forgetful, used_once])
 def test_a_handlers_exception_is_not_blamed_on_a_pickle(handler, request):
-    request.addfinalizer(partial(signal.signal, signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)))
+    request.addfinalizer(partial(signal.signal, SPARE_SIGNAL, signal.getsignal(SPARE_SIGNAL)))
     with gym3lite.vectorize_gym(1, Scripted) as env:
         for function in SignalsWhenPickled(), SignalsWhenLoaded:
-            signal.signal(signal.SIGUSR1, handler)
+            signal.signal(SPARE_SIGNAL, handler)
             with pytest.raises(TimeoutError):
                 env.callmethod("run", [function])

@@ -2,13 +2,17 @@
 
 import errno
 import os
-import signal
 import uuid
 from pathlib import Path
 
 import pytest
-from envs import FAULTS, Counter, Faulty, Tally, count_closed
-from helpers import before_call, ctrl_c, step, within
+from envs import FAULTS, SIGKILL, Counter, Faulty, Tally, count_closed
+from helpers import (
+    before_call,
+    ctrl_c,
+    step,
+    within,
+)
 
 from gym3lite import EnvManager, SubprocEnv, SubprocError, vectorize_gym
 from gym3lite._engine import protocol
@@ -117,5 +121,5 @@ def test_an_env_that_cannot_take_a_seed_is_refused_but_can_be_restarted():
     with pytest.raises(SubprocError, match="cannot be given a seed"):
         vectorize_gym(1, Mortal, seed=0)
     with SubprocEnv(Mortal, max_restarts=1) as env:
-        os.kill(env.callmethod("pid"), signal.SIGKILL)
+        os.kill(env.callmethod("pid"), SIGKILL)
         assert step(env)[2].all()

@@ -2,14 +2,25 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 
 import protocols
 import psutil
 import pytest
-from envs import Counter, Faulty, count_closed
-from helpers import before_call, eventually, is_running, play, start_script, step, within
+from envs import SIGKILL, WINDOWS, Counter, Faulty, count_closed
+from helpers import (
+    KILLED,
+    KILLED_CODE,
+    before_call,
+    count_descriptors,
+    eventually,
+    is_running,
+    play,
+    posix,
+    start_script,
+    step,
+    within,
+)
 
 from gym3lite import SubprocError, vectorize_gym
 from gym3lite._engine.process import system
@@ -18,9 +29,9 @@ from gym3lite._engine.process.supervisor_link import SupervisorLink
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
-@pytest.fixture(params=["forked", "fresh"], autouse=True)
+@pytest.fixture(params=["fresh"] if WINDOWS else ["forked", "fresh"], autouse=True)
 def kind_of_worker(request, monkeypatch):
-    if request.param == "fresh":
+    if request.param == "fresh" and not WINDOWS:
         protocols.portable(monkeypatch)
 
 
@@ -31,7 +42,7 @@ def supervisor_of(env):
 
 
 def kill(pid):
-    os.kill(pid, signal.SIGKILL)
+    os.kill(pid, SIGKILL)
     assert eventually(lambda: not is_running(pid))
 
 
@@ -40,9 +51,9 @@ def test_its_death_is_reported_and_the_envs_are_closed(no_leaks):
         kill(supervisor_of(env))
         assert eventually(lambda: not no_leaks.processes())
         assert count_closed() == 3
-        with pytest.raises(SubprocError, match=r"supervisor \d+ was killed by SIGKILL") as caught:
+        with pytest.raises(SubprocError, match=rf"supervisor \d+ {KILLED}") as caught:
             step(env)
-        assert caught.value.exitcode == -9
+        assert caught.value.exitcode == KILLED_CODE
 
 
 def test_its_death_is_reported_while_a_worker_is_stuck(no_leaks):
@@ -59,13 +70,13 @@ def test_its_death_is_reported_while_a_worker_is_stuck(no_leaks):
 
 def test_it_is_replaced_with_its_workers():
     with vectorize_gym(2, Counter, seed=0, num_workers=2, max_restarts=3) as env:
-        descriptors = psutil.Process().num_fds()
+        descriptors = count_descriptors()
         kill(first := supervisor_of(env))
         assert supervisor_of(env) != first
-        assert psutil.Process().num_fds() == descriptors
+        assert count_descriptors() == descriptors
         assert all("supervisor" in info["restarted"] for info in play(env, [[1, 1]])[-1][3])
         kill(env.callmethod("pid")[1])
-        assert "SIGKILL" in play(env, [[1, 1]])[-1][3][1]["restarted"]
+        assert KILLED in play(env, [[1, 1]])[-1][3][1]["restarted"]
 
 
 def test_so_is_a_replacement_that_is_killed_as_it_starts(monkeypatch):
@@ -83,12 +94,13 @@ def test_so_is_a_replacement_that_is_killed_as_it_starts(monkeypatch):
 
 def test_close_just_after_its_death():
     env = vectorize_gym(2, Faulty, {"child": "fork"}, num_workers=2)
-    os.kill(supervisor_of(env), signal.SIGKILL)
+    os.kill(supervisor_of(env), SIGKILL)
     with within(0):
         env.close()
     assert count_closed() == 2
 
 
+@posix
 def test_close_after_it_has_died_with_a_worker_whose_fork_lives_on(monkeypatch):
     monkeypatch.setattr("gym3lite._engine.protocol.STUCK_AFTER", 30)
     env = vectorize_gym(1, Faulty, {"child": "fork"})
@@ -99,6 +111,7 @@ def test_close_after_it_has_died_with_a_worker_whose_fork_lives_on(monkeypatch):
         env.close()
 
 
+@posix
 def test_it_is_continued_if_it_was_stopped():
     with vectorize_gym(1, Faulty, {"fault": "os._exit", "when": "step", "child": "fork"}) as env:
         os.kill(supervisor_of(env), signal.SIGSTOP)
@@ -106,6 +119,7 @@ def test_it_is_continued_if_it_was_stopped():
             step(env)
 
 
+@posix
 def test_it_outlasts_a_sigterm():
     with vectorize_gym(1, Counter) as env:
         os.kill(supervisor := supervisor_of(env), signal.SIGTERM)
@@ -113,18 +127,19 @@ def test_it_outlasts_a_sigterm():
         assert supervisor_of(env) == supervisor
 
 
+@posix
 def test_an_exit_code_reaches_a_caller_that_ignores_its_children():
     before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     try:
         with vectorize_gym(1, Faulty, {"fault": "sigkill", "when": "step"}) as env:
-            with pytest.raises(SubprocError, match="SIGKILL"):
+            with pytest.raises(SubprocError, match=KILLED):
                 step(env)
     finally:
         signal.signal(signal.SIGCHLD, before)
 
 
 def test_an_interpreter_that_cannot_start(monkeypatch):
-    monkeypatch.setattr(sys, "executable", "/bin/false")
+    monkeypatch.setenv("PYTHONHOME", os.getcwd())
     with pytest.raises(SubprocError, match=r"in its constructor: .* exit code 1"):
         vectorize_gym(2, Counter, num_workers=2)
 
@@ -149,7 +164,7 @@ def test_a_stuck_worker_ends_when_both_are_killed(first, no_leaks):
 
 
 def test_one_that_cannot_fork_keeps_nobody_waiting_for_its_imports(monkeypatch):
-    protocols.portable(monkeypatch)
+    monkeypatch.setattr(system, "CAN_FORK", False)
     Path("numpy.py").write_text("import sys; sys.exit(42)")
     with pytest.raises(SubprocError, match=r"worker \d+ exited with exit code 42"):
         vectorize_gym(1, Counter, worker_env={"PYTHONPATH": os.getcwd()})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from envs import Counter, Faulty, Scripted
-from helpers import eventually, step, within
+from helpers import eventually, posix, step, within
 
 from gym3lite import EnvPool, SubprocError, vectorize_gym
 from gym3lite._engine.process import link, ring, transport, worker
@@ -53,6 +53,7 @@ def test_an_exception_wakes_a_caller_that_waits_for_another_worker(no_health_che
             step(env)
 
 
+@posix
 def test_a_worker_that_is_losing_its_pipes_is_reported_at_once(no_health_checks, monkeypatch):
     def die_slowly():
         eventually(Path("go").exists)

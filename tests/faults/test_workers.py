@@ -11,8 +11,29 @@ import numpy as np
 import protocols
 import psutil
 import pytest
-from envs import Counter, Faulty, Saving, Scripted, UnpicklableError, count_closed
-from helpers import eventually, is_running, needs, step, within
+from envs import (
+    SIGKILL,
+    WINDOWS,
+    Counter,
+    Faulty,
+    Saving,
+    Scripted,
+    UnpicklableError,
+    count_closed,
+)
+from helpers import (
+    CRASHED,
+    CRASHED_CODE,
+    KILLED,
+    KILLED_CODE,
+    TERMINATED_CODE,
+    eventually,
+    is_running,
+    needs,
+    posix,
+    step,
+    within,
+)
 
 from gym3lite import SubprocError, SubprocTimeoutError, vectorize_gym
 
@@ -33,9 +54,9 @@ RAISED = {"raise": "KeyError", "unpicklable": "UnpicklableError", "interrupt": "
 DIED = {
     "sys.exit": (3, "exit code 3"),
     "os._exit": (4, "exit code 4"),
-    "segfault": (-11, r"(?s)SIGSEGV.*envs\.py.*in _suffer"),
-    "sigkill": (-9, "SIGKILL"),
-    "sigterm": (-15, "SIGTERM"),
+    "segfault": (CRASHED_CODE, rf"(?s){CRASHED}.*envs\.py.*in _suffer"),
+    "sigkill": (KILLED_CODE, KILLED),
+    "sigterm": (TERMINATED_CODE, "SIGTERM|exit code 15"),
 }
 
 
@@ -99,10 +120,10 @@ def test_failure_while_another_worker_is_busy(fault, failing):
 def test_death_while_idle(make, child):
     with make(kwargs={"child": child}) as env:
         pid = env.callmethod("pid")[-1]
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, SIGKILL)
         assert eventually(lambda: not is_running(pid))
         time.sleep(0.1)
-        with pytest.raises(SubprocError, match=r"died while idle.*SIGKILL") as caught:
+        with pytest.raises(SubprocError, match=rf"died while idle.*{KILLED}") as caught:
             env.observe()
         assert caught.value.env_indices[-1] == make.last
 
@@ -153,7 +174,8 @@ def test_a_step_that_hangs(make, fault):
         ):
             step(env)
         assert isinstance(caught.value, SubprocTimeoutError)
-        assert "_suffer" in caught.value.remote_traceback
+        if fault == "hang" or not WINDOWS:  # where writing the stack takes the GIL
+            assert "_suffer" in caught.value.remote_traceback
         assert_fails_again(env, caught.value)
 
 
@@ -207,7 +229,7 @@ def test_a_killed_vizdoom_worker_takes_the_game_with_it(no_leaks):
         (game,) = [one for one in no_leaks.processes() if one.name() == "vizdoom"]
         segments = {Path(one.path) for one in game.memory_maps() if "/dev/shm/" in one.path}
         game.parent().kill()
-        with pytest.raises(SubprocError, match="SIGKILL"):
+        with pytest.raises(SubprocError, match=KILLED):
             step(env)
         assert eventually(lambda: not is_running(game.pid))
     for segment in segments:  # only ViZDoom's own close() removes these
@@ -216,6 +238,7 @@ def test_a_killed_vizdoom_worker_takes_the_game_with_it(no_leaks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("force", [protocols.fast_steps, protocols.messages])
+@posix
 def test_a_stopped_worker_is_not_blamed_on_the_env_that_ran_last(force, monkeypatch):
     force(monkeypatch)
     with vectorize_gym(2, Counter, num_workers=1, timeout=1) as env:
@@ -229,7 +252,7 @@ def test_a_stopped_worker_is_not_blamed_on_the_env_that_ran_last(force, monkeypa
 
 def test_a_crashed_workers_children_end_before_the_batch_is_closed(no_leaks):
     with vectorize_gym(1, Faulty, {"fault": "segfault", "when": "step", "child": "spawn"}) as env:
-        with pytest.raises(SubprocError, match="SIGSEGV"):
+        with pytest.raises(SubprocError, match=CRASHED):
             step(env)
         assert eventually(lambda: not no_leaks.processes())
 
@@ -240,7 +263,7 @@ def test_a_step_that_was_finished_before_a_death_is_not_lost(monkeypatch):
         pid = env.callmethod("pid")[0]
         env.act([7])
         time.sleep(0.5)
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, SIGKILL)
         assert eventually(lambda: not is_running(pid))
         assert (env.observe()[0].tolist(), env.observe()[2].tolist()) == ([7], [False])
 
@@ -271,6 +294,7 @@ def test_an_error_from_a_shared_worker_names_the_remedy(fault, workers):
 @pytest.mark.slow
 @pytest.mark.parametrize("max_restarts", [0, 1])
 @pytest.mark.parametrize("linger", ["thread", "close"])
+@posix
 def test_a_terminated_worker_that_is_slow_to_exit(linger, max_restarts):
     def make():
         is_first = not Path("built").exists()

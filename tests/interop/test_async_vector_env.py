@@ -15,7 +15,7 @@ from envs import Counter, Echo, Faulty, Scripted, count_closed
 from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
-from helpers import slow, within
+from helpers import KILLED, slow, within
 
 import gym3lite
 from gym3lite import AsyncVectorEnv
@@ -167,7 +167,7 @@ def test_a_restart_is_a_truncation(mode):
         worker.join()
         _, rewards, _, truncated, infos = envs.step([3, 3])
         assert (rewards.tolist(), truncated.tolist()) == ([3, 0], [False, True])
-        assert "SIGKILL" in infos.get("final_info", infos)["restarted"][1]
+        assert KILLED in infos.get("final_info", infos)["restarted"][1]
         assert envs.processes[1].is_alive()
 
 

@@ -1,12 +1,14 @@
 """Envs with any number of rows share a batch."""
 
 import os
-import signal
 
 import numpy as np
 import pytest
-from envs import Counter, Faulty
-from helpers import assert_same, play
+from envs import SIGKILL, Counter, Faulty
+from helpers import (
+    assert_same,
+    play,
+)
 
 import gym3lite
 
@@ -52,7 +54,7 @@ def test_an_error_names_the_rows_of_its_slot(fault):
 def test_a_restart_truncates_the_rows_of_its_shard():
     with mixed(num_workers=2, max_restarts=1) as env:
         last = play(env, [range(8)])[-1][1]
-        os.kill(env.callmethod("pid")[-1], signal.SIGKILL)
+        os.kill(env.callmethod("pid")[-1], SIGKILL)
         _, _, first, infos = play(env, [[0] * 8])[-1]
     assert first.tolist() == [False] * 3 + [True] * 5
     assert_same([info["final_ob"] for info in infos[3:]], list(last[3:]))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from envs import Counter
 from gymnasium import spaces
-from helpers import case, needs, python_environment
+from helpers import case, needs, posix, python_environment
 from tqdm import tqdm
 
 from gym3lite._cli import main
@@ -81,6 +81,7 @@ def test_mistakes_are_one_line(cli, monkeypatch, line, hint):
     assert hint in err
 
 
+@posix
 def test_ctrl_c_gives_the_summary_so_far(no_leaks):
     command = [
         Path(sys.executable).with_name("gym3lite"),

@@ -17,7 +17,9 @@ def redirected_streams() -> list[str]:
 def forward(names: list[str], send_call: Callable[..., None]) -> None:
     for name in names:
         raw: Any = _Forwarder(name, send_call)
-        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True))
+        # The caller's stream chooses how lines end.
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", "\n", line_buffering=True)
+        setattr(sys, name, stream)
 
 
 def stop_forwarding() -> None:

@@ -1,0 +1,1 @@
+"""What only Windows has. `tests/wine` runs these on Linux."""
