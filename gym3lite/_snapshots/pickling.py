@@ -6,8 +6,10 @@ The names `_layer`, `_view`, `_generator` and `_local_class` are part of the sta
 import bisect
 import io
 import pickle
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -17,9 +19,10 @@ import numpy as np
 from gym3lite._snapshots import bullet
 from gym3lite._spaces import padding, values
 from gym3lite._util.aliases import Array
-from gym3lite._util.array_pickling import reduce_array
+from gym3lite._util.array_pickling import array_of_any_platform, reduce_array
 
 _HEAP_TYPE = 1 << 9
+_C_LONG = re.compile(rb"\x8c\x01[lL]")  # as a string in a pickle
 _known_classes: dict[tuple[str, str], type] = {}
 
 # An Env under ToGymEnv is saved by its attributes, so older states name these modules.
@@ -90,13 +93,24 @@ class Unpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, shared: dict[object, object]) -> None:
         super().__init__(file)
         self._shared = shared
+        self._may_name_c_long = sys.platform == "win32" and _C_LONG.search(file.getvalue())
 
     def find_class(self, module: str, name: str) -> object:
         if (module, name) == (__name__, "_layer"):
             return self._shared.__getitem__
         if module == "numpy._core.numeric" and np.__version__.startswith("1."):
             module = "numpy.core.numeric"  # numpy 2 names it for every large array
-        return super().find_class(module, name)
+        found = super().find_class(module, name)
+        if self._may_name_c_long and found is np.ndarray:
+            return array_of_any_platform
+        if self._may_name_c_long and name == "_reconstruct" and module.startswith("numpy"):
+            return partial(_reconstruct, found)
+        return found
+
+
+def _reconstruct(numpys: Callable[..., Array], kind: object, *arguments: object) -> Array:
+    """numpy's own pickles need the class that `find_class` has replaced."""
+    return numpys(np.ndarray if kind is array_of_any_platform else kind, *arguments)
 
 
 def rebuilds_itself(value: object) -> bool:

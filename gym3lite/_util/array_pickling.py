@@ -1,10 +1,14 @@
 """Pickle small arrays quickly."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from gym3lite._util.aliases import Array
+
+# C's long has 4 bytes on Windows and 8 elsewhere, so its letter does not say enough.
+_C_LONGS = {code: np.dtype(code).str for code in "lL"}
 
 
 def reduce_array(array: Array) -> str | tuple[Any, ...]:
@@ -16,4 +20,12 @@ def reduce_array(array: Array) -> str | tuple[Any, ...]:
         or array.dtype.kind not in "biuf"
     ):
         return array.__reduce_ex__(5 if array.flags.writeable else 4)  # 5 would keep it read-only
-    return np.ndarray, (array.shape, array.dtype.char, bytearray(array.tobytes()))
+    code = array.dtype.char
+    return np.ndarray, (array.shape, _C_LONGS.get(code, code), bytearray(array.tobytes()))
+
+
+def array_of_any_platform(shape: tuple[int, ...], code: str, content: bytearray) -> Array:
+    """For an array that release 0.1 has named by C's long: its size tells how wide that was."""
+    if code in _C_LONGS and content:
+        code = f"{np.dtype(code).kind}{len(content) // math.prod(shape)}"
+    return np.ndarray(shape, code, content)
