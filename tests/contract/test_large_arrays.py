@@ -1,8 +1,8 @@
 """A large array reaches the workers once, and each env has its own copy of it in effect."""
 
 import contextlib
+import ctypes
 import gc
-import mmap
 import os
 import pickle
 import zlib
@@ -44,7 +44,7 @@ class Holder(Scripted):
     def source(self):
         """The inode that the data is mapped from, and how."""
         if WINDOWS:  # which tells no inode
-            return (1, "rw-p") if isinstance(self.data.base, mmap.mmap) else None
+            return (1, "rw-p") if isinstance(self.data.base, ctypes.Array) else None
         for line in Path("/proc/self/maps").read_text().splitlines():
             span, access, _, _, inode, *_ = line.split()
             start, stop = (int(edge, 16) for edge in span.split("-"))

@@ -10,6 +10,7 @@ import gymnasium
 import pytest
 from envs import Counter, Faulty, Saving, count_closed
 from helpers import (
+    KILLED_CODE,
     assert_same,
     eventually,
     needs,
@@ -40,7 +41,7 @@ def test_nor_do_they_when_the_caller_is_killed():
         env = gym3lite.vectorize_gym(2, envs.Saving, dict(seconds=2), num_workers=1)
         os.kill(os.getpid(), 9)
     """
-    run_script(code, -9)  # it returns when the workers have let go of its pipes
+    run_script(code, KILLED_CODE)  # it returns when the workers have let go of its pipes
     assert count_closed() == 2
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from envs import SIGKILL, Counter, Faulty, count_closed
+from envs import SIGKILL, SLEEPER, Counter, Faulty, count_closed
 from helpers import (
     SPARE_SIGNAL,
     eventually,
@@ -56,7 +56,7 @@ def test_hung_members_share_one_time_limit(fault, closed):
 def test_close_ends_a_child_that_was_started_while_closing(no_leaks):
     class Littering(Counter):
         def close(self):
-            subprocess.Popen(["sleep", "1000"], start_new_session=True)
+            subprocess.Popen(SLEEPER, start_new_session=True)
             Path("littered").touch()
             time.sleep(1000)
 

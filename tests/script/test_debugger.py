@@ -1,11 +1,11 @@
 """A debugger's prompt in a worker is an error with the remedy, and never a hang."""
 
 import io
+import os
 import pdb
-import pty
 
 import pytest
-from helpers import in_worker, start_script
+from helpers import in_worker, posix, start_script
 
 from gym3lite import SubprocError
 
@@ -45,13 +45,14 @@ def test_a_debugger_with_its_own_input_works():
         ("open('/dev/tty').read()", "Input/output error"),
     ],
 )
+@posix
 def test_reading_the_terminal(read, complaint):
     code = f"""
         import fcntl, pdb, sys, termios, helpers
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         helpers.in_worker(lambda: {read}, timeout=20)
     """
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     with (
         open(screen, "rb", 0),
         open(terminal, "wb", 0),

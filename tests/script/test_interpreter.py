@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from envs import Faulty, count_closed
-from helpers import in_worker, needs, python_environment, run_script, step
+from helpers import in_worker, needs, posix, python_environment, run_script, step
 
 from gym3lite import vectorize_gym
 
@@ -146,6 +146,7 @@ def test_a_relative_path_after_a_change_of_directory():
 
 @pytest.mark.usefixtures("no_leaks")
 @pytest.mark.parametrize("forks", [True, False])
+@posix
 def test_an_executable_that_starts_python_as_its_child(forks, monkeypatch):
     launcher = Path("launcher").absolute()
     launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit 0\n')

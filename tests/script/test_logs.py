@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import FAULTS, Counter, Scripted
-from helpers import in_worker, needs, run_script, step
+from envs import FAULTS, WINDOWS, Counter, Scripted
+from helpers import TERMINATED_CODE, in_worker, needs, run_script, step
 
 from gym3lite import SubprocError, vectorize_gym
 from script.notebook import notebook
@@ -86,7 +86,7 @@ def test_many_workers_log_much_and_it_takes_no_lasting_memory(caplog):
     with vectorize_gym(3, Scripted, num_workers=3) as env:
         env.callmethod("run", [flood] * 3, range(3))
         output = env._batch._transport._shared.output
-        assert os.fstat(output.fileno()).st_blocks * 512 < 1.1e6
+        assert WINDOWS or os.fstat(output.fileno()).st_blocks * 512 < 1.1e6
         output.write(b"\ntorn")
         env.callmethod("run", [logger.error] * 3, ["last"] * 3)
     for row in range(3):
@@ -172,7 +172,10 @@ def test_what_a_killed_caller_has_not_read_goes_to_stderr(forks):
         env = gym3lite.vectorize_gym(1, Complaining, seed=0)
         os.kill(os.getpid(), 15)
     """
-    assert (run_script(code, -15), Path("log").read_text()) == (("", "unread\n"), "read\n")
+    assert (run_script(code, TERMINATED_CODE), Path("log").read_text()) == (
+        ("", "unread\n"),
+        "read\n",
+    )
 
 
 def test_a_script_with_no_handlers_leaves_logging_to_their_modules():

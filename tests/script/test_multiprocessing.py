@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import Counter, Scripted
-from helpers import in_worker, needs, run_script
+from envs import WINDOWS, Counter, Scripted
+from helpers import in_worker, needs, posix, run_script
 
 from gym3lite import vectorize_gym
 
-FORK = multiprocessing.get_context("fork")
+CONTEXT = multiprocessing.get_context("spawn" if WINDOWS else "fork")
 
 
 def test_a_block_that_envs_attach_to_outlives_the_batch():
@@ -41,12 +41,13 @@ def test_a_block_that_envs_attach_to_outlives_the_batch():
             for env in first, second:
                 env.callmethod("run", [helpers.end_own_resource_tracker])
         again = SharedMemory(block.name)
-        print(list(again.buf))
+        print(list(again.buf[:3]))
         block.unlink()
     """
     assert run_script(code) == ("[1, 2, 3]\n", "")
 
 
+@posix
 def test_a_block_of_another_program_outlives_the_script():
     block = Path("/dev/shm", f"test-{uuid.uuid4().hex}")
     block.write_bytes(b"data")
@@ -81,7 +82,7 @@ def test_an_env_may_make_and_remove_a_block():
 
 @pytest.mark.parametrize("authkey", [None, b"its own"])
 def test_a_managers_proxies(authkey):
-    with SyncManager(authkey=authkey, ctx=FORK) as manager:
+    with SyncManager(authkey=authkey, ctx=CONTEXT) as manager:
         queue, levels = manager.Queue(), manager.dict(level=3)
 
         def make():
@@ -94,7 +95,7 @@ def test_a_managers_proxies(authkey):
 
 
 def test_a_proxy_inside_a_proxy():
-    with FORK.Manager() as manager:
+    with CONTEXT.Manager() as manager:
         outer = manager.list([inner := manager.list()])
         in_worker(lambda: outer[0].append(1))
         assert list(inner) == [1]
@@ -103,14 +104,14 @@ def test_a_proxy_inside_a_proxy():
 @pytest.mark.parametrize(
     "make",
     [
-        FORK.Queue,
-        FORK.SimpleQueue,
-        FORK.Lock,
-        FORK.Event,
-        FORK.Pipe,
-        lambda: FORK.Value("i"),
-        lambda: FORK.RawValue("i"),
-        lambda: FORK.RawArray("d", 3),
+        CONTEXT.Queue,
+        CONTEXT.SimpleQueue,
+        CONTEXT.Lock,
+        CONTEXT.Event,
+        CONTEXT.Pipe,
+        lambda: CONTEXT.Value("i"),
+        lambda: CONTEXT.RawValue("i"),
+        lambda: CONTEXT.RawArray("d", 3),
     ],
 )
 def test_what_only_a_child_can_inherit_is_refused(make):
@@ -128,7 +129,7 @@ def shared_tensor():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: np.frombuffer(FORK.RawArray("d", 4))[1:],
+        lambda: np.frombuffer(CONTEXT.RawArray("d", 4))[1:],
         lambda: np.ndarray(2, buffer=memoryview(mmap.mmap(-1, 16))),
         pytest.param(shared_tensor, marks=needs("torch")),
     ],
@@ -139,7 +140,7 @@ def test_a_copy_of_shared_memory_is_warned_of(make):
         vectorize_gym(1, lambda: Counter(len(shared))).close()
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_an_env_passes_the_scripts_functions_to_its_own_processes(method):
     code = f"""
         import dataclasses, multiprocessing, helpers
@@ -166,7 +167,7 @@ def test_an_env_passes_the_scripts_functions_to_its_own_processes(method):
     assert run_script(code) == ("the script runs once\nTrue\n", "")
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_a_lasting_pool_gets_each_new_copy_of_a_function(method):
     code = f"""
         import gc, multiprocessing, envs, gym3lite
@@ -191,6 +192,7 @@ def test_a_lasting_pool_gets_each_new_copy_of_a_function(method):
     assert run_script(code) == ("", "")
 
 
+@posix
 def test_a_script_that_chooses_fork_chooses_it_for_its_envs():
     """Before Python 3.14 it was Linux's default."""
     code = """
@@ -207,6 +209,7 @@ def test_a_script_that_chooses_fork_chooses_it_for_its_envs():
     assert run_script(code) == ("fork\nspawn\n", "")
 
 
+@posix
 def test_the_caller_gets_its_own_classes_back_and_its_multiprocessing_is_unchanged():
     code = """
         import dataclasses, multiprocessing, helpers

@@ -2,11 +2,10 @@
 
 import builtins
 import os
-import signal
 from pathlib import Path
 
 import pytest
-from envs import Counter, Scripted
+from envs import SIGKILL, Counter, Scripted
 from helpers import eventually, in_worker, is_running
 
 import gym3lite
@@ -31,7 +30,7 @@ def check_set_up_survives_a_restart(**options):
     with vectorize_gym(4, make, num_workers=2, **options) as env:
         expected = [([index], str(index), f"number {index}") for index in (0, 0, 1, 1)]
         assert env.call_on_envs([lambda env: env.seen] * 4) == expected
-        os.kill(pid := env.callmethod("run", [os.getpid] * 4)[3], signal.SIGKILL)
+        os.kill(pid := env.callmethod("run", [os.getpid] * 4)[3], SIGKILL)
         assert eventually(lambda: not is_running(pid))
         assert env.call_on_envs([lambda env: env.seen] * 4) == expected
     assert "DEVICE" not in os.environ

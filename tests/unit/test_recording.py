@@ -19,6 +19,7 @@ from helpers import (
     missing,
     needs,
     play,
+    posix,
     python_environment,
     run_script,
     start_script,
@@ -169,6 +170,7 @@ with open("steps", "wb", buffering=0) as steps:
 
 
 @needs("pygame")
+@posix
 def test_the_viewer_says_when_there_is_no_display():
     assert "there is no display" in run_script(VIEWER, 1, env=without_display())[1]
 
@@ -191,6 +193,7 @@ def catches_sigterm(pid):
 
 
 @needs("pygame", "PIL")
+@posix
 def test_the_viewer_in_a_real_window(display):
     from PIL import ImageGrab
 
@@ -261,6 +264,7 @@ print(len(imageio.v2.mimread("disk/00001.mp4")))
 
 @video
 @pytest.mark.parametrize("length", [10, 300], ids=["at the end", "halfway"])
+@posix
 def test_a_video_on_a_full_disk(length):
     Path("disk").mkdir()
     mount = 'mount -t tmpfs -o size=4m none disk && exec "$@"'
@@ -272,6 +276,7 @@ def test_a_video_on_a_full_disk(length):
 
 
 @needs("imageio")
+@posix
 def test_checking_a_video_leaves_the_terminal_alone():
     """An ffmpeg in our process group would read our input, and die of our Ctrl-C."""
     import imageio_ffmpeg

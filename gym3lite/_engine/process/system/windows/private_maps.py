@@ -2,6 +2,7 @@
 
 import _winapi
 import contextlib
+import ctypes
 import errno
 import mmap
 import os
@@ -24,9 +25,10 @@ def address_of(file: File) -> FileAddress | None:
 
 
 def map_privately(address: FileAddress, offset: int, length: int) -> Any:
-    """A writable buffer."""
+    """A writable buffer. It is not an `mmap.mmap`, which would be taken for shared memory."""
     with _open(address) as file, file.for_c_library() as descriptor:
-        return mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=offset)
+        memory = mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=offset)
+    return (ctypes.c_char * length).from_buffer(memory)
 
 
 def _open(address: FileAddress) -> File:
