@@ -14,6 +14,7 @@ from gym3lite.concat import ConcatEnv
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError, SubprocTimeoutError
 from gym3lite.evaluation import Evaluation, evaluate
+from gym3lite.interactive import Interactive
 from gym3lite.interop import (
     AsyncVectorEnv,
     FromBaselinesVecEnv,
@@ -73,6 +74,7 @@ __all__ = [
     "FromGymEnv",
     "FromGymVectorEnv",
     "FromPettingZooEnv",
+    "Interactive",
     "NotSupportedError",
     "ObservationWrapper",
     "Rollout",

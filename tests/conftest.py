@@ -1,7 +1,9 @@
 import gc
 import importlib.util
 import os
+import shutil
 import signal
+import subprocess
 
 import protocols
 import pytest
@@ -64,6 +66,18 @@ def protocol(request, monkeypatch, _fast_steps_by_default):
     """Runs the test once for each way in which a step can reach a worker."""
     request.param(monkeypatch)
     return request.param
+
+
+@pytest.fixture
+def display():
+    if not shutil.which("Xvfb") or not shutil.which("xdotool"):
+        missing("Xvfb and xdotool are not installed")
+    command = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp", "-screen", "0", "768x768x24"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield f":{server.stdout.readline().strip()}"
+        finally:
+            server.terminate()
 
 
 @pytest.fixture

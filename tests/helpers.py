@@ -164,6 +164,11 @@ def python_environment(**more):
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]), **more}
 
 
+def without_display():
+    hidden = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
+    return {key: text for key, text in python_environment().items() if key not in hidden}
+
+
 def start_script(code, prefix=(), flags=(), **options):
     Path("script.py").write_text(textwrap.dedent(code), "utf-8")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

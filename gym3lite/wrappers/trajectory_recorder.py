@@ -50,13 +50,16 @@ class TrajectoryRecorderWrapper(Recorder):
         # After an automatic reset, the rest of the info belongs to the episode before.
         infos = [info.get("reset_info", info) for info in self.get_info()]
         self._before = [
-            (self._ob.take(obs, row), self._ac.take(actions, row), detach(info))
+            (self._ob.take(obs, row), self._ac.take(actions, row), self._info_to_keep(info))
             for row, info in enumerate(infos)
         ]
         if starting := [row for row, steps in enumerate(self._steps) if not steps]:
             tasks = self._current_tasks()
             self._tasks = {**self._tasks, **{row: tasks[row] for row in starting}}
         super().act(ac)
+
+    def _info_to_keep(self, info: Info) -> Info:
+        return detach(info)
 
     def _current_tasks(self) -> list[tuple[str, ValType]]:
         return list(zip(names_of(self, self.num), self.env._own_ac_spaces(), strict=True))  # noqa: SLF001
@@ -89,7 +92,7 @@ class TrajectoryRecorderWrapper(Recorder):
             "reward": np.array(rewards, np.float32),
             "info": list(infos),
             **{key: last_info.get(key) for key in ("terminated", "truncated", "final_ob")},
-            "final_info": without_ending(last_info),
+            "final_info": self._info_to_keep(without_ending(last_info)),
         }
         draft = self._files.directory / f".{uuid.uuid4().hex}.tmp"
         try:

@@ -80,7 +80,7 @@ class VideoRecorderWrapper(Recorder):
         frame = self._process_frame(frame)
         self._video.append(frame)
         if self._window:
-            self._window.keys()
+            self._window.new_keys()
             self._window.draw(frame, [])
 
     def _end_video(self) -> None:

@@ -37,18 +37,18 @@ class ViewerWrapper(Wrapper):
         self._source = FrameSource(env, env_index, ob_key, info_key)
         size = arguments.whole_number(width, "width"), arguments.whole_number(height, "height")
         self._window = Window(*size)
-        self._toggles = {"p": False, "f": False, "o": True}
+        self._toggles = {"P": False, "F": False, "O": True}
         self._drawn_at = 0.0
 
     def act(self, ac: Any) -> None:
         self.env.act(ac)
         while self._window.is_open:
-            keys = self._window.keys()
+            keys = self._window.new_keys()
             for key in keys:
                 if key in self._toggles:
                     self._toggles[key] = not self._toggles[key]
             self._draw()
-            if not self._toggles["p"] or "s" in keys:
+            if not self._toggles["P"] or "S" in keys:
                 return
 
     def _draw(self) -> None:

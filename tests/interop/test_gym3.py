@@ -9,7 +9,7 @@ from helpers import needs
 
 import gym3lite
 
-NOT_INCLUDED = {"interactive", "internal", "libenv", "scripts"}
+NOT_INCLUDED = {"internal", "libenv", "scripts"}
 
 
 @needs("gym3", "torch")

@@ -20,9 +20,9 @@ from helpers import (
     needs,
     play,
     posix,
-    python_environment,
     run_script,
     start_script,
+    without_display,
 )
 
 import gym3lite
@@ -153,15 +153,10 @@ def test_a_failed_write_leaves_no_file():
     assert os.listdir("out") == []
 
 
-def without_display():
-    hidden = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
-    return {key: text for key, text in python_environment().items() if key not in hidden}
-
-
 VIEWER = """
 import envs, gym3lite
 env = gym3lite.vectorize_gym(4, envs.Counter, {"length": 10**9}, False, "rgb_array")
-env = gym3lite.ViewerWrapper(env, None, info_key="rgb", width=420, height=300, tps=10)
+env = gym3lite.ViewerWrapper(env, None, info_key="rgb", tps=10)
 with open("steps", "wb", buffering=0) as steps:
     while True:
         env.act([0] * 4)
@@ -173,18 +168,6 @@ with open("steps", "wb", buffering=0) as steps:
 @posix
 def test_the_viewer_says_when_there_is_no_display():
     assert "there is no display" in run_script(VIEWER, 1, env=without_display())[1]
-
-
-@pytest.fixture
-def display():
-    if not shutil.which("Xvfb") or not shutil.which("xdotool"):
-        missing("Xvfb and xdotool are not installed")
-    command = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp", "-screen", "0", "420x300x24"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield f":{server.stdout.readline().strip()}"
-        finally:
-            server.terminate()
 
 
 def catches_sigterm(pid):
@@ -223,7 +206,7 @@ def test_the_viewer_in_a_real_window(display):
             assert is_still()
             assert steps() == paused_at + 1
             picture = np.asarray(ImageGrab.grab(xdisplay=display))
-            assert (picture[150:] == 20 * (paused_at + 2) % 256).all()
+            assert (picture[400:600] == 20 * (paused_at + 2) % 256).all()
             assert picture[:50].max() == 255  # the captions
             assert not catches_sigterm(viewer.pid)
             press("f"), press("p")
