@@ -1,13 +1,16 @@
 """The `gym3lite` command."""
 
 import argparse
-import ast
 import io
+import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from gym3lite._cli.bench import bench
 from gym3lite._cli.check import check
+from gym3lite._cli.keywords import parse_keyword
+from gym3lite._cli.play import play
 from gym3lite._cli.run import INTERRUPTED, run
 from gym3lite._cli.targets import find_target
 from gym3lite.errors import SubprocError
@@ -48,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument(
             "-k",
             "--kwarg",
-            type=_keyword,
+            type=parse_keyword,
             action="append",
             default=[],
             metavar="KEY=VALUE",
@@ -68,7 +71,13 @@ def _parser() -> argparse.ArgumentParser:
     own = add(bench, steps=None)
     own.add_argument("--num", type=_count, default=8, help="envs (%(default)s)")
     own.add_argument("--rounds", type=_count, default=10, help="slices per setting (%(default)s)")
-    add(check, steps=300)
+    own = add(check, steps=300)
+    own.add_argument("--timeout", type=_positive, help="seconds for one call of the env (no limit)")
+    own = add(play, steps=None)
+    own.add_argument("--seed", type=int, help="for the env")
+    own.add_argument("--tps", type=_positive, help="steps per second (the env's own speed)")
+    own.add_argument("--synchronous", action="store_true", help="step only when a key is pressed")
+    own.add_argument("--record", metavar="DIR", help="write each episode there as a trajectory")
     return parser
 
 
@@ -78,11 +87,8 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _keyword(text: str) -> tuple[str, object]:
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
-    try:  # the string "false" would be true
-        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
-    except (ValueError, SyntaxError):
-        return key, value
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")

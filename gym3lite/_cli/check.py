@@ -1,77 +1,159 @@
 """`gym3lite check`"""
 
 import random
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from functools import partial
 
 import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 
-from gym3lite._cli.measure import sample_actions
-from gym3lite._cli.targets import Target
-from gym3lite._engine.batch import describe_difference
-from gym3lite._rows.games import idle_rows
+from gym3lite._cli.comparing import Shown, first_difference, run_plan
+from gym3lite._cli.remedies import remedy_for
+from gym3lite._cli.targets import Target, needs_own_process
 from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Array, Bools
+from gym3lite._util.aliases import Array
 from gym3lite.env import Env
-from gym3lite.errors import NotSupportedError, SubprocError
+from gym3lite.errors import NotSupportedError, SubprocError, SubprocTimeoutError
 from gym3lite.types import OpaqueType, ValType
 
-# What `observe` returns, then final observations, and the rows of a game that are idle.
-_Shown: TypeAlias = tuple[Array, object, Bools, list[object], Bools]
-
 _SNAPSHOTS, _REPLAY_STEPS = 10, 30
+_TRIES_TO_SHARE = 3
+_SEEDING_REMEDY = "call super().reset(seed=seed), and draw every random number from self.np_random"
 
 
 class _FindingError(Exception):
     """What is wrong, and the remedy."""
 
 
-def check(target: Target, steps: int) -> int:
+def check(target: Target, steps: int, timeout: float | None) -> int:
     """Check an env's values, its seeding, its isolation and its snapshots."""
-    failed: list[str] = []
+    checks = _Checks(partial(target.batch, timeout=timeout), steps)
+    checks.report("values", checks.values, needs=[])
+    checks.report("seeding", checks.seeding, needs=["values"])
+    checks.report("isolation", checks.isolation, needs=["values", "seeding"])
+    checks.report("snapshots", checks.snapshots, needs=["values"])
+    return 1 if checks.failed else 0
 
-    def report(name: str, test: Callable[[Target, int], None], needs: list[str]) -> None:
-        verdict, detail = "ok", ""
+
+class _Checks:
+    """Each raises _FindingError or SubprocError if it fails, and NotSupportedError if it is moot.
+
+    :param batch: builds a batch of the env
+    """
+
+    def __init__(self, batch: Callable[..., Env], steps: int) -> None:
+        self._batch, self._steps = batch, steps
+        self.failed: list[str] = []
+
+    def report(self, name: str, test: Callable[[], None], needs: list[str]) -> None:
         try:
-            if blocker := next((one for one in needs if one in failed), None):
+            if blocker := next((one for one in needs if one in self.failed), None):
                 raise NotSupportedError(f"mend {blocker} first")
-            test(target, steps)
+            test()
         except NotSupportedError as error:
-            verdict, detail = "n/a", str(error)
+            print(f"n/a   {name}: {error}", flush=True)
         except _FindingError as error:
-            verdict, detail = "FAIL", "{}\n      remedy: {}".format(*error.args)
+            self._fail(name, *error.args)
         except SubprocError as error:
-            remedy = (
-                "fix this error; for a value, return what the space declares, or change the space"
+            self._fail(name, str(error).partition("\n")[0], remedy_for(error))
+        else:
+            print(f"ok    {name}", flush=True)
+
+    def _fail(self, name: str, problem: str, remedy: str) -> None:
+        self.failed.append(name)
+        print(f"FAIL  {name}: {problem}\n      remedy: {remedy}", flush=True)
+
+    def values(self) -> None:
+        with self._batch(1) as env:
+            tree = Tree(env.ob_space, "ob")
+            for step, shown in enumerate(run_plan(env, self._steps)):
+                _check_values(tree, shown, step)
+
+    def seeding(self) -> None:
+        with self._batch(1, seed=0) as one, self._batch(1, seed=0) as other:
+            expected, found = run_plan(one, self._steps), run_plan(other, self._steps)
+            _compare(expected, found, "two runs with one seed differ", _SEEDING_REMEDY)
+            one.reset(seed=0)
+            # An info may well count over all episodes, as Atari's `frame_number` does.
+            _compare(
+                _without_infos(expected),
+                _without_infos(run_plan(one, self._steps)),
+                "a used env differs from a new one after reset(seed=0)",
+                "make reset() set everything that step() changes",
             )
-            verdict, detail = "FAIL", f"{_first_line(error)}\n      remedy: {remedy}"
-        failed.extend([name] if verdict == "FAIL" else [])
-        print(f"{verdict:<6}{name}{': ' if detail else ''}{detail}", flush=True)
 
-    report("values", _check_values, [])
-    report("seeding", _check_seeding, ["values"])
-    report("isolation", _check_isolation, ["values", "seeding"])
-    report("snapshots", _check_snapshots, ["values"])
-    return 1 if failed else 0
+    def isolation(self) -> None:
+        with self._batch(2, seed=0, num_workers=2) as apart:
+            if needs_own_process(apart):
+                raise NotSupportedError("it needs a process of its own, and gets one")
+            expected = run_plan(apart, self._steps)
+        with warnings.catch_warnings(record=True) as caught, self._two_together() as together:
+            warnings.simplefilter("always")
+            found = run_plan(together, self._steps)
+        noticed = [str(one.message).partition("and with it ")[2] for one in caught]
+        shared = next(filter(None, noticed), "").partition(", so they")[0]
+        _compare(
+            expected,
+            found,
+            "envs that share a process disturb each other",
+            f"keep state on the instance, not in {shared or 'globals or on the class'}; "
+            "until then, pass num_workers=num",
+        )
+
+    def _two_together(self) -> Env:
+        """Only if the second fails each time is that for sharing the process."""
+        errors: list[SubprocError] = []
+        while len(errors) < _TRIES_TO_SHARE:
+            try:
+                env = self._batch(2, seed=0, num_workers=1)
+            except SubprocError as error:
+                if 0 in error.env_indices or isinstance(error, SubprocTimeoutError):
+                    raise
+                errors.append(error)
+            else:
+                if not errors:
+                    return env
+                env.close()
+                raise errors[0]
+        raise NotSupportedError("two cannot share a process, so each gets its own")
+
+    def snapshots(self) -> None:
+        length = max(_REPLAY_STEPS, self._steps // _SNAPSHOTS)
+        remedy = (
+            "keep all state, generators included, in the env's attributes, or give it "
+            "get_state() and set_state(state) that cover it all"
+        )
+        if causes := [name for name in ("seeding", "isolation") if name in self.failed]:
+            remedy = f"mend {causes[0]} first, which is the likely cause"
+        with self._batch(1, seed=0) as env, self._batch(1, seed=0) as other:
+            saves = [(env.get_state(), run_plan(env, length)) for _ in range(_SNAPSHOTS)]
+            unsaved = [shown for _ in saves for shown in run_plan(other, length)]
+            for state, expected in random.Random(0).sample(saves, len(saves)):
+                other.set_state(state)
+                problem = "a restored env differs from the original"
+                _compare(expected, run_plan(other, length), problem, remedy)
+        saved = [shown for _, part in saves for shown in part]
+        if "seeding" not in self.failed and first_difference(unsaved, saved):
+            with self._batch(1, seed=0) as control:
+                again = [shown for _ in saves for shown in run_plan(control, length)]
+            _compare(unsaved, again, "two runs with one seed sometimes differ", _SEEDING_REMEDY)
+            problem = "a run that is saved differs from one that is not"
+            _compare(unsaved, saved, problem, "make its get_state() only read")
 
 
-def _check_values(target: Target, steps: int) -> None:
-    with target.batch(1) as env:
-        tree = Tree(env.ob_space, "ob")
-        for step, (rew, ob, _, finals, idle) in enumerate(_play(env, steps)):
-            if not np.isfinite(rew).all():
+def _check_values(tree: Tree, shown: Shown, step: int) -> None:
+    if (bad_rewards := shown.rew[~np.isfinite(shown.rew)]).size:
+        raise _FindingError(f"the reward is {bad_rewards[0]} at step {step}", "return a finite one")
+    finals = [info["final_ob"] for info in shown.info if "final_ob" in info]
+    for parts in [leaf[~shown.idle] for leaf in tree.flatten(shown.ob)], tree.stack(finals):
+        for leaf, part in zip(tree.leaves, parts, strict=True):
+            if (stray := _first_stray(leaf.type, part)) is not None:
                 raise _FindingError(
-                    f"the reward is {rew[~np.isfinite(rew)][0]} at step {step}",
-                    "return a finite one",
+                    f"{leaf.name} has {stray} at step {step}, which is outside its space",
+                    "find where the NaN comes from"
+                    if stray == "nan"
+                    else "widen observation_space, or clip the observation",
                 )
-            for parts in [leaf[~idle] for leaf in tree.flatten(ob)], tree.stack(finals):
-                for leaf, part in zip(tree.leaves, parts, strict=True):
-                    if (stray := _first_stray(leaf.type, part)) is not None:
-                        raise _FindingError(
-                            f"{leaf.name} has {stray} at step {step}, which is outside its space",
-                            "widen observation_space, or clip the observation",
-                        )
 
 
 def _first_stray(leaf: ValType, batch: Array) -> str | None:
@@ -81,101 +163,14 @@ def _first_stray(leaf: ValType, batch: Array) -> str | None:
     return str(outside[0]) if outside.size else None
 
 
-def _check_seeding(target: Target, steps: int) -> None:
-    with target.batch(1, seed=0) as one, target.batch(1, seed=0) as other:
-        expected = _play(one, steps)
-        _compare(
-            expected,
-            _play(other, steps),
-            "two runs with one seed differ",
-            "call super().reset(seed=seed), and draw every random number from self.np_random",
-        )
-        one.reset(seed=0)
-        _compare(
-            expected,
-            _play(one, steps),
-            "a used env differs from a new one after reset(seed=0)",
-            "make reset() set everything that step() changes",
-        )
+def _without_infos(run: list[Shown]) -> list[Shown]:
+    return [shown._replace(info=[]) for shown in run]
 
 
-def _check_isolation(target: Target, steps: int) -> None:
-    with target.batch(2, seed=0, num_workers=2) as apart:
-        expected = _play(apart, steps)
-    try:
-        together = target.batch(2, seed=0, num_workers=1)
-    except SubprocError:
-        raise NotSupportedError("two cannot share a process, so each gets its own") from None
-    with together:
-        _compare(
-            expected,
-            _play(together, steps),
-            "envs that share a process disturb each other",
-            "keep state on the instance, not in globals, on the class or in numpy's global "
-            "generator; until then, pass num_workers=num",
-        )
-
-
-def _check_snapshots(target: Target, steps: int) -> None:
-    length = max(_REPLAY_STEPS, steps // _SNAPSHOTS)
-    remedy = (
-        "keep all state, generators included, in the env's attributes, or give it "
-        "get_state() and set_state(state) that cover it all"
-    )
-    with target.batch(1, seed=0) as env, target.batch(1, seed=0) as other:
-        saves = [(env.get_state(), _play(env, length)) for _ in range(_SNAPSHOTS)]
-        never_saved = [_play(other, length) for _ in saves]
-        for state, expected in random.Random(0).sample(saves, len(saves)):
-            other.set_state(state)
-            problem = "a restored env differs from the original"
-            _compare(expected, _play(other, length), problem, remedy)
-    saved = [shown for _, part in saves for shown in part]
-    unsaved = [shown for part in never_saved for shown in part]
-    if _first_difference(unsaved, saved):
-        with target.batch(1, seed=0) as control:  # an env that no seed fixes differs anyway
-            again = [shown for _ in saves for shown in _play(control, length)]
-        if not _first_difference(unsaved, again):
-            remedy = "make its get_state() only read"
-            _compare(unsaved, saved, "a run that is saved differs from one that is not", remedy)
-
-
-def _play(env: Env, steps: int) -> list[_Shown]:
-    """What the env shows now, and after each of a fixed series of actions."""
-    shown: list[_Shown] = []
-    for ac in [None, *sample_actions(env.ac_space, (env.num,), steps)]:
-        if ac is not None:
-            env.act(ac)
-        rew, ob, first = env.observe()
-        infos = env.get_info() if first.any() else []
-        finals = [info["final_ob"] for info in infos if "final_ob" in info]
-        shown.append((rew, ob, first, finals, idle_rows(env)))
-    return shown
-
-
-def _compare(expected: list[_Shown], found: list[_Shown], problem: str, remedy: str) -> None:
-    if difference := _first_difference(expected, found):
-        raise _FindingError(f"{problem} {difference}", remedy)
-
-
-def _first_difference(expected: list[_Shown], found: list[_Shown]) -> str | None:
-    for step, (one, other) in enumerate(zip(expected, found, strict=True)):
-        for name, wanted, got in zip(("rew", "ob", "first"), one, other, strict=False):
-            if difference := _describe(name, wanted, got):
-                return f"at step {step}: {difference}"
-    return None
-
-
-def _describe(name: str, wanted: Any, got: Any) -> str | None:
-    if data_equivalence(wanted, got, exact=True):
-        return None
-    if isinstance(wanted, dict | tuple):
-        keys = wanted if isinstance(wanted, dict) else range(len(wanted))
-        parts = (_describe(f"{name}[{key!r}]", wanted[key], got[key]) for key in keys)
-        return next(filter(None, parts), None)
-    if wanted.dtype == object:
-        return f"{name} is {got} and not {wanted}"
-    return describe_difference(name, wanted, got)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+def _compare(expected: list[Shown], found: list[Shown], problem: str, remedy: str) -> None:
+    if difference := first_difference(expected, found):
+        if difference.is_only_in_infos:
+            remedy = (
+                f"only infos differ, which is harmless if this is a time or an id; else {remedy}"
+            )
+        raise _FindingError(f"{problem} {difference.text}", remedy)

@@ -55,7 +55,9 @@ def run(
         idle, mask = idle_rows(env), env.ac_mask if env._rows_of_games() else None  # noqa: SLF001
         taken, status, started = 0, 0, time.perf_counter()
         try:
-            for step in closing.enter_context(trange(steps, unit="step", leave=False)):
+            for step in closing.enter_context(
+                trange(steps, unit="step", leave=False, disable=None)
+            ):
                 if video:
                     file.append(source.frame())
                 env.act(types_np.sample(env.ac_space, (env.num,), rng, mask=mask))

@@ -3,15 +3,20 @@
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
+from enum import Enum
 from operator import attrgetter
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from gym3lite._build.recipes import find_spec
+from gym3lite._build.sharing import sharing_of
+from gym3lite._cli.keywords import as_code, with_enums
+from gym3lite._engine.batch import Sharing
 from gym3lite._util.aliases import EnvFn
 from gym3lite._util.extras import require
 from gym3lite.env import Env
@@ -24,43 +29,89 @@ _FAMILIES = {
     "Vizdoom": ("vizdoom.gymnasium_wrapper", "vizdoom"),
 }
 _REGISTRARS = ("ale_py", "minigrid", "shimmy")
+_RETROS_ENUMS = "inttype", "obs_type", "use_restricted_actions"  # `state` may also name a file
 
 
 class Target(NamedTuple):
-    """How to build the env."""
+    """How to build the env.
+
+    :param imports: the modules that a program would import for it
+    :param arguments: how that program would name it to `vectorize_gym`
+    """
 
     env_fn: EnvFn
     env_kwargs: dict[str, object]
+    imports: Sequence[str] = ()
+    arguments: str = ""
 
     def batch(self, num: int, **options: Any) -> Env:
         """It pads, since the agents of a game may be unlike."""
         return vectorize_gym(num, self.env_fn, self.env_kwargs, pad=True, **options)
 
+    def code(self, num: int, option: str) -> str:
+        """For the user to paste."""
+        enums = [type(one).__module__ for one in self.env_kwargs.values() if isinstance(one, Enum)]
+        modules = ", ".join(dict.fromkeys(["gym3lite", *self.imports, *enums]))
+        return f"import {modules}\nenv = gym3lite.vectorize_gym({num}, {self.arguments}, {option})"
+
+
+def needs_own_process(env: Env) -> bool:
+    return Sharing.NEVER in env.call_on_envs([sharing_of] * env.num)
+
 
 def find_target(name: str, kwargs: dict[str, object]) -> Target:
     module, _, rest = name.rpartition(":")
     if module == "retro":
-        games = require("stable_retro", extra="retro").data.list_games()
-        game = next((one for one in (rest, f"{rest}-v0") if one in games), None)
-        if game is None:
-            raise ValueError(f"Retro has no game {rest!r}; it comes with Airstriker-Genesis-v0")
-        return Target(_make_retro, {"game": game, **kwargs})
+        return _retro_game(rest, kwargs)
     if module == "pettingzoo":
-        ids = _pettingzoo().parallel_registry
-        if not any(rest in (one, one.rpartition("-v")[0]) for one in ids):
-            raise ValueError(
-                f"PettingZoo has no parallel game {rest!r}; those under mpe/ need mpe2"
-            )
-        return Target(_make_game, {"game": rest, **kwargs})
+        return _pettingzoo_game(rest, kwargs)
     if module:
         sys.path.append(os.getcwd())  # as `python -m` has it
         imported = importlib.import_module(module)
         with suppress(AttributeError):  # then it is an id that the module registers
-            return Target(attrgetter(rest)(imported), kwargs)
+            function = attrgetter(rest)(imported)
+            kwargs = with_enums(kwargs, function)
+            return Target(function, kwargs, [module], f"{module}.{rest}, {as_code(kwargs)}")
+    return _gymnasium_id(name, kwargs)
+
+
+def _retro_game(name: str, kwargs: dict[str, object]) -> Target:
+    retro = require("stable_retro", extra="retro")
+    kwargs = with_enums(kwargs, retro.RetroEnv, _RETROS_ENUMS)
+    games = retro.data.list_games(kwargs.get("inttype", retro.data.Integrations.DEFAULT))
+    game = next((one for one in (name, f"{name}-v0") if one in games), None)
+    if game is None:
+        raise ValueError(f"Retro has no game {name!r}; it comes with Airstriker-Genesis-v0")
+    kwargs = {"game": game, **kwargs}
+    arguments = f"stable_retro.make, {as_code({'render_mode': None, **kwargs})}"
+    return Target(_make_retro, kwargs, ["stable_retro"], arguments)
+
+
+def _pettingzoo_game(name: str, kwargs: dict[str, object]) -> Target:
+    if not any(name in (one, one.rpartition("-v")[0]) for one in _pettingzoo().parallel_registry):
+        raise ValueError(f"PettingZoo has no parallel game {name!r}; those under mpe/ need mpe2")
+    module, make = "pettingzoo", f"lambda **kwargs: pettingzoo.make('parallel', {name!r}, **kwargs)"
+    if (spec := _pettingzoo().spec("parallel", name)).namespace == "mpe":  # unknown to a worker
+        module = f"mpe2.{spec.name}_v{spec.version}"
+        make = f"{module}.parallel_env"
+    arguments = f"{make}, {as_code(kwargs)}, pad=True"
+    return Target(_make_game, {"game": name, **kwargs}, [module], arguments)
+
+
+def _gymnasium_id(name: str, kwargs: dict[str, object]) -> Target:
     for hint, (registrar, extra) in _FAMILIES.items():
         if hint in name:
             require(registrar, extra)
-    return Target(gymnasium.make, {"id": _find_anywhere(name), **kwargs})
+    spec = _find_anywhere(name)
+    creator, registrars = spec.entry_point, [one for one, _ in _FAMILIES.values()] + [*_REGISTRARS]
+    package = (creator if isinstance(creator, str) else creator.__module__).partition(".")[0]
+    imports = [one for one in registrars if one.partition(".")[0] == package]
+    if creator and any(isinstance(value, str) for value in kwargs.values()):
+        kwargs = with_enums(
+            kwargs, load_env_creator(creator) if isinstance(creator, str) else creator
+        )
+    arguments = f"env_kwargs={as_code({'id': name, **kwargs})}"
+    return Target(gymnasium.make, {"id": spec, **kwargs}, imports, arguments)
 
 
 def _find_anywhere(name: str) -> EnvSpec:

@@ -1,13 +1,19 @@
+import enum
+import os
+import re
 import signal
+import struct
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from envs import Counter
 from gymnasium import spaces
-from helpers import case, needs, posix, python_environment
+from helpers import case, needs, posix, python_environment, run_script
 from tqdm import tqdm
 
 from gym3lite._cli import main
@@ -35,7 +41,7 @@ def summary(out):
 def test_run_reports_episodes_and_reproduces(cli):
     out, err = cli("run envs:Counter -k length=4 --num 3 --steps 9 --seed 0")
     assert summary(out)["episodes"] == "6"
-    assert "0/9" in err
+    assert err == ""
     lines = [f"run CartPole-v1 --steps 200 --seed 1 --workers {count}" for count in (0, 1, 3)]
     assert len({summary(cli(line).out)["mean return"] for line in lines}) == 1
 
@@ -82,33 +88,90 @@ def test_mistakes_are_one_line(cli, monkeypatch, line, hint):
 
 
 @posix
-def test_ctrl_c_gives_the_summary_so_far(no_leaks):
-    command = [
-        Path(sys.executable).with_name("gym3lite"),
-        "run",
-        "CartPole-v1",
-        "--steps",
-        "99999999",
-    ]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=python_environment(), **pipes) as process:
-        for _ in range(5):  # the progress bar is moving
-            process.stderr.readline()
-        process.send_signal(signal.SIGINT)
-        out, err = process.communicate()
+def test_a_terminal_gets_a_progress_bar_and_ctrl_c_gives_the_summary_so_far(no_leaks):
+    import fcntl
+    import termios
+
+    program = Path(sys.executable).with_name("gym3lite")
+    command = [program, "run", "CartPole-v1", "--steps", "99999999"]
+    screen, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    options = {"stdout": subprocess.PIPE, "stderr": terminal, "text": True}
+    with open(screen, "rb", 0) as shown, open(terminal, "wb", 0):
+        with subprocess.Popen(command, env=python_environment(), **options) as process:
+            text = b""
+            while text.count(b"/99999999") < 5:  # the progress bar is moving
+                text += shown.read(1000)
+            process.send_signal(signal.SIGINT)
+            out, _ = process.communicate()
     assert process.returncode == 130
     assert int(summary(out)["episodes"]) > 0
-    assert "Traceback" not in err
+
+
+class Colour(enum.Enum):
+    RED, BLUE = 0, 1
+
+
+class Painted(Counter):
+    def __init__(self, by_default=Colour.RED, by_hint: Colour = None):
+        super().__init__(length=1 + (by_default is by_hint is Colour.BLUE))
+
+
+def test_an_enum_is_given_by_name(cli):
+    line = "run unit.test_cli:Painted --num 1 --workers 0 --steps 6 -k by_default=BLUE -k by_hint="
+    assert summary(cli(line + "blue").out)["episodes"] == "3"
+    assert "by_hint must be one of RED, BLUE" in cli(line + "green", status=1).err
+
+
+class OnePerProcess(Counter):
+    exists = False
+
+    def __init__(self):
+        super().__init__()
+        if OnePerProcess.exists:
+            raise RuntimeError("only one")
+        OnePerProcess.exists = True
+
+    def close(self):
+        OnePerProcess.exists = False
+
+
+ASYNC = {"gym3lite.AsyncVectorEnv", "gymnasium.AsyncVectorEnv"}
+SHARING = {"num_workers=1", "use_subproc=False"}
 
 
 @pytest.mark.slow
-def test_bench_names_a_setting_beside_the_limit(cli):
-    header, *rows, verdict = cli("bench envs:Counter --num 2 --rounds 1").out.splitlines()
-    shares = {row.split()[0]: float(row.split()[2]) for row in rows}
-    assert "of the limit" in header
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [
+        ("CartPole-v1 -k sutton_barto_reward=true", {*ASYNC, *SHARING, "gymnasium.SyncVectorEnv"}),
+        ("unit.test_cli:OnePerProcess", ASYNC),
+        case("retro:Airstriker-Genesis-v0 -k obs_type=RAM", ASYNC, modules=["stable_retro"]),
+        case("pettingzoo:mpe/simple_adversary", SHARING, modules=["mpe2"]),
+    ],
+    ids=["CartPole", "one per process", "retro", "pettingzoo"],
+)
+def test_bench_races_what_can_run_and_its_line_can_be_pasted(name, others):
+    command = [
+        sys.executable,
+        "-m",
+        "gym3lite",
+        "bench",
+        *name.split(),
+        "--num",
+        "2",
+        "--rounds",
+        "1",
+    ]
+    out = subprocess.check_output(command, env=python_environment(), text=True)
+    shares = {row[0]: float(row[1]) for row in re.findall(r"(?m)^(\S+) +[\d,]+ +([\d.]+)$", out)}
     assert shares.pop("limit") == 1
-    assert shares.keys() >= {"num_workers=1", "use_subproc=False"}
-    assert shares[verdict.split()[4].rstrip(",")] == max(shares.values())
+    assert shares.keys() == {"num_workers=2", *others}
+    best = re.search(r"best for 2 envs: (\S+),", out)[1]
+    assert shares[best] == max(share for name, share in shares.items() if "=" in name)
+    code = out.partition("\n\n")[2]
+    assert best in code
+    assert run_script(code + "print(env.observe()[2].all())")[0] == "True\n"
 
 
 class OutOfBounds(Counter):
@@ -135,10 +198,71 @@ class GlobalGenerator(Counter):
 class DrawsWhenSaved(Counter):
     def get_state(self):
         self.np_random.random()
-        return self.ob.copy()
+        return self.ob.copy(), self.steps
 
-    def set_state(self, ob):
-        self.ob[:] = ob
+    def set_state(self, state):
+        self.ob[:], self.steps = state
+
+
+class RandomInfo(Counter):
+    def step(self, action):
+        return *super().step(action)[:4], {"stats": {"noise": np.random.default_rng().random()}}
+
+
+def with_harmless_infos():
+    class Mixed(Counter):
+        def step(self, action):
+            info = {"nan": np.nan, "plain": object(), "text": np.array(["a"]), "none": None}
+            return *super().step(action)[:4], info
+
+    return gymnasium.wrappers.RecordEpisodeStatistics(Mixed())  # its infos have a time
+
+
+def count_builds():
+    with open("builds", "a") as file:
+        file.write("x")
+    return Path("builds").stat().st_size
+
+
+def fails_to_build_once():
+    if count_builds() == 7:  # the second of the two that share a process
+        raise OSError("the port is taken")
+    return Counter()
+
+
+class StraysOnce(Counter):
+    def __init__(self):
+        super().__init__()
+        self.strays = count_builds() == 9  # the run that is never saved
+
+    def step(self, action):
+        return super().step(action + self.strays)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "finding"),
+    [
+        ("unit.test_cli:RandomInfo", r"seeding: .*info\[0\]\['stats'\]\['noise'\].*\n.*only infos"),
+        ("unit.test_cli:fails_to_build_once", r"isolation: .*port is taken.*\n.*mend.*cli.py"),
+        ("unit.test_cli:StraysOnce", r"snapshots: .*sometimes differ.*\n.*np_random"),
+        ("envs:Faulty -k fault=hang -k when=step --timeout 1", r"timed out.*\n.*waits.*envs.py"),
+        ("envs:Faulty -k fault=segfault -k when=step", r"died.*\n.*ends its process at "),
+        ("unit.test_cli:WrongShape", r"shape.*\n.*what the space declares"),
+        ("unit.test_cli:LockInInfo", r"info\['lock'\].*\n.*out of the info"),
+    ],
+)
+def test_a_remedy_fits_its_cause(cli, line, finding):
+    assert re.search(finding, cli(f"check {line} --steps 10", status=1).out)
+
+
+class WrongShape(Counter):
+    observation_space = spaces.Box(0, 3, (2,), np.float64)
+
+
+class LockInInfo(Counter):
+    def step(self, action):
+        return *super().step(action)[:4], {"lock": threading.Lock()}
 
 
 @pytest.mark.slow
@@ -150,7 +274,8 @@ def test_check_compares_with_a_run_that_was_never_saved(cli):
 @pytest.mark.parametrize(
     ("name", "verdicts"),
     [
-        ("CartPole-v1", "ok ok ok ok"),
+        ("unit.test_cli:with_harmless_infos", "ok ok ok ok"),
+        ("unit.test_cli:OnePerProcess", "ok ok n/a ok"),
         ("unit.test_cli:OutOfBounds", "FAIL n/a n/a n/a"),
         ("unit.test_cli:Unseeded", "ok FAIL n/a FAIL"),
         ("unit.test_cli:GlobalGenerator", "ok ok FAIL FAIL"),
@@ -163,3 +288,4 @@ def test_check(cli, name, verdicts):
     remedies = [line for line in lines if line.lstrip().startswith("remedy:")]
     assert [line.split()[0] for line in lines if line not in remedies] == verdicts.split()
     assert len(remedies) == verdicts.count("FAIL")
+    assert "GlobalGenerator" not in name or "not in numpy's global generator" in remedies[0]

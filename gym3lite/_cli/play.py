@@ -1,0 +1,64 @@
+"""`gym3lite play`"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from gym3lite._cli.targets import Target
+from gym3lite._util.aliases import Info
+from gym3lite._util.endings import without_ending
+from gym3lite.errors import SubprocError
+from gym3lite.interactive import Interactive
+from gym3lite.wrappers.trajectory_recorder import TrajectoryRecorderWrapper
+
+_ATARI_FRAMES_PER_SECOND, _DEFAULT_TPS = 60, 15
+
+
+def play(
+    target: Target, seed: int | None, tps: float | None, record: str | None, *, synchronous: bool
+) -> int:
+    """Play an env with the keyboard."""
+    with ExitStack() as closing:
+        env = closing.enter_context(target.batch(1, render_mode="rgb_array", seed=seed))
+        tps = tps or env.call_on_envs([_own_speed] * env.num)[0]
+        if record is not None:
+            env = closing.enter_context(_Demonstrations(env, record))
+        Interactive(env, synchronous=synchronous, info_key="rgb", tps=tps).run()
+    return 0
+
+
+def _own_speed(env: Any) -> float:
+    """In steps per second."""
+    base, metadata = getattr(env, "unwrapped", env), getattr(env, "metadata", None) or {}
+    if hasattr(base, "ale") and isinstance(skip := getattr(base, "_frameskip", None), int):
+        return _ATARI_FRAMES_PER_SECOND / skip
+    return metadata.get("render_fps") or metadata.get("video.frames_per_second") or _DEFAULT_TPS
+
+
+class _Demonstrations(TrajectoryRecorderWrapper):
+    """Loses nothing that a person has played: a restore goes on from the steps up to its save, and
+    the episode that is cut off at the end is written as truncated."""
+
+    _steps_at_save: Sequence[tuple[Any, ...]] = ()
+
+    def get_state(self) -> list[bytes]:
+        states = super().get_state()
+        self._steps_at_save = self._steps[0].copy()
+        return states
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        """Only for the latest state."""
+        super().set_state(states)
+        self._steps[0] = list(self._steps_at_save)
+
+    def _info_to_keep(self, info: Info) -> Info:
+        return super()._info_to_keep({key: value for key, value in info.items() if key != "rgb"})
+
+    def _finish(self) -> None:
+        ending: Info = {"terminated": False, "truncated": True}
+        with suppress(SubprocError):  # the steps before a crash are worth keeping too
+            ending["final_ob"] = self._ob.take(self._ob.flatten(self.observe()[1]), 0)
+            ending = without_ending(self.get_info()[0]) | ending
+        if self._steps[0]:
+            self._write(0, self._steps[0], ending)
+        super()._finish()
