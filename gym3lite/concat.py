@@ -232,11 +232,8 @@ class ConcatEnv(Env):
         row = arguments.whole_number(row, "row", 0, self.num - 1)
         pairs = zip(self._members, self._spans, strict=True)
         env, rows = next((env, rows) for env, rows in pairs if row < rows.stop)
-        replace = partial(env.replace, row - rows.start, env_fn, env_kwargs, name=name)
-        try:
-            self._each(lambda env, rows: replace(), [(env, rows)])
-        except ValueError as error:
-            raise ValueError(f"member {self._spans.index(rows)}: {error}") from error
+        replace = partial(env.replace, name=name)
+        self._call_member(env, rows, replace, row - rows.start, env_fn, env_kwargs)
 
     @property
     def can_defer_resets(self) -> bool:
@@ -260,7 +257,7 @@ class ConcatEnv(Env):
         checked = arguments.row_states(states, self.num)
 
         def part(env: Env, rows: slice) -> rollback.Part:
-            restore = partial(self._restore_member, env, rows)
+            restore = partial(self._call_member, env, rows, env.set_state)
             now = rollback.states_unless_lost(env.get_state)
             return rollback.Part(restore, checked[rows], now, all_or_nothing=True)
 
@@ -268,12 +265,6 @@ class ConcatEnv(Env):
         with HeldInterrupts():
             rollback.set_states(parts, lambda _: self._lose_step("set_state() was refused partway"))
             self._out_of_step = None
-
-    def _restore_member(self, env: Env, rows: slice, states: list[bytes]) -> None:
-        try:
-            self._each(lambda env, rows: env.set_state(states), [(env, rows)])
-        except ValueError as error:
-            raise ValueError(f"member {self._spans.index(rows)}: {error}") from error
 
     def begin_close(self) -> None:
         for env in self.envs:
@@ -319,6 +310,13 @@ class ConcatEnv(Env):
                 env._raise_if_failed()
             except SubprocError as error:
                 raise shifted(error, rows.start) from None
+
+    def _call_member(self, env: Env, rows: slice, method: Callable[..., None], *args: Any) -> None:
+        """Call a method of one member, and name that member in a ValueError."""
+        try:
+            self._each(lambda env, rows: method(*args), [(env, rows)])
+        except ValueError as error:
+            raise ValueError(f"member {self._spans.index(rows)}: {error}") from error
 
     def _join(self, call: Callable[[Env, slice], list[_T]]) -> list[_T]:
         return [item for items in self._each(call) for item in items]
