@@ -70,6 +70,7 @@ class ConcatEnv(Env):
         super().__init__(ob_space, ac_space, edges[-1])
         self.rew_shape = join_rew_shapes({name: env.rew_shape for name, env in named.items()})
         self._spans = [slice(*pair) for pair in pairwise(edges)]
+        # What gets the calls: each of `envs`, under any guards and padding.
         self._members = [
             Padded(env, ob_space, ac_space) if pad else env for env in map(guarded, self.envs)
         ]
@@ -83,26 +84,138 @@ class ConcatEnv(Env):
         for env, rows in zip(self.envs, self._spans, strict=True):
             env._become_member(Membership(rows.start, self._membership))
 
-    def _become_member(self, membership: Membership) -> None:
-        self._membership.outer = membership
+    def observe(self) -> Observed:
+        if self._out_of_step:
+            self._each(lambda env, rows: env.observe())  # a member's own error comes first
+            self._check_in_step()
+        rews, obs, firsts = zip(*self._each(self._observe_member), strict=True)
+        ob = self._ob.unflatten([np.concatenate(parts) for parts in zip(*obs, strict=True)])
+        return np.concatenate(rews, dtype=np.float32), ob, np.concatenate(firsts, dtype=bool)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "envs" or not hasattr(self, "_members") or type(value) is FixedList:
-            super().__setattr__(name, value)
-        elif list(value) != self.envs:
-            raise TypeError(_MEMBERS_ARE_FIXED)
+    def _observe_member(self, env: Env, rows: slice) -> tuple[Array, list[Array], Array]:
+        rew, ob, first = env._observe_without_copies()
+        try:
+            return rew, self._ob.observations(ob, env.num), np.asarray(first, bool)
+        except ValueError as error:
+            raise ValueError(f"member {self._spans.index(rows)}: {error}") from None
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Under ToGymEnv, this goes into saved states."""
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_last_masks", "_membership")
-        }
+    def act(self, ac: Any) -> None:
+        actions = self._ac.actions(ac, self.num)
+        if self._out_of_step:
+            self.observe()  # raises: a member's own error if it has one
+        with HeldInterrupts():
+            try:
+                self._each(lambda env, rows: env.act(self._ac.take(actions, rows)))
+            except BaseException as error:
+                self._fall_out_of_step(f"act() stopped partway with {error!r}")
+                raise
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, envs=FixedList(state["envs"], _MEMBERS_ARE_FIXED))
-        self._membership, self._last_masks = Membership(), {}
+    def get_info(self) -> list[Info]:
+        infos = self._join(lambda env, rows: env.get_info())
+        self._check_in_step()
+        return infos
+
+    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        calls = iter(arguments.split_call(arguments.MethodArguments(args, kwargs), self._spans))
+
+        def call(env: Env, rows: slice) -> list[object]:
+            own = next(calls)
+            results = env.callmethod(method, *own.args, **own.kwargs)
+            return arguments.method_results(results, env.num, method)
+
+        return self._join_despite_errors(call)
+
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
+        functions = arguments.one_per_row(functions, self.num, "functions")
+        return self._join_despite_errors(lambda env, rows: env.call_on_envs(functions[rows]))
+
+    def begin_close(self) -> None:
+        for env in self.envs:
+            env.begin_close()
+
+    def close(self) -> None:
+        if not self._closed:
+            with HeldInterrupts(), ExitStack() as closing:  # reaches each, even if one raises
+                self.begin_close()
+                self._closed = True
+                for env in reversed(self.envs):
+                    closing.callback(env.close)
+
+    def __repr__(self) -> str:
+        shown = [*map(repr, self.envs[:3]), *["..."] * (len(self.envs) > 3)]
+        return f"{type(self).__name__}([{', '.join(shown)}], num={self.num})"
+
+    # Resets, replacements and states
+
+    @property
+    def awaits_first_reset(self) -> bool:
+        return any(env.awaits_first_reset for env in self.envs)
+
+    @property
+    def can_reset(self) -> bool:
+        return all(env.can_reset for env in self.envs)
+
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
+        given = arguments.reset_arguments(seed, options, mask, self.num, self._rows_of_games())
+        for index, (env, rows) in enumerate(zip(self.envs, self._spans, strict=True)):
+            if not env.can_reset and given.concerns(rows):
+                raise NotSupportedError(f"member {index}: {env} does not implement reset()")
+
+        def reset_member(env: Env, rows: slice, *, may_refuse: bool) -> None:
+            seeds, options, mask = given.of_rows(rows)
+            if any(mask) and unwrap(env).can_reset != may_refuse:
+                env.reset(seed=seeds, options=options, mask=mask)
+
+        with HeldInterrupts(on_break_in=partial(self._fall_out_of_step, "reset() stopped partway")):
+            # A wrapper's own reset() may only forward to an env that has none, so those go first.
+            self._each(partial(reset_member, may_refuse=True))
+            self._each(partial(reset_member, may_refuse=False))
+            if all(given.mask):
+                self._out_of_step = None
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
+    ) -> None:
+        """The new env must fit the spaces of the member that has this row."""
+        row = arguments.whole_number(row, "row", 0, self.num - 1)
+        pairs = zip(self._members, self._spans, strict=True)
+        env, rows = next((env, rows) for env, rows in pairs if row < rows.stop)
+        replace = partial(env.replace, name=name)
+        self._call_member(env, rows, replace, row - rows.start, env_fn, env_kwargs)
+
+    @property
+    def can_defer_resets(self) -> bool:
+        return all(env.can_defer_resets for env in self.envs)
+
+    @property
+    def resets_deferred(self) -> bool:
+        return any(env.resets_deferred for env in self.envs)
+
+    def defer_resets(self, *, enabled: bool = True) -> None:
+        for index, env in enumerate(self.envs):
+            if enabled and not env.can_defer_resets:
+                raise NotSupportedError(f"member {index}: {env} cannot defer its resets")
+        with HeldInterrupts():
+            self._each(lambda env, rows: env.defer_resets(enabled=enabled))
+
+    def get_state(self) -> list[bytes]:
+        return self._join(lambda env, rows: env.get_state())
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        checked = arguments.row_states(states, self.num)
+
+        def part(env: Env, rows: slice) -> rollback.Part:
+            restore = partial(self._call_member, env, rows, env.set_state)
+            now = rollback.states_unless_lost(env.get_state)
+            return rollback.Part(restore, checked[rows], now, all_or_nothing=True)
+
+        parts = self._each(part)
+        with HeldInterrupts():
+            cause = "set_state() was refused partway"
+            rollback.set_states(parts, cannot_undo=lambda _: self._fall_out_of_step(cause))
+            self._out_of_step = None
+
+    # What tells the rows apart
 
     @Settable
     def row_names(self) -> list[str]:
@@ -154,138 +267,15 @@ class ConcatEnv(Env):
         for env, rows in zip(self.envs, self._spans, strict=True):
             env._name_rows(names[rows])
 
-    def observe(self) -> Observed:
-        if self._out_of_step:
-            self._each(lambda env, rows: env.observe())  # a member's own error comes first
-            self._check_in_step()
-        rews, obs, firsts = zip(*self._each(self._observe_member), strict=True)
-        ob = self._ob.unflatten([np.concatenate(parts) for parts in zip(*obs, strict=True)])
-        return np.concatenate(rews, dtype=np.float32), ob, np.concatenate(firsts, dtype=bool)
-
-    def _observe_member(self, env: Env, rows: slice) -> tuple[Array, list[Array], Array]:
-        rew, ob, first = env._observe_without_copies()
-        try:
-            return rew, self._ob.observations(ob, env.num), np.asarray(first, bool)
-        except ValueError as error:
-            raise ValueError(f"member {self._spans.index(rows)}: {error}") from None
-
-    def get_info(self) -> list[Info]:
-        infos = self._join(lambda env, rows: env.get_info())
-        self._check_in_step()
-        return infos
-
-    def act(self, ac: Any) -> None:
-        actions = self._ac.actions(ac, self.num)
-        if self._out_of_step:
-            self.observe()  # raises: a member's own error if it has one
-        with HeldInterrupts():
-            try:
-                self._each(lambda env, rows: env.act(self._ac.take(actions, rows)))
-            except BaseException as error:
-                self._lose_step(f"act() stopped partway with {error!r}")
-                raise
-
-    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
-        calls = iter(arguments.split_call(arguments.MethodArguments(args, kwargs), self._spans))
-
-        def call(env: Env, rows: slice) -> list[object]:
-            own = next(calls)
-            results = env.callmethod(method, *own.args, **own.kwargs)
-            return arguments.method_results(results, env.num, method)
-
-        return self._join_despite_errors(call)
-
-    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
-        functions = arguments.one_per_row(functions, self.num, "functions")
-        return self._join_despite_errors(lambda env, rows: env.call_on_envs(functions[rows]))
-
-    @property
-    def awaits_first_reset(self) -> bool:
-        return any(env.awaits_first_reset for env in self.envs)
-
-    @property
-    def can_reset(self) -> bool:
-        return all(env.can_reset for env in self.envs)
-
-    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
-        given = arguments.reset_arguments(seed, options, mask, self.num, self._rows_of_games())
-        for index, (env, rows) in enumerate(zip(self.envs, self._spans, strict=True)):
-            if not env.can_reset and given.concerns(rows):
-                raise NotSupportedError(f"member {index}: {env} does not implement reset()")
-
-        def reset_member(env: Env, rows: slice, *, doubtful: bool) -> None:
-            seeds, options, mask = given.of_rows(rows)
-            if any(mask) and unwrap(env).can_reset != doubtful:
-                env.reset(seed=seeds, options=options, mask=mask)
-
-        with HeldInterrupts(on_break_in=partial(self._lose_step, "reset() stopped partway")):
-            # A wrapper's own reset() may only forward to an env that has none, so those go first.
-            self._each(partial(reset_member, doubtful=True))
-            self._each(partial(reset_member, doubtful=False))
-            if all(given.mask):
-                self._out_of_step = None
-
-    def replace(
-        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
-    ) -> None:
-        """The new env must fit the spaces of the member that has this row."""
-        row = arguments.whole_number(row, "row", 0, self.num - 1)
-        pairs = zip(self._members, self._spans, strict=True)
-        env, rows = next((env, rows) for env, rows in pairs if row < rows.stop)
-        replace = partial(env.replace, name=name)
-        self._call_member(env, rows, replace, row - rows.start, env_fn, env_kwargs)
-
-    @property
-    def can_defer_resets(self) -> bool:
-        return all(env.can_defer_resets for env in self.envs)
-
-    @property
-    def resets_deferred(self) -> bool:
-        return any(env.resets_deferred for env in self.envs)
-
-    def defer_resets(self, *, enabled: bool = True) -> None:
-        for index, env in enumerate(self.envs):
-            if enabled and not env.can_defer_resets:
-                raise NotSupportedError(f"member {index}: {env} cannot defer its resets")
-        with HeldInterrupts():
-            self._each(lambda env, rows: env.defer_resets(enabled=enabled))
-
-    def get_state(self) -> list[bytes]:
-        return self._join(lambda env, rows: env.get_state())
-
-    def set_state(self, states: Sequence[bytes]) -> None:
-        checked = arguments.row_states(states, self.num)
-
-        def part(env: Env, rows: slice) -> rollback.Part:
-            restore = partial(self._call_member, env, rows, env.set_state)
-            now = rollback.states_unless_lost(env.get_state)
-            return rollback.Part(restore, checked[rows], now, all_or_nothing=True)
-
-        parts = self._each(part)
-        with HeldInterrupts():
-            rollback.set_states(parts, lambda _: self._lose_step("set_state() was refused partway"))
-            self._out_of_step = None
-
-    def begin_close(self) -> None:
-        for env in self.envs:
-            env.begin_close()
-
-    def close(self) -> None:
-        if not self._closed:
-            with HeldInterrupts(), ExitStack() as closing:  # reaches each, even if one raises
-                self.begin_close()
-                self._closed = True
-                for env in reversed(self.envs):
-                    closing.callback(env.close)
-
-    def __repr__(self) -> str:
-        shown = [*map(repr, self.envs[:3]), *["..."] * (len(self.envs) > 3)]
-        return f"{type(self).__name__}([{', '.join(shown)}], num={self.num})"
+    # Calling the members, and their failures
 
     def _each(
         self, call: Callable[[Env, slice], _T], members: Iterable[tuple[Env, slice]] = ()
     ) -> list[_T]:
-        """The result of `call(member, its rows)` for these members, by default all."""
+        """The result of `call(member, its rows)` for these members, by default all.
+
+        While one waits for its workers it runs our entry in `checks`, to notice another's failure.
+        """
         if self._closed:
             raise RuntimeError("the env is closed")
         results, checks, thread = [], self._membership.checks, get_ident()
@@ -303,13 +293,6 @@ class ConcatEnv(Env):
         finally:
             checks.pop(thread, None)
             results.clear()  # a traceback must not keep the members' memory
-
-    def _raise_if_failed(self) -> None:
-        for env, rows in zip(self.envs, self._spans, strict=True):
-            try:
-                env._raise_if_failed()
-            except SubprocError as error:
-                raise shifted(error, rows.start) from None
 
     def _call_member(self, env: Env, rows: slice, method: Callable[..., None], *args: Any) -> None:
         """Call a method of one member, and name that member in a ValueError."""
@@ -336,12 +319,42 @@ class ConcatEnv(Env):
             raise errors[0]
         return results
 
-    def _lose_step(self, cause: str) -> None:
+    def _become_member(self, membership: Membership) -> None:
+        self._membership.outer = membership
+
+    def _raise_if_failed(self) -> None:
+        for env, rows in zip(self.envs, self._spans, strict=True):
+            try:
+                env._raise_if_failed()
+            except SubprocError as error:
+                raise shifted(error, rows.start) from None
+
+    def _fall_out_of_step(self, cause: str) -> None:
         self._out_of_step = cause
 
     def _check_in_step(self) -> None:
         if self._out_of_step:
             raise RuntimeError(f"an earlier {self._out_of_step}: reset() all rows")
+
+    # Keeping `envs` fixed, also through pickling
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "envs" or not hasattr(self, "_members") or type(value) is FixedList:
+            super().__setattr__(name, value)
+        elif list(value) != self.envs:
+            raise TypeError(_MEMBERS_ARE_FIXED)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Under ToGymEnv, this goes into saved states."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_last_masks", "_membership")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, envs=FixedList(state["envs"], _MEMBERS_ARE_FIXED))
+        self._membership, self._last_masks = Membership(), {}
 
 
 def _check_members(envs: list[Env]) -> None:
