@@ -172,6 +172,9 @@ class Env(Closing):
     def close(self) -> None:
         """Close every underlying env. Calling it again changes nothing."""
 
+    # The rest is private: what ConcatEnv, the engine and the adapters ask of an Env. A subclass
+    # needs none of it.
+
     def _observe_without_copies(self) -> Observed:
         """For a reader that copies the arrays at once, and does not change them."""
         return self.observe()
@@ -181,18 +184,19 @@ class Env(Closing):
         return is_customised(self, "ob_mask") or is_customised(self, "ac_mask")
 
     def _own_ac_spaces(self) -> list[ValType]:
-        """Each row's before any padding."""
+        """Each row's action space before any padding."""
         return [self.ac_space] * self.num
 
     def _rows_of_games(self) -> list[slice]:
-        """Those of each multi-agent game."""
+        """The rows of each multi-agent game, which reset together."""
         return []
 
     def _rows_to_be_replaced(self) -> list[int]:
+        """The rows whose new env from `replace` is still waiting for the episode to end."""
         return []
 
     def _name_rows(self, names: list[str]) -> None:
-        """Where errors will show them too."""
+        """Set `row_names` as far down as possible, so that errors show them too."""
         self.row_names = names
 
     def _become_member(self, membership: Membership) -> None:

@@ -44,7 +44,7 @@ def vectorize_gym(
     """
     placement = Placement(options, use_subproc=use_subproc)
     batch = launch(
-        CurriculumBatch,
+        CurriculumBatch,  # a lockstep batch that also has `replace`
         num,
         env_fn,
         env_kwargs,
@@ -53,7 +53,7 @@ def vectorize_gym(
         render_mode=render_mode,
         row_names=row_names,
         pad=pad,
-        max_rows=None,
+        max_rows=None,  # an env may have any number of rows
     )
     kind = LockstepEnv if use_subproc else InProcessEnv
     env = kind(batch, copy=copy, replacements=Replacements(batch, placement, render_mode))
@@ -64,7 +64,7 @@ def vectorize_gym(
 if not TYPE_CHECKING:  # which would then accept any name
 
     def __getattr__(name: str) -> object:
-        """These two can be imported from here as well. `interop` builds on this module."""
+        """Two adapters can be imported from here too: lazily, since `interop` imports us."""
         if name in ("FromDmEnv", "FromGymEnv"):
             return getattr(importlib.import_module("gym3lite.interop"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
