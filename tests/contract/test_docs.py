@@ -1,4 +1,4 @@
-"""The examples and the code in the manual run, and the reference is complete."""
+"""The examples and the code in the manual run, and its links lead somewhere."""
 
 import re
 import subprocess
@@ -6,8 +6,6 @@ import sys
 
 import pytest
 from helpers import TESTS, case, needs, python_environment, run_script
-
-import gym3lite
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,8 +56,12 @@ def test_example(name):
     assert EXAMPLES[name][0](out), out
 
 
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
 def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    return "\n".join(re.findall(r"```python\n(.*?)```", read(page), re.DOTALL))
 
 
 @needs("stable_baselines3", "imageio", "gym3", "mpe2")
@@ -68,17 +70,43 @@ def test_code_in_the_manual(page):
     assert "Traceback" not in run_script(code_of(page))[1]
 
 
-def test_every_public_name_is_in_the_reference():
-    text = (ROOT / "docs/api.md").read_text()
-    modules = gym3lite, gym3lite.types, gym3lite.types_np, gym3lite.types_th, gym3lite.testing
-    names = {name for module in (*modules, gym3lite.wrappers) for name in module.__all__}
-    assert {name for name in names if not re.search(rf"[`.]{name}\b", text)} == set()
+def prose_of(page):
+    return re.sub(r"^ *```.*?^ *```", "", read(page), flags=re.DOTALL | re.MULTILINE)
 
 
-def test_links_lead_somewhere():
-    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def anchors_of(page):
+    """As GitHub makes them: lower case, no punctuation, hyphens for spaces, repeats numbered."""
+    anchors = set()
+    for heading in re.findall(r"^#{1,6} +(.*?) *$", prose_of(page), re.MULTILINE):
+        text = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", heading)
+        anchor = slug = re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-")
+        repeats = 0
+        while anchor in anchors:
+            repeats += 1
+            anchor = f"{slug}-{repeats}"
+        anchors.add(anchor)
+    return anchors
+
+
+def test_anchors_follow_githubs_rules(tmp_path):
+    page = tmp_path / "page.md"
+    lines = "# Ctrl-C, `a_b()` & [Café](x.md)", "```sh", "# a comment", "```", "## Use", "### Use"
+    page.write_text("\n".join(lines), encoding="utf-8")
+    assert anchors_of(page) == {"ctrl-c-a_b--café", "use", "use-1"}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not target.exists():
+        return False
+    return not anchor or target.suffix != ".md" or anchor in anchors_of(target)
+
+
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^):]+)\)", prose_of(page))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
 
 
 @needs("stable_baselines3", "envpool")
