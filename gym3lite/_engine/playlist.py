@@ -107,7 +107,7 @@ class Playlist:
         if is_spoilt or episode.kind != self._kinds[slot.index]:
             successor = Successor(episode.number, self._recipes[episode.kind], None, None)
             slot, self._kinds[slot.index] = shard.hand_over(slot, successor), episode.kind
-            slot.start(None, replacing=False)
+            slot.start(None, after_loss=False)
         shard.buffers.task[slot.rows] = episode.number
         slot.reset(ResetArguments([episode.seed], [None], [True]))
         with suppress(NotSupportedError):  # then it begins an episode that nobody plays

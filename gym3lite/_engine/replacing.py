@@ -44,7 +44,7 @@ def accept(shard: Shard, index: int, task: int, recipe: object, seed: int | None
     if earlier and earlier.slot:
         earlier.slot.close()
     if slot.awaits_first_reset:  # it has no episode to finish
-        shard.hand_over(slot, slot.successor).start(seed, replacing=False)
+        shard.hand_over(slot, slot.successor).start(seed, after_loss=False)
 
 
 def _step(shard: Shard) -> None:

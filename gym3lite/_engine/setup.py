@@ -153,7 +153,7 @@ class ShardSetup:
         if self._blueprint.recipes:
             self._blueprint.recipes[slot] = recipe
 
-    def replace(
+    def restart(
         self,
         groups: list[RowGroup],
         error: SubprocError,

@@ -135,15 +135,15 @@ class Shard:
         edges = pairwise([0, *accumulate(slot.num for slot in self.slots)])
         # Where each slot's entries are in a list that has one for each row of this shard.
         self._own_rows = dict(zip(self._by_index, starmap(slice, edges), strict=True))
-        self._replacing = any(lost)
+        self._follows_loss = any(lost)
         self._prepare_hot_loop()
         # A pool may be reading the rows that a replacement takes over.
-        scratch = Buffers(layout, None, is_opaque) if self._replacing else None
-        for slot, seed, replacing in zip(self.slots, seeds, lost, strict=True):
+        scratch = Buffers(layout, None, is_opaque) if self._follows_loss else None
+        for slot, seed, after_loss in zip(self.slots, seeds, lost, strict=True):
             self.status[RUNNING_SLOT] = slot.index
             row = rows[self._own_rows[slot.index].start]
             slot.attach(scratch or self.buffers, row)
-            slot.start(seed, replacing=replacing)
+            slot.start(seed, after_loss=after_loss)
             if scratch:
                 slot.attach(self.buffers, row)
         return any(slot.awaits_first_reset for slot in self.slots)
@@ -233,7 +233,7 @@ class Shard:
             slot.step_with(detach(action))  # two envs may have been given the same array
 
     def infos(self, which: int) -> list[Info]:
-        if which == WHOLE_SHARD and self._read_actions is not None and not self._replacing:
+        if which == WHOLE_SHARD and self._read_actions is not None and not self._follows_loss:
             return SingleEnvSlot.infos_of_all(self._single_slots)
         infos: list[Info] = []
         for slot in self.select(which):
@@ -247,7 +247,7 @@ class Shard:
             if any(own.mask) and slot.successor:
                 seeds = [slot.successor.seed if one is None else one for one in own.seeds]
                 slot = self.hand_over(slot, slot.successor)
-                slot.start(None, replacing=False)
+                slot.start(None, after_loss=False)
                 slot.reset(own._replace(seeds=seeds))
             elif any(own.mask):
                 slot.reset(own)

@@ -134,7 +134,7 @@ class Batch:
         self._submit(starts, self._groups, FIRST_RESET.name)
         self.awaits_first_reset = any(self._results(starts))
         if self._setup.restarts_left:
-            self._transport.replacer = self._replace
+            self._transport.restarter = self._restart
         else:
             self._setup.drop_recipes()
             self._transport.forbid_new_shards()
@@ -365,11 +365,11 @@ class Batch:
         for group, call in zip(groups, calls, strict=True):
             group.infos = transport.result(call)
 
-    def _replace(self, shard: int, error: SubprocError) -> list[Request] | None:
+    def _restart(self, shard: int, error: SubprocError) -> list[Request] | None:
         if not self._setup.restarts_left:
             return None
         lost = [group for group in self._groups if group.shard == shard]
-        setup = self._setup.replace(
+        setup = self._setup.restart(
             lost,
             error,
             self._layout,

@@ -109,6 +109,6 @@ class EvaluationBatch(LockstepBatch):
         episodes = [plan.episodes[one - 1] for one in self._buffers.task[list(rows)] if one > 0]
         return [f"{self._name(plan, one)} with seed {one.seed}" for one in episodes]
 
-    def _replace(self, shard: int, error: SubprocError) -> list[Request] | None:
-        setup = super()._replace(shard, error)
+    def _restart(self, shard: int, error: SubprocError) -> list[Request] | None:
+        setup = super()._restart(shard, error)
         return [*setup, self._install(self._plan, shard)] if setup and self._plan else setup

@@ -76,7 +76,7 @@ class Slot(ABC):
 
     def begin(self, seed: int | None) -> None:
         """Begin the first episode now."""
-        self.start(seed, replacing=False)
+        self.start(seed, after_loss=False)
         self.ensure_reset()
 
     def close(self) -> None:
@@ -100,7 +100,7 @@ class Slot(ABC):
         """End the lost episodes as truncated."""
 
     @abstractmethod
-    def start(self, seed: int | None, *, replacing: bool) -> None:
+    def start(self, seed: int | None, *, after_loss: bool) -> None:
         """Begin the first episode, unless that can wait: there is no seed, and no env was lost."""
 
     @abstractmethod

@@ -25,14 +25,14 @@ class EnvSlot(Slot):
         self._ending_infos: list[Info] | None = None
         self._ending_rew: Array | None = None
 
-    def start(self, seed: int | None, *, replacing: bool) -> None:
+    def start(self, seed: int | None, *, after_loss: bool) -> None:
         try:
             if seed is not None:
                 self._env.reset(seed=seed)
         except NotSupportedError as error:
-            if not replacing:
+            if not after_loss:
                 raise NotSupportedError(f"{error}, so it cannot be given a seed") from None
-        self.awaits_first_reset = not replacing
+        self.awaits_first_reset = not after_loss
         self._publish()
 
     def ensure_reset(self) -> None:

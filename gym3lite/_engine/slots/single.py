@@ -57,10 +57,10 @@ class SingleEnvSlot(Slot):
             self._ob_row = buffers.ob[0][first_row, ...]
             self._dtype, self._shape = self._ob_row.dtype, self._ob_row.shape
 
-    def start(self, seed: int | None, *, replacing: bool) -> None:
-        if replacing or seed is not None:
+    def start(self, seed: int | None, *, after_loss: bool) -> None:
+        if after_loss or seed is not None:
             self._start_episode(seed)
-        self._next_seed = seed if replacing else None  # reporting the loss resets it again
+        self._next_seed = seed if after_loss else None  # reporting the loss resets it again
 
     def ensure_reset(self) -> None:
         if self.awaits_first_reset:
@@ -111,7 +111,7 @@ class SingleEnvSlot(Slot):
 
     @staticmethod
     def infos_of_all(slots: Iterable["SingleEnvSlot"]) -> list[Info]:
-        """A quicker `infos`, for slots that have replaced no others."""
+        """A quicker `infos`, for slots that stand in for no lost env."""
         return [slot._info or _NO_INFO for slot in slots]
 
     def _write_ob(self, ob: object) -> None:

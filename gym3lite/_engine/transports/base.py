@@ -16,7 +16,7 @@ from gym3lite.errors import SubprocError, _name_envs
 
 ShardFunction: TypeAlias = Callable[[Shard], object]
 # Given a lost shard and the cause: the requests that set up its replacement, or None to fail.
-Replacer: TypeAlias = Callable[[int, SubprocError], list[Request] | None]
+Restarter: TypeAlias = Callable[[int, SubprocError], list[Request] | None]
 
 
 class Receiver(Protocol):
@@ -43,7 +43,7 @@ class Transport(ABC):
         self.row_map = row_map
         self.lock = threading.RLock()
         self.failure: BaseException | None = None
-        self.replacer: Replacer | None = None
+        self.restarter: Restarter | None = None
         self.membership = Membership()
         self.names_of: Callable[[Numbers], list[str]] = lambda rows: []
 

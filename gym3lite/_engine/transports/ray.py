@@ -266,11 +266,11 @@ class RayTransport(RemoteTransport[RayLink]):
             options = {**options, "runtime_env": {**given, "env_vars": merged}}
         size = len(self.row_map.shard_slots[shard])
         arguments = self._options.script, variables
-        lost_on = self.links[shard].claim.node if self.replacer else None
+        lost_on = self.links[shard].claim.node if self.restarter else None
         if all(link.is_placed for link in self.links):  # what earlier probes found may be stale
             self._installs = Installs(self._ray, self._ray_options.get("runtime_env"))
         link = RayLink(self._ray, self._chooser, self._installs, options, size, arguments, lost_on)
-        if self.replacer:
+        if self.restarter:
             self._note_neighbours([link])
         return link
 

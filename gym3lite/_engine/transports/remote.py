@@ -193,7 +193,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         return request.number > 0 or request in self._outbox
 
     def submit_with_publishes(self, calls: list[Request], publishes: list[Request]) -> None:
-        latest = {call.shard: call for call in calls} if self.replacer else {}
+        latest = {call.shard: call for call in calls} if self.restarter else {}
         for publish in publishes if latest else ():
             publish.follows, latest[publish.shard] = latest[publish.shard], publish
             publish.follows.is_followed = True
@@ -341,7 +341,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         """End a shard, and replace it or raise `error`."""
         with HeldInterrupts():
             old = self.links[shard]
-            setup = self.replacer(shard, error) if self.replacer else None
+            setup = self.restarter(shard, error) if self.restarter else None
             # From here until the replacement stands, any exception leaves the batch failed.
             earlier, self.failure = self.failure, self.failure or error
             if setup is None or earlier:
