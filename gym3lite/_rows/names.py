@@ -8,12 +8,12 @@ from gym3lite._util import arguments
 _MOST_NAMES_SHOWN = 3
 
 
-def checked_names(names: object, num: int, what: str = "row_names") -> list[str]:
+def checked_names(names: object, num: int) -> list[str]:
     """One string for all rows, or a list with one for each."""
-    checked = arguments.spread(names, num, what)
+    checked = arguments.spread(names, num, "row_names")
     for name in checked:
         if not isinstance(name, str):
-            raise TypeError(f"{what} must be a string or a list of {num} strings, got {name!r}")
+            raise TypeError(f"row_names must be a string or a list of {num} strings, got {name!r}")
     return list(map(str, checked))
 
 
