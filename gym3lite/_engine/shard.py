@@ -183,14 +183,15 @@ class Shard:
         # An env may keep its action, so it gets a copy, or a scalar that is made only once.
         self._scalars = {choice: leaf.dtype.type(choice) for choice in leaf.choices}
         scalar_for = self._scalars.__getitem__
+        # How a step clears `first` in our rows with one store. Bytes are quicker than numpy.
         if isinstance(rows, slice):
             self._first: Any = first[rows].view("u1").data
-            self._own_firsts: Index = slice(None)
-            self._none_first: object = bytes(len(self._first))
+            self._first_index: Index = slice(None)
+            self._all_false: object = bytes(len(self._first))
             own = actions[rows]
             self._read_actions = partial(map, scalar_for, own.data) if leaf.choices else own.copy
         else:
-            self._first, self._own_firsts, self._none_first = first, rows, False
+            self._first, self._first_index, self._all_false = first, rows, False
             self._read_actions = partial(self._actions_in, rows)
 
     def take_over(self, cause: str, results: list[Array], infos: list[Info]) -> None:
@@ -205,7 +206,7 @@ class Shard:
         if which == WHOLE_SHARD and self.stepper:
             self.stepper(self)
         elif which == WHOLE_SHARD and self._read_actions is not None:
-            self._first[self._own_firsts] = self._none_first
+            self._first[self._first_index] = self._all_false
             SingleEnvSlot.step_all(self._single_slots, self._read_actions(), self.status)
         else:
             for slot in self.select(which):

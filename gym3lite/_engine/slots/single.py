@@ -115,6 +115,7 @@ class SingleEnvSlot(Slot):
         return [slot._info or _NO_INFO for slot in slots]
 
     def _write_ob(self, ob: object) -> None:
+        """Checks as `Tree.observations` does, but makes no array for a scalar that always fits."""
         if type(ob) is ndarray and ob.dtype is self._dtype and ob.shape == self._shape:
             self._ob_row[...] = ob
             return
