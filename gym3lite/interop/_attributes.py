@@ -11,7 +11,7 @@ from gym3lite._build.layers import find_attribute, layers_of, owner_of
 from gym3lite._spaces.conversion import space_to_type, type_to_space
 from gym3lite._spaces.type_trees import identical
 from gym3lite._util.aliases import EnvVisitor
-from gym3lite._util.arguments import AdapterCall
+from gym3lite._util.arguments import AdapterCall, one_per_row
 from gym3lite._util.catching import ignoring
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
@@ -39,6 +39,12 @@ def get_attribute(env: Env, name: str, rows: Sequence[int]) -> list[Any]:
 def set_attribute(env: Env, name: str, values: dict[int, object]) -> None:
     setters = {row: partial(_set, name, value) for row, value in values.items()}
     env.call_on_envs([setters.get(row) for row in range(env.num)])
+
+
+def values_by_row(values: object, num: int) -> dict[int, object]:
+    """For gymnasium's `set_attr`, where only a list or a tuple holds one value per env."""
+    each = values if isinstance(values, list | tuple) else [values] * num
+    return dict(enumerate(one_per_row(each, num, "values")))
 
 
 def is_value(env: Env, name: str) -> bool:

@@ -28,6 +28,7 @@ from gym3lite._util import arguments
 from gym3lite._util.aliases import Bools, EnvFn, Info, Seed
 from gym3lite._util.catching import pass_on_interrupt
 from gym3lite.errors import NotSupportedError
+from gym3lite.interop._attributes import values_by_row
 from gym3lite.interop._drop_in import DropIn, Shown, get_attribute, spaces_of
 from gym3lite.interop._vector_infos import batch_infos, batch_table
 
@@ -178,9 +179,7 @@ class AsyncVectorEnv(_Original):
     def set_attr(self, name: str, values: object) -> None:
         """Set an attribute of every env. A list or a tuple holds one value per env."""
         self._require_idle("set_attr")
-        if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        given = enumerate(arguments.one_per_row(values, self.num_envs, "values"))
+        given = values_by_row(values, self.num_envs).items()
         setters = {row: partial(_set, name, value) for row, value in given}
         self._envs.begin_call(f"set_attr({name!r})", setters)
         self._envs.finish()

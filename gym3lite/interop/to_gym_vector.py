@@ -164,11 +164,9 @@ class ToGymVectorEnv(RowsOfEnv, VectorEnv[Any, Any, Array]):
 
     def set_attr(self, name: str, values: object) -> None:
         """Set an attribute of every env. A list or a tuple holds one value per env."""
-        if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        values = arguments.one_per_row(values, self.num_envs, "values")
+        by_row = _attributes.values_by_row(values, self.num_envs)
         self._episodes.freshly_reset[:] = False
-        _attributes.set_attribute(self.env, name, dict(enumerate(values)))
+        _attributes.set_attribute(self.env, name, by_row)
 
     @property  # type: ignore[misc]
     def np_random(self) -> Any:
