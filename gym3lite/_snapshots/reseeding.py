@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite._snapshots.ale import Emulator
-from gym3lite._snapshots.stack import layers_of
+from gym3lite._snapshots.stack import layers_to_save
 from gym3lite._util.copying import IMMUTABLE
 from gym3lite.errors import NotSupportedError
 
@@ -23,7 +23,7 @@ _BARREN = frozenset({"_cached_spec", "_physics", "spec"})  # large, and with no 
 
 def reseed(env: object, seed: int) -> None:
     """Each generator's stream follows from `seed` and its place, the same in any worker."""
-    layers = layers_of(env)
+    layers = layers_to_save(env)
     found = list(_generators_in(layers))
     if not found:
         raise NotSupportedError(f"{type(layers[-1]).__name__} has no random generator to reseed")

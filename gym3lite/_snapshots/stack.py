@@ -69,7 +69,7 @@ class Snapshotter:
 
     def _survey(self) -> None:
         env, (ob_space, ac_space) = self._env, self._spaces
-        layers = layers_of(env)
+        layers = layers_to_save(env)
         self._savers: list[Saver] = []
         for layer in layers:
             if type(layer).__name__ in _STATELESS:
@@ -204,14 +204,14 @@ def _kept_twin(frame: Array, layers: list[Saved]) -> Array:
     return next((one for one in alike if (one == frame).all()), frame)
 
 
-def layers_of(env: object) -> list[object]:
+def layers_to_save(env: object) -> list[object]:
     """`env` and all that it wraps, by the conventions of each library."""
     if (game := inner_game(env)) is not None:
-        return [env, *layers_of(game)]
+        return [env, *layers_to_save(game)]
     own = getattr(env, "__dict__", {})
     if any(kind.__name__ == "Wrapper" for kind in type(env).__mro__) and "env" in own:
-        return [env, *layers_of(own["env"])]
-    return [env, *layers_of(own["_env"])] if hasattr(own.get("_env"), "action_spec") else [env]
+        return [env, *layers_to_save(own["env"])]
+    return [env, *layers_to_save(own["_env"])] if hasattr(own.get("_env"), "action_spec") else [env]
 
 
 def _saver_for(layer: object) -> Saver:
