@@ -31,8 +31,8 @@ from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, Options, Ro
 from gym3lite._util.catching import ignoring
 from gym3lite._util.copying import copy_containers, detach, detach_info
 from gym3lite._util.endings import make_room_for_ending
-from gym3lite._util.games import pettingzoo_classes
 from gym3lite._util.kept_objects import KeptObjects
+from gym3lite._util.pettingzoo_games import pettingzoo_classes
 from gym3lite._util.settable import Settable
 from gym3lite.env import Env
 from gym3lite.types import ValType

@@ -19,7 +19,7 @@ from gym3lite._util.aliases import (
     StepResult,
 )
 from gym3lite._util.copying import copy_containers
-from gym3lite._util.games import pettingzoo_classes
+from gym3lite._util.pettingzoo_games import pettingzoo_classes
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import DictType, TupleType, ValType
 

@@ -25,7 +25,7 @@ from gym3lite._snapshots.retro import RetroSaver
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array, EnvVisitor, Info
 from gym3lite._util.copying import detach
-from gym3lite._util.games import inner_game
+from gym3lite._util.pettingzoo_games import inner_game
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
