@@ -47,6 +47,7 @@ class Experience(_Fields):
         return np.ones(self.terminated.shape, bool)
 
     def _replace(self, /, **changes: Any) -> Self:
+        """A named tuple's own would drop the attribute above."""
         changed = super()._replace(**changes)
         vars(changed).update(vars(self))
         return changed

@@ -58,6 +58,7 @@ class Rollout(_RolloutFields):
         return {}
 
     def _replace(self, /, **changes: Any) -> Self:
+        """A named tuple's own would drop the attribute above."""
         changed = super()._replace(**changes)
         vars(changed).update(vars(self))
         return changed
