@@ -1,1 +1,1 @@
-"""What tells the rows of a batch apart: their names and their masks."""
+"""What tells the rows of a batch apart: their names, their masks and their games."""
