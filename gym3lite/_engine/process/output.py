@@ -22,10 +22,8 @@ _KEPT_BYTES = 1 << 20
 
 def send(shared: control.SharedFiles, message: bytes) -> None:
     shared.output.write(b"\n%b\n" % base64.b64encode(message))
-    # A template must not map the control memory, so this goes through its file.
-    system.write_at(
-        shared.control, control.OUTPUT_STAMP_AT, struct.pack("q", time.perf_counter_ns())
-    )
+    stamp = struct.pack("q", time.perf_counter_ns())
+    system.write_mapped(shared.control, control.OUTPUT_STAMP_AT, stamp)
 
 
 class OutputReader:

@@ -24,6 +24,7 @@ from gym3lite._engine.process.system.posix.files import (
     size_of,
     stack_file,
     write_at,
+    write_mapped,
 )
 from gym3lite._engine.process.system.posix.forking import CAN_FORK, is_safe_to_fork
 from gym3lite._engine.process.system.posix.lifeline import Lifeline, open_lifeline
@@ -105,5 +106,6 @@ __all__ = [
     "stack_file",
     "terminate",
     "write_at",
+    "write_mapped",
     "yield_core",
 ]

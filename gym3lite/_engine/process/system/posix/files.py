@@ -98,6 +98,11 @@ def write_at(file: io.FileIO, offset: int, content: bytes | memoryview) -> None:
         written += os.pwrite(file.fileno(), view[written:], offset + written)
 
 
+def write_mapped(file: io.FileIO, offset: int, content: bytes) -> None:
+    """To a file that others have mapped. We do not map it, because a template must not."""
+    write_at(file, offset, content)
+
+
 def size_of(file: io.FileIO) -> int:
     return os.fstat(file.fileno()).st_size
 

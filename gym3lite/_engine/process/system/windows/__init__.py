@@ -14,6 +14,7 @@ from gym3lite._engine.process.system.windows.files import (
     size_of,
     stack_file,
     write_at,
+    write_mapped,
 )
 from gym3lite._engine.process.system.windows.handles import close_descriptor
 from gym3lite._engine.process.system.windows.jobs import (
@@ -109,5 +110,6 @@ __all__ = [
     "stack_file",
     "terminate",
     "write_at",
+    "write_mapped",
     "yield_core",
 ]

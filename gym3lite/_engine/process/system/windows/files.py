@@ -16,6 +16,8 @@ from gym3lite._engine.process.system.windows import kernel32
 from gym3lite._engine.process.system.windows.handles import Handles, duplicate, inherited_handles
 
 _MOST_BYTES_AT_ONCE = 1 << 25
+_END_OF_FILE = 2**64 - 1  # as an offset
+_STUCK_WRITER_MILLISECONDS = 500
 
 
 class File(Handles):
@@ -28,12 +30,13 @@ class File(Handles):
         kernel32.SetFileInformation(self.handle, kind, byref(end), ctypes.sizeof(end))
 
     def write(self, content: bytes) -> None:
-        """To the end, in one piece."""
+        """To the end, in one piece. Windows ensures that by itself, but Wine needs the mutex."""
         name, is_held = f"gym3lite-file-{self.identity()}", False
+        place, count = kernel32.Overlapped(offset=_END_OF_FILE), ctypes.c_uint32()
         with Handles(kernel32.CreateMutex(None, is_held, name)) as mutex:
             try:
-                _winapi.WaitForSingleObject(mutex.handle, _winapi.INFINITE)  # or its holder dies
-                write_at(self, size_of(self), content)
+                _winapi.WaitForSingleObject(mutex.handle, _STUCK_WRITER_MILLISECONDS)
+                kernel32.WriteFile(self.handle, content, len(content), byref(count), byref(place))
             finally:
                 kernel32.ReleaseMutex(mutex.handle)
 
@@ -109,6 +112,12 @@ def write_at(file: File, offset: int, content: bytes | memoryview) -> None:
         place = kernel32.Overlapped(offset=offset + written)
         kernel32.WriteFile(file.handle, part, len(part), byref(count), byref(place))
         written += count.value
+
+
+def write_mapped(file: File, offset: int, content: bytes) -> None:
+    """`WriteFile` may first zero what is before the offset, if only a mapping has written that."""
+    with file.for_c_library() as descriptor, mmap.mmap(descriptor, offset + len(content)) as memory:
+        memory[offset:] = content
 
 
 def size_of(file: File) -> int:

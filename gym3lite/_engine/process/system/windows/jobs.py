@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from gym3lite._engine.process.system.windows import kernel32
 from gym3lite._engine.process.system.windows.handles import Handles, duplicate, inherited_handles
+from gym3lite._util import log
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -24,7 +25,10 @@ def open_group(leader: int) -> Handles:
 
 
 def join(job: Handles) -> None:
-    kernel32.AssignProcessToJobObject(job.handle, _winapi.GetCurrentProcess())
+    try:
+        kernel32.AssignProcessToJobObject(job.handle, _winapi.GetCurrentProcess())
+    except OSError as error:  # we are in a job that allows none inside it
+        log.warning("processes that envs start may outlive them, for lack of a job: %s", error)
 
 
 def kill_group(leader: int) -> None:
