@@ -33,7 +33,7 @@ class Interactive:
     :param keys_to_act: takes the names of the keys, such as "LEFT", "A" or "SPACE", and returns an
         action or None. By default the env's own keys apply: its `keys_to_act`, its
         `get_keys_to_action` or, for Retro, the console's buttons.
-    :param synchronous: step only at a key press that has an action, and not `tps` times a second
+    :param synchronous: `keys_to_act` gets only new key presses, and None from it means to wait
     :param ob_key: the picture is this field of the observation, and by default the observation
     :param info_key: the picture is this entry of the info, such as "rgb"
     """
@@ -82,7 +82,7 @@ class Interactive:
             if is_missing and "attribute 'keys_to_act'" in str(error):
                 raise ValueError(
                     f"{self._env.row_names[0]} declares no keys for its actions: give it a "
-                    "get_keys_to_action() method, or pass keys_to_act to Interactive"
+                    "get_keys_to_action() method, or in a program pass keys_to_act to Interactive"
                 ) from None
             raise
 

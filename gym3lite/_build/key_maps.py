@@ -111,6 +111,8 @@ def _name_keys(declared: _Declared) -> KeyMap:
 
 
 def _name_key(key: int | str) -> str:
+    if isinstance(key, str) and len(key) > 1:  # a name already, such as "left"
+        return key.upper()
     code = ord(key.lower()) if isinstance(key, str) else key
     return _SDL1_ARROWS.get(code) or key_name(code)
 

@@ -32,6 +32,8 @@ def bench(target: Target, num: int, rounds: int) -> int:
     """Find the fastest number of workers for an env, and compare with gymnasium's vector envs."""
     with ExitStack() as stack:
         default = stack.enter_context(target.batch(num))
+        if default.call_on_envs([lambda env: isinstance(env, Env)] * default.num)[0]:
+            raise TypeError("bench takes a gymnasium, gym or dm_env env or a game, and not an Env")
         workers = len(set(default.call_on_envs([lambda env: os.getpid()] * default.num)))
         can_share = not needs_own_process(default) and workers <= usable_cores()
         limit = stack.enter_context(Limit(workers, BareLoop, target=target))
@@ -49,7 +51,7 @@ def bench(target: Target, num: int, rounds: int) -> int:
     print(f"best for {num} envs: {best}, at {shares[best]:.2f} of the limit")
     for name in [name for name in others if name.startswith("gymnasium")]:
         print(f"that is {ratio(rates[best], rates[name]):.2f} times the speed of {name}")
-    print(f"\n{target.code(num, best)}")
+    print("", target.code(num, best, *["pad=True"] * (default.num > num)), sep="\n")
     return 0
 
 

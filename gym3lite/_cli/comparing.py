@@ -1,6 +1,7 @@
 """Play an env by a fixed plan, and find where two such runs differ."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -60,13 +61,18 @@ def _differences(name: str, wanted: Any, got: Any) -> Iterator[str]:
     if isinstance(wanted, Mapping) and isinstance(got, Mapping):
         if wanted.keys() != got.keys():
             yield f"{name} has the keys {list(got)} and not {list(wanted)}"
+            return
         for key in wanted:
             yield from _differences(f"{name}[{key!r}]", wanted[key], got[key])
     elif _is_sequence(wanted) and _is_sequence(got):
         if len(wanted) != len(got):
             yield f"{name} has {len(got)} entries and not {len(wanted)}"
+            return
         for index, pair in enumerate(zip(wanted, got, strict=True)):
             yield from _differences(f"{name}[{index}]", *pair)
+    elif is_dataclass(wanted) and type(wanted) is type(got):
+        for key in (field.name for field in fields(wanted)):
+            yield from _differences(f"{name}.{key}", getattr(wanted, key), getattr(got, key))
     elif isinstance(wanted, _ARRAYS | float) and isinstance(got, _ARRAYS | float):
         yield from filter(None, [_array_difference(name, np.asarray(wanted), np.asarray(got))])
     elif type(wanted) is not type(got) or (isinstance(wanted, _COMPARABLE) and wanted != got):

@@ -5,15 +5,19 @@ import ast
 import inspect
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from enum import Enum
+from enum import Enum, EnumMeta
+from typing import TypeGuard, get_args
+
+# As a string, "false" would be true.
+_CONSTANTS = {"true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
 
 
 def parse_keyword(text: str) -> tuple[str, object]:
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
-    try:  # the string "false" would be true
-        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    try:
+        return key, ast.literal_eval(_CONSTANTS.get(value, value))
     except (ValueError, SyntaxError):
         return key, value
 
@@ -23,20 +27,26 @@ def with_enums(
 ) -> dict[str, object]:
     """Turn a name into its member, where the parameter's default or annotation shows an enum.
 
-    :param only_enums: those that take no other string, though no annotation says so
+    :param only_enums: those that take nothing else, though no annotation says so
     """
     converted = dict(kwargs)
     for key, parameter in _parameters(function).items():
-        name = kwargs.get(key)
-        kinds = parameter.annotation, type(parameter.default)
-        kind = next((one for one in kinds if isinstance(one, type) and issubclass(one, Enum)), None)
-        if kind and isinstance(name, str):
-            members = kind.__members__
-            if found := next((one for one in (name, name.upper()) if one in members), None):
-                converted[key] = members[found]
-            elif key in only_enums or (kind is parameter.annotation and not issubclass(kind, str)):
-                raise ValueError(f"{key} must be one of {', '.join(members)}, got {name!r}")
+        allowed = get_args(parameter.annotation) or (parameter.annotation,)
+        kind = next(filter(_is_enum, [*allowed, type(parameter.default)]), None)
+        if kind is None or key not in kwargs:
+            continue
+        value, members = kwargs[key], kind.__members__
+        names = (value, value.upper()) if isinstance(value, str) else ()
+        takes_no_text = kind in allowed and str not in allowed and not issubclass(kind, str)
+        if found := next((name for name in names if name in members), None):
+            converted[key] = members[found]
+        elif key in only_enums or (names and takes_no_text):
+            raise ValueError(f"{key} must be one of {', '.join(members)}, got {value!r}")
     return converted
+
+
+def _is_enum(kind: object) -> TypeGuard[type[Enum]]:
+    return isinstance(kind, EnumMeta)
 
 
 def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:

@@ -105,10 +105,6 @@ class BareLoop(FreeRunner):
     def __init__(self, target: Target, count: int = 1) -> None:
         super().__init__()
         built = [target.env_fn(**target.env_kwargs) for _ in range(count)]
-        if isinstance(built[0], Env):
-            raise TypeError(
-                "the limit is measured on a gymnasium, gym or dm_env env, not on an Env"
-            )
         self._single_envs: list[Any] = [
             _WholeGame(env) if is_game(env) else single_envs.adapt(env, None) for env in built
         ]

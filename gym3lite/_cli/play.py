@@ -36,8 +36,8 @@ def _own_speed(env: Any) -> float:
 
 
 class _Demonstrations(TrajectoryRecorderWrapper):
-    """Loses nothing that a person has played: a restore goes on from the steps up to its save, and
-    the episode that is cut off at the end is written as truncated."""
+    """Keeps what the plain recorder would drop: after a restore, the steps that led to the save,
+    and at the end the unfinished episode, as truncated."""
 
     _steps_at_save: Sequence[tuple[Any, ...]] = ()
 

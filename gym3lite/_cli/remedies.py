@@ -22,8 +22,8 @@ def remedy_for(error: SubprocError) -> str:
         return f"find what ends its process{place}; until then, train with max_restarts"
     if "pickled" in text and is_our_check:
         return "keep that value out of the info, or make it picklable"
-    if is_our_check and "in its constructor" in text:
-        return "check the env's name and its -k arguments, and that it is a gymnasium env"
+    if "in its constructor" in text and (is_our_check or error.remote_type is TypeError):
+        return "check the env's -k arguments, and that it is a gymnasium env"
     if is_our_check:
         return "return what the space declares, or change the space"
     return f"mend the error{place}"

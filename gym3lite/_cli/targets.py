@@ -48,11 +48,12 @@ class Target(NamedTuple):
         """It pads, since the agents of a game may be unlike."""
         return vectorize_gym(num, self.env_fn, self.env_kwargs, pad=True, **options)
 
-    def code(self, num: int, option: str) -> str:
+    def code(self, num: int, *options: str) -> str:
         """For the user to paste."""
         enums = [type(one).__module__ for one in self.env_kwargs.values() if isinstance(one, Enum)]
         modules = ", ".join(dict.fromkeys(["gym3lite", *self.imports, *enums]))
-        return f"import {modules}\nenv = gym3lite.vectorize_gym({num}, {self.arguments}, {option})"
+        arguments = ", ".join([str(num), self.arguments, *options])
+        return f"import {modules}\nenv = gym3lite.vectorize_gym({arguments})"
 
 
 def needs_own_process(env: Env) -> bool:
@@ -72,6 +73,10 @@ def find_target(name: str, kwargs: dict[str, object]) -> Target:
             function = attrgetter(rest)(imported)
             kwargs = with_enums(kwargs, function)
             return Target(function, kwargs, [module], f"{module}.{rest}, {as_code(kwargs)}")
+        if not any(rest in (one, one.rpartition("-v")[0]) for one in gymnasium.registry):
+            raise ValueError(
+                f"{module} has no function or class {rest!r}, and registers no such id"
+            )
     return _gymnasium_id(name, kwargs)
 
 
@@ -94,7 +99,7 @@ def _pettingzoo_game(name: str, kwargs: dict[str, object]) -> Target:
     if (spec := _pettingzoo().spec("parallel", name)).namespace == "mpe":  # unknown to a worker
         module = f"mpe2.{spec.name}_v{spec.version}"
         make = f"{module}.parallel_env"
-    arguments = f"{make}, {as_code(kwargs)}, pad=True"
+    arguments = f"{make}, {as_code(kwargs)}"
     return Target(_make_game, {"game": name, **kwargs}, [module], arguments)
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import enum
 import os
 import re
@@ -70,7 +71,8 @@ def test_retro_to_video_without_a_display(cli, monkeypatch):
     [
         ("run CartPol-v1", "Did you mean: `CartPole`"),
         ("run nowhere:make", "No module named 'nowhere'"),
-        ("run envs:nothing", "nothing"),
+        ("run envs:nothing", "no function or class 'nothing'"),
+        ("bench envs:Tally --num 1", "not an Env"),
         ("run CartPole-v1 -k colour=red", "colour"),
         ("run retro:Airstriker-Genesis-v0", "gym3lite[retro]"),
         ("run ALE/Pong-v5", "gym3lite[atari]"),
@@ -113,7 +115,7 @@ class Colour(enum.Enum):
 
 
 class Painted(Counter):
-    def __init__(self, by_default=Colour.RED, by_hint: Colour = None):
+    def __init__(self, by_default=Colour.RED, by_hint: Colour | None = None):
         super().__init__(length=1 + (by_default is by_hint is Colour.BLUE))
 
 
@@ -121,6 +123,13 @@ def test_an_enum_is_given_by_name(cli):
     line = "run unit.test_cli:Painted --num 1 --workers 0 --steps 6 -k by_default=BLUE -k by_hint="
     assert summary(cli(line + "blue").out)["episodes"] == "3"
     assert "by_hint must be one of RED, BLUE" in cli(line + "green", status=1).err
+
+
+@needs("stable_retro")
+@pytest.mark.parametrize("value", ["2", "all_of_them"])
+def test_retro_would_take_any_other_value_for_its_default(cli, value):
+    line = f"run retro:Airstriker-Genesis -k use_restricted_actions={value}"
+    assert "must be one of ALL, FILTERED" in cli(line, status=1).err
 
 
 class OnePerProcess(Counter):
@@ -204,9 +213,14 @@ class DrawsWhenSaved(Counter):
         self.ob[:], self.steps = state
 
 
+@dataclasses.dataclass
+class Stats:
+    noise: float
+
+
 class RandomInfo(Counter):
     def step(self, action):
-        return *super().step(action)[:4], {"stats": {"noise": np.random.default_rng().random()}}
+        return *super().step(action)[:4], {"stats": Stats(np.random.default_rng().random())}
 
 
 def with_harmless_infos():
@@ -243,11 +257,12 @@ class StraysOnce(Counter):
 @pytest.mark.parametrize(
     ("line", "finding"),
     [
-        ("unit.test_cli:RandomInfo", r"seeding: .*info\[0\]\['stats'\]\['noise'\].*\n.*only infos"),
+        ("unit.test_cli:RandomInfo", r"seeding: .*info\[0\]\['stats'\]\.noise.*\n.*only infos"),
         ("unit.test_cli:fails_to_build_once", r"isolation: .*port is taken.*\n.*mend.*cli.py"),
         ("unit.test_cli:StraysOnce", r"snapshots: .*sometimes differ.*\n.*np_random"),
         ("envs:Faulty -k fault=hang -k when=step --timeout 1", r"timed out.*\n.*waits.*envs.py"),
         ("envs:Faulty -k fault=segfault -k when=step", r"died.*\n.*ends its process at "),
+        ("CartPole-v1 -k colour=red", r"colour.*\n.*-k arguments"),
         ("unit.test_cli:WrongShape", r"shape.*\n.*what the space declares"),
         ("unit.test_cli:LockInInfo", r"info\['lock'\].*\n.*out of the info"),
     ],
