@@ -1,9 +1,12 @@
+import collections
 import gc
 import importlib.util
 import os
 import shutil
 import signal
 import subprocess
+import sys
+import zlib
 
 import protocols
 import pytest
@@ -31,20 +34,41 @@ collect_ignore = (
 
 def pytest_addoption(parser):
     parser.addoption("--part", default="0/1", help="I/N runs every Nth test, from number I on")
+    parser.addoption("--one-case", action="store_true", help="of each parametrised test")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     index, count = map(int, config.getoption("part").split("/"))
     items[:] = [one for one in items if not (WINDOWS and one.get_closest_marker("posix"))]
+    if config.getoption("one_case"):
+        items[:] = one_case_of_each(items)
     items[:] = items[index::count]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # else each leak check walks all that has been imported
+def one_case_of_each(items):
+    """The test's name picks it, so that it is not always the first. On Windows, some keep all."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        keeps_all = WINDOWS and item.get_closest_marker("windows")
+        cases[item.nodeid if keeps_all else item.nodeid.partition("[")[0]].append(item)
+    return [own[zlib.crc32(name.encode()) % len(own)] for name, own in cases.items()]
+
+
+_frozen_modules = 0
+
+
+def freeze_new_imports():
+    """Else each leak check walks all that has been imported."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 50:
+        gc.collect()
+        gc.freeze()
+        _frozen_modules = len(sys.modules)
 
 
 def pytest_runtest_setup(item):
+    freeze_new_imports()
     for marker in item.iter_markers("needs"):
         for module in marker.args:
             if importlib.util.find_spec(module) is None:

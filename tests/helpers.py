@@ -29,7 +29,7 @@ KILLED_CODE, TERMINATED_CODE, CRASHED_CODE = (9, 15, 0xC0000005) if WINDOWS else
 
 SPARE_SIGNAL = signal.SIGBREAK if WINDOWS else signal.SIGUSR1
 
-posix = pytest.mark.posix
+posix, windows = pytest.mark.posix, pytest.mark.windows
 
 
 def missing(reason):

@@ -17,6 +17,7 @@ from helpers import (
     run_script,
     signal_own_process,
     step,
+    windows,
     within,
 )
 
@@ -45,6 +46,7 @@ def test_nor_do_they_when_the_caller_is_killed():
     assert count_closed() == 2
 
 
+@windows
 def test_the_envs_behind_those_that_hang_are_closed(caplog):
     saving(1000, 0, 1000, 0, close_timeout=0.5).close()
     assert count_closed() == 2

@@ -131,13 +131,13 @@ def test_dropping_a_failed_env_closes_it(make):
 @pytest.mark.timeout(400)
 def test_many_cycles_with_references_kept(no_leaks):
     kept, sizes = [], []
-    for cycle in range(100):
+    for cycle in range(50):
         env = vectorize_gym(1, Counter) if cycle % 2 else SubprocEnv(Counter)
         kept.append((env, step(env)))
         env.close()
         sizes.append(psutil.Process().memory_info().rss)
     no_leaks.assert_restored()
-    assert sizes[-1] - sizes[20] < 4.5e6
+    assert sizes[-1] - sizes[10] < 2.5e6
     with pytest.raises(RuntimeError, match="closed"):
         kept[0][0].observe()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import protocols
 import pytest
 from envs import Counter
-from helpers import eventually, posix, signal_own_process, start_script, within
+from helpers import case, eventually, posix, signal_own_process, start_script, within
 from interrupting import LineInterrupter
 
 import gym3lite
@@ -76,7 +76,16 @@ def test_thousands_of_interrupts(protocol):
             caller.kill()
 
 
-@pytest.mark.parametrize("spill", [False, True], ids=["small", "large"])
+# A large reply makes every fast step a recalled one, so two protocols reach all of its lines.
+@pytest.mark.parametrize(
+    ("protocol", "spill"),
+    [
+        *(case(force, False, name=force.__name__) for force in protocols.ALL),
+        case(protocols.only_fast_steps, True, name="large"),
+        case(protocols.portable, True, name="large, portable"),
+    ],
+    indirect=["protocol"],
+)
 def test_an_interrupt_at_every_line(protocol, spill):
     padding = "x" * (70_000 if spill else 1)
 

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 from envs import WINDOWS, make_dm, make_retro
-from helpers import TESTS, actions, assert_same, case, needs, play
+from helpers import TESTS, actions, assert_same, case, needs, play, windows
 
 import gym3lite
 from gym3lite import FromGymEnv, ToGymEnv, testing
@@ -97,6 +97,7 @@ NATIVE_ENVS = {
 
 
 @pytest.mark.parametrize("name", NATIVE_ENVS)
+@windows
 def test_a_state_that_holds_our_own_objects(name):
     """An Env under ToGymEnv is saved by its attributes, so this state names private classes."""
     if name == "identity" and np.__version__.startswith("1."):

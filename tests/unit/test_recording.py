@@ -22,6 +22,7 @@ from helpers import (
     posix,
     run_script,
     start_script,
+    windows,
     without_display,
 )
 
@@ -48,6 +49,7 @@ def drawn(*lengths):
 
 
 @video
+@windows
 def test_one_video_per_episode_and_close_finishes_the_last(no_leaks):
     with VideoRecorderWrapper(drawn(9, 3), "out", env_index=1, info_key="rgb", prefix="a-") as env:
         play(env, [[0, 0]] * 7)
@@ -77,6 +79,7 @@ def test_grey_and_float_frames_from_an_ob_key(shape, dtype, value):
 
 
 @video
+@windows
 def test_a_program_that_never_closes_still_gets_its_video_and_keeps_older_ones():
     code = """
         import envs, gym3lite

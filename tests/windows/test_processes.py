@@ -41,6 +41,7 @@ MORE_THAN_ONE_WAIT_TAKES = 66
     ],
     ids=["bad read", "named code", "other code", "abort"],
 )
+@pytest.mark.windows
 def test_a_crash_is_named(crash, code, text):
     with pytest.raises(SubprocError, match=text) as caught:
         in_worker(crash)
@@ -68,6 +69,23 @@ def test_faults_that_native_code_handles_leave_replies_alone():
         assert env.get_info() == [{"text": "x" * 10**6}]
         (link,) = env._batch._transport.links
         assert b"access violation" not in system.read_at(link.replies.spill, 0, 10**7)
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize(("fault", "closed"), [("hang", 1), ("gil", 0)])
+def test_a_stuck_worker_and_its_child_end_when_the_caller_is_killed(fault, closed, no_leaks):
+    code = f"""
+        import time, envs, gym3lite
+        kwargs = dict(fault="{fault}", when="step", child="session")
+        env = gym3lite.vectorize_gym(1, envs.Faulty, kwargs)
+        env.act([0])
+        time.sleep(1000)
+    """
+    with start_script(code) as caller:
+        assert eventually(Path("suffering").exists, 60)
+        caller.kill()
+    assert eventually(lambda: not no_leaks.processes())
+    assert count_closed() == closed
 
 
 def test_a_worker_ignores_ctrl_break():
@@ -106,6 +124,7 @@ def test_a_worker_shares_the_callers_console():
 
 
 @pytest.mark.parametrize("python", ["python.exe", "pythonw.exe"])
+@pytest.mark.windows
 def test_a_caller_with_no_console_gets_no_window_and_its_envs_may_print(python):
     Path("script.py").write_text(
         "import ctypes, pathlib, helpers\n"
