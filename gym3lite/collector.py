@@ -52,6 +52,8 @@ class Experience(_Fields):
         vars(changed).update(vars(self))
         return changed
 
+    __replace__ = _replace  # for `copy.replace`, from Python 3.13
+
 
 class Collector(RowsOfBatch, Closing):
     """`num` envs whose episodes run on from one `collect` to the next.

@@ -63,6 +63,8 @@ class Rollout(_RolloutFields):
         vars(changed).update(vars(self))
         return changed
 
+    __replace__ = _replace  # for `copy.replace`, from Python 3.13
+
 
 class BatchSimulator(Closing):
     """One simulator per worker, any of which can continue from any state.

@@ -1,6 +1,8 @@
 """Envs with any number of rows share a batch."""
 
+import copy
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -101,3 +103,13 @@ def test_a_collector():
 def test_a_front_end_of_single_envs_names_the_others():
     with pytest.raises(ValueError, match="has 2 rows: vectorize_gym, EnvPool and Collector"):
         mixed(front=gym3lite.EnvManager, use_subproc=False)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="copy.replace is new in Python 3.13")
+def test_copy_replace_keeps_what_is_outside_a_results_tuple():
+    with gym3lite.BatchSimulator(Counter, use_subproc=False) as sim:
+        assert copy.replace(sim.rollout([[1]], keep=["ob"]), ob=None).steps.keys() == {"ob"}
+    with gym3lite.Collector(1, Counter, use_subproc=False) as collector:
+        experience = collector.collect(lambda ob, first: [0], 1)
+    experience.alive[:] = False
+    assert not copy.replace(experience, ob=None).alive.any()
