@@ -33,11 +33,12 @@ def train_on_atari(vec_env_cls):
 
 
 @needs("stable_baselines3", "ale_py", "cv2")
-def test_stable_baselines3_on_atari():
+def test_stable_baselines3_on_atari(capfd):
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
     expected = train_on_atari(lambda env_fns: SubprocVecEnv(env_fns, "fork"))
     assert_same(train_on_atari(gym3lite.SubprocVecEnv), expected)
+    assert "leaked" not in capfd.readouterr().err
 
 
 def normalised_hopper():

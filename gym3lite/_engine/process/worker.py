@@ -87,6 +87,7 @@ class Worker:
     def on_exit(self) -> None:
         self._can_be_interrupted, self._cells[STAGE] = False, control.EXITING
         gc.unfreeze()  # else what the template's modules hold, such as a file, is never finalised
+        del self._shard  # our signal handler may be kept to the end, and ALE reports that as a leak
 
     def was_closed_by_caller(self) -> bool:
         return self._cells[control.CLOSING] == control.BY_CALLER
