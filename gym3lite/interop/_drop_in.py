@@ -226,6 +226,6 @@ def spaces_of(env: Any) -> tuple[Space[Any], Space[Any]]:
     return type_to_space(adapter.ob_space), type_to_space(adapter.ac_space)
 
 
-def get_attribute(name: str, env: Any) -> Any:
+def attribute_of_env(name: str, env: Any) -> Any:
     is_gymnasium = hasattr(env, "get_wrapper_attr")
     return env.get_wrapper_attr(name) if is_gymnasium else find_attribute(env, name)

@@ -29,7 +29,7 @@ from gym3lite._util.aliases import Bools, EnvFn, Info, Seed
 from gym3lite._util.catching import pass_on_interrupt
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._attributes import values_by_row
-from gym3lite.interop._drop_in import DropIn, Shown, get_attribute, spaces_of
+from gym3lite.interop._drop_in import DropIn, Shown, attribute_of_env, spaces_of
 from gym3lite.interop._vector_infos import batch_infos, batch_table
 
 __all__ = ["AsyncVectorEnv"]
@@ -279,7 +279,7 @@ def _rendering(env: object) -> tuple[str | None, Info]:
 
 
 def _call_or_get(name: str, args: Sequence[object], kwargs: Info, env: object) -> object:
-    attribute = get_attribute(name, env)
+    attribute = attribute_of_env(name, env)
     return attribute(*args, **kwargs) if callable(attribute) else attribute
 
 

@@ -13,7 +13,7 @@ from gym3lite._build.options import Placement, WorkerOptions, takes_worker_optio
 from gym3lite._build.verbatim import Verbatim
 from gym3lite._util.aliases import Array, Bools, EnvFn, Info
 from gym3lite.interop._attributes import is_wrapped
-from gym3lite.interop._drop_in import DropIn, get_attribute, spaces_of
+from gym3lite.interop._drop_in import DropIn, attribute_of_env, spaces_of
 from gym3lite.interop._vec_env_base import Indices, LazyVecEnv
 
 __all__ = ["SubprocVecEnv"]
@@ -85,7 +85,7 @@ class SubprocVecEnv(LazyVecEnv):
         return all(self._envs.call("has_attr()", partial(_has, attr_name), self._rows(None)))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
-        get = partial(get_attribute, attr_name)
+        get = partial(attribute_of_env, attr_name)
         return self._envs.call(f"get_attr({attr_name!r})", get, self._rows(indices))
 
     def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
@@ -150,7 +150,7 @@ def _per_env(actions: Any) -> object:
 
 def _has(name: str, env: object) -> bool:
     try:
-        get_attribute(name, env)
+        attribute_of_env(name, env)
     except AttributeError:
         return False
     return True
@@ -161,4 +161,4 @@ def _set(name: str, value: object, env: object) -> None:
 
 
 def _call(name: str, args: Sequence[object], kwargs: Info, env: object) -> object:
-    return get_attribute(name, env)(*args, **kwargs)
+    return attribute_of_env(name, env)(*args, **kwargs)
