@@ -64,7 +64,7 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", read(page), re.DOTALL))
 
 
-@needs("stable_baselines3", "imageio", "gym3", "mpe2")
+@needs("stable_baselines3", "imageio", "gym3", "mpe2", "stable_retro", "ale_py", "cv2")
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_code_in_the_manual(page):
     assert "Traceback" not in run_script(code_of(page))[1]
