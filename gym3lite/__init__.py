@@ -50,7 +50,7 @@ from gym3lite.wrappers.trajectory_recorder import TrajectoryRecorderWrapper
 from gym3lite.wrappers.video_recorder import VideoRecorderWrapper
 from gym3lite.wrappers.viewer import ViewerWrapper
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncVectorEnv",
