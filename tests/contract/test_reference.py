@@ -52,7 +52,7 @@ class Entry(NamedTuple):
 
 def entries():
     found = []
-    for block in re.findall(r"```py\n(.*?)```", PAGE, re.DOTALL):
+    for block in re.findall(r"```text\n(.*?)```", PAGE, re.DOTALL):
         found += re.sub(r"\n +", " ", block).splitlines()
     for heading, rows in tables("Name", "In `", "Member of"):
         prefixes = [f"{owner}." for owner in spans(heading)] or [""]
