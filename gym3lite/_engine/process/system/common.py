@@ -9,7 +9,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 # Whether other cores see our stores in program order. If not, only a system call can publish them.
-ORDERED_MEMORY = platform.machine().lower() in ("x86_64", "amd64")
+if sys.platform == "win32":  # where `platform.machine` would start a shell
+    ORDERED_MEMORY = "AMD64" in sys.version
+else:
+    ORDERED_MEMORY = platform.machine().lower() in ("x86_64", "amd64")
 
 # What a worker does when it exits. This is registered before the template imports anything, so
 # that it runs after what those modules register.
