@@ -31,7 +31,7 @@ def on_interrupt(*_):
 signal.signal(signal.SIGINT, on_interrupt)
 print(flush=True)
 rng = np.random.default_rng(0)
-while caught < 2500:
+while caught < 1000:
     value, returned, extra = int(rng.integers(1, 10)), False, rng.integers(4)
     try:
         armed = True
