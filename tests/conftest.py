@@ -14,6 +14,7 @@ from helpers import WINDOWS, Resources, missing
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MUJOCO_GL", "disable")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 settings.register_profile(
     "seeded",

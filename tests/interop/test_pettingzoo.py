@@ -17,7 +17,6 @@ from gym3lite import FromPettingZooEnv, SubprocError, vectorize_gym
 
 pytestmark = needs("pettingzoo", "mpe2")
 HERE = {"use_subproc": False}
-os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
 
 def arena(**kwargs):

@@ -68,8 +68,7 @@ def test_a_batch_of_several_is_refused():
         Interactive(Tally(2))
 
 
-def test_an_env_with_no_keys_gets_the_remedy(monkeypatch):
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+def test_an_env_with_no_keys_gets_the_remedy():
     with vectorize_gym(1, Counter, render_mode="rgb_array") as env:
         with pytest.raises(ValueError, match=r"Counter declares no keys.*get_keys_to_action"):
             Interactive(env, info_key="rgb").run()
