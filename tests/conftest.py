@@ -97,7 +97,8 @@ def protocol(request, monkeypatch, _fast_steps_by_default):
 def display():
     if not shutil.which("Xvfb") or not shutil.which("xdotool"):
         missing("Xvfb and xdotool are not installed")
-    command = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp", "-screen", "0", "768x768x24"]
+    # Without -noreset, it restarts after each screenshot, and may then refuse a program.
+    command = "Xvfb -displayfd 1 -noreset -nolisten tcp -screen 0 768x768x24".split()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield f":{server.stdout.readline().strip()}"
