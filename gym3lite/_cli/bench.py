@@ -21,6 +21,7 @@ from gym3lite._cli.measure import (
     sample_actions,
     timed,
 )
+from gym3lite._cli.remedies import first_line
 from gym3lite._cli.targets import Target, needs_own_process
 from gym3lite._engine.limits import usable_cores
 from gym3lite.env import Env
@@ -62,8 +63,7 @@ def _start_each(starters: dict[str, Callable[[], Contestant]]) -> dict[str, Cont
             contestant = start()
             contestant(0.01)
         except Exception as error:  # as when two of these envs cannot be in one process
-            reason = str(error).partition("\n")[0]
-            print(f"left out {name}: {type(error).__name__}: {reason}")
+            print(f"left out {name}: {type(error).__name__}: {first_line(error)}")
         else:
             contestants[name] = contestant
     return contestants

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gym3lite._cli.comparing import Shown, first_difference, run_plan
-from gym3lite._cli.remedies import remedy_for
+from gym3lite._cli.remedies import first_line, remedy_for
 from gym3lite._cli.targets import Target, needs_own_process
 from gym3lite._spaces.values import Tree
 from gym3lite._util.aliases import Array
@@ -55,7 +55,7 @@ class _Checks:
         except _FindingError as error:
             self._fail(name, *error.args)
         except SubprocError as error:
-            self._fail(name, str(error).partition("\n")[0], remedy_for(error))
+            self._fail(name, first_line(error), remedy_for(error))
         else:
             print(f"ok    {name}", flush=True)
 

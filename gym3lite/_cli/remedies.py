@@ -1,4 +1,4 @@
-"""What to do about an error that `gym3lite check` got from a worker."""
+"""Put an error in one line, and say what to do about it."""
 
 import re
 from pathlib import Path
@@ -9,8 +9,12 @@ _PACKAGE = Path(__file__).parent.parent
 _FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
 def remedy_for(error: SubprocError) -> str:
-    frames, text = _FRAME.findall(error.remote_traceback or ""), str(error).partition("\n")[0]
+    frames, text = _FRAME.findall(error.remote_traceback or ""), first_line(error)
     if "most recent call first" in (error.remote_traceback or ""):
         frames.reverse()
     path, line, function = frames[-1] if frames else ("", "", "")
