@@ -16,17 +16,13 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from gym3lite._snapshots import bullet
-from gym3lite._spaces import padding, values
+from gym3lite._snapshots import bullet, legacy, own_objects  # noqa: F401
 from gym3lite._util.aliases import Array
 from gym3lite._util.array_pickling import array_of_any_platform, reduce_array
 
 _HEAP_TYPE = 1 << 9
 _C_LONG = re.compile(rb"\x8c\x01[lL]")  # as a string in a pickle
 _known_classes: dict[tuple[str, str], type] = {}
-
-# An Env under ToGymEnv is saved by its attributes, so older states name these modules.
-sys.modules["gym3lite._padding"], sys.modules["gym3lite._values"] = padding, values
 
 
 class NativeMemory:
@@ -98,6 +94,8 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if (module, name) == (__name__, "_layer"):
             return self._shared.__getitem__
+        if module.startswith("gym3lite.") and name in own_objects.CLASSES:
+            return own_objects.find_class(name)
         if module == "numpy._core.numeric" and np.__version__.startswith("1."):
             module = "numpy.core.numeric"  # numpy 2 names it for every large array
         found = super().find_class(module, name)
@@ -140,6 +138,8 @@ def _generator(state: dict[str, Any], seeds: dict[str, Any]) -> np.random.Genera
 
 def _local_class(module: str, name: str) -> type:
     """The live class. A copy from the state would not be the one that the env's code uses."""
+    if module.startswith("gym3lite."):
+        return own_objects.find_class(name)
     found = getattr(sys.modules.get(module), name, None)
     if isinstance(found, type):
         return found
