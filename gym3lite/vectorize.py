@@ -1,8 +1,5 @@
 """Turn many ordinary envs into one Env."""
 
-import importlib
-from typing import TYPE_CHECKING
-
 from typing_extensions import Unpack
 
 from gym3lite._build.launch import close_with, launch
@@ -59,12 +56,3 @@ def vectorize_gym(
     env = kind(batch, copy=copy, replacements=Replacements(batch, placement, render_mode))
     close_with(env, batch)
     return env
-
-
-if not TYPE_CHECKING:  # which would then accept any name
-
-    def __getattr__(name: str) -> object:
-        """Two adapters can be imported from here too: lazily, since `interop` imports us."""
-        if name in ("FromDmEnv", "FromGymEnv"):
-            return getattr(importlib.import_module("gym3lite.interop"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,7 +4,6 @@ import importlib
 import inspect
 import pkgutil
 
-import pytest
 from helpers import needs
 
 import gym3lite
@@ -29,11 +28,3 @@ def test_gym3s_import_paths():
                     assert getattr(gym3lite, key) is getattr(ours, key)
                 checked.add(f"{name}.{key}")
     assert {"interop.ToGymEnv", "subproc.SubprocError", "viewer.ViewerWrapper"} <= checked
-
-
-def test_the_adapters_of_one_env_are_also_in_vectorize():
-    from gym3lite.vectorize import FromDmEnv, FromGymEnv
-
-    assert (FromDmEnv, FromGymEnv) == (gym3lite.FromDmEnv, gym3lite.FromGymEnv)
-    with pytest.raises(ImportError):
-        from gym3lite.vectorize import ToGymEnv  # noqa: F401
