@@ -9,12 +9,12 @@ import gymnasium
 from gymnasium.utils.env_checker import data_equivalence
 
 from gym3lite._build.launch import check_room
-from gym3lite._spaces.conversion import space_to_type
-from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvFn, Info
-from gym3lite._util.background import Background, wait_for
-from gym3lite._util.copying import copy_containers
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._interrupts.background import Background, wait_for
+from gym3lite._values import arguments
+from gym3lite._values.aliases import EnvFn, Info
+from gym3lite._values.copying import copy_containers
+from gym3lite._values.spaces import space_to_type
 from gym3lite.interop.to_gym import ToGymEnv
 from gym3lite.subproc import SubprocEnv
 

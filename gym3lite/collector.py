@@ -12,10 +12,10 @@ from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._build.rows import RowsOfBatch
 from gym3lite._engine.batch import CollectorBatch, Order, Policy
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Bools, EnvFns, EnvKwargs, RowNames, Seed
-from gym3lite._util.background import Background
-from gym3lite._util.closing import Closing
+from gym3lite._interrupts.background import Background
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Bools, EnvFns, EnvKwargs, RowNames, Seed
+from gym3lite.env import Closing
 
 __all__ = ["Collector", "Experience"]
 

@@ -6,19 +6,16 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, pairwise
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._rows.games import shifted_games
-from gym3lite._rows.masks import Side, full_mask, mask_of, pad_mask, space_of
-from gym3lite._rows.names import checked_names
-from gym3lite._spaces.joining import join_rew_shapes, join_types
-from gym3lite._spaces.padding import Padded
-from gym3lite._spaces.values import Tree
-from gym3lite._util import arguments, kinds, rollback
-from gym3lite._util.aliases import (
+from gym3lite._engine import rollback
+from gym3lite._engine.membership import MemberFailed, Membership, shifted
+from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
+from gym3lite._values import arguments, kinds
+from gym3lite._values.aliases import (
     Array,
     EnvFn,
     EnvVisitor,
@@ -30,11 +27,11 @@ from gym3lite._util.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._util.catching import pass_on_interrupt
-from gym3lite._util.fixed_list import FixedList
-from gym3lite._util.interrupts import HeldInterrupts
-from gym3lite._util.membership import MemberFailed, Membership, shifted
-from gym3lite._util.settable import Settable
+from gym3lite._values.joining import join_rew_shapes, join_types
+from gym3lite._values.leaves import Tree
+from gym3lite._values.masks import Side, full_mask, mask_of, pad_mask, space_of
+from gym3lite._values.padding import Padded
+from gym3lite._values.rows import Settable, checked_names, shifted_games
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.types import ValType
@@ -42,6 +39,7 @@ from gym3lite.wrapper import unwrap
 from gym3lite.wrappers._guards import guarded
 
 __all__ = ["ConcatEnv"]
+
 
 _T = TypeVar("_T")
 
@@ -365,3 +363,21 @@ def _check_members(envs: list[Env]) -> None:
         kinds.require_instance(env, Env, f"member {index} of ConcatEnv")
         if seen.setdefault(id(env), index) != index:
             raise ValueError(f"members {seen[id(env)]} and {index} are the same object")
+
+
+class FixedList(list[_T]):
+    """For a public attribute that must stay a list, where a change would have no effect."""
+
+    def __init__(self, items: Iterable[_T], complaint: str) -> None:
+        super().__init__(items)
+        self._complaint = complaint
+
+    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(self._complaint)
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = refuse
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy is the user's to change."""
+        return list, (list(self),)

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gym3lite._rows.masks import full_mask
-from gym3lite._util.aliases import (
+from typing_extensions import Self
+
+from gym3lite._engine.membership import Membership
+from gym3lite._values.aliases import (
     EnvFn,
     EnvVisitor,
     Info,
@@ -14,15 +16,27 @@ from gym3lite._util.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._util.arguments import CALL_ON_ENVS
-from gym3lite._util.closing import Closing
-from gym3lite._util.kinds import is_overridden
-from gym3lite._util.membership import Membership
-from gym3lite._util.settable import Settable, is_customised
+from gym3lite._values.arguments import CALL_ON_ENVS
+from gym3lite._values.kinds import is_overridden
+from gym3lite._values.masks import full_mask
+from gym3lite._values.rows import Settable, is_customised
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
 __all__ = ["Env"]
+
+
+class Closing:
+    """Closes itself at the end of a `with` block."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
 
 
 class Env(Closing):

@@ -12,9 +12,9 @@ from gym3lite._build.evaluating import launch_evaluation
 from gym3lite._build.launch import check_room
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import Policy
-from gym3lite._rows.names import checked_names
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Array, EnvFns, EnvKwargs, Info, RowNames
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Array, EnvFns, EnvKwargs, Info, RowNames
+from gym3lite._values.rows import checked_names
 
 __all__ = ["Evaluation", "evaluate"]
 

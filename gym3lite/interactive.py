@@ -10,8 +10,8 @@ import numpy as np
 
 from gym3lite import types_np
 from gym3lite._build.key_maps import find_key_map
-from gym3lite._util import arguments, kinds
-from gym3lite._util.endings import without_ending
+from gym3lite._values import arguments, kinds
+from gym3lite._values.results import without_ending
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.wrappers._frames import FrameSource

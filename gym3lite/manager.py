@@ -11,11 +11,11 @@ from gym3lite._build.launch import check_room, close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._build.rows import RowsOfBatch
 from gym3lite._engine.batch import PoolBatch
-from gym3lite._spaces.values import Tree
-from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvFns, EnvKwargs, Info, RowNames, Seed
-from gym3lite._util.closing import Closing
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values import arguments
+from gym3lite._values.aliases import EnvFns, EnvKwargs, Info, RowNames, Seed
+from gym3lite._values.leaves import Tree
+from gym3lite.env import Closing
 
 __all__ = ["EnvManager", "Timestep"]
 

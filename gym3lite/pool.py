@@ -11,8 +11,8 @@ from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._build.rows import RowsOfBatch
 from gym3lite._engine.batch import PoolBatch
-from gym3lite._util import arguments
-from gym3lite._util.aliases import (
+from gym3lite._values import arguments
+from gym3lite._values.aliases import (
     Array,
     Bools,
     EnvFns,
@@ -23,7 +23,7 @@ from gym3lite._util.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._util.closing import Closing
+from gym3lite.env import Closing
 
 __all__ = ["EnvPool"]
 

@@ -14,13 +14,13 @@ from typing_extensions import Self, Unpack
 from gym3lite._build.launch import close_with, launch
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.batch import STEP_PARTS, Job, Played, SimulatorBatch, Trails
+from gym3lite._interrupts.background import Background
 from gym3lite._snapshots import reseed
-from gym3lite._spaces.sequences import batch_size, split_sequences
-from gym3lite._spaces.values import write_rows
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Array, Bools, EnvFn, Info, Options, Seed
-from gym3lite._util.background import Background
-from gym3lite._util.closing import Closing
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Array, Bools, EnvFn, Info, Options, Seed
+from gym3lite._values.arguments import is_list
+from gym3lite._values.leaves import Tree, write_rows
+from gym3lite.env import Closing
 from gym3lite.errors import NotSupportedError
 
 __all__ = ["BatchSimulator", "BatchStep", "Rollout"]
@@ -333,3 +333,40 @@ def _step_parts(keep: Any) -> list[str]:
     if unknown := [name for name in names if name not in STEP_PARTS]:
         raise ValueError(f"keep takes any of {STEP_PARTS}, got {unknown[0]!r}")
     return names
+
+
+def batch_size(ac: Tree, actions: object) -> int:
+    return _length(ac.flatten(actions)[0], "a batch axis")
+
+
+def split_sequences(ac: Tree, sequences: object) -> tuple[list[list[Array]], int]:
+    """Each sequence's checked leaves, and the longest length."""
+    parts = ac.flatten(sequences)
+    size = _length(parts[0], "batch and time axes")
+    lengths = [_length(one, "batch and time axes") for one in parts[0]]
+    shape: Any = getattr(parts[0], "shape", ())  # only this tells an empty batch's horizon
+    horizon: int = max(lengths, default=shape[1] if len(shape) > 1 else 0)
+    if (horizon or not size) and all(length == horizon for length in lengths):
+        leaves = ac.actions(sequences, size, horizon)
+        return [[leaf[index] for leaf in leaves] for index in range(size)], horizon
+    for leaf, part in zip(ac.leaves, parts, strict=True):
+        if _length(part, "batch and time axes") != size:
+            raise ValueError(f"{leaf.name} has {len(part)} sequences, not {size}")
+    return [
+        _one_sequence(ac, parts, index, length) for index, length in enumerate(lengths)
+    ], horizon
+
+
+def _one_sequence(ac: Tree, parts: list[Any], index: int, length: int) -> list[Array]:
+    if not length and not any(_length(part[index], "batch and time axes") for part in parts):
+        return ac.stack([])
+    try:
+        return ac.actions(ac.unflatten([part[index] for part in parts]), length)
+    except ValueError as error:
+        raise ValueError(f"sequence {index}: {error}") from None
+
+
+def _length(part: Any, needed: str) -> int:
+    if not is_list(part) and not getattr(part, "ndim", 0):
+        raise ValueError(f"actions need {needed}")
+    return len(part)

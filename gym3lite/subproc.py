@@ -10,8 +10,8 @@ from gym3lite._build.lockstep import LockstepEnv
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._build.replacements import Replacements
 from gym3lite._engine.batch import CurriculumBatch
-from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvFn, RowNames
+from gym3lite._values import arguments
+from gym3lite._values.aliases import EnvFn, RowNames
 from gym3lite.errors import SubprocError  # gym3 has it here
 
 __all__ = ["SubprocEnv", "SubprocError"]

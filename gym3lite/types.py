@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gym3lite._util import bounds
-from gym3lite._util.trees import DictLike, TupleLike, Walk, check_depth, map_leaves
+from gym3lite._values import bounds
+from gym3lite._values.trees import DictLike, TupleLike, Walk, check_depth, map_leaves
 
 __all__ = [
     "DictType",

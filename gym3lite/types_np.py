@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._rows.masks import has_choices, mask_shape
-from gym3lite._util.aliases import Array
-from gym3lite._util.trees import Path, Walk, map_leaves
+from gym3lite._values.aliases import Array
+from gym3lite._values.masks import has_choices, mask_shape
+from gym3lite._values.trees import Path, Walk, map_leaves
 from gym3lite.types import Discrete, OpaqueType, TensorType, ValType
 
 __all__ = ["concat", "dtype", "sample", "split", "stack", "zeros"]

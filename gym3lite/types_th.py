@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._util.extras import require
-from gym3lite._util.trees import map_leaves
+from gym3lite._values.trees import map_leaves
 from gym3lite.types import TensorType, ValType
 from gym3lite.types_np import split
+from gym3lite.util import require
 
 if TYPE_CHECKING:
     import torch

@@ -1,7 +1,8 @@
-"""Name a function with a string, for configuration files and command lines."""
+"""Import by name: a function for a configuration file, or an optional dependency."""
 
 import importlib
 from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 __all__ = ["call_func"]
@@ -15,3 +16,12 @@ def call_func(fn_path: str, **kwargs: object) -> Any:
     if not module or not name:
         raise ValueError(f"fn_path must look like 'module:function', got {fn_path!r}")
     return attrgetter(name)(importlib.import_module(module))(**kwargs)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{module} is needed here ({error}): install gym3lite[{extra}]", name=error.name
+        ) from error

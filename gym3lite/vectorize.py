@@ -7,7 +7,7 @@ from gym3lite._build.lockstep import InProcessEnv, LockstepEnv
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._build.replacements import Replacements
 from gym3lite._engine.batch import CurriculumBatch
-from gym3lite._util.aliases import EnvFns, EnvKwargs, RowNames, Seed
+from gym3lite._values.aliases import EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite.env import Env
 
 __all__ = ["vectorize_gym"]

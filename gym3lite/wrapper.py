@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from gym3lite._rows import masks
-from gym3lite._util import kinds
-from gym3lite._util.aliases import (
+from gym3lite._engine.membership import Membership
+from gym3lite._values import kinds, masks
+from gym3lite._values.aliases import (
     EnvFn,
     EnvVisitor,
     Info,
@@ -16,8 +16,7 @@ from gym3lite._util.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._util.membership import Membership
-from gym3lite._util.settable import Settable, is_customised
+from gym3lite._values.rows import Settable, is_customised
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType

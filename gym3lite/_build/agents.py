@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from gym3lite import types_np
-from gym3lite._rows.masks import Side, full_mask, pad_mask
-from gym3lite._spaces.conversion import space_to_type
-from gym3lite._spaces.joining import join_types
-from gym3lite._spaces.padding import RowPadding, needs_padding
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Array
+from gym3lite._values.aliases import Array
+from gym3lite._values.joining import join_types
+from gym3lite._values.leaves import Tree
+from gym3lite._values.masks import Side, full_mask, pad_mask
+from gym3lite._values.padding import RowPadding, needs_padding
+from gym3lite._values.spaces import space_to_type
 from gym3lite.types import ValType
 
 

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from gym3lite._build.launch import Envs
 from gym3lite._build.options import Placement
 from gym3lite._engine.batch import Blueprint, Episode, EvaluationBatch, Plan, Sharing
-from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvFns, EnvKwargs
+from gym3lite._values import arguments
+from gym3lite._values.aliases import EnvFns, EnvKwargs
 
 
 def launch_evaluation(

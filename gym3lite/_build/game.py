@@ -24,16 +24,15 @@ from gymnasium.utils.env_checker import data_equivalence
 from gym3lite import types_np
 from gym3lite._build.agents import Agents
 from gym3lite._build.layers import find_attribute, layers_of
+from gym3lite._interrupts import ignoring
 from gym3lite._snapshots.game import GameSnapshotter
-from gym3lite._spaces.leaves import as_reward
-from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvVisitor, Info, Mask, Observed, Options, RowOptions, Seed
-from gym3lite._util.catching import ignoring
-from gym3lite._util.copying import copy_containers, detach, detach_info
-from gym3lite._util.endings import make_room_for_ending
-from gym3lite._util.kept_objects import KeptObjects
-from gym3lite._util.pettingzoo_games import pettingzoo_classes
-from gym3lite._util.settable import Settable
+from gym3lite._values import arguments
+from gym3lite._values.aliases import EnvVisitor, Info, Mask, Observed, Options, RowOptions, Seed
+from gym3lite._values.copying import KeptObjects, copy_containers, detach, detach_info
+from gym3lite._values.kinds import pettingzoo_classes
+from gym3lite._values.leaves import as_reward
+from gym3lite._values.results import make_room_for_ending
+from gym3lite._values.rows import Settable
 from gym3lite.env import Env
 from gym3lite.types import ValType
 

@@ -19,9 +19,10 @@ from gym3lite._engine.row_map import pick
 from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.shared_objects import COPY_WARNING
 from gym3lite._engine.transports.base import Transport
-from gym3lite._rows.names import checked_names
-from gym3lite._util import arguments, log
-from gym3lite._util.aliases import EnvFns, EnvKwargs, RowNames, Seed
+from gym3lite._interrupts import log
+from gym3lite._values import arguments
+from gym3lite._values.aliases import EnvFns, EnvKwargs, RowNames, Seed
+from gym3lite._values.rows import checked_names
 from gym3lite.errors import SubprocError
 
 _BatchT = TypeVar("_BatchT", bound=Batch)

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 
-from gym3lite._util.pettingzoo_games import inner_game
+from gym3lite._values.kinds import inner_game
 from gym3lite.wrapper import Wrapper
 
 

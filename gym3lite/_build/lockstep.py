@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 from gym3lite._build.replacements import Replacements
 from gym3lite._build.rows import RowsOfBatch
 from gym3lite._engine.batch import LockstepBatch
-from gym3lite._util import arguments
-from gym3lite._util.aliases import (
+from gym3lite._engine.membership import Membership
+from gym3lite._values import arguments
+from gym3lite._values.aliases import (
     EnvFn,
     EnvVisitor,
     Info,
@@ -17,7 +18,6 @@ from gym3lite._util.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._util.membership import Membership
 from gym3lite.env import Env
 from gym3lite.types import ValType
 

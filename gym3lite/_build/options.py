@@ -21,8 +21,8 @@ from gym3lite._engine.transports.base import Transport
 from gym3lite._engine.transports.inline import InlineTransport
 from gym3lite._engine.transports.ray import RayTransport
 from gym3lite._engine.transports.remote import RemoteOptions
-from gym3lite._util import arguments
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values import arguments
 
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., object])
 _Variables: TypeAlias = Mapping[str, str | int | os.PathLike[str]]

@@ -21,13 +21,9 @@ from gym3lite._build.registries import Registries, portable
 from gym3lite._build.sharing import sharing_of
 from gym3lite._build.verbatim import Verbatim, VerbatimAdapter
 from gym3lite._engine.batch import Pickling, Sharing, importing
-from gym3lite._util import arguments
-from gym3lite._util.aliases import (
-    EnvFn,
-    EnvFns,
-    EnvKwargs,
-)
-from gym3lite._util.catching import pass_on_interrupt
+from gym3lite._interrupts import pass_on_interrupt
+from gym3lite._values import arguments
+from gym3lite._values.aliases import EnvFn, EnvFns, EnvKwargs
 from gym3lite.env import Env
 from gym3lite.wrappers._guards import guarded
 

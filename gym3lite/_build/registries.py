@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from gym3lite._engine.batch import dumps, importing
-from gym3lite._util.catching import ignoring
-from gym3lite._util.import_hooks import when_imported
+from gym3lite._engine.import_hooks import when_imported
+from gym3lite._interrupts import ignoring
 
 _T = TypeVar("_T")
 

@@ -6,8 +6,8 @@ from gym3lite._build.launch import Envs
 from gym3lite._build.options import Placement
 from gym3lite._build.recipes import make_recipes, pickle_recipes
 from gym3lite._engine.batch import CurriculumBatch, Description, Pickling
-from gym3lite._util.aliases import EnvFn, Options
-from gym3lite._util.membership import shifted
+from gym3lite._engine.membership import shifted
+from gym3lite._values.aliases import EnvFn, Options
 from gym3lite.errors import SubprocError
 
 _MOST_KEPT = 256

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gym3lite._engine.batch import Batch
-from gym3lite._util.settable import Settable
+from gym3lite._values.rows import Settable
 
 
 class RowsOfBatch:

@@ -11,15 +11,11 @@ import gymnasium
 
 from gym3lite import _snapshots
 from gym3lite._build.layers import find_attribute, layers_of, reward_shape
-from gym3lite._spaces.conversion import space_to_type, spec_to_type
-from gym3lite._util import kinds
-from gym3lite._util.aliases import (
-    Info,
-    Options,
-    StepResult,
-)
-from gym3lite._util.copying import copy_containers
-from gym3lite._util.pettingzoo_games import pettingzoo_classes
+from gym3lite._values import kinds
+from gym3lite._values.aliases import Info, Options, StepResult
+from gym3lite._values.copying import copy_containers
+from gym3lite._values.kinds import pettingzoo_classes
+from gym3lite._values.spaces import space_to_type, spec_to_type
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import DictType, TupleType, ValType
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gym3lite._build.single_envs import GymnasiumAdapter, SingleEnvAdapter
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Info, Options, StepResult
-from gym3lite._util.copying import IMMUTABLE
+from gym3lite._values.aliases import Info, Options, StepResult
+from gym3lite._values.copying import IMMUTABLE
+from gym3lite._values.leaves import Tree
 
 # In an info, this holds some of "ob", "rew", "ending" and "info", as the env returned them.
 GIVEN = "gym3lite.given"

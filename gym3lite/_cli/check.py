@@ -10,8 +10,8 @@ import numpy as np
 from gym3lite._cli.comparing import Shown, first_difference, run_plan
 from gym3lite._cli.remedies import first_line, remedy_for
 from gym3lite._cli.targets import Target, needs_own_process
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Array
+from gym3lite._values.aliases import Array
+from gym3lite._values.leaves import Tree
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError, SubprocTimeoutError
 from gym3lite.types import OpaqueType, ValType

@@ -9,8 +9,8 @@ import numpy as np
 
 from gym3lite._cli.measure import sample_actions
 from gym3lite._engine.batch import describe_difference
-from gym3lite._rows.games import idle_rows
-from gym3lite._util.aliases import Array, Bools, Info
+from gym3lite._values.aliases import Array, Bools, Info
+from gym3lite._values.rows import idle_rows
 from gym3lite.env import Env
 
 _ARRAYS = np.ndarray | np.generic

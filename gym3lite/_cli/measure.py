@@ -12,11 +12,10 @@ from gym3lite import types_np
 from gym3lite._build import single_envs
 from gym3lite._build.game import is_game
 from gym3lite._cli.targets import Target
-from gym3lite._spaces.conversion import space_to_type
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import StepResult
-from gym3lite._util.closing import Closing
-from gym3lite.env import Env
+from gym3lite._values.aliases import StepResult
+from gym3lite._values.leaves import Tree
+from gym3lite._values.spaces import space_to_type
+from gym3lite.env import Closing, Env
 from gym3lite.testing import TimingEnv
 from gym3lite.types import DictType, ValType, discrete_scalar
 from gym3lite.vectorize import vectorize_gym

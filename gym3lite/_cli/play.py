@@ -5,8 +5,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from gym3lite._cli.targets import Target
-from gym3lite._util.aliases import Info
-from gym3lite._util.endings import without_ending
+from gym3lite._values.aliases import Info
+from gym3lite._values.results import without_ending
 from gym3lite.errors import SubprocError
 from gym3lite.interactive import Interactive
 from gym3lite.wrappers.trajectory_recorder import TrajectoryRecorderWrapper

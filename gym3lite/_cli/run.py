@@ -11,7 +11,7 @@ from tqdm import trange
 
 from gym3lite import types_np
 from gym3lite._cli.targets import Target
-from gym3lite._rows.games import idle_rows
+from gym3lite._values.rows import idle_rows
 from gym3lite.interop._rendering import Rendering
 from gym3lite.wrappers._frames import FrameSource
 from gym3lite.wrappers._video import VideoFile, require_encoder

@@ -17,9 +17,9 @@ from gym3lite._build.recipes import find_spec
 from gym3lite._build.sharing import sharing_of
 from gym3lite._cli.keywords import as_code, with_enums
 from gym3lite._engine.batch import Sharing
-from gym3lite._util.aliases import EnvFn
-from gym3lite._util.extras import require
+from gym3lite._values.aliases import EnvFn
 from gym3lite.env import Env
+from gym3lite.util import require
 from gym3lite.vectorize import vectorize_gym
 
 # A hint in an id: the module that registers such ids, and the extra that installs it.

@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 
 from gym3lite._engine import limits
-from gym3lite._spaces.leaves import Leaf
-from gym3lite._spaces.values import Tree
+from gym3lite._values.leaves import Leaf, Tree
 from gym3lite.types import Discrete, Real, TensorType, ValType
 
 _CACHE_LINE = 64

@@ -9,9 +9,9 @@ from gym3lite._engine.slots.base import Slot
 from gym3lite._engine.slots.batched import EnvSlot
 from gym3lite._engine.slots.padded import PaddedSingleEnv
 from gym3lite._engine.slots.single import SingleEnv, SingleEnvSlot
-from gym3lite._rows.names import names_of
-from gym3lite._spaces.padding import Padded, needs_padding
-from gym3lite._spaces.type_trees import identical
+from gym3lite._values.padding import Padded, needs_padding
+from gym3lite._values.rows import names_of
+from gym3lite._values.spaces import identical
 from gym3lite.env import Env
 from gym3lite.types import ValType
 

@@ -12,10 +12,10 @@ import numpy as np
 from gym3lite._engine.protocol import IMPORTING, IN_POLICY, PROGRESS, RUNNING_SLOT, WHOLE_SHARD
 from gym3lite._engine.script import importing
 from gym3lite._engine.shard import Shard
-from gym3lite._rows.games import is_idle
-from gym3lite._spaces.values import Tree, read_rows, write_rows
-from gym3lite._util.aliases import Array, Bools, Info
-from gym3lite._util.endings import checking_final_ob, how_it_ended
+from gym3lite._values.aliases import Array, Bools, Info
+from gym3lite._values.leaves import Tree, read_rows, write_rows
+from gym3lite._values.results import checking_final_ob, how_it_ended
+from gym3lite._values.rows import is_idle
 
 Policy: TypeAlias = Callable[..., object]  # of `ob` and `first`, and perhaps `ac_mask`
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._util.import_hooks import when_imported
+from gym3lite._engine.import_hooks import when_imported
 
 _NUMPY = "numpy's global generator"
 _RANDOM = "the global generator of `random`"

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gym3lite._util.aliases import Array, Bools, Info
+from gym3lite._values.aliases import Array, Bools, Info
 
 # Each type's code, which means the same to `struct` and to numpy.
 _CODES: dict[type, str] = {

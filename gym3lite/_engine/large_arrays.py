@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gym3lite._engine.process import system
-from gym3lite._util.aliases import Array
-from gym3lite._util.catching import ignoring
+from gym3lite._interrupts import ignoring
+from gym3lite._values.aliases import Array
 
 _LARGE_BYTES = 1 << 20
 

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from gym3lite._engine import large_arrays, shared_objects
-from gym3lite._util.aliases import Array
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values.aliases import Array
 
 _T = TypeVar("_T")
 

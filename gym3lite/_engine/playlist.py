@@ -11,10 +11,10 @@ from gym3lite._engine.buffers import Buffers
 from gym3lite._engine.protocol import RUNNING_SLOT
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots.base import Slot, Successor
-from gym3lite._util.aliases import Info
-from gym3lite._util.arguments import ResetArguments
-from gym3lite._util.endings import without_ending
-from gym3lite._util.kept_objects import KeptObjects
+from gym3lite._values.aliases import Info
+from gym3lite._values.arguments import ResetArguments
+from gym3lite._values.copying import KeptObjects
+from gym3lite._values.results import without_ending
 from gym3lite.errors import NotSupportedError
 
 # A row's `task` is the number of the episode that it plays, or this.

@@ -42,7 +42,7 @@ it, a call must have happened for all envs or for none. There are two ways to en
 Holding it everywhere would be simpler. But it costs as much as a cheap env's step, and a user could
 not interrupt the wait for a slow env.
 
-All this goes for the exception of any signal handler. `_util/catching.py` tells those from errors.
+All this goes for the exception of any signal handler. `_interrupts` tells those from errors.
 """
 
 from collections.abc import Callable

@@ -5,8 +5,8 @@ from gym3lite._engine.buffers import Buffers
 from gym3lite._engine.info_tables import Packed, unpack
 from gym3lite._engine.row_map import Numbers, as_index
 from gym3lite._engine.transports.remote import unpickle
-from gym3lite._spaces.values import read_rows, write_rows
-from gym3lite._util.aliases import Array, Info
+from gym3lite._values.aliases import Array, Info
+from gym3lite._values.leaves import read_rows, write_rows
 
 
 class RowGroup:

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from gym3lite._engine.protocol import WHOLE_SHARD
-from gym3lite._util.aliases import Array
+from gym3lite._values.aliases import Array
 
 _T = TypeVar("_T")
 

@@ -26,9 +26,9 @@ from gym3lite._engine.protocol import (
     Failure,
 )
 from gym3lite._engine.shard import Shard
-from gym3lite._spaces.values import read_rows, write_rows
-from gym3lite._util.aliases import Array
-from gym3lite._util.array_pickling import reduce_array
+from gym3lite._snapshots.pickling import reduce_array
+from gym3lite._values.aliases import Array
+from gym3lite._values.leaves import read_rows, write_rows
 
 
 def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, bytes]:

@@ -18,10 +18,10 @@ from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refu
 from gym3lite._engine.row_map import Index, Numbers, as_index
 from gym3lite._engine.slots.base import Slot, Successor
 from gym3lite._engine.slots.single import SingleEnvSlot
-from gym3lite._spaces.values import write_rows
-from gym3lite._util.aliases import Array, EnvVisitor, Info
-from gym3lite._util.arguments import MethodArguments, ResetArguments
-from gym3lite._util.copying import detach
+from gym3lite._values.aliases import Array, EnvVisitor, Info
+from gym3lite._values.arguments import MethodArguments, ResetArguments
+from gym3lite._values.copying import detach
+from gym3lite._values.leaves import write_rows
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from gym3lite._engine.protocol import PROGRESS, RUNNING_SLOT, Refusal
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots.base import Slot
-from gym3lite._spaces.values import read_rows, write_rows
-from gym3lite._util.aliases import Array, EnvVisitor, Info, Options
-from gym3lite._util.arguments import MethodArguments, ResetArguments
-from gym3lite._util.copying import detach
-from gym3lite._util.endings import without_ending
+from gym3lite._values.aliases import Array, EnvVisitor, Info, Options
+from gym3lite._values.arguments import MethodArguments, ResetArguments
+from gym3lite._values.copying import detach
+from gym3lite._values.leaves import read_rows, write_rows
+from gym3lite._values.results import without_ending
 from gym3lite.errors import NotSupportedError
 
 STEP_PARTS = ("ob", "infos", "states")

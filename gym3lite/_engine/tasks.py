@@ -6,10 +6,10 @@ from typing import Any
 from gym3lite import types_np
 from gym3lite._engine.building import Description
 from gym3lite._engine.row_map import Numbers, pick
-from gym3lite._rows.masks import Side, full_mask, pad_mask, space_of
-from gym3lite._spaces.joining import join_rew_shapes, join_types
-from gym3lite._util.aliases import Array
-from gym3lite._util.trees import map_leaves
+from gym3lite._values.aliases import Array
+from gym3lite._values.joining import join_rew_shapes, join_types
+from gym3lite._values.masks import Side, full_mask, pad_mask, space_of
+from gym3lite._values.trees import map_leaves
 from gym3lite.types import ValType
 
 

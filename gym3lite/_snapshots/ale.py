@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym3lite._util.aliases import Array
+from gym3lite._values.aliases import Array
 
 _NOOP = 0
 _KEY_WORDS = 624  # of a Mersenne Twister

@@ -3,7 +3,7 @@
 import struct
 import zlib
 
-from gym3lite._util.extras import require
+from gym3lite.util import require
 
 VERSION = 2
 RAW, ZLIB, LZ4 = 0, 1, 2

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gym3lite._snapshots import envelope
 from gym3lite._snapshots.stack import Snapshotter
-from gym3lite._util.aliases import Info
+from gym3lite._values.aliases import Info
 from gym3lite.types import ValType
 
 _DIGEST_SIZE = 16

@@ -6,7 +6,7 @@ import numpy as np
 
 from gym3lite._snapshots.physics import Physics
 from gym3lite._snapshots.plain import Saved, Saver
-from gym3lite._util.aliases import Array
+from gym3lite._values.aliases import Array
 
 
 class PhysicsSaver(Saver):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite._snapshots.plain import Saved
-from gym3lite._util.aliases import Array
+from gym3lite._values.aliases import Array
 
 # Large, and fixed once the model is compiled.
 _ASSETS = ("tex_", "mesh_", "skin_", "bvh_", "oct_", "name", "paths", "text_")

@@ -5,6 +5,7 @@ The names `_layer`, `_view`, `_generator` and `_local_class` are part of the sta
 
 import bisect
 import io
+import math
 import pickle
 import re
 import sys
@@ -17,8 +18,7 @@ import cloudpickle
 import numpy as np
 
 from gym3lite._snapshots import bullet, legacy, own_objects  # noqa: F401
-from gym3lite._util.aliases import Array
-from gym3lite._util.array_pickling import array_of_any_platform, reduce_array
+from gym3lite._values.aliases import Array
 
 _HEAP_TYPE = 1 << 9
 _C_LONG = re.compile(rb"\x8c\x01[lL]")  # as a string in a pickle
@@ -188,3 +188,27 @@ def _reduce_generator(generator: np.random.Generator) -> tuple[object, ...] | No
     if is_standard and isinstance(bits.seed_seq, np.random.SeedSequence):
         return _generator, (bits.state, bits.seed_seq.state)
     return None
+
+
+# C's long has 4 bytes on Windows and 8 elsewhere, so its letter does not say enough.
+_C_LONGS = {code: np.dtype(code).str for code in "lL"}
+
+
+def reduce_array(array: Array) -> str | tuple[Any, ...]:
+    """For a pickler: a small array in a form that is several times quicker than numpy's own."""
+    if (
+        array.nbytes > 4096
+        or not array.flags.c_contiguous
+        or array.dtype.isbuiltin != 1
+        or array.dtype.kind not in "biuf"
+    ):
+        return array.__reduce_ex__(5 if array.flags.writeable else 4)  # 5 would keep it read-only
+    code = array.dtype.char
+    return np.ndarray, (array.shape, _C_LONGS.get(code, code), bytearray(array.tobytes()))
+
+
+def array_of_any_platform(shape: tuple[int, ...], code: str, content: bytearray) -> Array:
+    """For an array that release 0.1 has named by C's long: its size tells how wide that was."""
+    if code in _C_LONGS and content:
+        code = f"{np.dtype(code).kind}{len(content) // math.prod(shape)}"
+    return np.ndarray(shape, code, content)

@@ -9,8 +9,8 @@ import gymnasium
 from gymnasium import spaces
 
 from gym3lite._snapshots import envelope
-from gym3lite._util.aliases import Array, EnvVisitor
-from gym3lite._util.copying import detach
+from gym3lite._values.aliases import Array, EnvVisitor
+from gym3lite._values.copying import detach
 from gym3lite.errors import NotSupportedError
 
 # Descriptions. No step depends on them, and they belong to the env being restored.

@@ -13,7 +13,7 @@ import numpy as np
 
 from gym3lite._snapshots.ale import Emulator
 from gym3lite._snapshots.stack import layers_to_save
-from gym3lite._util.copying import IMMUTABLE
+from gym3lite._values.copying import IMMUTABLE
 from gym3lite.errors import NotSupportedError
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, Emulator

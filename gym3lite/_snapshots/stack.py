@@ -22,10 +22,10 @@ from gym3lite._snapshots.plain import (
     unsupported,
 )
 from gym3lite._snapshots.retro import RetroSaver
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Array, EnvVisitor, Info
-from gym3lite._util.copying import detach
-from gym3lite._util.pettingzoo_games import inner_game
+from gym3lite._values.aliases import Array, EnvVisitor, Info
+from gym3lite._values.copying import detach
+from gym3lite._values.kinds import inner_game
+from gym3lite._values.leaves import Tree
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 

@@ -1,6 +1,6 @@
 """Adapters between Env and other libraries. All of them are in `gym3lite` as well."""
 
-from gym3lite._spaces.conversion import space_to_type, type_to_space
+from gym3lite._values.spaces import space_to_type, type_to_space
 from gym3lite.interop.async_vector_env import AsyncVectorEnv
 from gym3lite.interop.baselines import FromBaselinesVecEnv, ToBaselinesVecEnv
 from gym3lite.interop.from_gym3 import FromGym3Env

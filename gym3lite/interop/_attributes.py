@@ -8,11 +8,10 @@ from typing import Any
 from gymnasium import Space
 
 from gym3lite._build.layers import find_attribute, layers_of, owner_of
-from gym3lite._spaces.conversion import space_to_type, type_to_space
-from gym3lite._spaces.type_trees import identical
-from gym3lite._util.aliases import EnvVisitor
-from gym3lite._util.arguments import AdapterCall, one_per_row
-from gym3lite._util.catching import ignoring
+from gym3lite._interrupts import ignoring
+from gym3lite._values.aliases import EnvVisitor
+from gym3lite._values.arguments import AdapterCall, one_per_row
+from gym3lite._values.spaces import identical, space_to_type, type_to_space
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.interop._errors import also_original_type

@@ -15,11 +15,11 @@ from gym3lite._build.options import Placement
 from gym3lite._build.single_envs import adapter_for
 from gym3lite._build.verbatim import GIVEN, ResetKeywords, Verbatim
 from gym3lite._engine.batch import DropInBatch, Table
-from gym3lite._spaces.conversion import type_to_space
-from gym3lite._util import arguments
-from gym3lite._util.aliases import EnvFn, EnvVisitor, Info
-from gym3lite._util.catching import ignoring
-from gym3lite._util.endings import without_ending
+from gym3lite._interrupts import ignoring
+from gym3lite._values import arguments
+from gym3lite._values.aliases import EnvFn, EnvVisitor, Info
+from gym3lite._values.results import without_ending
+from gym3lite._values.spaces import type_to_space
 from gym3lite.errors import SubprocError
 from gym3lite.interop._errors import also_original_type
 from gym3lite.interop._processes import WorkerHandle

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._rows.games import whole_games
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Array, Bools, Info, RowOptions, Seed
-from gym3lite._util.endings import FINAL_OB_REMEDY, how_it_ended, waiting_rows, without_ending
+from gym3lite._values.aliases import Array, Bools, Info, RowOptions, Seed
+from gym3lite._values.leaves import Tree
+from gym3lite._values.results import FINAL_OB_REMEDY, how_it_ended, waiting_rows, without_ending
+from gym3lite._values.rows import whole_games
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.wrapper import unwrap

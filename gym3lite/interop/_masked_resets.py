@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from gym3lite._util.aliases import Info, Options
+from gym3lite._values.aliases import Info, Options
 from gym3lite.interop._vector_infos import batch_infos
 
 

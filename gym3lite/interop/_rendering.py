@@ -5,8 +5,8 @@ from types import CodeType
 from typing import Any
 
 from gym3lite._build.layers import layers_of
-from gym3lite._util import kinds
-from gym3lite._util.aliases import Info
+from gym3lite._values import kinds
+from gym3lite._values.aliases import Info
 from gym3lite.env import Env
 from gym3lite.interop import _attributes
 from gym3lite.wrapper import Wrapper

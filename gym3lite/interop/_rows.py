@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._rows.masks import has_choices
-from gym3lite._util.aliases import Bools
-from gym3lite._util.settable import Settable
+from gym3lite._values.aliases import Bools
+from gym3lite._values.masks import has_choices
+from gym3lite._values.rows import Settable
 from gym3lite.env import Env
 from gym3lite.interop import _attributes
 

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gym3lite._rows.masks import Side, full_mask, mask_of, space_of
-from gym3lite._rows.names import names_of
-from gym3lite._spaces.values import Tree
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Info, Observed
-from gym3lite._util.settable import Settable
-from gym3lite._util.whole_calls import WholeCalls
+from gym3lite._interrupts import WholeCalls
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Info, Observed
+from gym3lite._values.leaves import Tree
+from gym3lite._values.masks import Side, full_mask, mask_of, space_of
+from gym3lite._values.rows import Settable, names_of
 from gym3lite.env import Env
 from gym3lite.interop._rows import RowsOfEnv
 from gym3lite.types import ValType

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from typing_extensions import Self
 
-from gym3lite._util.extras import require
+from gym3lite.util import require
 
 Indices: TypeAlias = int | Iterable[int] | None
 

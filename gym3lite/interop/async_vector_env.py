@@ -21,12 +21,12 @@ from typing_extensions import Unpack
 from gym3lite._build.layers import owner_of
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._build.verbatim import Verbatim
-from gym3lite._spaces.conversion import space_to_type
-from gym3lite._spaces.joining import UnlikeSpacesError
-from gym3lite._spaces.values import Tree
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Bools, EnvFn, Info, Seed
-from gym3lite._util.catching import pass_on_interrupt
+from gym3lite._interrupts import pass_on_interrupt
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Bools, EnvFn, Info, Seed
+from gym3lite._values.joining import UnlikeSpacesError
+from gym3lite._values.leaves import Tree
+from gym3lite._values.spaces import space_to_type
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._attributes import values_by_row
 from gym3lite.interop._drop_in import DropIn, Shown, attribute_of_env, spaces_of

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gym3lite._spaces.conversion import space_to_type
-from gym3lite._spaces.values import Tree
-from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import Array, Bools, Info, Mask, RowOptions, Seed
-from gym3lite._util.copying import detach
-from gym3lite._util.endings import make_room_for_ending
+from gym3lite._values import arguments, kinds
+from gym3lite._values.aliases import Array, Bools, Info, Mask, RowOptions, Seed
+from gym3lite._values.copying import detach
+from gym3lite._values.leaves import Tree
+from gym3lite._values.results import make_room_for_ending
+from gym3lite._values.spaces import space_to_type
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes

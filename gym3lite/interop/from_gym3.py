@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from gym3lite._snapshots import envelope
-from gym3lite._spaces.conversion import gym3_to_type
-from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import EnvVisitor, Info, Observed
-from gym3lite._util.copying import detach
+from gym3lite._values import arguments, kinds
+from gym3lite._values.aliases import EnvVisitor, Info, Observed
+from gym3lite._values.copying import detach
+from gym3lite._values.spaces import gym3_to_type
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._stepped import SteppedEnv
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
-from gym3lite._spaces.conversion import space_to_type
-from gym3lite._spaces.values import write_rows
-from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import Bools, Info, Mask, Options, RowOptions, Seed
-from gym3lite._util.copying import detach
-from gym3lite._util.endings import make_room_for_ending
+from gym3lite._values import arguments, kinds
+from gym3lite._values.aliases import Bools, Info, Mask, Options, RowOptions, Seed
+from gym3lite._values.copying import detach
+from gym3lite._values.leaves import write_rows
+from gym3lite._values.results import make_room_for_ending
+from gym3lite._values.spaces import space_to_type
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._masked_resets import WatchedOptions, clearing_autoreset, ignores_options
 from gym3lite.interop._stepped import SteppedEnv

@@ -8,8 +8,8 @@ from gym3lite._build.launch import launch
 from gym3lite._build.lockstep import LockstepEnv
 from gym3lite._build.options import Placement
 from gym3lite._engine.batch import LockstepBatch
-from gym3lite._util import kinds
-from gym3lite._util.aliases import Seed
+from gym3lite._values import kinds
+from gym3lite._values.aliases import Seed
 from gym3lite.env import Env
 
 __all__ = ["FromDmEnv", "FromGymEnv", "FromPettingZooEnv"]

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._build.verbatim import Verbatim
-from gym3lite._util.aliases import Array, Bools, EnvFn, Info
+from gym3lite._values.aliases import Array, Bools, EnvFn, Info
 from gym3lite.interop._attributes import is_wrapped
 from gym3lite.interop._drop_in import DropIn, attribute_of_env, spaces_of
 from gym3lite.interop._vec_env_base import Indices, LazyVecEnv

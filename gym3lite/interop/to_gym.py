@@ -6,12 +6,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from gym3lite._spaces.conversion import is_discrete_space
-from gym3lite._spaces.values import Tree
-from gym3lite._util import kinds
-from gym3lite._util.aliases import Info
-from gym3lite._util.copying import detach
-from gym3lite._util.endings import waiting_rows
+from gym3lite._values import kinds
+from gym3lite._values.aliases import Info
+from gym3lite._values.copying import detach
+from gym3lite._values.leaves import Tree
+from gym3lite._values.results import waiting_rows
+from gym3lite._values.spaces import is_discrete_space
 from gym3lite.env import Env
 from gym3lite.interop._attributes import gym_spaces
 from gym3lite.interop._episodes import Episodes

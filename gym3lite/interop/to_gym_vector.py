@@ -10,12 +10,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from gym3lite._rows.games import whole_games
-from gym3lite._spaces.values import write_rows
-from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import Array, Bools, Info, Seed
-from gym3lite._util.endings import waiting_rows
-from gym3lite._util.rollback import Restores
+from gym3lite._engine.rollback import Restores
+from gym3lite._values import arguments, kinds
+from gym3lite._values.aliases import Array, Bools, Info, Seed
+from gym3lite._values.leaves import write_rows
+from gym3lite._values.results import waiting_rows
+from gym3lite._values.rows import whole_games
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop import _attributes

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from gym3lite import types
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Info, Observed
+from gym3lite._values.aliases import Info, Observed
+from gym3lite._values.leaves import Tree
 from gym3lite.wrapper import Wrapper
 
 __all__ = ["AssertSpacesWrapper"]

@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gym3lite import types_np
-from gym3lite._rows.games import whole_games
-from gym3lite._spaces.values import Tree, hold_same_numbers
-from gym3lite._util import arguments, kinds
-from gym3lite._util.aliases import Array, Bools, Info
-from gym3lite._util.closing import Closing
-from gym3lite._util.endings import FINAL_OB_REMEDY, checking_final_ob, waiting_rows
-from gym3lite.env import Env
+from gym3lite._values import arguments, kinds
+from gym3lite._values.aliases import Array, Bools, Info
+from gym3lite._values.leaves import Tree, hold_same_numbers
+from gym3lite._values.results import FINAL_OB_REMEDY, checking_final_ob, waiting_rows
+from gym3lite._values.rows import whole_games
+from gym3lite.env import Closing, Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.testing.assert_spaces import AssertSpacesWrapper
 from gym3lite.wrapper import unwrap

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from gym3lite import types, types_np
-from gym3lite._spaces.values import Tree
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Info, Mask, Observed, RowOptions, Seed
-from gym3lite._util.kinds import is_overridden
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Info, Mask, Observed, RowOptions, Seed
+from gym3lite._values.kinds import is_overridden
+from gym3lite._values.leaves import Tree
 from gym3lite.env import Env
 
 __all__ = ["FixedSequenceEnv", "IdentityEnv", "TimingEnv"]

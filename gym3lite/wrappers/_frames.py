@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._rows.names import names_of
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Array
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Array
+from gym3lite._values.rows import names_of
 from gym3lite.env import Env
 from gym3lite.wrappers._labels import write_label
 

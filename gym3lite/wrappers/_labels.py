@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gym3lite._util.aliases import Array
+from gym3lite._values.aliases import Array
 
 _LEAST_HEIGHT = 40  # a label would hide too much of a smaller picture
 _HEIGHT_PER_SCALE = 200

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
 from gym3lite.wrappers.step_watcher import StepWatcher
 
 

@@ -11,8 +11,8 @@ from types import ModuleType
 
 import numpy as np
 
-from gym3lite._util.aliases import Array
-from gym3lite._util.extras import require
+from gym3lite._values.aliases import Array
+from gym3lite.util import require
 
 _NEARLY_FULL_BYTES = 1 << 20
 _FFMPEG_WAS_SIGNALLED = 255

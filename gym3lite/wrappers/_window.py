@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from types import ModuleType
 
-from gym3lite._util.aliases import Array
-from gym3lite._util.extras import require
+from gym3lite._values.aliases import Array
+from gym3lite.util import require
 
 _MARGIN, _LINE_HEIGHT = 8, 20
 

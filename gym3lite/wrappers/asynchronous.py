@@ -6,9 +6,10 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from gym3lite._rows.masks import Side
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import (
+from gym3lite._engine.membership import Membership
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._interrupts.background import Background, wait_for
+from gym3lite._values.aliases import (
     EnvFn,
     EnvVisitor,
     Info,
@@ -18,10 +19,9 @@ from gym3lite._util.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._util.background import Background, wait_for
-from gym3lite._util.interrupts import HeldInterrupts
-from gym3lite._util.membership import Membership
-from gym3lite._util.settable import Settable
+from gym3lite._values.leaves import Tree
+from gym3lite._values.masks import Side
+from gym3lite._values.rows import Settable
 from gym3lite.env import Env
 from gym3lite.wrappers._guards import GuardingWrapper
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gym3lite._snapshots import envelope
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Bools, Info
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Bools, Info
 from gym3lite.env import Env
 from gym3lite.wrappers.step_watcher import Step, StepWatcher
 

@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gym3lite import types_np
-from gym3lite._rows.masks import Side
-from gym3lite._spaces.leaves import Leaf
-from gym3lite._spaces.type_trees import bounded_type, map_type
-from gym3lite._spaces.values import Tree
-from gym3lite._util import kinds
-from gym3lite._util.aliases import Array, Info, Observed
-from gym3lite._util.endings import checking_final_ob
-from gym3lite._util.settable import Settable
-from gym3lite._util.trees import map_leaves
+from gym3lite._values import kinds
+from gym3lite._values.aliases import Array, Info, Observed
+from gym3lite._values.leaves import Leaf, Tree
+from gym3lite._values.masks import Side
+from gym3lite._values.results import checking_final_ob
+from gym3lite._values.rows import Settable
+from gym3lite._values.spaces import bounded_type, map_type
+from gym3lite._values.trees import map_leaves
 from gym3lite.env import Env
 from gym3lite.types import DictType, TensorType, ValType
 from gym3lite.wrappers._guards import FinalObMapper

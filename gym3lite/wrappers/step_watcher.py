@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gym3lite._rows.games import idle_rows
-from gym3lite._util import arguments
-from gym3lite._util.aliases import (
+from gym3lite._interrupts import WholeCalls
+from gym3lite._values import arguments
+from gym3lite._values.aliases import (
     Bools,
     EnvFn,
     EnvVisitor,
@@ -20,8 +20,8 @@ from gym3lite._util.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._util.endings import waiting_rows
-from gym3lite._util.whole_calls import WholeCalls
+from gym3lite._values.results import waiting_rows
+from gym3lite._values.rows import idle_rows
 from gym3lite.env import Env
 from gym3lite.wrappers._guards import GuardingWrapper
 

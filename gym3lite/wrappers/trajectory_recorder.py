@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._rows.names import names_of
-from gym3lite._spaces.padding import RowPadding, needs_padding
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Bools, Info
-from gym3lite._util.copying import detach
-from gym3lite._util.endings import without_ending
+from gym3lite._values.aliases import Bools, Info
+from gym3lite._values.copying import detach
+from gym3lite._values.leaves import Tree
+from gym3lite._values.padding import RowPadding, needs_padding
+from gym3lite._values.results import without_ending
+from gym3lite._values.rows import names_of
 from gym3lite.env import Env
 from gym3lite.types import ValType
 from gym3lite.wrappers._files import NumberedFiles

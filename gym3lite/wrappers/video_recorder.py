@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Array, Bools
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Array, Bools
 from gym3lite.env import Env
 from gym3lite.wrappers._files import NumberedFiles
 from gym3lite.wrappers._frames import FrameSource

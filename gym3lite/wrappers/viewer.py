@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from gym3lite._util import arguments
+from gym3lite._values import arguments
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
 from gym3lite.wrappers._frames import FrameSource

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from helpers import assert_same
 
-from gym3lite._snapshots.pickling import Unpickler
-from gym3lite._util.array_pickling import reduce_array
+from gym3lite._snapshots.pickling import Unpickler, reduce_array
 
 
 class AsInFirstRelease:

@@ -29,13 +29,12 @@ from gym3lite._engine.shard import Shard
 from gym3lite._engine.sharing_check import SharingCheck
 from gym3lite._engine.tasks import Tasks, join_spaces
 from gym3lite._engine.transports.base import ShardFunction, Transport
-from gym3lite._rows.games import shifted_games
-from gym3lite._rows.masks import Side, mask_of
-from gym3lite._rows.names import checked_names
-from gym3lite._spaces.values import read_rows
-from gym3lite._util.aliases import Info
-from gym3lite._util.arguments import ResetArguments, row_seeds
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values.aliases import Info
+from gym3lite._values.arguments import ResetArguments, row_seeds
+from gym3lite._values.leaves import read_rows
+from gym3lite._values.masks import Side, mask_of
+from gym3lite._values.rows import checked_names, shifted_games
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.types import ValType

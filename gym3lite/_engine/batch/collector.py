@@ -12,10 +12,9 @@ from gym3lite._engine.batch.base import Batch
 from gym3lite._engine.collecting import Policy, Steps, takes_ac_mask
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import Operation
-from gym3lite._util.aliases import Array
-from gym3lite._util.catching import pass_on_interrupt
-from gym3lite._util.interrupts import HeldInterrupts
-from gym3lite._util.trees import map_leaves
+from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
+from gym3lite._values.aliases import Array
+from gym3lite._values.trees import map_leaves
 
 _COLLECT = Operation("collect()", fatal=True, remedy="make a new Collector")
 

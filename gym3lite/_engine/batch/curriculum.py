@@ -10,9 +10,8 @@ from gym3lite._engine.building import Description
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.transports.base import ShardFunction
-from gym3lite._spaces.joining import check_fits
-from gym3lite._util.catching import pass_on_interrupt
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
+from gym3lite._values.joining import check_fits
 from gym3lite.errors import NotSupportedError, SubprocError
 
 _PROPOSE = Operation("the constructor of its replacement")

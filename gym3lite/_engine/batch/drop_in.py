@@ -14,10 +14,9 @@ from gym3lite._engine.batch.lockstep import LockstepBatch
 from gym3lite._engine.info_tables import Table
 from gym3lite._engine.protocol import ACT, AS_GIVEN, NO_INFOS, STEP, WITH_INFOS, Request
 from gym3lite._engine.row_map import pick
-from gym3lite._util.aliases import Array, EnvVisitor, Info
-from gym3lite._util.arguments import ResetArguments
-from gym3lite._util.catching import pass_on_interrupt
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
+from gym3lite._values.aliases import Array, EnvVisitor, Info
+from gym3lite._values.arguments import ResetArguments
 
 
 class DropInBatch(LockstepBatch):

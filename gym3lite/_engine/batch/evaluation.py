@@ -12,7 +12,7 @@ from gym3lite._engine.collecting import Policy, takes_ac_mask
 from gym3lite._engine.playlist import IDLE, Episode, Playlist, Score
 from gym3lite._engine.protocol import SETUP, Operation, Request
 from gym3lite._engine.row_map import Numbers
-from gym3lite._util.aliases import Array
+from gym3lite._values.aliases import Array
 from gym3lite.errors import NotSupportedError, SubprocError
 
 _FETCH = Operation("sending an episode's last info")

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
 
+from gym3lite._engine import rollback
 from gym3lite._engine.batch.base import Batch
+from gym3lite._engine.membership import Membership
 from gym3lite._engine.pickling import Apart
 from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.row_map import pick
 from gym3lite._engine.shard import Shard
-from gym3lite._spaces.values import write_rows
-from gym3lite._util import rollback
-from gym3lite._util.aliases import Array, EnvVisitor, Info, Observed
-from gym3lite._util.arguments import AdapterCall, MethodArguments
-from gym3lite._util.copying import IMMUTABLE
-from gym3lite._util.interrupts import HeldInterrupts
-from gym3lite._util.membership import Membership
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values.aliases import Array, EnvVisitor, Info, Observed
+from gym3lite._values.arguments import AdapterCall, MethodArguments
+from gym3lite._values.copying import IMMUTABLE
+from gym3lite._values.leaves import write_rows
 from gym3lite.errors import SubprocError
 
 _T = TypeVar("_T")

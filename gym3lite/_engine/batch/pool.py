@@ -15,10 +15,10 @@ from gym3lite._engine.protocol import ACT, SEVERAL, WHOLE_SHARD, Request
 from gym3lite._engine.row_groups import ReadySlots, RowGroup
 from gym3lite._engine.row_map import pick
 from gym3lite._engine.transports.remote import unpickle
-from gym3lite._spaces.values import write_rows
-from gym3lite._util.aliases import Array, Info
-from gym3lite._util.arguments import ResetArguments
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values.aliases import Array, Info
+from gym3lite._values.arguments import ResetArguments
+from gym3lite._values.leaves import write_rows
 
 # Envs share a message, and so become ready together, while their steps add up to less than this.
 _SECONDS_PER_MESSAGE = 0.001

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gym3lite._engine.simulation import Job, Outcome
-from gym3lite._spaces.values import Tree
+from gym3lite._values.leaves import Tree
 
 _STEPS, _STEPS_PER_SAVE = 16, 3
 _CALLS_FOLLOWED = 32

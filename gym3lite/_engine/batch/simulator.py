@@ -14,9 +14,9 @@ from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.simulation import Job, Played
 from gym3lite._engine.transports.base import ShardFunction
-from gym3lite._spaces.values import write_rows
-from gym3lite._util.aliases import Options
-from gym3lite._util.warning import warn
+from gym3lite._interrupts.log import warn
+from gym3lite._values.aliases import Options
+from gym3lite._values.leaves import write_rows
 
 _LARGEST_SHARE = 16  # jobs per request, which keeps messages small enough to reuse memory
 _SPARE_BYTES = 1 << 22  # of shared memory, for the observations of one request

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from gym3lite._engine import protocol
 from gym3lite._engine.process import control, system
 from gym3lite._engine.process.control import CUT_OFF, ENVS_CLOSED, EXITING, SERVING, STAGE
+from gym3lite._engine.process.waiting import Stopwatch, wait_while
 from gym3lite._engine.protocol import RUNNING_SLOT, WHOLE_SHARD
-from gym3lite._util.waiting import Stopwatch, wait_while
 
 if TYPE_CHECKING:
     from psutil import Process

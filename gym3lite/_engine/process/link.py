@@ -11,7 +11,7 @@ from gym3lite._engine.process.startup import WorkerSettings
 from gym3lite._engine.process.supervisor_link import SupervisorLink
 from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, Death, Link
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
 
 
 class ProcessLink(Link):

@@ -14,7 +14,7 @@ from collections import deque
 
 from gym3lite._engine import script
 from gym3lite._engine.process import control, system
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
 
 STAMP, _READ = 0, 1
 _KEPT_BYTES = 1 << 20

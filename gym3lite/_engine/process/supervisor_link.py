@@ -16,8 +16,7 @@ from gym3lite._engine.process.startup import (
     write_boot_file,
 )
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, RemoteOptions
-from gym3lite._util import log
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts, log
 
 
 class SupervisorLink:

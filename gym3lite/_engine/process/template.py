@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 
 from gym3lite._engine import script
+from gym3lite._engine.import_hooks import when_imported
 from gym3lite._engine.process import system
-from gym3lite._util.import_hooks import when_imported
 
 # Large, and used with forks every day. What they make at random while they import does no harm.
 _LIBRARIES = "torch", "scipy", "pandas", "matplotlib", "stable_baselines3"

@@ -30,7 +30,7 @@ from gym3lite._engine.protocol import ACT, RECALL, WHOLE_SHARD, Request
 from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.transports.base import Receiver
 from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, RemoteOptions, RemoteTransport
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
 from gym3lite.errors import SubprocError
 
 # How long to spin for a fast step: about POLL_SECONDS, on a core of our own. It is a count and

@@ -17,7 +17,7 @@ from gym3lite._engine.process.ring import READER_ASLEEP
 from gym3lite._engine.process.startup import WorkerSettings
 from gym3lite._engine.protocol import DONE, FAILED, RECALL, SEVERAL, WHOLE_SHARD, Terminated
 from gym3lite._engine.shard import Shard
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
 
 _FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0
 

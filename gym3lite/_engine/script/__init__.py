@@ -10,7 +10,7 @@ import numpy as np
 
 from gym3lite._engine import pickling
 from gym3lite._engine.script import debugger, logs, multiprocess, prints, reducers, warning_filters
-from gym3lite._util.catching import ignoring
+from gym3lite._interrupts import ignoring
 
 
 class ScriptSettings:

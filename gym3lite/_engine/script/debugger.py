@@ -5,8 +5,8 @@ from functools import wraps
 from types import FrameType, ModuleType
 from typing import Any
 
+from gym3lite._engine.import_hooks import when_imported
 from gym3lite._engine.process import system
-from gym3lite._util.import_hooks import when_imported
 
 _REMEDY = (
     "a worker has no terminal for a debugger's prompt. To debug an env, run it in your own process "

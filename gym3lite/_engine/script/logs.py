@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from gym3lite._util.copying import IMMUTABLE
+from gym3lite._values.copying import IMMUTABLE
 
 _SENT = "_sent_by_gym3lite"
 _LAST_RESORT = logging.lastResort

@@ -7,8 +7,8 @@ from functools import wraps
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from gym3lite._engine.import_hooks import when_imported
 from gym3lite._engine.script import script_objects
-from gym3lite._util.import_hooks import when_imported
 
 _TRACKER = "multiprocessing.resource_tracker"
 

@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from gym3lite._engine import pickling
-from gym3lite._util.catching import ignoring
-from gym3lite._util.import_hooks import when_imported
+from gym3lite._engine.import_hooks import when_imported
+from gym3lite._interrupts import ignoring
 
 
 def _name(value: object) -> str:

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
 from gym3lite._engine.buffers import Buffers
-from gym3lite._util.aliases import Array, EnvVisitor, Info
-from gym3lite._util.arguments import MethodArguments, ResetArguments
+from gym3lite._values.aliases import Array, EnvVisitor, Info
+from gym3lite._values.arguments import MethodArguments, ResetArguments
 from gym3lite.types import ValType
 
 

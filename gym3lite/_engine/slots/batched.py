@@ -3,12 +3,12 @@
 from typing import Any
 
 from gym3lite._engine.slots.base import BadResultError, Slot
-from gym3lite._rows.games import is_idle
-from gym3lite._spaces.values import write_rows
-from gym3lite._util.aliases import Array, EnvVisitor, Info
-from gym3lite._util.arguments import MethodArguments, ResetArguments, one_per_row
-from gym3lite._util.copying import detach_info
-from gym3lite._util.endings import waiting_rows
+from gym3lite._values.aliases import Array, EnvVisitor, Info
+from gym3lite._values.arguments import MethodArguments, ResetArguments, one_per_row
+from gym3lite._values.copying import detach_info
+from gym3lite._values.leaves import write_rows
+from gym3lite._values.results import waiting_rows
+from gym3lite._values.rows import is_idle
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 

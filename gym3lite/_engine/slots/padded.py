@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from gym3lite._engine.slots.base import BadResultError
 from gym3lite._engine.slots.single import SingleEnv
-from gym3lite._spaces.padding import RowPadding
-from gym3lite._util.aliases import Info, Options, StepResult
+from gym3lite._values.aliases import Info, Options, StepResult
+from gym3lite._values.padding import RowPadding
 from gym3lite.types import ValType
 
 

@@ -8,12 +8,11 @@ from numpy import ndarray
 
 from gym3lite._engine.buffers import Buffers
 from gym3lite._engine.slots.base import BadResultError, Described, Slot
-from gym3lite._spaces.leaves import as_reward
-from gym3lite._util.aliases import Array, EnvVisitor, Info, Options, StepResult
-from gym3lite._util.arguments import MethodArguments, ResetArguments, split_call
-from gym3lite._util.copying import detach_info
-from gym3lite._util.endings import make_room_for_ending
-from gym3lite._util.kept_objects import KeptObjects
+from gym3lite._values.aliases import Array, EnvVisitor, Info, Options, StepResult
+from gym3lite._values.arguments import MethodArguments, ResetArguments, split_call
+from gym3lite._values.copying import KeptObjects, detach_info
+from gym3lite._values.leaves import as_reward
+from gym3lite._values.results import make_room_for_ending
 
 _NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
 

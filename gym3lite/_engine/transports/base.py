@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from gym3lite._engine.buffers import Buffers, Layout
+from gym3lite._engine.membership import Membership
 from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.row_map import Numbers, RowMap
 from gym3lite._engine.shard import Shard
-from gym3lite._rows.names import with_names
-from gym3lite._util.membership import Membership
+from gym3lite._values.rows import with_names
 from gym3lite.errors import SubprocError, _name_envs
 
 ShardFunction: TypeAlias = Callable[[Shard], object]

@@ -11,9 +11,9 @@ from gym3lite._engine.row_map import RowMap
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots.base import BadResultError
 from gym3lite._engine.transports.base import ShardFunction, Transport
-from gym3lite._util.aliases import Info
-from gym3lite._util.copying import detach_info
-from gym3lite._util.interrupts import HeldInterrupts, noting_envs_handlers
+from gym3lite._interrupts import HeldInterrupts, noting_envs_handlers
+from gym3lite._values.aliases import Info
+from gym3lite._values.copying import detach_info
 
 
 class _StoppedError(RuntimeError):

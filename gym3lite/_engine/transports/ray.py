@@ -24,8 +24,8 @@ from gym3lite._engine.transports.remote import (
     RemoteOptions,
     RemoteTransport,
 )
-from gym3lite._util.extras import require
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite.util import require
 
 _PLACEMENT_SECONDS = 60
 _PLACEMENT_ATTEMPTS = 3

@@ -8,8 +8,8 @@ through `guarded(env)`. The guards mend what can be mended exactly, and warn onc
 from collections.abc import Sequence
 from typing import Any
 
-from gym3lite._util.aliases import Info, Mask, Observed, RowOptions, Seed
-from gym3lite._util.kinds import is_overridden
+from gym3lite._values.aliases import Info, Mask, Observed, RowOptions, Seed
+from gym3lite._values.kinds import is_overridden
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
 from gym3lite.wrappers._guards.final_ob import FinalObGuard

@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from gym3lite._spaces.values import Tree, hold_same_numbers
-from gym3lite._util.aliases import Info, Mask, Observed, RowOptions, Seed
-from gym3lite._util.endings import ENDING_KEYS, FINAL_OB_REMEDY, waiting_rows
-from gym3lite._util.kinds import is_overridden
+from gym3lite._values.aliases import Info, Mask, Observed, RowOptions, Seed
+from gym3lite._values.kinds import is_overridden
+from gym3lite._values.leaves import Tree, hold_same_numbers
+from gym3lite._values.results import ENDING_KEYS, FINAL_OB_REMEDY, waiting_rows
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
 

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._spaces.values import hold_same_numbers
-from gym3lite._util import arguments
-from gym3lite._util.aliases import Mask, Observed, RowOptions, Seed
-from gym3lite._util.catching import ignoring
-from gym3lite._util.endings import waiting_rows
-from gym3lite._util.interrupts import HeldInterrupts
-from gym3lite._util.kinds import is_overridden
-from gym3lite._util.trees import map_leaves
+from gym3lite._interrupts import HeldInterrupts, ignoring
+from gym3lite._values import arguments
+from gym3lite._values.aliases import Mask, Observed, RowOptions, Seed
+from gym3lite._values.kinds import is_overridden
+from gym3lite._values.leaves import hold_same_numbers
+from gym3lite._values.results import waiting_rows
+from gym3lite._values.trees import map_leaves
 from gym3lite.env import Env
 from gym3lite.wrapper import Wrapper
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from gym3lite._engine.process.system.common import flush_streams, python_that_boots
 from gym3lite._engine.process.system.posix.files import open_pipe
-from gym3lite._util.waiting import wait_while
+from gym3lite._engine.process.waiting import wait_while
 
 TERMINATED = -int(signal.SIGTERM)  # as an exit code
 _SUPERVISORS_SIGNALS = "SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP"

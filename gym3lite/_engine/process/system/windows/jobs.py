@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from gym3lite._engine.process.system.windows import kernel32
 from gym3lite._engine.process.system.windows.handles import Handles, duplicate, inherited_handles
-from gym3lite._util import log
+from gym3lite._interrupts import log
 
 if TYPE_CHECKING:
     from psutil import Process

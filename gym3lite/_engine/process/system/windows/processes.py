@@ -22,7 +22,7 @@ from gym3lite._engine.process.system.windows.handles import (
     open_process,
 )
 from gym3lite._engine.process.system.windows.pipes import open_pipe
-from gym3lite._util.waiting import wait_while
+from gym3lite._engine.process.waiting import wait_while
 
 TERMINATED = int(signal.SIGTERM)  # as an exit code, which is the one that `os.kill` gives
 

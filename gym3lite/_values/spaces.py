@@ -1,14 +1,49 @@
-"""Translate between our types and the spaces of gymnasium, gym, gym3 and dm_env."""
+"""Make and compare types, and translate the spaces of gymnasium, gym, gym3 and dm_env."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike, DTypeLike
 
-from gym3lite._spaces.type_trees import bounded_type
-from gym3lite._util.trees import check_depth
+from gym3lite._values import bounds
+from gym3lite._values.trees import Walk, check_depth, map_leaves
 from gym3lite.types import DictType, Discrete, OpaqueType, Real, TensorType, TupleType, ValType
+
+LeafType: TypeAlias = TensorType | OpaqueType
+
+_KEEPING_TYPES = Walk(make_dict=DictType, make_tuple=lambda fields: TupleType(*fields))
+
+
+def bounded_type(
+    low: ArrayLike, high: ArrayLike, dtype: DTypeLike, shape: tuple[int, ...], origin: str | None
+) -> TensorType:
+    """The tensor type with these inclusive bounds."""
+    name = np.dtype(dtype).name
+    if np.dtype(dtype).kind == "f":
+        return TensorType(Real(name, low=low, high=high), shape, origin=origin)
+    start = bounds.exact_integers(low, "low")
+    counts = bounds.exact_integers(high, "high") - start + 1
+    return TensorType(Discrete(counts, name, start=start), shape, origin=origin)
+
+
+def map_type(change: Callable[[LeafType], ValType], vt: ValType) -> ValType:
+    """The type with each leaf changed."""
+    changed: ValType = _KEEPING_TYPES.map(lambda path, leaf: change(leaf), [vt])
+    return changed
+
+
+def identical(one: ValType, other: ValType) -> bool:
+    """Equal, and with equal bounds even where one side has none."""
+    if one != other:
+        return False
+    pairs: list[tuple[LeafType, LeafType]] = []
+    map_leaves(lambda own, theirs: pairs.append((own, theirs)), [one, other])
+    return all(
+        isinstance(own, OpaqueType) or bounds.are_equal(own.eltype, theirs.eltype)
+        for own, theirs in pairs
+    )
 
 
 def space_to_type(space: object) -> ValType:

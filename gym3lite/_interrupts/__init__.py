@@ -17,13 +17,16 @@ import inspect
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import pairwise
 from time import perf_counter
 from types import FrameType
 
-from gym3lite._util import signals
-from gym3lite._util.signals import SIGINT, SIGTERM, TIMERS, Handler
+from gym3lite._interrupts import signals
+from gym3lite._interrupts.signals import SIGINT, SIGTERM, TIMERS, Handler
 
 _INSIST_SECONDS = 1.0
 _LONGEST_HOLD_SECONDS = 5.0
@@ -216,3 +219,58 @@ def _is_in_users_code(frame: FrameType | None) -> bool:
             return True
         is_users, frame = is_users or package not in _NOT_THE_USERS, frame.f_back
     return False
+
+
+# Ctrl-C's exception passes any `except Exception`. That of the user's own time-out does not, so we
+# could swallow it or blame it on something else. What a library might catch needs HeldInterrupts.
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether a signal handler raised this."""
+    handlers = [getattr(signals.handler_of(one), "__code__", None) for one in signals.handled()]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        inner.f_code in handlers or _was_given(inner, outer) for outer, inner in pairwise(frames)
+    )
+
+
+def _was_given(callee: FrameType, caller: FrameType) -> bool:
+    """A handler of any kind gets the frame that it has interrupted."""
+    names, more, _, values = inspect.getargvalues(callee)
+    rest = values.get(more or "")
+    given = [*map(values.get, names), *(rest if type(rest) is tuple else ())]
+    return any(one is caller for one in given)
+
+
+def pass_on_interrupt(error: BaseException) -> None:
+    if is_interrupt(error):
+        raise error
+
+
+@contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress`, but for interrupts."""
+    try:
+        yield
+    except kinds as error:
+        if is_interrupt(error):
+            raise
+
+
+class WholeCalls:
+    """Holds interrupts while the env and the record change. If one breaks in, only a reset helps.
+
+    :ivar _cut_short: the call that one broke into
+    """
+
+    _cut_short: str | None = None
+
+    def _whole(self, call: str) -> HeldInterrupts:
+        return HeldInterrupts(on_break_in=partial(setattr, self, "_cut_short", call))
+
+    def _refuse_if_cut_short(self) -> None:
+        if self._cut_short:
+            raise RuntimeError(
+                f"an interrupt broke into an earlier {self._cut_short} of {type(self).__name__}: "
+                "reset() all rows"
+            )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from gym3lite._util.aliases import Bools, Info
+from gym3lite._values.aliases import Bools, Info
 
 # "own_info" keeps what the env itself had under any of these keys.
 ENDING_KEYS = ("terminated", "truncated", "final_ob", "reset_info", "own_info")

@@ -3,6 +3,9 @@
 import inspect
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
+
+import gymnasium
 
 _NOT_LOCKSTEP = "it does not step in lockstep, so wrap each env inside its env_fn"
 # An attribute that gives a kind of object away, and what to do with that kind. The first wins.
@@ -50,3 +53,24 @@ def require_attributes(value: object, names: Iterable[str], who: str, wanted: st
 def is_overridden(method: object) -> bool:
     """Whether this method of an Env or a Wrapper was written outside gym3lite."""
     return not (getattr(method, "__module__", None) or "").startswith("gym3lite.")
+
+
+def pettingzoo_classes(value: object) -> set[str]:
+    """The names of those that it is an instance of. This way PettingZoo need not be imported.
+
+    There are none for a single env that only builds on them, as one controller of a team does.
+    """
+    bases = type(value).__mro__
+    names = {one.__name__ for one in bases if one.__module__.startswith("pettingzoo.")}
+    if names and not isinstance(value, gymnasium.Env):
+        return names if callable(getattr(value, "observation_space", None)) else set()
+    return set()
+
+
+def inner_game(layer: Any) -> object | None:
+    """What a PettingZoo wrapper wraps."""
+    if any("wrapper" in name.lower() for name in pettingzoo_classes(layer)):
+        own = vars(layer)
+        inner: object = own.get("aec_env", own.get("env"))
+        return inner
+    return None

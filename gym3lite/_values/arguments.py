@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from gym3lite._util.aliases import Array, Mask, Options, RowOptions, Seed
+from gym3lite._values.aliases import Array, Mask, Options, RowOptions, Seed
 
 # An Env that holds others may offer only its `callmethod` as a way to them. So our own Envs answer
 # `callmethod(CALL_ON_ENVS, functions)` themselves, and do not look for it on the envs.

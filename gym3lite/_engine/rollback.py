@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
-from gym3lite._util.catching import is_interrupt
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts, is_interrupt
 from gym3lite.errors import SubprocError
 
 

@@ -5,9 +5,9 @@ from typing import cast
 
 import numpy as np
 
-from gym3lite._rows.masks import corner
-from gym3lite._spaces.type_trees import LeafType, bounded_type, identical, map_type
-from gym3lite._spaces.values import Tree
+from gym3lite._values.leaves import Tree
+from gym3lite._values.masks import corner
+from gym3lite._values.spaces import LeafType, bounded_type, identical, map_type
 from gym3lite.types import DictType, OpaqueType, Real, TensorType, TupleType, ValType
 
 

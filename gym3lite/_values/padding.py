@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._rows.masks import corner
-from gym3lite._spaces.joining import UnlikeSpacesError, join_types
-from gym3lite._spaces.leaves import Leaf
-from gym3lite._spaces.values import Tree
-from gym3lite._util.aliases import Array, Info, Observed
-from gym3lite._util.endings import checking_final_ob
+from gym3lite._values.aliases import Array, Info, Observed
+from gym3lite._values.joining import UnlikeSpacesError, join_types
+from gym3lite._values.leaves import Leaf, Tree
+from gym3lite._values.masks import corner
+from gym3lite._values.results import checking_final_ob
 from gym3lite.env import Env
 from gym3lite.types import Discrete, ValType
 from gym3lite.wrapper import Wrapper

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gym3lite._util.aliases import Array
+from gym3lite._values.aliases import Array
 
 
 class Bounded(Protocol):

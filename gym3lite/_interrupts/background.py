@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from gym3lite._util.interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts
 
 _T = TypeVar("_T")
 _Task: TypeAlias = Callable[[], None]

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gym3lite._util.aliases import Array, Bools
-from gym3lite._util.trees import map_leaves
+from gym3lite._values.aliases import Array, Bools
+from gym3lite._values.trees import map_leaves
 from gym3lite.types import DictType, Discrete, TensorType, TupleType, ValType
 
 Side: TypeAlias = Literal["ob", "ac"]

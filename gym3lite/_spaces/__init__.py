@@ -1,1 +1,0 @@
-"""Values checked against their types, and the joining and conversion of those types."""

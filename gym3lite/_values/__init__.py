@@ -1,0 +1,1 @@
+"""Values and their checks: trees, leaves, spaces, padding, masks, infos and arguments."""
