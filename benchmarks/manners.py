@@ -11,7 +11,7 @@ from benchmarks import workloads
 from benchmarks.common import CORES, print_table
 from benchmarks.footprint import pids_of, processes_of
 from gym3lite._cli.measure import FreeRunner, Limit, compete, lockstep, ratio, sample_actions, timed
-from gym3lite._engine.process.transport import ProcessTransport
+from gym3lite._process.transport import ProcessTransport
 
 
 def build(stack, polls, num=16, **options):

@@ -10,7 +10,7 @@ from benchmarks.common import limit, print_table
 from benchmarks.waiting import first_ready
 from gym3lite import vectorize_gym
 from gym3lite._cli.measure import compete, lockstep, ratio
-from gym3lite._engine.process import system
+from gym3lite._process import system
 
 
 def cartpoles(stack, num=64, **options):

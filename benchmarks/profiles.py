@@ -11,7 +11,7 @@ import gym3lite
 from benchmarks import drop_ins, workloads
 from benchmarks.common import CORES, limit, print_table
 from gym3lite._cli.measure import SLICE_SECONDS, compete, sample_actions
-from gym3lite._engine.process.fast_step import NANOSECONDS
+from gym3lite._process.fast_step import NANOSECONDS
 
 
 class Timed(gymnasium.Wrapper):

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from gym3lite._engine import limits
-from gym3lite._engine.process import polling, system, transport
+from gym3lite._process import polling, system, transport
 
 
 def _set_resting(patch, pattern):

@@ -14,14 +14,14 @@ from typing_extensions import TypedDict
 from gym3lite._build.dealing import deal
 from gym3lite._engine import limits
 from gym3lite._engine.pickling import Pickling
-from gym3lite._engine.process.transport import ProcessTransport
 from gym3lite._engine.row_map import RowMap, pick
-from gym3lite._engine.script import ScriptSettings
 from gym3lite._engine.transports.base import Transport
 from gym3lite._engine.transports.inline import InlineTransport
 from gym3lite._engine.transports.ray import RayTransport
 from gym3lite._engine.transports.remote import RemoteOptions
 from gym3lite._interrupts import HeldInterrupts
+from gym3lite._process.script import ScriptSettings
+from gym3lite._process.transport import ProcessTransport
 from gym3lite._values import arguments
 
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., object])

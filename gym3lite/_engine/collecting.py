@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gym3lite._engine.protocol import IMPORTING, IN_POLICY, PROGRESS, RUNNING_SLOT, WHOLE_SHARD
-from gym3lite._engine.script import importing
 from gym3lite._engine.shard import Shard
+from gym3lite._process.script import importing
 from gym3lite._values.aliases import Array, Bools, Info
 from gym3lite._values.leaves import Tree, read_rows, write_rows
 from gym3lite._values.results import checking_final_ob, how_it_ended

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._engine.process import system
 from gym3lite._interrupts import ignoring
+from gym3lite._process import system
 from gym3lite._values.aliases import Array
 
 _LARGE_BYTES = 1 << 20

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from gym3lite._engine.process import system
+from gym3lite._process import system
 
 LEAST_BYTES_PER_WORKER = 16 << 20  # an interpreter with numpy
 LEAST_BYTES_PER_ENV = 2048

@@ -22,7 +22,7 @@ from helpers import (
 
 import gym3lite
 from gym3lite import vectorize_gym
-from gym3lite._engine.process import system
+from gym3lite._process import system
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -113,7 +113,7 @@ def test_a_python_built_without_memfd_create_still_keeps_its_files_in_memory():
     code = """
         import os
         vars(os).pop("memfd_create", None)
-        from gym3lite._engine.process import system
+        from gym3lite._process import system
         with system.anonymous_file() as file:
             print(os.readlink(f"/proc/self/fd/{file.fileno()}"), os.get_inheritable(file.fileno()))
     """

@@ -18,7 +18,7 @@ from helpers import CARTPOLE, assert_same, needs, posix, python_environment, run
 import gym3lite
 from gym3lite import SubprocEnv, vectorize_gym
 from gym3lite._engine import limits
-from gym3lite._engine.process import startup, system
+from gym3lite._process import startup, system
 
 
 def test_three_acts_are_all_applied():

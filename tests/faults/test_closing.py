@@ -66,7 +66,7 @@ def test_close_ends_a_child_that_was_started_while_closing(no_leaks):
 
 
 def test_a_timed_out_worker_closes_its_env_and_loses_its_children(no_leaks, monkeypatch):
-    monkeypatch.setattr("gym3lite._engine.process.link.EXIT_SECONDS", 5)
+    monkeypatch.setattr("gym3lite._process.link.EXIT_SECONDS", 5)
     with SubprocEnv(
         Faulty, {"fault": "hang", "when": "step", "child": "session"}, timeout=1
     ) as env:

@@ -114,6 +114,6 @@ def test_too_few_descriptors():
 
 
 def test_workers_that_would_outgrow_memory_are_refused(monkeypatch):
-    monkeypatch.setattr("gym3lite._engine.process.system.physical_memory", lambda: 20 << 20)
+    monkeypatch.setattr("gym3lite._process.system.physical_memory", lambda: 20 << 20)
     with pytest.raises(MemoryError, match="2 workers would need"):
         vectorize_gym(2, Counter, num_workers=2)

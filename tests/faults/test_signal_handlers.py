@@ -15,8 +15,8 @@ from interrupting import AlarmError, LineInterrupter, raise_alarm_error
 
 import gym3lite
 from gym3lite import EnvPool, SubprocEnv, vectorize_gym
-from gym3lite._engine.process.ending import Ending
-from gym3lite._engine.process.transport import ProcessTransport
+from gym3lite._process.ending import Ending
+from gym3lite._process.transport import ProcessTransport
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

@@ -23,8 +23,8 @@ from helpers import (
 )
 
 from gym3lite import SubprocError, vectorize_gym
-from gym3lite._engine.process import system
-from gym3lite._engine.process.supervisor_link import SupervisorLink
+from gym3lite._process import system
+from gym3lite._process.supervisor_link import SupervisorLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -148,7 +148,7 @@ def test_an_interpreter_that_cannot_start(monkeypatch):
 def test_a_stuck_worker_ends_when_both_are_killed(first, no_leaks):
     code = f"""
         import os, time, psutil, envs, gym3lite
-        from gym3lite._engine.process import system
+        from gym3lite._process import system
         system.CAN_FORK = {system.CAN_FORK}
         env = gym3lite.vectorize_gym(1, envs.Faulty, dict(fault="gil", when="step", child="spawn"))
         print(psutil.Process(env.callmethod("pid")[0]).ppid(), flush=True)

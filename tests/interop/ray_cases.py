@@ -175,7 +175,7 @@ def pretend_memory(size):
     """A worker_init, after which gym3lite takes the actor's node to have this many bytes."""
 
     def pretend(index):
-        from gym3lite._engine.process import system
+        from gym3lite._process import system
 
         system.physical_memory = lambda: size
 
@@ -211,7 +211,7 @@ def test_an_env_must_fit_its_node_even_after_a_restart_but_not_the_caller(tmp_pa
             shrink(index)
 
     shrink = pretend_memory(1500)
-    monkeypatch.setattr("gym3lite._engine.process.system.physical_memory", lambda: 1500)
+    monkeypatch.setattr("gym3lite._process.system.physical_memory", lambda: 1500)
     options = {"backend": "ray", "worker_init": shrink_once_started, "max_restarts": 1}
     with vectorize_gym(1, Counter, **options) as env:
         step(env)

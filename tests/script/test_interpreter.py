@@ -152,7 +152,7 @@ def test_an_executable_that_starts_python_as_its_child(forks, monkeypatch):
     launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit 0\n')
     launcher.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(launcher))
-    monkeypatch.setattr("gym3lite._engine.process.system.CAN_FORK", forks)
+    monkeypatch.setattr("gym3lite._process.system.CAN_FORK", forks)
     with vectorize_gym(1, Faulty, max_restarts=1) as env:
         (pid,) = env.callmethod("pid")
         time.sleep(0.1)  # an idle worker makes sure that it is no orphan

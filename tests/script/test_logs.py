@@ -58,7 +58,7 @@ def test_the_last_records_before_a_loss(fault, caplog):
 
 
 def test_the_records_of_a_lost_worker_that_closes(caplog, monkeypatch):
-    monkeypatch.setattr("gym3lite._engine.process.link.EXIT_SECONDS", 5)
+    monkeypatch.setattr("gym3lite._process.link.EXIT_SECONDS", 5)
     caplog.set_level(logging.INFO, "game")
     with vectorize_gym(1, Chatty, {"fault": "sys.exit"}) as env, pytest.raises(SubprocError):
         step(env)
@@ -158,7 +158,7 @@ def test_a_script_with_no_handlers_leaves_logging_to_its_envs():
 def test_what_a_killed_caller_has_not_read_goes_to_stderr(forks):
     code = f"""
         import logging, os, envs, gym3lite
-        gym3lite._engine.process.system.CAN_FORK &= {forks}
+        gym3lite._process.system.CAN_FORK &= {forks}
 
         class Complaining(envs.Counter):
             def reset(self, **kwargs):

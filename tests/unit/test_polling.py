@@ -2,7 +2,7 @@
 
 import pytest
 
-from gym3lite._engine.process import polling
+from gym3lite._process import polling
 
 QUICK, TIME_SLICE = 1e-5, 0.004
 

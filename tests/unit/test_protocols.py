@@ -9,8 +9,8 @@ from envs import Counter
 from helpers import step
 
 from gym3lite import vectorize_gym
-from gym3lite._engine.process import ring
 from gym3lite._engine.protocol import RECALL, STEP, WITH_INFOS
+from gym3lite._process import ring
 
 STEPS = 21
 

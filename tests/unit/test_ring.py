@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from gym3lite._engine.process import ring, system
+from gym3lite._process import ring, system
 
 LARGE = 20 << 20
 

@@ -35,7 +35,7 @@ def test_only_the_platform_files_make_system_calls():
     users.remove("_interrupts/signals.py")  # it is for every platform
     users.remove("wrappers/_video.py")  # it only runs ffmpeg, which works on any
     assert users
-    assert [name for name in users if not name.startswith("_engine/process/system/")] == []
+    assert [name for name in users if not name.startswith("_process/system/")] == []
 
 
 def test_the_root_holds_no_private_module():

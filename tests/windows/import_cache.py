@@ -46,8 +46,8 @@ def fill():
     """Note what a worker imports. A first interpreter writes the bytecode files."""
     import subprocess
 
-    imports = "import gymnasium.envs.classic_control, gym3lite._engine.process.supervisor, "
-    imports += "gym3lite._engine.process.worker"
+    imports = "import gymnasium.envs.classic_control, gym3lite._process.supervisor, "
+    imports += "gym3lite._process.worker"
     subprocess.run([sys.executable, "-I", "-c", imports], check=True)
     exec(imports, {})
     with open(_CACHE, "wb") as file:

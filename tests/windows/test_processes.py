@@ -25,7 +25,7 @@ from helpers import (
 )
 
 from gym3lite import SubprocError, vectorize_gym
-from gym3lite._engine.process import system
+from gym3lite._process import system
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

@@ -16,9 +16,9 @@ from gym3lite._engine.info_tables import Table
 from gym3lite._engine.pickling import Pickling, dumps
 from gym3lite._engine.playlist import Episode, Score
 from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
-from gym3lite._engine.script import importing
 from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.simulation import STEP_PARTS, Job, Played
+from gym3lite._process.script import importing
 
 __all__ = [
     "STEP_PARTS",

@@ -10,7 +10,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from gym3lite._engine import protocol, script, serving
+from gym3lite._engine import protocol, serving
 from gym3lite._engine.buffers import Buffers, Layout
 from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Failure, Request
 from gym3lite._engine.row_map import Numbers, RowMap
@@ -25,6 +25,7 @@ from gym3lite._engine.transports.remote import (
     RemoteTransport,
 )
 from gym3lite._interrupts import HeldInterrupts
+from gym3lite._process import script
 from gym3lite.util import require
 
 _PLACEMENT_SECONDS = 60

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 
 from interrupting import AlarmError
 
-from gym3lite._engine.process import transport
+from gym3lite._process import transport
 
 INTERRUPTS = {signal.SIGINT: KeyboardInterrupt, signal.SIGUSR1: AlarmError}
 _librt = ctypes.CDLL("librt.so.1")

@@ -1,0 +1,132 @@
+"""End a worker: give each of its envs time to close, and leave nothing that it started.
+
+The caller does this or, when that is gone, the supervisor.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from gym3lite._engine import protocol
+from gym3lite._engine.protocol import RUNNING_SLOT, WHOLE_SHARD
+from gym3lite._process import control, system
+from gym3lite._process.control import CUT_OFF, ENVS_CLOSED, EXITING, SERVING, STAGE
+from gym3lite._process.waiting import Stopwatch, wait_while
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+EXIT_SECONDS = 0.3  # for a process to react, before it is given up on
+_KILL_DELAY = 1.0  # for a worker to get on after a SIGTERM
+_STUCK_ENVS_SECONDS = 1.0  # to close an env that was stuck. With the other delays, under 5 s.
+
+
+class WorkerProcess:
+    """A worker, as the caller or the supervisor sees it.
+
+    :param has_vanished: tells that it is gone, where no supervisor is left to record that
+    """
+
+    def __init__(
+        self, pid: int, cells: memoryview, has_vanished: Callable[[], bool] = lambda: False
+    ) -> None:
+        self.pid, self.cells, self._has_vanished = pid, cells, has_vanished
+        self.descendants: list[Process] = []  # as of the last search
+
+    def exit_code(self) -> int | None:
+        """None while it runs, and minus the signal's number if one killed it."""
+        recorded = self.cells[control.EXIT_CODE]
+        return recorded - control.EXITED if recorded else None
+
+    def is_running(self) -> bool:
+        """Signal it only if so: later, its id may be another's."""
+        return bool(self.pid) and self.exit_code() is None and not self._has_vanished()
+
+    def wait(self, seconds: float) -> None:
+        wait_while(self.is_running, seconds)
+
+    def terminate(self) -> None:
+        if self.is_running():
+            system.terminate(self.pid)
+
+    def kill(self) -> None:
+        """End it, its group, and the descendants that have been noted."""
+        if self.is_running():
+            system.kill_group(self.pid)
+            system.kill(self.pid)  # an env may have moved it to another group
+        system.kill_descendants(self.descendants)
+
+
+def note_descendants(workers: Iterable[WorkerProcess]) -> None:
+    """Call before these workers end: afterwards, nothing ties their descendants to them."""
+    running = {worker.pid: worker for worker in workers if worker.is_running()}
+    for pid, found in system.find_descendants(running).items():
+        running[pid].descendants += found
+
+
+class Ending:
+    """Watches a worker that has been asked to close, stage by stage.
+
+    A stage that takes too long is ended by SIGTERM, and the worker goes on to the next. If it does
+    not, it is given up on.
+
+    :param is_lost: an error or a restart must not wait long for a thread that never ends
+    :ivar cut_off: each stage after the serving that was ended, with the seconds that it had
+    """
+
+    def __init__(
+        self, worker: WorkerProcess, close_timeout: float, *, is_lost: bool = False
+    ) -> None:
+        # An interpreter with torch takes long to exit, however quickly its envs close.
+        self._exit_timeout = max(0 if is_lost else close_timeout, protocol.STUCK_AFTER)
+        self.worker, self._close_timeout = worker, close_timeout
+        self.cut_off: dict[int, float] = {}
+        self._busy_slot, self._stuck_slot = worker.cells[RUNNING_SLOT], WHOLE_SHARD
+        self._last_deadline = math.inf
+        self._enter(worker.cells[STAGE])
+
+    def _enter(self, stage: int) -> None:
+        self._stage, self._terminated = stage, False
+        if stage == SERVING:
+            self._allowed = protocol.STUCK_AFTER
+        elif stage in (ENVS_CLOSED, EXITING):
+            self._allowed = self._exit_timeout
+        elif stage == self._stuck_slot:
+            self._allowed = min(self._close_timeout, _STUCK_ENVS_SECONDS)
+        else:
+            self._allowed = self._close_timeout
+        self._stopwatch = Stopwatch()
+
+    def hurry(self) -> None:
+        if self._stage == SERVING:
+            self._allowed = min(self._allowed, EXIT_SECONDS)
+        self._last_deadline = perf_counter() + EXIT_SECONDS + _KILL_DELAY
+
+    def advance(self) -> bool:
+        """Return whether the worker is still closing. If it is given up on, kill it."""
+        worker = self.worker
+        if not worker.is_running():
+            return False
+        if worker.cells[STAGE] != self._stage:
+            self._enter(worker.cells[STAGE])
+        is_late = self._stopwatch.exceeds(_KILL_DELAY if self._terminated else self._allowed)
+        if perf_counter() > self._last_deadline or (is_late and self._terminated):
+            note_descendants([worker])
+            worker.kill()
+            return False
+        if is_late:
+            self.interrupt()
+        return True
+
+    def interrupt(self) -> None:
+        """End the present stage now."""
+        worker = self.worker
+        if self._stage == SERVING and worker.cells[RUNNING_SLOT] == self._busy_slot:
+            self._stuck_slot = self._busy_slot
+        elif self._stage != SERVING:
+            self.cut_off[self._stage] = self._allowed
+        note_descendants([worker])
+        worker.cells[CUT_OFF] = self._stage
+        worker.terminate()
+        self._terminated, self._stopwatch = True, Stopwatch()

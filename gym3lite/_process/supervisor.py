@@ -1,0 +1,157 @@
+"""The process between the caller and its workers. It never runs env code.
+
+    caller                              supervisor
+      start it            ────────────▶ imports what the envs need (template.py)
+                          ◀──────────── "ready"
+      a worker's settings
+      and its files       ────────────▶ forks it or, if that is unsafe, starts a fresh interpreter
+                          ◀──────────── its process id
+      read the exit code  ◀──────────── when a worker ends: kills its group, and records the code
+
+When the caller dies, the supervisor closes the workers as the caller would have. When the
+supervisor dies, its workers get SIGTERM and the caller reports them as lost. When both are gone,
+the lifeline kills whatever is left. The caller's half is in supervisor_link.py.
+
+Where nothing is forked, the workers would only have to wait for what the supervisor imports. So all
+that needs numpy is imported where it is used.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gym3lite._process import control, system
+from gym3lite._process.ending import Ending, WorkerProcess, note_descendants
+from gym3lite._process.startup import SupervisorSettings, WorkerSettings
+
+_CALLER_CHECK_SECONDS = 0.5
+
+
+def main(argument: str, script_settings: bytes) -> None:
+    settings = SupervisorSettings(**json.loads(argument))
+    if not settings.may_fork:
+        system.fill_standard_descriptors()
+        Supervisor(settings).run()
+    else:
+        from gym3lite._process import template, worker
+
+        worker.set_up_process(script_settings, settings.shared, settings.inherited)
+        forked = Supervisor(settings, template.prepare).run()
+        template.renew_generators()
+        worker.run(forked)
+
+
+class Supervisor:
+    """Starts workers on request, records how they end, and ends them when the caller is gone.
+
+    :param prepare_template: returns whether workers can be forked
+    """
+
+    def __init__(
+        self,
+        settings: SupervisorSettings,
+        prepare_template: Callable[..., bool] = lambda *arguments: False,
+    ) -> None:
+        self._settings, self._parent = settings, system.parent_pid()
+        self._channel = system.Channel(settings.channel)
+        self._lifeline = system.Lifeline(settings.lifeline)
+        self._shared = control.SharedFiles.inherit(settings.shared)
+        self._workers: dict[int, WorkerProcess] = {}  # by block
+        self._memory: memoryview | None = None
+
+        self._lifeline.tie_own_group()  # an import may hang
+        if self._lifeline.is_cut():
+            sys.exit()
+        own = settings.channel, settings.lifeline, *settings.shared, *settings.inherited
+        self._forks = prepare_template(settings.modules, own, self._channel.send)
+        self._lifeline.hold()
+        self._children = system.Children()
+
+    def run(self) -> WorkerSettings:
+        """Exit when all workers have ended. In a fork, return the settings of its worker."""
+        self._channel.send("ready")
+        watcher = system.PipeWatcher([self._channel, self._children.exit_pipe])
+        with contextlib.suppress(EOFError):
+            # A fork of the caller may hold its end of the channel open.
+            while system.parent_pid() == self._parent:
+                watcher.wait(_CALLER_CHECK_SECONDS)
+                self._record_exits()
+                if (request := self._channel.receive(0)) and (forked := self._start(*request)):
+                    return forked
+        self._end_workers()
+        self._show_unread_output()
+        system.exit_at_once()  # the exit handlers of the template's modules have run in each worker
+
+    def _start(self, fields: list[Any], descriptors: list[int]) -> WorkerSettings | None:
+        settings = WorkerSettings(*fields)._replace(
+            supervisor_pid=os.getpid(), shared=self._settings.shared, own=descriptors
+        )
+        block = settings.block_index
+        try:
+            cells = self._cells(block)
+            cells[control.EXIT_CODE] = 0
+            self._workers.pop(block, None)  # one that is slow to die must not speak for the next
+            tie = self._lifeline.open_tie(block)
+            pid = self._children.fork() if self._forks else self._spawn(settings, tie)
+        except OSError as error:
+            self._channel.send({"errno": error.errno})
+        else:
+            if pid == 0:
+                self._channel.close()
+                self._lifeline.keep_only(block)
+                return settings
+            self._lifeline.tie(block, pid)
+            self._workers[block] = WorkerProcess(pid, cells)
+            self._channel.send({"pid": pid})
+        for descriptor in descriptors:
+            system.close_descriptor(descriptor)
+        return None
+
+    def _cells(self, block: int) -> memoryview:
+        if self._memory is None or len(self._memory) < control.size_for(block + 1):
+            self._memory = memoryview(system.map_file(self._shared.control))
+        return control.open_cells(self._memory, block)
+
+    def _spawn(self, settings: WorkerSettings, tie: int | None) -> int:
+        others = [*self._settings.inherited, *([] if tie is None else [tie])]
+        # The caller's executable may be a launcher, and the worker has to be our own child.
+        python = sys.executable, *self._settings.command[1:]
+        command = [*python, "gym3lite._process.worker", json.dumps([settings, others])]
+        return self._children.spawn(command, [*settings.shared, *settings.own, *others])
+
+    def _record_exits(self) -> None:
+        for pid, code in self._children.ended():
+            system.kill_group(pid)
+            for block, process in list(self._workers.items()):
+                if process.pid == pid:
+                    process.cells[control.EXIT_CODE] = control.EXITED + code
+                    del self._workers[block]
+
+    def _end_workers(self) -> None:
+        self._record_exits()
+        workers = list(self._workers.values())
+        note_descendants(workers)
+        for process in workers:
+            process.cells[control.CLOSING] = control.BY_SUPERVISOR
+        endings = [Ending(process, self._settings.close_timeout) for process in workers]
+        while endings := [ending for ending in endings if ending.advance()]:
+            time.sleep(0.01)
+            self._record_exits()
+        for process in workers:
+            process.kill()
+
+    def _show_unread_output(self) -> None:
+        """Warnings and prints go where they would with no handler."""
+        with contextlib.suppress(OSError):
+            memory = system.map_file(self._shared.control)
+            _, bytes_read = control.open_output_cells(memory)
+            if system.size_of(self._shared.output) > bytes_read:
+                from gym3lite._process import script
+                from gym3lite._process.output import OutputReader
+
+                script.stop_forwarding()
+                OutputReader(self._shared.output, memory).deliver()

@@ -1,0 +1,161 @@
+"""Other processes: starting them, signalling them, and learning how they ended."""
+
+import contextlib
+import functools
+import io
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NoReturn
+
+from gym3lite._process.system.common import flush_streams, python_that_boots
+from gym3lite._process.system.posix.files import open_pipe
+from gym3lite._process.waiting import wait_while
+
+TERMINATED = -int(signal.SIGTERM)  # as an exit code
+_SUPERVISORS_SIGNALS = "SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP"
+
+
+def boot_command(file: io.FileIO, length: int) -> list[str]:
+    # Before Python 3.11, the child has to leave our process group by itself.
+    return python_that_boots(
+        f"import posix; posix.setpgid(0, 0); content = posix.pread({file.fileno()}, {length}, 0)"
+    )
+
+
+class ChildProcess:
+    """A child of the caller in a process group of its own, which Ctrl-C does not reach.
+
+    :ivar exit_code: once it has ended, unless something else has collected that
+    """
+
+    def __init__(
+        self, command: list[str], environment: Mapping[str, str], descriptors: Collection[int]
+    ) -> None:
+        if sys.version_info >= (3, 11):
+            start = functools.partial(subprocess.Popen, process_group=0)
+        else:
+            start = functools.partial(subprocess.Popen)
+        process = start(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors)
+        process.returncode = 0  # we do the waiting: Popen's takes a lock, which a Ctrl-C can leak
+        self.pid, self._has_ended = process.pid, False
+        self.exit_code: int | None = None
+
+    def is_running(self) -> bool:
+        """If it has been stopped, it is continued."""
+        if not self._has_ended:
+            try:
+                pid, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED)
+            except ChildProcessError:
+                self._has_ended = True
+            else:
+                if pid and os.WIFSTOPPED(status):
+                    _send(self.pid, signal.SIGCONT)
+                elif pid:
+                    self.exit_code, self._has_ended = os.waitstatus_to_exitcode(status), True
+        return not self._has_ended
+
+    def end(self, patience: float) -> None:
+        """Wait at most this long for it to exit, and then kill it and its group."""
+        if self._has_ended:  # perhaps long ago, and its id is now another's
+            return
+        wait_while(self.is_running, patience)
+        kill_group(self.pid)
+        if self.is_running():
+            kill(self.pid)  # it may not have made its group yet
+            wait_while(self.is_running, 1.0)
+
+
+class Children:
+    """The supervisor's children, each in a process group of its own.
+
+    From now on this process ignores the signals that ask it to end: it has to outlive them.
+
+    :ivar exit_pipe: can be read when one may have ended
+    """
+
+    def __init__(self) -> None:
+        self.exit_pipe, self._exit_pipe_writer = open_pipe()
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        signal.set_wakeup_fd(self._exit_pipe_writer.fileno(), warn_on_full_buffer=False)
+        numbers = [getattr(signal, name) for name in _SUPERVISORS_SIGNALS]
+        self._handlers = {
+            number: signal.signal(number, lambda number, frame: None)
+            for number in numbers
+            if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN  # nohup
+        }
+
+    def fork(self) -> int:
+        """Return the child's id and, in the child, 0."""
+        flush_streams()  # else each child would write what is left in them
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # the child must not ignore one
+        try:
+            pid = os.fork()
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)  # both do it, so that it holds for whichever is first
+            if pid == 0:
+                self._leave()
+            return pid
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    def _leave(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler if callable(handler) else signal.SIG_DFL)
+        self.exit_pipe.close()
+        self._exit_pipe_writer.close()
+
+    def spawn(self, command: list[str], descriptors: Iterable[int]) -> int:
+        with contextlib.ExitStack() as afterwards:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, True)
+                afterwards.callback(os.set_inheritable, descriptor, False)  # noqa: FBT003
+            return os.posix_spawn(command[0], command, os.environ, setpgroup=0)
+
+    def ended(self) -> Iterator[tuple[int, int]]:
+        """The id and the exit code of each that has ended since the last call."""
+        self.exit_pipe.readall()
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                yield child[0], os.waitstatus_to_exitcode(child[1])
+
+
+def parent_pid() -> int:
+    return os.getppid()
+
+
+def exit_at_once() -> NoReturn:
+    os._exit(0)
+
+
+def ask_for_stack(pid: int) -> None:
+    _send(pid, signal.SIGURG)
+
+
+def terminate(pid: int) -> None:
+    _send(pid, signal.SIGTERM)
+
+
+def kill(pid: int) -> None:
+    _send(pid, signal.SIGKILL)
+
+
+def kill_group(leader: int) -> None:
+    _send(-leader, signal.SIGKILL)
+
+
+def _send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "has ended"
+    if code >= 0:
+        return f"exited with exit code {code}"
+    names = {int(one): one.name for one in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"

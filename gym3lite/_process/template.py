@@ -1,0 +1,178 @@
+"""Import modules once, in the supervisor, for all the workers that are forked from it.
+
+That must not show: forks may share nothing that each worker would else have had for itself. So
+after an import that starts a thread, opens a file or a GPU, or makes something random, this process
+gives up. The caller starts another without that module, which each worker then imports.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import random
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from functools import partial, partialmethod
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from gym3lite._engine.import_hooks import when_imported
+from gym3lite._process import script, system
+
+# Large, and used with forks every day. What they make at random while they import does no harm.
+_LIBRARIES = "torch", "scipy", "pandas", "matplotlib", "stable_baselines3"
+_HARMLESS = {
+    *_LIBRARIES,
+    *sys.stdlib_module_names,
+    "numpy",
+    "more_itertools",
+    "psutil",
+    "sympy",
+}
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+# What gives each process another value. numpy's generators get their entropy from `_urandom`.
+_WATCHED = (
+    (os, "urandom"),
+    (os, "getpid"),
+    (random, "_urandom"),
+    (random, "seed"),
+    (random.Random, "seed"),
+    (socket.socket, "bind"),
+    (time, "time"),
+    (time, "time_ns"),
+)
+
+
+def prepare(
+    modules: list[str],
+    own_descriptors: Collection[int],
+    report: Callable[[list[str] | None], None],
+) -> bool:
+    """Return whether workers can be forked from this process.
+
+    :param report: is told of the modules that were harmless, and given None before we give up
+    """
+    if not system.is_safe_to_fork(own_descriptors):
+        return False
+    watch = _RandomnessWatch()
+    for name in modules:
+        if name not in sys.modules:
+            had_torch, surroundings = "torch" in sys.modules, (dict(os.environ), sys.path[:])
+            if not (watch.can_import(name) and system.is_safe_to_fork(own_descriptors)):
+                brought_torch = "torch" in sys.modules and not had_torch
+                is_unprepared = surroundings == (dict(os.environ), sys.path)
+                report(["torch"] * (brought_torch and is_unprepared and _package(name) != "torch"))
+                report(None)  # a thread may keep us from exiting
+                sys.exit()
+        report([name])
+    gc.freeze()  # a collection would write to, and so copy, the pages of all these objects
+    return True
+
+
+def renew_generators() -> None:
+    """Give a new fork its own global random streams. `random` does that by itself."""
+    np.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+class _RandomnessWatch:
+    """Notices an import that seeds or draws, or asks for the time, a port or the process's id."""
+
+    def __init__(self) -> None:
+        self._was_used = False
+        self._random_state = random.getstate()
+        for name in _LIBRARIES:
+            when_imported(name, self._forget_draws)
+
+    def _forget_draws(self, library: object) -> None:
+        self._random_state = random.getstate()
+
+    def can_import(self, name: str) -> bool:
+        before, numpy_state = set(sys.modules), _numpy_state()
+        try:
+            with script.importing(), self._watching():
+                importlib.import_module(name)
+        except BaseException:  # the workers will say why
+            return False
+        new = [getattr(sys.modules[one], "__dict__", {}) for one in sys.modules.keys() - before]
+        self._unwatch(new)
+        return not (
+            self._was_used
+            or random.getstate() != self._random_state
+            or _numpy_state() != numpy_state
+            or _torch_generator_was_used()
+            or any(map(_holds_a_generator, new))
+        )
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as restoring:
+            for owner, name in _WATCHED:
+                function = getattr(owner, name)
+                bind = partialmethod if isinstance(owner, type) else partial
+                stand_in = bind(_noting, function=function, note=self._note_use)
+                restoring.callback(self._restore, owner, name, function, stand_in)
+                setattr(owner, name, stand_in)
+            yield
+
+    def _restore(self, owner: object, name: str, function: object, stand_in: object) -> None:
+        self._was_used |= vars(owner).get(name) is not stand_in  # the module has put its own there
+        setattr(owner, name, function)
+
+    def _unwatch(self, namespaces: list[dict[str, Any]]) -> None:
+        """After `from time import time`, a module would else keep our slower stand-in."""
+        for names in namespaces:
+            for name, value in list(names.items()):
+                if type(value) is partial and value.func is _noting:
+                    names[name] = value.keywords["function"]
+
+    def _note_use(self) -> None:
+        frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+        while frame and frame.f_code.co_name != "<module>":
+            if frame.f_globals.get("__name__") == "logging":  # each record notes the time
+                return
+            frame = frame.f_back
+        if frame and _package(frame.f_globals.get("__name__", "")) not in _HARMLESS:
+            self._was_used = True
+
+
+def _noting(
+    *args: Any, function: Callable[..., object], note: Callable[[], None], **kwargs: Any
+) -> Any:
+    note()
+    return function(*args, **kwargs)
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _numpy_state() -> str:
+    state: Any = np.random.get_state(legacy=False)
+    return repr({**state, "state": [np.asarray(one).tobytes() for one in state["state"].values()]})
+
+
+def _torch_generator_was_used() -> bool:
+    """It does not exist before torch is imported, so there is no earlier state to compare."""
+    if not (torch := sys.modules.get("torch")):
+        return False
+    seed = torch.initial_seed()
+    untouched = torch.Generator().manual_seed(seed).get_state()
+    return seed < 2**32 or not torch.equal(torch.get_rng_state(), untouched)  # its own has 64 bits
+
+
+def _holds_a_generator(names: dict[str, Any]) -> bool:
+    """In a module's globals or its classes, however it was seeded."""
+    module = str(names.get("__name__"))
+    if _package(module) in _HARMLESS:
+        return False
+    values = list(names.values())
+    classes = [one for one in values if issubclass(type(one), type)]
+    values += [one for kind in classes if kind.__module__ == module for one in vars(kind).values()]
+    kinds = *_GENERATORS, getattr(sys.modules.get("torch"), "Generator", random.Random)
+    return any(issubclass(type(value), kinds) for value in values)

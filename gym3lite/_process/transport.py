@@ -1,0 +1,365 @@
+"""The transport whose shards are in worker processes on this machine."""
+
+import contextlib
+import mmap
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+
+from gym3lite._engine import limits
+from gym3lite._engine.buffers import Buffers, Layout, is_opaque
+from gym3lite._engine.protocol import ACT, RECALL, WHOLE_SHARD, Request
+from gym3lite._engine.row_map import RowMap
+from gym3lite._engine.transports.base import Receiver
+from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, RemoteOptions, RemoteTransport
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._process import control, system
+from gym3lite._process.ending import Ending, note_descendants
+from gym3lite._process.fast_step import (
+    COUNT_UNIT,
+    LENGTH,
+    NANOSECONDS,
+    NEEDS_RECALL,
+    NUMBER,
+)
+from gym3lite._process.link import ProcessLink
+from gym3lite._process.output import STAMP, OutputReader
+from gym3lite._process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
+from gym3lite._process.ring import READER_ASLEEP
+from gym3lite._process.startup import WorkerSettings
+from gym3lite._process.supervisor_link import Supervisors
+from gym3lite._process.system import yield_core
+from gym3lite.errors import SubprocError
+
+# How long to spin for a fast step: about POLL_SECONDS, on a core of our own. It is a count and
+# not a time, because one yield may last a whole step of the worker that shares our core.
+_SPINS = 600
+_DESCRIPTORS_PER_WORKER = 5
+
+_live: "weakref.WeakSet[ProcessTransport]" = weakref.WeakSet()
+
+
+class ProcessTransport(RemoteTransport[ProcessLink]):
+    """Starts the workers, shares the batch's arrays with them, waits for them and ends them."""
+
+    polls = is_local = True
+
+    def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
+        super().__init__(row_map, options)
+        self._refuse_unless_room(len(row_map.shard_slots))
+        self._ordered_memory = system.ORDERED_MEMORY
+        self._cores = len(system.allowed_cores())
+        self._poller = Poller(enabled=self.polls)
+        self._shared = control.SharedFiles(
+            *(system.anonymous_file() for _ in control.SharedFiles._fields)
+        )
+        self._supervisors = Supervisors(self._shared, options)
+        self._control_maps: list[mmap.mmap] = []  # a new one each time the file grows
+        self._map_control(len(row_map.shard_slots))
+        self._step_cell = control.open_step_cell(self._control_maps[0])
+        self._output = OutputReader(self._shared.output, self._control_maps[0])
+        self._finished_step = 0
+        self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
+        self._no_open_requests = True
+        self._closing = self._closed = False
+        _live.add(self)
+        try:
+            self.regroup(row_map.shard_slots)
+        except BaseException:
+            self.close(hurry=True)
+            raise
+
+    def _refuse_unless_room(self, workers: int) -> None:
+        purpose, more = f"{workers} workers", workers - len(self.links)
+        limits.check_descriptors(16 + _DESCRIPTORS_PER_WORKER * more, purpose)
+        limits.check_memory(limits.LEAST_BYTES_PER_WORKER * workers, purpose)
+
+    def _map_control(self, workers: int) -> None:
+        self._shared.control.truncate(control.size_for(workers))
+        self._control_maps.append(system.map_file(self._shared.control))
+
+    def _make_room(self, workers: int) -> None:
+        if self.links:  # else the constructor has
+            self._refuse_unless_room(workers)
+            self._map_control(workers)
+        self._supervisors.prepare(workers)
+
+    def _connect(self, shard: int) -> ProcessLink:
+        block = self.worker_index(shard)
+        # With a worker per core and the caller as well, the kernel finds two workers on one core
+        # as balanced as any other placement, and leaves them there.
+        cores = system.allowed_cores()
+        settings = WorkerSettings(
+            block_index=block,
+            ordered_memory=self._ordered_memory,
+            polls=self.polls,
+            core=cores[block % len(cores)]
+            if len(self.row_map.shard_slots) % len(cores) == 0
+            else None,
+        )
+        supervisor, close_timeout = self._supervisors.running(block), self._options.close_timeout
+        pipes = [one.replies.wake_pipe for one in self.links if not one.released]
+        link = ProcessLink(
+            self._control_maps[-1], supervisor, settings, close_timeout, pipes[0] if pipes else None
+        )
+        if self._reports:
+            self._reports[shard] = (
+                link.block.report,
+                link.block.report_payload,
+                self._reports[shard][2],
+            )
+        self._reply_pipes = system.PipeWatcher([*pipes, link.replies.wake_pipe])
+        return link
+
+    def forbid_new_shards(self) -> None:
+        for file in self._shared.boot, self._shared.arrays, self._shared.control:
+            file.close()
+
+    def local_pid(self, shard: int) -> int:
+        return self.links[shard].process.pid
+
+    def allocate(self, layout: Layout) -> Buffers:
+        self._shared.arrays.truncate(layout.size)
+        return Buffers(layout, system.map_file(self._shared.arrays), is_opaque)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        self._no_open_requests = False
+        if len(requests := list(requests)) > 1:
+            here, links = system.current_core(), self.links  # as in `_wake_sleepers`
+            requests.sort(key=lambda request: links[request.shard].core == here)
+        super().submit(requests)
+
+    # Fast steps. fast_step.py has the diagram.
+
+    def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:
+        if self._ordered_memory:
+            self._reports = [
+                (link.block.report, link.block.report_payload, receiver)
+                for link, receiver in zip(self.links, receivers, strict=True)
+            ]
+
+    def start_fast_step(self, code: int) -> bool:
+        if self._poller.resting or not self._reports:
+            return False
+        self._step_cell[0] = (self._finished_step | COUNT_UNIT - 1) + 1 + code
+        for link in self.links:
+            if link.requests.cells[READER_ASLEEP]:
+                self._wake_sleepers()
+                break
+        return True
+
+    def _wake_sleepers(self) -> None:
+        """A worker on our own core may take it at once, so those come last."""
+        asleep = [link for link in self.links if link.requests.cells[READER_ASLEEP]]
+        here = system.current_core()
+        for link in sorted(asleep, key=lambda link: link.core == here):
+            link.requests.wake()
+
+    def wait(self, enough: Callable[[], bool] | None = None) -> None:
+        if self.failure:
+            self.check()
+        try:
+            number = self._step_cell[0]
+            if number != self._finished_step:
+                started, spins = perf_counter(), _SPINS
+                for report, payload, receiver in self._reports:
+                    while report[NUMBER] != number and spins and not (enough and enough()):
+                        yield_core()
+                        spins -= 1
+                    if not self._no_open_requests and self._was_recalled(receiver.shard):
+                        continue
+                    if report[NUMBER] != number or (length := report[LENGTH]) == NEEDS_RECALL:
+                        self._recall(receiver)
+                    else:
+                        receiver.accept(payload[:length].tobytes() if length else b"")
+                self._finished_step = number
+                waited = perf_counter() - started
+                if waited > POLL_SECONDS or not spins:
+                    self._judge_slow_step(waited, gave_up=not spins)
+                elif self._no_open_requests:
+                    self._poller.seconds_saved += WAKE_UP_SECONDS
+                    return
+            if not self._no_open_requests or perf_counter() > self._next_hang_up_check:
+                super().wait(enough)
+                self._no_open_requests = self.is_idle
+        except ValueError:
+            self.check()  # a signal handler may have closed us, and released the memory
+            raise
+        finally:  # as `_deliver_output`, but with no call on the fast path
+            if self._output.cells[STAMP] != self._output.seen:
+                self._output.deliver()
+
+    def _was_recalled(self, shard: int) -> bool:
+        """Before a Ctrl-C. No other request can be open, since a fast step needs idle workers."""
+        self._dispatch()
+        return bool(self.links[shard].open)
+
+    def _recall(self, receiver: Receiver) -> None:
+        request = Request(receiver.shard, RECALL, WHOLE_SHARD, b"", ACT, receiver.accept)
+        self.submit([request])
+
+    def _judge_slow_step(self, waited: float, *, gave_up: bool) -> None:
+        """Tell the poller how much of the wait the workers' own work does not explain."""
+        busy = [report[NANOSECONDS] / 1e9 for report, _, _ in self._reports]
+        lost = waited - max(*busy, sum(busy) / self._cores)
+        if gave_up or lost > POLL_SECONDS:  # a worker that lost its core halfway only looks busy
+            self._poller.count_loss(max(lost, POLL_SECONDS))
+        else:
+            self._poller.seconds_saved += 3 * WAKE_UP_SECONDS  # our sleep, and the messages
+
+    # Waiting for messages
+
+    def _pause(self, link: ProcessLink | None) -> None:
+        self._deliver_output()
+        self.check()  # a log handler may have closed us
+        awaited = [link] if link else [one for one in self.links if one.open]
+
+        def arrived() -> bool:
+            return any(one.replies.latest() > one.answered for one in awaited)
+
+        if self._poller.poll(arrived):
+            return
+        for one in awaited:
+            one.replies.cells[READER_ASLEEP] = 1
+        yield_core()  # a system call, so that the flags are out before we look again
+        readable = [] if arrived() else self._reply_pipes.wait(HEALTH_CHECK_SECONDS)
+        self.check()
+        for one in awaited:
+            one.replies.cells[READER_ASLEEP] = 0
+        for one in self.links:
+            if one.replies.wake_pipe in readable:
+                one.replies.drain_pipe()
+
+    def _deliver_output(self) -> None:
+        if self._output.cells[STAMP] != self._output.seen:
+            self._output.deliver()
+
+    def _some_link_hung_up(self) -> bool:
+        return self._reply_pipes.hung_up()
+
+    def _lose(self, shard: int, error: SubprocError) -> None:
+        link = self.links[shard]
+        self._output.deliver()  # its last words come before the news of its end
+        try:
+            super()._lose(shard, error)
+        finally:
+            with HeldInterrupts():
+                if link.released:
+                    self._log_what_was_cut_off(shard, link)
+                if all(one.released for one in self.links):
+                    self._end_supervisors()
+
+    # Closing
+
+    def begin_close(self) -> None:
+        if self._closed or self._closing:
+            return
+        super().begin_close()
+        with self.lock:  # a thread that is waiting soon notices the failure, and lets go
+            links = [link for link in self.links if not (link.released or link.ending)]
+            note_descendants(link.process for link in links)
+            for link in links:
+                link.ask_to_close()
+            self._closing = True
+
+    def close(self, *, hurry: bool = False) -> None:
+        with HeldInterrupts():
+            self.begin_close()
+            with self.lock:
+                if self._closed:
+                    return
+                for ending in self._endings() if hurry else ():
+                    ending.hurry()
+                try:
+                    self._wait_for_workers_to_end()
+                finally:
+                    links = self.links
+                    self.kill_workers()
+                    for link in links:
+                        link.kill()
+                    try:
+                        self._end_supervisors()
+                    finally:
+                        self._release()
+                for shard, link in enumerate(links):
+                    self._log_what_was_cut_off(shard, link)
+
+    def _end_supervisors(self) -> None:
+        try:
+            self._output.deliver()  # they would take what is unread for that of a dead caller
+        finally:
+            self._supervisors.end()
+
+    def _endings(self) -> list[Ending]:
+        return [link.ending for link in self.links if link.ending and not link.released]
+
+    def advance_endings(self) -> bool:
+        """Return whether some worker is still closing."""
+        return sum(ending.advance() for ending in self._endings()) > 0
+
+    def kill_workers(self) -> None:
+        """Those that are closing, and without waiting for them to be gone."""
+        workers = [ending.worker for ending in self._endings()]
+        note_descendants(workers)
+        for worker in workers:
+            worker.kill()
+
+    def _wait_for_workers_to_end(self) -> None:
+        """Other batches that are closing too, as a ConcatEnv's do, must not wait for their turn."""
+        while self.advance_endings():
+            if HeldInterrupts.is_pending():
+                _for_each_free(ProcessTransport.kill_workers, but=self)
+                return
+            _for_each_free(ProcessTransport.advance_endings, but=self)
+            self._deliver_output()
+            time.sleep(0.002)
+
+    def _log_what_was_cut_off(self, shard: int, link: ProcessLink) -> None:
+        ending, link.ending = link.ending, None
+        if ending and link.answered:  # else it had died before, or had built no env
+            for stage, seconds in ending.cut_off.items():
+                self._log_cut_off(shard, stage, seconds)
+            if link.last_stage not in (control.ENVS_CLOSED, control.EXITING):
+                self._log_unclosed(shard, link.last_stage)
+
+    def _release(self) -> None:
+        self._closed, self.links, self._reports = True, [], []
+        _live.discard(self)
+        for file in self._shared:
+            file.close()
+        self._step_cell.release()
+        self._output.release()
+        for memory in self._control_maps:
+            with contextlib.suppress(BufferError):  # a traceback still holds a view
+                memory.close()
+
+    def disown(self) -> None:
+        """In a fork of the caller: neither keep the workers alive nor end them."""
+        self.lock = threading.RLock()
+        self.failure = RuntimeError(
+            "this env belongs to the process that made it, and cannot be used from a fork"
+        )
+        for link in self.links:
+            link.release()
+        self._supervisors.disown()
+        self._release()
+
+
+def _for_each_free(action: Callable[[ProcessTransport], object], but: ProcessTransport) -> None:
+    """Skip the transports that another thread is using."""
+    for transport in list(_live):
+        if transport is not but and transport.lock.acquire(blocking=False):
+            try:
+                action(transport)
+            finally:
+                transport.lock.release()
+
+
+def _disown_all() -> None:
+    for transport in list(_live):
+        transport.disown()
+
+
+system.after_fork(_disown_all)

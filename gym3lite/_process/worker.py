@@ -1,0 +1,158 @@
+"""The main loop of a worker process."""
+
+import contextlib
+import gc
+import json
+import pickle
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gym3lite._engine import serving
+from gym3lite._engine.buffers import Buffers, Layout, is_opaque
+from gym3lite._engine.protocol import DONE, FAILED, RECALL, SEVERAL, WHOLE_SHARD, Terminated
+from gym3lite._engine.shard import Shard
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._process import control, fast_step, output, system
+from gym3lite._process.control import CUT_OFF, SERVING, STAGE
+from gym3lite._process.polling import Poller
+from gym3lite._process.ring import READER_ASLEEP
+from gym3lite._process.startup import WorkerSettings
+
+_FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0
+
+
+def main(argument: str, script: bytes) -> None:
+    """For a worker that is a fresh interpreter."""
+    fields, inherited = json.loads(argument)
+    settings = WorkerSettings(*fields)
+    set_up_process(script, settings.shared, inherited)
+    run(settings)
+
+
+def set_up_process(script: bytes, shared: Sequence[int], inherited: Sequence[int]) -> None:
+    """What comes before any of the user's modules is imported. A fork has it from its template."""
+    system.fill_standard_descriptors()
+    system.reserve_last_act()
+    for descriptor in inherited:
+        system.inherited_file(descriptor, "r")
+    pickle.loads(script).apply(partial(output.send, control.SharedFiles.inherit(shared)))
+
+
+def run(settings: WorkerSettings) -> None:
+    HeldInterrupts.disable()
+    Worker(settings).run()
+
+
+class Worker:
+    """Serves one shard, until it is asked to close or its caller is gone."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._shared = control.SharedFiles.inherit(settings.shared)
+        files = control.WorkerFiles.inherit(settings.own)
+        memory = system.map_file(self._shared.control)
+        self._block = control.ControlBlock(
+            memory, settings.block_index, files, ordered=settings.ordered_memory
+        )
+        self._cells, self._step_cell = self._block.cells, control.open_step_cell(memory)
+        self._poller = Poller(enabled=settings.polls)
+        self._move_to_core = system.core_mover(settings.core)
+        self._request_pipe = system.PipeWatcher([files.request_pipe])
+        self._shard = Shard(self._cells, self._open_buffers)  # type: ignore[arg-type]
+        self._can_be_interrupted = False
+        self._lifetime = system.WorkerLifetime(self, settings.supervisor_pid, files.stack)
+
+    def run(self) -> None:
+        try:
+            self._interruptibly(self._serve)
+        except BrokenPipeError:
+            pass
+        finally:
+            self._close_envs()
+
+    def _interruptibly(self, function: Callable[[], None]) -> None:
+        with contextlib.suppress(Terminated):
+            try:
+                self._can_be_interrupted = True
+                function()
+            finally:
+                self._can_be_interrupted = False
+
+    def on_terminate(self) -> None:
+        """Any SIGTERM ends the serving. A later stage ends only by one that is meant for it."""
+        if self._can_be_interrupted and self._cells[STAGE] in (SERVING, self._cells[CUT_OFF]):
+            self._can_be_interrupted = False
+            raise Terminated
+
+    def on_exit(self) -> None:
+        self._can_be_interrupted, self._cells[STAGE] = False, control.EXITING
+        gc.unfreeze()  # else what the template's modules hold, such as a file, is never finalised
+        del self._shard  # our signal handler may be kept to the end, and ALE reports that as a leak
+
+    def was_closed_by_caller(self) -> bool:
+        return self._cells[control.CLOSING] == control.BY_CALLER
+
+    def _serve(self) -> None:
+        if self._lifetime.was_terminated:  # while it started
+            return
+        shard, step_cell, block = self._shard, self._step_cell, self._block
+        requests, replies = block.requests, block.replies
+        answered, last_fast_step = 0, step_cell[0]  # a replacement starts after some steps
+        recall_reply = DONE, b""
+
+        def has_work() -> bool:
+            return step_cell[0] != last_fast_step or requests.latest() > answered
+
+        while self._poller.poll(has_work) or self._sleep_until(has_work):
+            if step_cell[0] != last_fast_step:
+                last_fast_step, recall_reply = fast_step.serve(
+                    shard, step_cell, block, self._move_to_core
+                )
+                continue
+            self._move_to_core()
+            answered += 1
+            code, slot, payload, consumed = requests.get(answered)
+            if (code & SEVERAL or slot != WHOLE_SHARD) and block.cells[control.CLOSING]:
+                return  # nobody will read a pool's queued steps
+            code, payload = (
+                recall_reply if code == RECALL else serving.serve(shard, code, slot, payload)
+            )
+            replies.put(answered, code, slot, payload, consumed)
+            del payload  # it may be large
+            if code == FAILED:  # the caller may be asleep on another worker
+                replies.wake()
+            if requests.latest() > answered:
+                system.yield_core()  # a caller that waits for this core can now keep our queue full
+
+    def _sleep_until(self, has_work: Callable[[], bool]) -> bool:
+        """Block until there is work. Return False if none will come."""
+        requests = self._block.requests
+        requests.cells[READER_ASLEEP] = 1
+        # The caller may have read the flag just before we set it, so the first sleep is short.
+        seconds = _FIRST_SLEEP
+        while True:
+            requests.drain_pipe()
+            closing = self._block.cells[control.CLOSING]  # read first: earlier work is still done
+            if has_work():
+                requests.cells[READER_ASLEEP] = 0
+                return True
+            if closing or self._lifetime.is_orphaned() or self._request_pipe.hung_up(seconds):
+                return False
+            seconds = _LATER_SLEEPS
+
+    def _open_buffers(self, layout: Layout) -> Buffers:
+        return Buffers(layout, system.map_file(self._shared.arrays), is_opaque)
+
+    def _close_envs(self) -> None:
+        slots = self._shard.slots
+        while not self._lifetime.is_in_fork():
+            if not slots:
+                # What remains is to wait for the envs' threads, and to run their exit handlers.
+                self._cells[STAGE], self._can_be_interrupted = control.ENVS_CLOSED, True
+                return
+            self._cells[STAGE] = slots[0].index
+            try:
+                self._interruptibly(slots.pop(0).close)
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    traceback.print_exc()
