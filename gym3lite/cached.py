@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat, TypeAlias
 import gymnasium
 from gymnasium.utils.env_checker import data_equivalence
 
-from gym3lite._build.launch import check_room
+from gym3lite._engine.launch import check_room
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._interrupts.background import Background, wait_for
 from gym3lite._values import arguments

@@ -1,23 +1,293 @@
 """Run the policy where the envs are, so that no step waits for another worker."""
 
+import pickle
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import cached_property
+from contextlib import nullcontext
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self, Unpack
 
-from gym3lite._build.launch import close_with, launch
-from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._build.rows import RowsOfBatch
-from gym3lite._engine.batch import CollectorBatch, Order, Policy
+from gym3lite._engine import limits
+from gym3lite._engine.batch import Batch
+from gym3lite._engine.batch_env import RowsOfBatch
+from gym3lite._engine.launch import close_with, launch
+from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.pickling import Pickling
+from gym3lite._engine.protocol import (
+    IMPORTING,
+    IN_POLICY,
+    PROGRESS,
+    RUNNING_SLOT,
+    WHOLE_SHARD,
+    Operation,
+)
+from gym3lite._engine.shard import Shard
+from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
 from gym3lite._interrupts.background import Background
+from gym3lite._process.script import importing
 from gym3lite._values import arguments
-from gym3lite._values.aliases import Bools, EnvFns, EnvKwargs, RowNames, Seed
+from gym3lite._values.aliases import Array, Bools, EnvFns, EnvKwargs, Info, RowNames, Seed
+from gym3lite._values.arguments import Policy, takes_ac_mask
+from gym3lite._values.leaves import Tree, read_rows, write_rows
+from gym3lite._values.results import checking_final_ob, how_it_ended
+from gym3lite._values.rows import is_idle
+from gym3lite._values.trees import map_leaves
 from gym3lite.env import Closing
 
 __all__ = ["Collector", "Experience"]
+
+
+class Steps(NamedTuple):
+    """What some rows did. `ob`, `ac`, `final_ob` and `next_ob` have an array for each leaf.
+
+    `final_ob` and `episode_returns` have an entry for each step that ended an episode, in the order
+    of `np.nonzero`. The arrays before those have time in front.
+    """
+
+    ob: list[Array]
+    ac: list[Array]
+    rew: Array
+    terminated: Bools
+    truncated: Bools
+    alive: Bools
+    final_ob: list[Array]
+    episode_returns: Array
+    next_ob: list[Array]
+    returns_so_far: Array
+
+
+def collect(
+    shard: Shard,
+    pickled_policy: bytes,
+    steps: int,
+    returns_so_far: Array,
+    before_step: Callable[[], None] | None,
+    ac_mask: object,
+) -> Steps:
+    """
+    :param returns_so_far: for a new shard. An old one knows better, as a result can get lost.
+    :param ac_mask: that of this shard's rows, if the policy takes one
+    :param before_step: may raise, to stop where the envs are in order
+    """
+    policy = _load(shard, pickled_policy)
+    if ac_mask is not None:
+        policy = partial(policy, ac_mask=ac_mask)
+    status, buffers, rows = shard.status, shard.buffers, shard.rows
+    if shard.episode_returns is None:
+        shard.episode_returns = returns_so_far
+    record = _Record(shard, steps, shard.episode_returns)
+    ob_tree, ac_tree = buffers.layout.ob, Tree(buffers.layout.ac.type, "the policy's action")
+    num = len(returns_so_far)
+    for time in range(steps):
+        record.keep_ob(time)
+        status[RUNNING_SLOT] = IN_POLICY
+        status[PROGRESS] += 1
+        if before_step:
+            before_step()
+        try:
+            ac = policy(ob_tree.take(buffers.ob, rows), buffers.first[rows].copy())
+            write_rows(buffers.ac, rows, ac_tree.actions(ac, num))
+        except Exception:
+            shard.task = f"at step {time}"
+            raise
+        if time == steps - 1:
+            shard.watch.note_generators()  # the policy is meant to draw from them
+        shard.step(WHOLE_SHARD)
+        record.keep_step(time)
+    status[RUNNING_SLOT] = WHOLE_SHARD
+    return record.finish()
+
+
+def _load(shard: Shard, pickled_policy: bytes) -> Policy:
+    shard.status[RUNNING_SLOT] = IMPORTING
+    try:
+        with shard.seeder.overriding_imports() if shard.seeder else nullcontext(), importing():
+            policy: Policy = pickle.loads(pickled_policy)
+    except Exception:
+        shard.status[RUNNING_SLOT], shard.task = IN_POLICY, "before the first step"
+        raise
+    return policy
+
+
+class _Record:
+    """Copies each step out of a shard's rows, and keeps `returns` up to date."""
+
+    def __init__(self, shard: Shard, steps: int, returns: Array) -> None:
+        self._shard, self._buffers, self._returns = shard, shard.buffers, returns
+        self._final = Tree(shard.buffers.layout.ob.type, "info['final_ob']")
+        self._places = [(slot, place) for slot in shard.slots for place in range(slot.num)]
+        shape = steps, len(self._places)
+
+        def over_time(array: Array) -> Array:
+            return np.empty(shape + array.shape[1:], array.dtype)
+
+        self._ob = list(map(over_time, self._buffers.ob))
+        self._ac = list(map(over_time, self._buffers.ac))
+        self._rew = over_time(self._buffers.rew)
+        self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
+        self._alive, self._is_alive = np.ones(shape, bool), np.ones(shape[1], bool)
+        self._has_games = any(slot.games for slot in shard.slots)
+        for row, (slot, place) in enumerate(self._places if self._has_games else ()):
+            self._is_alive[row] = not is_idle(slot.infos(), slot.games)[place]
+        self._final_obs: list[object] = []
+        self._episode_returns: list[object] = []
+
+    def keep_ob(self, time: int) -> None:
+        for kept, current in zip(self._ob, self._buffers.ob):  # noqa: B905
+            kept[time] = current[self._shard.rows]
+
+    def keep_step(self, time: int) -> None:
+        buffers, rows = self._buffers, self._shard.rows
+        for kept, current in zip(self._ac, buffers.ac):  # noqa: B905
+            kept[time] = current[rows]
+        self._rew[time] = rew = buffers.rew[rows]
+        self._returns += rew
+        if self._has_games:
+            self._alive[time] = self._is_alive
+        slot, infos = None, []
+        for row in buffers.first[rows].nonzero()[0].tolist():
+            owner, place = self._places[row]
+            if owner is not slot:
+                self._shard.status[RUNNING_SLOT] = owner.index
+                slot, infos = owner, owner.infos()
+            if self._is_alive[row]:
+                self._end_episode(time, row, infos[place])
+            if owner.games:
+                self._is_alive[row] = not is_idle(infos, owner.games)[place]
+            self._returns[row] = 0.0
+
+    def _end_episode(self, time: int, row: int, info: Info) -> None:
+        """If an Env keeps no final observation, it ends on the one before."""
+        terminated, truncated = how_it_ended(info)
+        # These two are all that marks an end in the result, so one must be true.
+        self._terminated[time, row], self._truncated[time, row] = (
+            terminated or not truncated,
+            truncated,
+        )
+        if "final_ob" in info:
+            self._final_obs.append(info["final_ob"])
+        else:
+            self._final_obs.append(self._final.take([leaf[time] for leaf in self._ob], row))
+        self._episode_returns.append(self._returns[row].copy())
+
+    def finish(self) -> Steps:
+        with checking_final_ob():
+            final_ob = self._final.stack(self._final_obs)
+        return Steps(
+            self._ob,
+            self._ac,
+            self._rew,
+            self._terminated,
+            self._truncated,
+            self._alive,
+            final_ob,
+            np.array(self._episode_returns, float).reshape(-1, *self._returns.shape[1:]),
+            read_rows(self._buffers.ob, self._shard.rows),
+            self._returns.copy(),
+        )
+
+
+_COLLECT = Operation("collect()", fatal=True, remedy="make a new Collector")
+
+
+class Order(NamedTuple):
+    """What to collect. The policy is as it was when the order was made."""
+
+    pickled_policy: bytes
+    steps: int
+    keeps: object  # what the pickle refers to
+    takes_ac_mask: bool
+
+
+class CollectorBatch(Batch):
+    """A batch whose slots are stepped by a policy in their shard."""
+
+    _SEEDS_GENERATORS = True
+
+    def _start(self) -> None:
+        super()._start()
+        self._returns_so_far = np.zeros((self.num, *self.rew_shape))
+
+    def order(self, policy: Policy, steps: int) -> Order:
+        self.check()
+        limits.check_memory(steps * self._layout.unpadded_size, f"{steps} steps of {self.num} envs")
+        pickling = Pickling(maps_arrays=self._transport.is_local)
+        try:
+            return Order(pickling.dumps(policy), steps, pickling.array_file, takes_ac_mask(policy))
+        except Exception as error:
+            pass_on_interrupt(error)
+            raise TypeError(f"the policy must be picklable: {error}") from error
+
+    def collect(self, order: Order) -> Steps:
+        transport, (pickled_policy, steps, keeps, is_masked) = self._transport, order
+        before_step = None if transport.is_remote else self._stop_if_asked
+        collect_steps = partial(
+            collect, pickled_policy=pickled_policy, steps=steps, before_step=before_step
+        )
+        with transport.lock:
+            transport.wait()
+            self._ensure_reset()
+            rows = [group.rows for group in self._groups]
+            mask = self.mask("ac") if is_masked else None
+            functions = [
+                partial(
+                    collect_steps,
+                    returns_so_far=self._returns_so_far[own].copy(),
+                    ac_mask=map_leaves(itemgetter(own), [mask]) if is_masked else None,
+                )
+                for own in rows
+            ]
+            calls = transport.call_each(_COLLECT, functions)
+            for call, slots in zip(calls, transport.row_map.shard_slots, strict=True):
+                call.env_calls, call.keeps = steps * (len(slots) + 1), (*call.keeps, keeps)
+            parts = self._results(self._submit(calls, self._groups, _COLLECT.name))
+            joined = parts[0] if len(parts) == 1 else _join(parts, rows, self.num)
+            self._returns_so_far = joined.returns_so_far
+            self._sharing.count_call()
+            if self._sharing.is_due:
+                self._sharing.run()
+        return joined
+
+    def _stop_if_asked(self) -> None:
+        HeldInterrupts.let_through()
+        self.check()
+
+
+def _join(parts: list[Steps], rows: Sequence[slice | Array], num: int) -> Steps:
+    def by_row(arrays: Sequence[Array], axis: int = 1) -> Array:
+        shape = arrays[0].shape
+        joined = np.empty((*shape[:axis], num, *shape[axis + 1 :]), arrays[0].dtype)
+        for array, own in zip(arrays, rows, strict=True):
+            joined[(slice(None),) * axis + (own,)] = array
+        return joined
+
+    # Number the batch's steps as `np.nonzero` orders them, to sort the shards' endings.
+    numbers = np.arange(len(parts[0].rew) * num).reshape(-1, num)
+    ends = [
+        numbers[:, own][one.terminated | one.truncated]
+        for one, own in zip(parts, rows, strict=True)
+    ]
+    order = np.concatenate(ends).argsort()
+    ob, ac, rew, terminated, truncated, alive, final_ob, returns, next_ob, so_far = zip(
+        *parts, strict=True
+    )
+    return Steps(
+        [by_row(leaves) for leaves in zip(*ob, strict=True)],
+        [by_row(leaves) for leaves in zip(*ac, strict=True)],
+        by_row(rew),
+        by_row(terminated),
+        by_row(truncated),
+        by_row(alive),
+        [np.concatenate(leaves)[order] for leaves in zip(*final_ob, strict=True)],
+        np.concatenate(returns)[order],
+        [by_row(leaves, axis=0) for leaves in zip(*next_ob, strict=True)],
+        by_row(so_far, axis=0),
+    )
 
 
 class _Fields(NamedTuple):

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import Unpack
 
-from gym3lite._build.launch import check_room, close_with, launch
-from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._build.rows import RowsOfBatch
-from gym3lite._engine.batch import PoolBatch
+from gym3lite._engine.batch_env import RowsOfBatch
+from gym3lite._engine.launch import check_room, close_with, launch
+from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFns, EnvKwargs, Info, RowNames, Seed
 from gym3lite._values.leaves import Tree
 from gym3lite.env import Closing
+from gym3lite.pool import PoolBatch
 
 __all__ = ["EnvManager", "Timestep"]
 

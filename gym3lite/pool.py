@@ -1,16 +1,27 @@
 """Step envs as they become ready, without waiting for the slowest."""
 
+import pickle
+import sys
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from itertools import islice, repeat
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from gym3lite._build.launch import close_with, launch
-from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._build.rows import RowsOfBatch
-from gym3lite._engine.batch import PoolBatch
+from gym3lite._engine.batch import Batch
+from gym3lite._engine.batch_env import RowsOfBatch
+from gym3lite._engine.buffers import pick
+from gym3lite._engine.launch import close_with, launch
+from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.protocol import ACT, SEVERAL, WHOLE_SHARD, Request
+from gym3lite._engine.remote import unpickle
+from gym3lite._engine.row_groups import ReadySlots, RowGroup
+from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values import arguments
 from gym3lite._values.aliases import (
     Array,
@@ -23,9 +34,159 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
+from gym3lite._values.arguments import ResetArguments
+from gym3lite._values.leaves import write_rows
 from gym3lite.env import Closing
 
 __all__ = ["EnvPool"]
+
+# Envs share a message, and so become ready together, while their steps add up to less than this.
+_SECONDS_PER_MESSAGE = 0.001
+
+
+class PoolBatch(Batch):
+    """A batch whose slots step at their own pace."""
+
+    def _make_groups(self) -> list[RowGroup]:
+        row_map = self._transport.row_map
+        self._ready = ReadySlots(len(self.slot_rows))
+        self._slot_of_row = [
+            slot for slot, rows in enumerate(self.slot_rows) for _ in range(rows.start, rows.stop)
+        ]
+        self._rows_are_slots = self.num == len(self.slot_rows)
+        self._step_seconds = [_SECONDS_PER_MESSAGE] * self.num_workers  # a moving mean for each
+        return row_map.by_slot(
+            [
+                RowGroup(self._buffers, shard, slot, row_map.rows(shard, slot), self._ready)
+                for slot in slots
+            ]
+            for shard, slots in enumerate(row_map.shard_slots)
+        )
+
+    def ensure_reset(self) -> None:
+        with self._transport.lock:
+            self._ensure_reset()
+
+    def receive(self, most: int) -> tuple[Array, Array, Any, Array]:
+        """`(rows, rew, ob, first)` of the `most` slots that were ready first, or of all."""
+        handed_out: list[int] = []
+        try:
+            with self._transport.lock:
+                slots, buffers = self._wait_for_ready(most), self._buffers
+                ids = np.array(self._rows_of(slots))
+                result = ids, buffers.rew[ids], self.ob.take(buffers.ob, ids), buffers.first[ids]
+                self._ready.hand_out(handed_out := slots)
+                return result
+        except BaseException:
+            if handed_out:  # but after an interrupt, the caller does not know of them
+                with self._transport.lock, HeldInterrupts():
+                    self._ready.take_back(handed_out)
+            raise
+
+    def _wait_for_ready(self, most: int) -> list[int]:
+        self._transport.check()
+        self._ensure_reset()
+        if self._sharing.is_on:
+            self._sharing.advance()
+        waiting, count = self._ready.waiting, min(most, self._ready.outstanding)
+        if not count:
+            raise RuntimeError("no env is outstanding: send() actions before the next recv()")
+        self._transport.wait(lambda: len(waiting) >= count)
+        return list(islice(waiting, count))
+
+    def _rows_of(self, slots: list[int]) -> list[int]:
+        if self._rows_are_slots:
+            return slots
+        return [row for slot in slots for row in self._groups[slot].row_numbers]
+
+    def _slots_of(self, rows: list[int]) -> list[int]:
+        if self._rows_are_slots:
+            return rows
+        for row in rows:
+            if not 0 <= row < self.num:
+                raise ValueError(f"there is no row {row}: ids go from 0 to {self.num - 1}")
+        return list(dict.fromkeys(pick(self._slot_of_row, rows)))
+
+    def send(self, ac: object, rows: list[int]) -> None:
+        with self._transport.lock:
+            groups = self._received_groups(slots := self._slots_of(rows))
+            if slots is not rows and sorted(rows) != (whole := sorted(self._rows_of(slots))):
+                raise ValueError(
+                    f"an env's rows step together, so ids must have each of {whole} once"
+                )
+            write_rows(self._buffers.ac, rows, self.ac.actions(ac, len(rows)))
+            if self._transport.is_remote:
+                self._send_to_workers(groups, slots)
+            else:
+                with HeldInterrupts():
+                    self._step(groups)
+                    self._ready.received.difference_update(slots)
+
+    def _send_to_workers(self, groups: list[RowGroup], slots: list[int]) -> None:
+        """Holding interrupts would cost as much as the rest of this."""
+        requests, received = self._shared_requests(groups, self._count_step()), self._ready.received
+        try:
+            received.difference_update(slots)
+            self._transport.submit(requests)
+        except BaseException:
+            with HeldInterrupts():
+                if requests and not self._transport.has_taken(requests[0]):
+                    received.update(slots)
+            raise
+
+    def _shared_requests(self, groups: list[RowGroup], code: int) -> list[Request]:
+        by_shard: defaultdict[int, list[int]] = defaultdict(list)
+        for group in groups:
+            by_shard[group.shard].append(group.slot)
+        requests = []
+        for shard, slots in by_shard.items():
+            size = max(1, int(_SECONDS_PER_MESSAGE / self._step_seconds[shard]))
+            for start in range(0, len(slots), size):
+                requests.append(self._request_for(shard, slots[start : start + size], code))
+        return requests
+
+    def _request_for(self, shard: int, slots: list[int], code: int) -> Request:
+        if actions := [array[self._rows_of(slots)] for array in self._buffers.pickled_actions]:
+            with HeldInterrupts():
+                payload = cloudpickle.dumps((slots, actions))
+        else:
+            payload = pickle.dumps((slots, actions))
+        which = slots[0] if len(slots) == 1 else WHOLE_SHARD
+        accept = partial(self._accept_several, shard, slots)
+        request = Request(shard, code | SEVERAL, which, payload, ACT, accept)
+        request.env_calls = len(slots)
+        return request
+
+    def _accept_several(self, shard: int, slots: list[int], reply: bytes) -> None:
+        rows = self._rows_of(slots)
+        seconds, results, infos = unpickle(reply, sorted(rows), "an observation")
+        self._step_seconds[shard] += (seconds / len(slots) + 1e-6 - self._step_seconds[shard]) / 8
+        write_rows(self._buffers.pickled_results, rows, results)
+        for slot, own in zip(slots, infos or repeat(b"")):  # noqa: B905
+            self._groups[slot].accept_infos(own)
+
+    def get_info(self, rows: list[int]) -> list[Info]:
+        with self._transport.lock:
+            groups = self._received_groups(slots := self._slots_of(rows))
+            # A fetch would queue behind other envs' steps, so all later steps bring their infos.
+            self._steps_with_infos = sys.maxsize
+            infos = self._infos(groups)
+        if slots is rows:
+            return infos
+        by_row = dict(zip(self._rows_of(slots), infos, strict=True))
+        return [by_row[row] for row in rows]
+
+    def _received_groups(self, slots: list[int]) -> list[RowGroup]:
+        self._transport.check()
+        self._ready.check_received(slots)
+        return [self._groups[slot] for slot in slots]
+
+    def _reset(self, given: ResetArguments) -> None:
+        with HeldInterrupts():
+            try:
+                super()._reset(given)
+            finally:  # even a refused reset publishes its rows again
+                self._ready.received.difference_update(self._ready.waiting)
 
 
 class EnvPool(RowsOfBatch, Closing):

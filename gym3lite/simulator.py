@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self, Unpack
 
-from gym3lite._build.launch import close_with, launch
-from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.batch import STEP_PARTS, Job, Played, SimulatorBatch, Trails
+from gym3lite._engine.launch import close_with, launch
+from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.simulation import STEP_PARTS, Job, Played, SimulatorBatch, Trails
 from gym3lite._interrupts.background import Background
 from gym3lite._snapshots import reseed
 from gym3lite._values import arguments

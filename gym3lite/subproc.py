@@ -5,11 +5,10 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from gym3lite._build.launch import close_with, launch
-from gym3lite._build.lockstep import LockstepEnv
-from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._build.replacements import Replacements
-from gym3lite._engine.batch import CurriculumBatch
+from gym3lite._engine.batch_env import LockstepEnv
+from gym3lite._engine.launch import close_with, launch
+from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.replace import CurriculumBatch, Replacements
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, RowNames
 from gym3lite.errors import SubprocError  # gym3 has it here

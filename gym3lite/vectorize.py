@@ -2,11 +2,10 @@
 
 from typing_extensions import Unpack
 
-from gym3lite._build.launch import close_with, launch
-from gym3lite._build.lockstep import InProcessEnv, LockstepEnv
-from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._build.replacements import Replacements
-from gym3lite._engine.batch import CurriculumBatch
+from gym3lite._engine.batch_env import InProcessEnv, LockstepEnv
+from gym3lite._engine.launch import close_with, launch
+from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.replace import CurriculumBatch, Replacements
 from gym3lite._values.aliases import EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite.env import Env
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gym3lite._cli.measure import sample_actions
-from gym3lite._engine.batch import describe_difference
+from gym3lite._engine.simulation import describe_difference
 from gym3lite._values.aliases import Array, Bools, Info
 from gym3lite._values.rows import idle_rows
 from gym3lite.env import Env

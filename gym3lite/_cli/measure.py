@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._build import single_envs
-from gym3lite._build.game import is_game
 from gym3lite._cli.targets import Target
+from gym3lite._engine import single_envs
+from gym3lite._engine.games import is_game
 from gym3lite._values.aliases import StepResult
 from gym3lite._values.leaves import Tree
 from gym3lite._values.spaces import space_to_type

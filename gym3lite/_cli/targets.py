@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from gym3lite._build.recipes import find_spec
-from gym3lite._build.sharing import sharing_of
 from gym3lite._cli.keywords import as_code, with_enums
-from gym3lite._engine.batch import Sharing
+from gym3lite._engine.process_state import Sharing
+from gym3lite._engine.recipes import find_spec
+from gym3lite._engine.sharing import sharing_of
 from gym3lite._values.aliases import EnvFn
 from gym3lite.env import Env
 from gym3lite.util import require

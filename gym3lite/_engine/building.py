@@ -5,10 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gym3lite._engine.buffers import Layout
 from gym3lite._engine.process_state import Sharing
-from gym3lite._engine.slots.base import Slot
-from gym3lite._engine.slots.batched import EnvSlot
-from gym3lite._engine.slots.padded import PaddedSingleEnv
-from gym3lite._engine.slots.single import SingleEnv, SingleEnvSlot
+from gym3lite._engine.slots import EnvSlot, PaddedSingleEnv, SingleEnv, SingleEnvSlot, Slot
 from gym3lite._values.padding import Padded, needs_padding
 from gym3lite._values.rows import names_of
 from gym3lite._values.spaces import identical

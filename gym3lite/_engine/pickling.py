@@ -4,16 +4,19 @@ import importlib
 import io
 import linecache
 import marshal
+import mmap
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
+import numpy as np
 
-from gym3lite._engine import large_arrays, shared_objects
-from gym3lite._interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts, ignoring
+from gym3lite._process import system
 from gym3lite._values.aliases import Array
 
 _T = TypeVar("_T")
@@ -39,7 +42,7 @@ class Pickling:
     """
 
     def __init__(self, *, maps_arrays: bool = False) -> None:
-        self.array_file = large_arrays.ArrayFile() if maps_arrays else None
+        self.array_file = ArrayFile() if maps_arrays else None
         self.modules: list[str] = []
         self.copies_shared_memory = False
         # With each array, so that its address cannot go to another.
@@ -61,8 +64,8 @@ class Pickling:
                 key: self.dumps(item) for key, item in dict(zip(keys, value, strict=True)).items()
             }
             return _load_each, ([pickles[key] for key in keys],)
-        self.copies_shared_memory |= shared_objects.is_in_shared_memory(value)
-        if self.array_file and large_arrays.is_large(value):
+        self.copies_shared_memory |= is_in_shared_memory(value)
+        if self.array_file and is_large(value):
             key = (
                 kind,
                 value.ctypes.data,
@@ -74,7 +77,7 @@ class Pickling:
             if key not in self._written:
                 self._written[key] = value, self.array_file.append(value)
             return self._written[key][1]
-        return shared_objects.reduce(value)
+        return reduce(value)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -130,3 +133,97 @@ def _load_code(marshalled: bytes, lines: list[str]) -> CodeType:
     if lines:
         linecache.cache[code.co_filename] = sum(map(len, lines)), None, lines, code.co_filename
     return code
+
+
+_LARGE_BYTES = 1 << 20
+
+
+def is_large(value: object) -> bool:
+    if type(value) is np.ndarray or type(value) is np.memmap:
+        return value.nbytes >= _LARGE_BYTES and not value.dtype.hasobject
+    return False
+
+
+class ArrayFile:
+    """Workers can map from it for as long as this object lives. Their mappings outlive that."""
+
+    def __init__(self) -> None:
+        self._file: system.File | None = None
+        self._address: system.FileAddress | None = None
+        self._size = 0
+
+    def append(self, array: Array) -> tuple[Any, ...] | None:
+        """Return how pickle can rebuild the array, or None if it has to go in the pickle."""
+        with ignoring(OSError):  # no descriptor is free
+            if self._file is None:
+                self._file = system.anonymous_file()
+                weakref.finalize(self, self._file.close).atexit = False
+                self._address = system.address_of(self._file)
+            if self._address:
+                return _map, (self._address, *self._write(self._file, array))
+        return None
+
+    def _write(self, file: system.File, array: Array) -> tuple[Any, ...]:
+        order: Any = "F" if array.flags.fnc else "C"
+        content, offset = array.ravel(order).view(np.uint8), self._size
+        system.write_at(file, offset, content.data)
+        self._size += -(-array.nbytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+        layout = {"shape": array.shape, "dtype": array.dtype, "order": order}
+        # As with pickle, only a contiguous array stays read-only.
+        flags = {"write": array.flags.writeable or not array.flags.forc or type(array) is np.memmap}
+        return offset, array.nbytes, type(array), layout, flags
+
+
+def _map(
+    address: system.FileAddress,
+    offset: int,
+    length: int,
+    kind: type[Array],
+    layout: dict[str, Any],
+    flags: dict[str, bool],
+) -> Array:
+    array: Array = np.ndarray(buffer=system.map_privately(address, offset, length), **layout)
+    array.setflags(**flags)
+    return array if kind is np.ndarray else array.view(kind)
+
+
+_ONLY_INHERITED = frozenset(
+    f"multiprocessing.{name}"
+    for name in ("connection", "heap", "pool", "queues", "sharedctypes", "synchronize")
+)
+_REMEDY = (
+    "use the Queue, Lock, Event or Value of a multiprocessing.Manager(), or pass a SharedMemory "
+    "block and make the array in the env"
+)
+COPY_WARNING = (
+    "env_fn or env_kwargs holds an array or a tensor in shared memory, but each env gets a copy, "
+    f"and sees no later change. To share it, {_REMEDY}"
+)
+
+
+def reduce(value: Any) -> tuple[Any, ...] | None:
+    """Refuse what cannot work. A Connection would else arrive as the number of another file."""
+    kind = type(value)
+    if kind.__module__ in _ONLY_INHERITED and not isinstance(value, BaseException):
+        raise TypeError(f"a multiprocessing {kind.__name__} cannot reach a worker: {_REMEDY}")
+    if _is_a(value, "multiprocessing.managers", "BaseProxy"):
+        rebuild, (function, token, serializer, options) = value.__reduce__()
+        authkey = bytes(value._authkey)  # noqa: SLF001
+        return rebuild, (function, token, serializer, {**options, "authkey": authkey})
+    return None
+
+
+def is_in_shared_memory(value: Any) -> bool:
+    if _is_a(value, "torch", "Tensor"):
+        is_cpu = value.device.type == "cpu"  # `value.is_cpu` needs torch 1.13
+        return bool(is_cpu and str(value.layout) == "torch.strided" and value.is_shared())
+    if type(value) is not np.ndarray or not value.flags.writeable:
+        return False
+    while isinstance(value, np.ndarray | memoryview) and not isinstance(value, np.memmap):
+        value = value.base if isinstance(value, np.ndarray) else value.obj
+    return isinstance(value, mmap.mmap) or hasattr(value, "_wrapper")  # of a RawArray
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """Without importing the module."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

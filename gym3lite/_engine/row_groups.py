@@ -1,10 +1,9 @@
 """The caller's record of rows that step together."""
 
 from gym3lite._engine import protocol
-from gym3lite._engine.buffers import Buffers
+from gym3lite._engine.buffers import Buffers, Numbers, as_index
 from gym3lite._engine.info_tables import Packed, unpack
-from gym3lite._engine.row_map import Numbers, as_index
-from gym3lite._engine.transports.remote import unpickle
+from gym3lite._engine.remote import unpickle
 from gym3lite._values.aliases import Array, Info
 from gym3lite._values.leaves import read_rows, write_rows
 

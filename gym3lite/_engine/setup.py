@@ -9,15 +9,14 @@ from functools import partial
 import numpy as np
 
 from gym3lite._engine import pickling
-from gym3lite._engine.buffers import Layout
+from gym3lite._engine.buffers import Layout, Numbers, pick
 from gym3lite._engine.building import BuiltEnvs, Description, Factory
 from gym3lite._engine.membership import shifted
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup
-from gym3lite._engine.row_map import Numbers, pick
 from gym3lite._engine.shard import Shard
-from gym3lite._engine.transports.base import Transport
+from gym3lite._engine.transport import Transport
 from gym3lite._interrupts import log
 from gym3lite._values.aliases import Info
 from gym3lite.errors import SubprocError

@@ -10,14 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym3lite._engine import limits
-from gym3lite._engine.buffers import Buffers, Layout, is_opaque
+from gym3lite._engine.buffers import Buffers, Index, Layout, Numbers, as_index, is_opaque
 from gym3lite._engine.building import BuiltEnvs, Description, Factory, describe, make_slot
 from gym3lite._engine.generators import Seeder
 from gym3lite._engine.process_state import ProcessWatch, Sharing
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
-from gym3lite._engine.row_map import Index, Numbers, as_index
-from gym3lite._engine.slots.base import Slot, Successor
-from gym3lite._engine.slots.single import SingleEnvSlot
+from gym3lite._engine.slots import SingleEnvSlot, Slot, Successor
 from gym3lite._values.aliases import Array, EnvVisitor, Info
 from gym3lite._values.arguments import MethodArguments, ResetArguments
 from gym3lite._values.copying import detach

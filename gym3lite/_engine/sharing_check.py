@@ -4,7 +4,7 @@ import warnings
 
 from gym3lite._engine.protocol import Operation, Request
 from gym3lite._engine.shard import Shard
-from gym3lite._engine.transports.base import Transport
+from gym3lite._engine.transport import Transport
 
 _CHECK = Operation("a check of its process")
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gym3lite import types_np
+from gym3lite._engine.buffers import Numbers, pick
 from gym3lite._engine.building import Description
-from gym3lite._engine.row_map import Numbers, pick
 from gym3lite._values.aliases import Array
 from gym3lite._values.joining import join_rew_shapes, join_types
 from gym3lite._values.masks import Side, full_mask, pad_mask, space_of

@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
-from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, Death, Link
+from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, Death, Link
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import control, ring, system
 from gym3lite._process.ending import EXIT_SECONDS, Ending, WorkerProcess, note_descendants

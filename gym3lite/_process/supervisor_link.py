@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, RemoteOptions
+from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, RemoteOptions
 from gym3lite._interrupts import HeldInterrupts, log
 from gym3lite._process import boot, system
 from gym3lite._process.control import SharedFiles, WorkerFiles

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 
 from gym3lite._engine import limits
-from gym3lite._engine.buffers import Buffers, Layout, is_opaque
+from gym3lite._engine.buffers import Buffers, Layout, RowMap, is_opaque
 from gym3lite._engine.protocol import ACT, RECALL, WHOLE_SHARD, Request
-from gym3lite._engine.row_map import RowMap
-from gym3lite._engine.transports.base import Receiver
-from gym3lite._engine.transports.remote import HEALTH_CHECK_SECONDS, RemoteOptions, RemoteTransport
+from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, RemoteOptions, RemoteTransport
+from gym3lite._engine.transport import Receiver
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import control, system
 from gym3lite._process.ending import Ending, note_descendants

@@ -1,14 +1,21 @@
 """Check a caller's arguments, and spread them over rows."""
 
+import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from numbers import Real
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
-from gym3lite._values.aliases import Array, Mask, Options, RowOptions, Seed
+from gym3lite._values.aliases import (
+    Array,
+    Mask,
+    Options,
+    RowOptions,
+    Seed,
+)
 
 # An Env that holds others may offer only its `callmethod` as a way to them. So our own Envs answer
 # `callmethod(CALL_ON_ENVS, functions)` themselves, and do not look for it on the envs.
@@ -144,3 +151,17 @@ def split_call(call: MethodArguments, spans: Sequence[slice]) -> list[MethodArgu
 def method_results(results: object, num: int, method: str) -> list[Any]:
     """What one env adds to a joined `callmethod` result. A method may return nothing."""
     return [None] * num if results is None else one_per_row(results, num, f"{method}()'s result")
+
+
+Policy: TypeAlias = Callable[..., object]  # of `ob` and `first`, and perhaps `ac_mask`
+
+
+def takes_ac_mask(policy: Policy) -> bool:
+    """Whether it has a parameter of that name with no default. A policy cannot tell its rows."""
+    try:
+        parameters = inspect.signature(policy).parameters
+        if list(parameters) == ["args", "kwargs"]:  # a torch module passes them on
+            parameters = inspect.signature(getattr(policy, "forward", policy)).parameters
+    except (TypeError, ValueError):  # it has no signature
+        return False
+    return "ac_mask" in parameters and parameters["ac_mask"].default is inspect.Parameter.empty

@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium import Space
 
-from gym3lite._build.layers import find_attribute, layers_of, owner_of
+from gym3lite._engine.layers import find_attribute, layers_of, owner_of
 from gym3lite._interrupts import ignoring
 from gym3lite._values.aliases import EnvVisitor
 from gym3lite._values.arguments import AdapterCall, one_per_row

@@ -4,7 +4,7 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
-from gym3lite._build.layers import layers_of
+from gym3lite._engine.layers import layers_of
 from gym3lite._values import kinds
 from gym3lite._values.aliases import Info
 from gym3lite.env import Env

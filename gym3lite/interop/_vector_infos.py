@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._engine.batch import Table
+from gym3lite._engine.info_tables import Table
 from gym3lite._values.aliases import Array, Info
 
 _COMMON_NUMBERS = frozenset({int, float, bool, np.float64, np.float32, np.int64})

@@ -18,9 +18,9 @@ from gymnasium.vector.async_vector_env import AsyncState
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from gym3lite._build.layers import owner_of
-from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._build.verbatim import Verbatim
+from gym3lite._engine.layers import owner_of
+from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.verbatim import Verbatim
 from gym3lite._interrupts import pass_on_interrupt
 from gym3lite._values import arguments
 from gym3lite._values.aliases import Bools, EnvFn, Info, Seed

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from gym3lite._build import single_envs
-from gym3lite._build.game import is_game
-from gym3lite._build.launch import launch
-from gym3lite._build.lockstep import LockstepEnv
-from gym3lite._build.options import Placement
-from gym3lite._engine.batch import LockstepBatch
+from gym3lite._engine import single_envs
+from gym3lite._engine.batch_env import LockstepEnv
+from gym3lite._engine.games import is_game
+from gym3lite._engine.launch import launch
+from gym3lite._engine.lockstep import LockstepBatch
+from gym3lite._engine.options import Placement
 from gym3lite._values import kinds
 from gym3lite._values.aliases import Seed
 from gym3lite.env import Env

@@ -9,8 +9,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, VectorizeMode
 from gymnasium.vector import VectorEnv
 
-from gym3lite._build.launch import check_room
-from gym3lite._build.recipes import find_spec
+from gym3lite._engine.launch import check_room
+from gym3lite._engine.recipes import find_spec
 from gym3lite.interop.async_vector_env import AsyncVectorEnv
 
 __all__ = ["make_vec"]

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from gym3lite._build.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._build.verbatim import Verbatim
+from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.verbatim import Verbatim
 from gym3lite._values.aliases import Array, Bools, EnvFn, Info
 from gym3lite.interop._attributes import is_wrapped
 from gym3lite.interop._drop_in import DropIn, attribute_of_env, spaces_of

@@ -24,7 +24,7 @@ from helpers import (
 
 import gym3lite
 from gym3lite import Collector, SubprocError, SubprocTimeoutError, types_np
-from gym3lite._engine.batch import CollectorBatch
+from gym3lite.collector import CollectorBatch
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

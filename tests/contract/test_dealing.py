@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import gym3lite
 from gym3lite import SubprocError, vectorize_gym
-from gym3lite._build.dealing import deal
+from gym3lite._engine.options import deal
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

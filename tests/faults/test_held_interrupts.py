@@ -16,7 +16,7 @@ from interrupting import LineInterrupter
 
 import gym3lite
 from gym3lite import EnvPool, vectorize_gym
-from gym3lite._build.single_envs import SingleEnvAdapter
+from gym3lite._engine.single_envs import SingleEnvAdapter
 from gym3lite._process.link import ProcessLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")

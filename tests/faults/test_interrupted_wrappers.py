@@ -228,7 +228,7 @@ def test_an_interrupt_leaves_no_log_handler_locked(monkeypatch):
         metadata = {"shares_process": False}  # noqa: RUF012
 
     logger, handler = logging.getLogger("gym3lite"), Interrupted()
-    monkeypatch.setattr("gym3lite._build.options.Placement.default_workers", lambda self: 1)
+    monkeypatch.setattr("gym3lite._engine.options.Placement.default_workers", lambda self: 1)
     monkeypatch.setattr(logger, "handlers", [handler])
     logger.setLevel(logging.INFO)
     try:

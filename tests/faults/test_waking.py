@@ -11,7 +11,7 @@ from envs import Counter, Faulty, Scripted
 from helpers import eventually, posix, step, within
 
 from gym3lite import EnvPool, SubprocError, vectorize_gym
-from gym3lite._engine.transports import remote
+from gym3lite._engine import remote
 from gym3lite._process import link, ring, transport, worker
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(40)]

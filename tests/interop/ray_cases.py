@@ -34,7 +34,7 @@ from script.test_worker_options import check_set_up_survives_a_restart
 
 import gym3lite
 from gym3lite import SubprocError, vectorize_gym
-from gym3lite._engine.transports.ray_nodes import NodeChooser
+from gym3lite._engine.ray_placement import NodeChooser
 from interop.awkward import CASES, Awkward
 from interop.heavy import Heavy
 from interop.slow_install import PLUGINS
@@ -137,14 +137,14 @@ def test_actors_spread_and_take_resources(monkeypatch):
         assert eventually(lambda: ray.available_resources().get("seat") == 2)
         with pytest.raises(ValueError, match="room for 4 actors"):
             vectorize_gym(5, Scripted, num_workers=5, **options)
-        monkeypatch.setattr("gym3lite._engine.transports.ray._PLACEMENT_SECONDS", 3)
+        monkeypatch.setattr("gym3lite._engine.ray._PLACEMENT_SECONDS", 3)
         with pytest.raises(SubprocError, match="no room"):  # the first batch has two of the seats
             vectorize_gym(3, Scripted, num_workers=3, **options)
 
 
 def test_a_slow_install_counts_against_no_limit(monkeypatch):
-    monkeypatch.setattr("gym3lite._engine.transports.ray._PLACEMENT_SECONDS", 4)
-    monkeypatch.setattr("gym3lite._engine.transports.remote.IMPORT_SECONDS", 1)
+    monkeypatch.setattr("gym3lite._engine.ray._PLACEMENT_SECONDS", 4)
+    monkeypatch.setattr("gym3lite._engine.remote.IMPORT_SECONDS", 1)
     options = {"runtime_env": {"install_seconds": 4.5}}
     with vectorize_gym(1, Counter, backend="ray", ray_options=options, timeout=3) as env:
         step(env)
@@ -163,7 +163,7 @@ def test_a_slow_install_counts_against_no_limit(monkeypatch):
     ids=["no such node", "full nodes", "endless install"],
 )
 def test_the_wait_for_an_actor_with_a_runtime_env_ends(options, complaint, monkeypatch):
-    monkeypatch.setattr("gym3lite._engine.transports.ray._PLACEMENT_SECONDS", 0.4)
+    monkeypatch.setattr("gym3lite._engine.ray._PLACEMENT_SECONDS", 0.4)
     all_seats = ray.util.placement_group([{"seat": 2}] * 2)
     assert all_seats.wait(30)
     with within(30), pytest.raises(SubprocError, match=complaint):
@@ -329,7 +329,7 @@ class TestUnevenNodes:
             metadata = {"shares_process": False}  # noqa: RUF012
 
         expected = one_for_each_cpu()
-        monkeypatch.setattr("gym3lite._build.options.Placement.default_workers", lambda self: 2)
+        monkeypatch.setattr("gym3lite._engine.options.Placement.default_workers", lambda self: 2)
         with vectorize_gym(len(expected), Alone, backend="ray", max_restarts=1) as env:
             before = places(env)
             assert sorted(before) == expected

@@ -16,7 +16,7 @@ from helpers import actions, assert_same, case, needs, play
 
 import gym3lite
 from gym3lite import NotSupportedError, vectorize_gym
-from gym3lite._build.sharing import SAFE_MODULES
+from gym3lite._engine.sharing import SAFE_MODULES
 
 pytestmark = pytest.mark.usefixtures("no_leaks", "two_cores")
 

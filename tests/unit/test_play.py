@@ -14,7 +14,7 @@ from envs import Counter, Tally, make_retro
 from helpers import eventually, needs, posix, without_display
 
 from gym3lite import FromGymEnv, Interactive, vectorize_gym
-from gym3lite._build.key_maps import find_key_map
+from gym3lite.interactive import find_key_map
 
 pytestmark = [needs("pygame", "PIL"), posix]
 

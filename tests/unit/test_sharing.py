@@ -10,8 +10,8 @@ import pytest
 from envs import Counter
 from gymnasium import wrappers
 
-from gym3lite._build.sharing import sharing_of
-from gym3lite._engine.batch import Sharing
+from gym3lite._engine.process_state import Sharing
+from gym3lite._engine.sharing import sharing_of
 
 LIMIT, COUNTS = 10, []
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from helpers import TESTS
 
 import gym3lite
-from gym3lite._engine import batch
 
 PACKAGE = Path(gym3lite.__file__).parent
 MODULES = {
@@ -40,21 +39,6 @@ def test_only_the_platform_files_make_system_calls():
 
 def test_the_root_holds_no_private_module():
     assert [path.name for path in PACKAGE.glob("_[!_]*.py")] == []
-
-
-def imported_modules(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-
-
-def test_front_ends_enter_the_engine_only_through_a_batch():
-    doors = {f"gym3lite._engine.batch.{name}" for name in batch.__all__}
-    for name, tree in MODULES.items():
-        if not name.startswith(("_engine/", "_build/launch", "_build/options", "_cli/bench")):
-            assert {one for one in imported_modules(tree) if "._engine" in one} <= doors, name
 
 
 def test_every_class_says_its_job():

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from gym3lite._build.replacements import Replacements
-from gym3lite._build.rows import RowsOfBatch
-from gym3lite._engine.batch import LockstepBatch
+from gym3lite._engine.batch import Batch
+from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.membership import Membership
+from gym3lite._engine.replace import Replacements
 from gym3lite._values import arguments
 from gym3lite._values.aliases import (
     EnvFn,
@@ -18,8 +18,30 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
+from gym3lite._values.rows import Settable
 from gym3lite.env import Env
 from gym3lite.types import ValType
+
+
+class RowsOfBatch:
+    """The names and the masks of an `Env`, for a class that has a `_batch`."""
+
+    _batch: Batch
+
+    @Settable
+    def row_names(self) -> list[str]:
+        """Which task each row is: by default its env's id, or the name of its class."""
+        return self._batch.row_names
+
+    @Settable
+    def ob_mask(self) -> Any:
+        """Bools shaped like an observation batch: true for real entries, false for padding."""
+        return self._batch.mask("ob")
+
+    @Settable
+    def ac_mask(self) -> Any:
+        """Like `ob_mask`, for actions. A discrete leaf has one more axis: a bool per choice."""
+        return self._batch.mask("ac")
 
 
 class LockstepEnv(RowsOfBatch, Env):

@@ -13,10 +13,10 @@ from time import perf_counter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gym3lite._engine import protocol, serving
+from gym3lite._engine.buffers import Numbers, RowMap
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import DONE, IN_POLICY, Failure, Operation, Request
-from gym3lite._engine.row_map import Numbers, RowMap
-from gym3lite._engine.transports.base import ShardFunction, Transport
+from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts, ignoring, log, pass_on_interrupt
 from gym3lite._process.script import ScriptSettings
 from gym3lite._process.waiting import Stopwatch

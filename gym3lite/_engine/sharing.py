@@ -9,8 +9,8 @@ from types import CodeType, FunctionType, ModuleType
 import gymnasium
 import numpy as np
 
-from gym3lite._build.layers import layers_of
-from gym3lite._engine.batch import Sharing, uses_default_pybullet_world
+from gym3lite._engine.layers import layers_of
+from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 
 # These keep all their state in their instances. tests/simulators/test_sharing.py checks each.
 SAFE_MODULES = (

@@ -6,11 +6,11 @@ from functools import partial
 from typing import TypeVar
 
 from gym3lite._engine import rollback
-from gym3lite._engine.batch.base import Batch
+from gym3lite._engine.batch import Batch
+from gym3lite._engine.buffers import pick
 from gym3lite._engine.membership import Membership
 from gym3lite._engine.pickling import Apart
 from gym3lite._engine.protocol import Operation, Request
-from gym3lite._engine.row_map import pick
 from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values.aliases import Array, EnvVisitor, Info, Observed

@@ -8,17 +8,21 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from gym3lite._build.options import Placement
-from gym3lite._build.recipes import Factory, Recipe, make_recipes, pickle_recipes
-from gym3lite._build.verbatim import Verbatim
 from gym3lite._engine import limits
-from gym3lite._engine.batch import Batch, Description, Sharing, survey
-from gym3lite._engine.row_map import pick
+from gym3lite._engine.batch import Batch
+from gym3lite._engine.buffers import Numbers, pick
+from gym3lite._engine.building import Description, describe
+from gym3lite._engine.options import Placement
+from gym3lite._engine.pickling import COPY_WARNING
+from gym3lite._engine.process_state import Sharing
+from gym3lite._engine.protocol import SETUP
+from gym3lite._engine.recipes import Factory, Recipe, make_recipes, pickle_recipes
 from gym3lite._engine.setup import Blueprint
-from gym3lite._engine.shared_objects import COPY_WARNING
-from gym3lite._engine.transports.base import Transport
+from gym3lite._engine.shard import Shard
+from gym3lite._engine.transport import Transport
+from gym3lite._engine.verbatim import Verbatim
 from gym3lite._interrupts import log
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFns, EnvKwargs, RowNames, Seed
@@ -195,3 +199,36 @@ def _close_all() -> None:
         for batch in ours:
             batch.begin_close()  # all are asked before any is waited for
             closing.callback(batch.close)
+
+
+def survey(
+    transport: Transport, factory: Any, recipes: Sequence[object]
+) -> list[tuple[Description, Sharing]]:
+    """Build, describe and close each env in turn. It closes the transport."""
+    try:
+        with transport.lock:
+            functions = [
+                partial(
+                    _survey, factory, pick(recipes, slots), slots, transport.worker_index(shard)
+                )
+                for shard, slots in enumerate(transport.row_map.shard_slots)
+            ]
+            transport.submit(calls := transport.call_each(SETUP, functions))
+            transport.wait()
+            return transport.row_map.by_slot(map(transport.result, calls))
+    finally:
+        transport.close()
+
+
+def _survey(
+    factory: Any, recipes: list[object], indices: Numbers, worker_index: int, shard: Shard
+) -> list[tuple[Description, Sharing]]:
+    shard.set_up(factory, worker_index)
+    found: list[tuple[Description, Sharing]] = []
+    for index, recipe in zip(indices, recipes, strict=True):
+        shard.slots.append(slot := shard.build_slot(index, recipe))
+        found.append(
+            (describe(slot.env, found[-1][0] if found else None), factory.sharing(slot.env))
+        )
+        shard.slots.pop().close()
+    return found

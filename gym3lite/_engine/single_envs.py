@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 
 from gym3lite import _snapshots
-from gym3lite._build.layers import find_attribute, layers_of, reward_shape
+from gym3lite._engine.layers import find_attribute, layers_of, reward_shape
 from gym3lite._values import kinds
 from gym3lite._values.aliases import Info, Options, StepResult
 from gym3lite._values.copying import copy_containers

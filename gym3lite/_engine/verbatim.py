@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym3lite._build.single_envs import GymnasiumAdapter, SingleEnvAdapter
+from gym3lite._engine.single_envs import GymnasiumAdapter, SingleEnvAdapter
 from gym3lite._values.aliases import Info, Options, StepResult
 from gym3lite._values.copying import IMMUTABLE
 from gym3lite._values.leaves import Tree

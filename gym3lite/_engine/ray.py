@@ -11,19 +11,17 @@ from types import ModuleType
 from typing import Any
 
 from gym3lite._engine import protocol, serving
-from gym3lite._engine.buffers import Buffers, Layout
+from gym3lite._engine.buffers import Buffers, Layout, Numbers, RowMap
 from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Failure, Request
-from gym3lite._engine.row_map import Numbers, RowMap
-from gym3lite._engine.shard import Shard
-from gym3lite._engine.transports.ray_nodes import NodeChooser, needs
-from gym3lite._engine.transports.ray_start import Installs, StartLimit
-from gym3lite._engine.transports.remote import (
+from gym3lite._engine.ray_placement import Installs, NodeChooser, StartLimit, needs
+from gym3lite._engine.remote import (
     HEALTH_CHECK_SECONDS,
     Death,
     Link,
     RemoteOptions,
     RemoteTransport,
 )
+from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import script
 from gym3lite.util import require

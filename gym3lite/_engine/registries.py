@@ -8,9 +8,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
 
-from gym3lite._engine.batch import dumps, importing
 from gym3lite._engine.import_hooks import when_imported
+from gym3lite._engine.pickling import dumps
 from gym3lite._interrupts import ignoring
+from gym3lite._process.script import importing
 
 _T = TypeVar("_T")
 

@@ -13,15 +13,17 @@ import gymnasium
 from gymnasium.envs import registration
 
 from gym3lite import _snapshots
-from gym3lite._build import single_envs
-from gym3lite._build.game import GameEnv, is_game
-from gym3lite._build.layers import layers_of
-from gym3lite._build.preloading import modules_to_share
-from gym3lite._build.registries import Registries, portable
-from gym3lite._build.sharing import sharing_of
-from gym3lite._build.verbatim import Verbatim, VerbatimAdapter
-from gym3lite._engine.batch import Pickling, Sharing, importing
+from gym3lite._engine import single_envs
+from gym3lite._engine.games import GameEnv, is_game
+from gym3lite._engine.layers import layers_of
+from gym3lite._engine.pickling import Pickling
+from gym3lite._engine.preloading import modules_to_share
+from gym3lite._engine.process_state import Sharing
+from gym3lite._engine.registries import Registries, portable
+from gym3lite._engine.sharing import sharing_of
+from gym3lite._engine.verbatim import Verbatim, VerbatimAdapter
 from gym3lite._interrupts import pass_on_interrupt
+from gym3lite._process.script import importing
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, EnvFns, EnvKwargs
 from gym3lite.env import Env

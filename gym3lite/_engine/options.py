@@ -5,20 +5,20 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from itertools import islice, pairwise
 from numbers import Integral
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from typing_extensions import TypedDict
 
-from gym3lite._build.dealing import deal
 from gym3lite._engine import limits
+from gym3lite._engine.buffers import RowMap, pick
 from gym3lite._engine.pickling import Pickling
-from gym3lite._engine.row_map import RowMap, pick
-from gym3lite._engine.transports.base import Transport
-from gym3lite._engine.transports.inline import InlineTransport
-from gym3lite._engine.transports.ray import RayTransport
-from gym3lite._engine.transports.remote import RemoteOptions
+from gym3lite._engine.ray import RayTransport
+from gym3lite._engine.remote import RemoteOptions
+from gym3lite._engine.transport import InlineTransport, Transport
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process.script import ScriptSettings
 from gym3lite._process.transport import ProcessTransport
@@ -183,3 +183,34 @@ def _checked(variables: object, name: str) -> dict[str, str]:
         if not key or "=" in key or "\0" in key + checked[key]:
             raise ValueError(f"{name} holds {key!r}: {value!r}, which no environment can")
     return checked
+
+
+def deal(kinds: Sequence[Hashable], workers: int) -> list[Sequence[int]]:
+    """Each worker's envs: a block of neighbours, unless that would share some kind out unevenly.
+
+    Envs that have no twin count as one kind. They usually differ only in a seed.
+    """
+    edges = (len(kinds) * worker // workers for worker in range(workers + 1))
+    blocks: list[Sequence[int]] = [range(*pair) for pair in pairwise(edges)]
+    totals = Counter(kinds)
+    kinds = [kind if totals[kind] > 1 else None for kind in kinds]
+    mixes = [Counter(kinds[env] for env in block) for block in blocks]
+    members: dict[Hashable, list[int]] = {}
+    for env, kind in enumerate(kinds):
+        members.setdefault(kind, []).append(env)
+    if all(_is_even([mix[kind] for mix in mixes]) for kind in members):
+        return blocks
+    hands: list[list[int]] = [[] for _ in range(workers)]
+    dealt = 0
+    for envs in members.values():
+        # Count as if going round the table, but hand out neighbours, which share cache lines.
+        counts = Counter(turn % workers for turn in range(dealt, dealt + len(envs)))
+        remaining = iter(envs)
+        for worker in sorted(counts):
+            hands[worker] += islice(remaining, counts[worker])
+        dealt += len(envs)
+    return [*sorted(map(sorted, hands))]
+
+
+def _is_even(counts: list[int]) -> bool:
+    return max(counts) - min(counts) <= 1

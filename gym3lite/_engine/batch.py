@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 
 from gym3lite._engine import protocol
-from gym3lite._engine.buffers import Layout
+from gym3lite._engine.buffers import Layout, Numbers, pick
 from gym3lite._engine.building import Description
 from gym3lite._engine.info_tables import Packed
 from gym3lite._engine.process_state import Sharing
@@ -23,12 +23,11 @@ from gym3lite._engine.protocol import (
     Request,
 )
 from gym3lite._engine.row_groups import RowGroup
-from gym3lite._engine.row_map import Numbers, pick
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.sharing_check import SharingCheck
 from gym3lite._engine.tasks import Tasks, join_spaces
-from gym3lite._engine.transports.base import ShardFunction, Transport
+from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values.aliases import Info
 from gym3lite._values.arguments import ResetArguments, row_seeds

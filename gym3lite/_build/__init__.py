@@ -1,1 +1,0 @@
-"""From a user's arguments to a running batch, and the Env over it."""

@@ -1,0 +1,210 @@
+"""In a shard: give a slot another env, from the end of its episode.
+
+    caller                               shard
+      CALL propose(recipe)  ───────────▶ builds the new env beside the old, as a candidate
+      check that it fits    ◀─────────── its description
+      CALL accept or reject ───────────▶ makes it the slot's successor, or closes it
+      STEP, some time later ───────────▶ the episode ends: hands the rows over, and writes `task`
+
+An env that cannot be built beside the old one is described by another process. It is then accepted
+with no candidate, and built once the old one is closed.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+from gym3lite._engine.building import Description, describe
+from gym3lite._engine.launch import Envs
+from gym3lite._engine.lockstep import LockstepBatch
+from gym3lite._engine.membership import shifted
+from gym3lite._engine.options import Placement
+from gym3lite._engine.pickling import Pickling
+from gym3lite._engine.process_state import Sharing
+from gym3lite._engine.protocol import RUNNING_SLOT, Operation, Request
+from gym3lite._engine.recipes import make_recipes, pickle_recipes
+from gym3lite._engine.shard import Shard
+from gym3lite._engine.slots import Slot, Successor
+from gym3lite._engine.transport import ShardFunction
+from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
+from gym3lite._values.aliases import EnvFn, Options
+from gym3lite._values.joining import check_fits
+from gym3lite.errors import NotSupportedError, SubprocError
+
+
+def propose(shard: Shard, index: int, recipe: object) -> tuple[Description, Sharing] | None:
+    """None if an env of this slot is known to allow no other beside it."""
+    reject(shard, index)  # one that a Ctrl-C left undecided
+    (slot,), sharing = shard.select(index), shard.factory.sharing
+    present = slot, slot.successor and slot.successor.slot
+    if len(shard.slots) == 1 and any(one and sharing(one.env) is Sharing.NEVER for one in present):
+        return None
+    slot.candidate = shard.build_slot(index, recipe)
+    return describe(slot.candidate.env), sharing(slot.candidate.env)
+
+
+def reject(shard: Shard, index: int) -> None:
+    (slot,) = shard.select(index)
+    shard.status[RUNNING_SLOT] = index
+    candidate, slot.candidate = slot.candidate, None
+    if candidate:
+        candidate.close()
+
+
+def accept(shard: Shard, index: int, task: int, recipe: object, seed: int | None) -> None:
+    (slot,) = shard.select(index)
+    shard.status[RUNNING_SLOT] = index
+    earlier, slot.successor = slot.successor, Successor(task, recipe, seed, slot.candidate)
+    slot.candidate, shard.stepper = None, _step
+    if earlier and earlier.slot:
+        earlier.slot.close()
+    if slot.awaits_first_reset:  # it has no episode to finish
+        shard.hand_over(slot, slot.successor).start(seed, after_loss=False)
+
+
+def _step(shard: Shard) -> None:
+    for slot in shard.slots:
+        shard.status[RUNNING_SLOT] = slot.index
+        _step_slot(shard, slot)
+    if not any(slot.successor for slot in shard.slots):
+        shard.stepper = None  # back to the hot loop
+
+
+def _step_slot(shard: Shard, slot: Slot) -> None:
+    successor = slot.successor
+    if successor is None:
+        slot.step()
+    elif slot.waits_for_reset():
+        shard.hand_over(slot, successor).begin(successor.seed)
+    elif slot.step_without_reset() and not shard.resets_deferred:
+        rew, infos = shard.buffers.rew[slot.rows].copy(), slot.infos()
+        new = shard.hand_over(slot, successor)
+        new.begin(successor.seed)
+        new.show_ending(rew, infos)
+
+
+_PROPOSE = Operation("the constructor of its replacement")
+_DECIDE = Operation("replace()", fatal=True)
+
+
+class CurriculumBatch(LockstepBatch):
+    """A batch whose spaces stay as they were, whichever envs come to fill its rows."""
+
+    def replace_env(
+        self, row: int, recipe: object, name: str | None, describe_apart: Callable[[], Description]
+    ) -> None:
+        """:param describe_apart: builds the env in a process of its own"""
+        slot = next(slot for slot, rows in enumerate(self.slot_rows) if row < rows.stop)
+        if len((old := self._tasks.descriptions[slot]).names) > 1 or old.games:
+            raise NotSupportedError(
+                f"row {row} is part of a game or a batch, so it has no env of its own"
+            )
+        shard = next(one.shard for one in self._groups if row in one.row_numbers)
+        with self._transport.lock:
+            self._transport.wait()
+            try:
+                new = self._propose(shard, slot, recipe, describe_apart)
+                self._check_fits(row, new)
+            except Exception as error:
+                pass_on_interrupt(error)  # the next proposal rejects the candidate
+                if not self._transport.failure:
+                    self._results(self._decide(shard, partial(reject, index=slot)))
+                raise
+            with HeldInterrupts():
+                seed = None if new.cannot_reset else self._setup.next_seed(slot)
+                task = self._tasks.expect(slot, new if name is None else new._replace(names=[name]))
+                decision = partial(accept, index=slot, task=task, recipe=recipe, seed=seed)
+                calls = self._decide(shard, decision)
+                self._setup.change_recipe(slot, recipe)
+                self._note_inabilities(slot, new)
+            self._results(calls)
+
+    def _propose(
+        self, shard: int, slot: int, recipe: object, describe_apart: Callable[[], Description]
+    ) -> Description:
+        transport = self._transport
+        is_alone = len(transport.row_map.shard_slots[shard]) == 1
+        call = transport.call(shard, _PROPOSE, partial(propose, index=slot, recipe=recipe))
+        call.workers_lost = 1  # so that it is not tried again, if it kills its worker
+        try:
+            (found,) = self._results(self._submit([call]))
+        except SubprocError as error:
+            if transport.failure or not is_alone or isinstance(error, TimeoutError):
+                raise
+            found = None  # perhaps it fails only beside the old one
+        if found is None:
+            return describe_apart()
+        description: Description = found[0]
+        if found[1] is Sharing.NEVER and transport.is_remote and not is_alone:
+            raise ValueError(
+                f"{description.names[0]} needs a process to itself, but this row shares one: "
+                f"build the batch with num_workers={len(self.slot_rows)}"
+            )
+        return description
+
+    def _check_fits(self, row: int, new: Description) -> None:
+        problem = f"{new.names[0]} cannot replace env {row}"
+        if len(new.names) > 1 or new.games:
+            raise ValueError(f"{problem}: it is a game or a batch, and not a single env")
+        if new.rew_shape != self.rew_shape:
+            shapes = new.rew_shape, self.rew_shape
+            raise ValueError(f"{problem}: its rewards have shape {shapes[0]}, not {shapes[1]}")
+        if new.cannot_defer_resets and self.resets_deferred:
+            raise ValueError(f"{problem}: it cannot defer its resets, as this batch does")
+        try:
+            wider = check_fits(new.ob_space, self.ob.type, "ob", pad=self._pads)
+            wider += check_fits(new.ac_space, self.ac.type, "ac", pad=self._pads)
+        except ValueError as error:
+            raise ValueError(f"{problem}: {error}") from None
+        if wider:
+            warnings.warn(
+                f"{new.names[0]} has wider bounds in {' and '.join(wider)} than the batch, whose "
+                "spaces stay as they are. Build the batch with one env of each kind.",
+                stacklevel=5,
+            )
+
+    def _decide(self, shard: int, function: ShardFunction) -> list[Request]:
+        call = self._transport.call(shard, _DECIDE, function)
+        return self._submit([call], [self._groups[shard]], _DECIDE.name)
+
+
+_MOST_KEPT = 256
+
+
+class Replacements:
+    """Makes recipes as those of the batch's first envs were made."""
+
+    def __init__(
+        self, batch: CurriculumBatch, placement: Placement, render_mode: str | None
+    ) -> None:
+        self._batch, self._placement, self._render_mode = batch, placement, render_mode
+        self._described: dict[bytes, Description] = {}  # since each costs a new process
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options, name: str | None
+    ) -> None:
+        self._batch.check()
+        (made,) = make_recipes(1, [env_fn], [env_kwargs], self._render_mode)
+        recipe: object = made
+        if self._placement.use_subproc:  # with no mapped arrays, since it may be loaded much later
+            (recipe,), _ = pickle_recipes([made], Pickling(), None)
+        describe = partial(self._describe_apart, row, env_fn, env_kwargs, recipe)
+        self._batch.replace_env(row, recipe, name, describe)
+
+    def _describe_apart(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options, recipe: object
+    ) -> Description:
+        if isinstance(recipe, bytes) and recipe in self._described:
+            return self._described[recipe]
+        placement = (
+            self._placement if self._placement.use_subproc else Placement({}, use_subproc=True)
+        )
+        try:
+            ((found, _),) = Envs(1, [env_fn], [env_kwargs], placement, self._render_mode).survey(
+                [0]
+            )
+        except SubprocError as error:
+            raise shifted(error, row) from None
+        if isinstance(recipe, bytes) and len(self._described) < _MOST_KEPT:
+            self._described[recipe] = found
+        return found

@@ -1,1 +1,0 @@
-"""A slot runs one env of a shard, and writes what it returns into its rows of the batch."""

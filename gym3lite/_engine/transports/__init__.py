@@ -1,1 +1,0 @@
-"""Where shards run. The transport for worker processes is in `process`."""
