@@ -17,7 +17,7 @@ from gym3lite._values.results import without_ending
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.wrappers._frames import FrameSource
-from gym3lite.wrappers._window import Window, key_name
+from gym3lite.wrappers.viewer import Window, key_name
 
 __all__ = ["Interactive"]
 

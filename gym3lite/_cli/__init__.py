@@ -9,10 +9,9 @@ from contextlib import suppress
 
 from gym3lite._cli.bench import bench
 from gym3lite._cli.check import check
-from gym3lite._cli.keywords import parse_keyword
 from gym3lite._cli.play import play
 from gym3lite._cli.run import INTERRUPTED, run
-from gym3lite._cli.targets import find_target
+from gym3lite._cli.targets import find_target, parse_keyword
 from gym3lite.errors import SubprocError
 
 

@@ -11,6 +11,7 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from gym3lite import interop
+from gym3lite._cli.check import first_line
 from gym3lite._cli.measure import (
     BareLoop,
     Contestant,
@@ -21,7 +22,6 @@ from gym3lite._cli.measure import (
     sample_actions,
     timed,
 )
-from gym3lite._cli.remedies import first_line
 from gym3lite._cli.targets import Target, needs_own_process
 from gym3lite._engine.limits import usable_cores
 from gym3lite.env import Env

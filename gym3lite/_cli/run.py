@@ -14,7 +14,7 @@ from gym3lite._cli.targets import Target
 from gym3lite._values.rows import idle_rows
 from gym3lite.interop._rendering import Rendering
 from gym3lite.wrappers._frames import FrameSource
-from gym3lite.wrappers._video import VideoFile, require_encoder
+from gym3lite.wrappers.video_recorder import VideoFile, require_encoder
 from gym3lite.wrappers.viewer import ViewerWrapper
 
 INTERRUPTED = 130

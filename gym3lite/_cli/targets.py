@@ -1,19 +1,21 @@
-"""Find the env that a name on the command line means."""
+"""Find the env that a name on the command line means, and read its `-k KEY=VALUE` arguments."""
 
+import argparse
+import ast
 import importlib
+import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from enum import Enum
+from enum import Enum, EnumMeta
 from operator import attrgetter
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, get_args
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from gym3lite._cli.keywords import as_code, with_enums
 from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.recipes import find_spec
 from gym3lite._engine.sharing import sharing_of
@@ -21,6 +23,63 @@ from gym3lite._values.aliases import EnvFn
 from gym3lite.env import Env
 from gym3lite.util import require
 from gym3lite.vectorize import vectorize_gym
+
+# As a string, "false" would be true.
+_CONSTANTS = {"true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
+
+
+def parse_keyword(text: str) -> tuple[str, object]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    try:
+        return key, ast.literal_eval(_CONSTANTS.get(value, value))
+    except (ValueError, SyntaxError):
+        return key, value
+
+
+def with_enums(
+    kwargs: dict[str, object], function: Callable[..., object], only_enums: Collection[str] = ()
+) -> dict[str, object]:
+    """Turn a name into its member, where the parameter's default or annotation shows an enum.
+
+    :param only_enums: those that take nothing else, though no annotation says so
+    """
+    converted = dict(kwargs)
+    for key, parameter in _parameters(function).items():
+        allowed = get_args(parameter.annotation) or (parameter.annotation,)
+        kind = next(filter(_is_enum, [*allowed, type(parameter.default)]), None)
+        if kind is None or key not in kwargs:
+            continue
+        value, members = kwargs[key], kind.__members__
+        names = (value, value.upper()) if isinstance(value, str) else ()
+        takes_no_text = kind in allowed and str not in allowed and not issubclass(kind, str)
+        if found := next((name for name in names if name in members), None):
+            converted[key] = members[found]
+        elif key in only_enums or (names and takes_no_text):
+            raise ValueError(f"{key} must be one of {', '.join(members)}, got {value!r}")
+    return converted
+
+
+def _is_enum(kind: object) -> TypeGuard[type[Enum]]:
+    return isinstance(kind, EnumMeta)
+
+
+def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    for evaluates in True, False:  # an annotation may name what only a type checker imports
+        with suppress(Exception):
+            return dict(inspect.signature(function, eval_str=evaluates).parameters)
+    return {}
+
+
+def as_code(kwargs: dict[str, object]) -> str:
+    def code(value: object) -> str:
+        if isinstance(value, Enum):
+            return f"{type(value).__module__}.{type(value).__qualname__}.{value.name}"
+        return repr(value)
+
+    return "{" + ", ".join(f"{key!r}: {code(value)}" for key, value in kwargs.items()) + "}"
+
 
 # A hint in an id: the module that registers such ids, and the extra that installs it.
 _FAMILIES = {

@@ -24,7 +24,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gym3lite import types_np
 from gym3lite._engine.layers import find_attribute, layers_of
 from gym3lite._interrupts import ignoring
-from gym3lite._snapshots.game import GameSnapshotter
+from gym3lite._snapshots.stack import GameSnapshotter
 from gym3lite._values import arguments
 from gym3lite._values.aliases import (
     Array,

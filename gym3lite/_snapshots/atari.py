@@ -1,9 +1,208 @@
-"""Atari games, under ale-py's gymnasium env."""
+"""Save and restore ale-py's Atari envs."""
 
-from typing import Any
+import itertools
+import re
+import struct
+from typing import Any, NamedTuple
 
-from gym3lite._snapshots.ale import Emulator, Screen
+import numpy as np
+
 from gym3lite._snapshots.plain import Saved, Saver, unsupported
+from gym3lite._values.aliases import Array
+
+_NOOP = 0
+_KEY_WORDS = 624  # of a Mersenne Twister
+_GENERATOR_START = re.compile(rb"\0\0(?=(?:\d+ ){9})")  # C++ writes it as text, after its length
+_LENGTH = struct.Struct("<I")
+_BODY_LENGTH_AT = 24
+_PROBE_FRAMES = 30
+# After one of these we know neither the screen nor the joystick.
+_JUMPS = ("loadROM", "restoreState", "restoreSystemState")
+
+
+class Screen(NamedTuple):
+    """A picture in all the forms that ALE offers."""
+
+    indices: Array
+    rgb_of_index: Array
+    gray_of_index: Array
+
+
+class Emulator:
+    """Takes the place of an env's `ale`, and passes every call on to it."""
+
+    def __init__(self, ale: Any) -> None:
+        self.ale = ale
+        self._stickiness = ale.getFloat("repeat_action_probability")
+        self._screen: Screen | None = None
+        # A state whose joystick we know, and the actions since then.
+        self._known: tuple[bytes, int] | None = None
+        self._actions: list[int] = []
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for the user's isinstance(env.ale, ALEInterface)
+        return type(self.ale)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _JUMPS:
+            self._screen = self._known = None
+        return getattr(object.__getattribute__(self, "ale"), name)
+
+    def act(self, action: Any, *args: Any, **kwargs: Any) -> Any:
+        self._screen = None
+        if self._known:
+            self._actions.append(getattr(action, "value", action))
+        return self.ale.act(action, *args, **kwargs)
+
+    def reset_game(self) -> None:
+        self.ale.reset_game()
+        self._stickiness = self.ale.getFloat("repeat_action_probability")
+        self._screen = None
+        self._know(self._serialize(), _NOOP)
+
+    def getScreen(self, *out: Array) -> Any:  # noqa: N802
+        if not self._screen:
+            return self.ale.getScreen(*out)
+        return _deliver(self._screen.indices.copy(), *out)
+
+    def getScreenRGB(self, *out: Array) -> Any:  # noqa: N802
+        if not self._screen:
+            return self.ale.getScreenRGB(*out)
+        return _deliver(self._screen.rgb_of_index[self._screen.indices], *out)
+
+    def getScreenGrayscale(self, *out: Array) -> Any:  # noqa: N802
+        if not self._screen:
+            return self.ale.getScreenGrayscale(*out)
+        return _deliver(self._screen.gray_of_index[self._screen.indices], *out)
+
+    def save(self) -> tuple[bytes, int, Screen]:
+        state, screen = self._serialize(), self._screen or self._read_screen()
+        joystick = self._followed_joystick(state)
+        if joystick is None:
+            joystick, self._screen = self._probe_joystick(state), screen
+        self._know(state, joystick)
+        return state, joystick, screen
+
+    def restore(self, state: bytes, joystick: int, screen: Screen | None) -> None:
+        if self._stickiness and self._sticks(_generator_in(state), 1)[0]:
+            self._set_joystick(state, joystick)
+        self._load(state)
+        self._screen = screen
+        self._know(state, joystick)
+
+    def reseed(self, seeds: np.random.SeedSequence) -> None:
+        if self._stickiness:
+            state, joystick, screen = self.save()
+            self.restore(_with_key(state, seeds.generate_state(_KEY_WORDS)), joystick, screen)
+
+    def _serialize(self) -> bytes:
+        return bytes(self.ale.cloneState(include_rng=True).serialize())
+
+    def _load(self, state: bytes) -> None:
+        from ale_py import ALEState
+
+        native: Any = ALEState.__new__(ALEState)
+        native.__setstate__(state)
+        self.ale.restoreState(native)
+
+    def _read_screen(self) -> Screen:
+        indices = self.ale.getScreen()
+        example = np.zeros(256, np.intp)  # for each colour, a pixel that has it
+        example[indices.ravel()] = np.arange(indices.size)
+        rgb, gray = self.ale.getScreenRGB(), self.ale.getScreenGrayscale()
+        return Screen(indices, rgb.reshape(-1, 3)[example], gray.ravel()[example])
+
+    def _know(self, state: bytes, joystick: int) -> None:
+        self._known, self._actions = (state, joystick) if self._stickiness else None, []
+
+    def _sticks(self, generator: np.random.MT19937, frames: int) -> Array:
+        """Whether each coming frame repeats the last action. A frame draws for two players."""
+        return np.asarray(generator.random_raw(2 * frames)[::2] / 2**32 < self._stickiness)
+
+    def _followed_joystick(self, state: bytes) -> int | None:
+        if not self._stickiness or not self.ale.getEpisodeFrameNumber():
+            return _NOOP
+        if not self._known:
+            return None
+        before, joystick = self._known
+        actions = np.repeat(self._actions, max(1, self.ale.getInt("frame_skip")))
+        generator = _generator_in(before)
+        taken = actions[~self._sticks(generator, len(actions))]
+        if not np.array_equal(generator.random_raw(4), _generator_in(state).random_raw(4)):
+            return None  # something has stepped the emulator without us
+        return int(taken[-1]) if len(taken) else joystick
+
+    def _probe_joystick(self, state: bytes) -> int:
+        """Play frames that all stick, and find the position that plays them most alike.
+
+        Some games have bytes in their states that no restore gets right, so none may be equal.
+        """
+        stuck = _with_key(state, np.zeros(_KEY_WORDS, np.uint32))
+
+        def outcome() -> bytes:
+            self._load(stuck)
+            frames = []
+            for _ in range(_PROBE_FRAMES):
+                self.ale.act(_NOOP)
+                frames.append(self.ale.getRAM().tobytes())
+            return b"".join([*frames, self.ale.cloneState().serialize()])
+
+        truth, differences = outcome(), {}
+        for action in self.ale.getLegalActionSet():
+            self._set_joystick(state, action.value)
+            differences[action.value] = sum(map(int.__ne__, truth, outcome()))
+            if not differences[action.value]:
+                break
+        joystick: int = min(differences, key=differences.__getitem__)
+        self._set_joystick(state, joystick)
+        self._load(state)
+        return joystick
+
+    def _set_joystick(self, state: bytes, joystick: int) -> None:
+        """Play one frame under a generator that lets its action through."""
+        if self._stickiness < 1:
+            keys = (np.random.SeedSequence(n).generate_state(_KEY_WORDS) for n in itertools.count())
+            key = next(key for key in keys if not self._sticks(_generator(key), 1)[0])
+            self._load(_with_key(state, key))
+            self.ale.act(joystick)
+
+
+def _deliver(picture: Array, out: Array | None = None) -> Array | None:
+    if out is None:
+        return picture
+    out[...] = picture.reshape(out.shape)
+    return None
+
+
+def _generator_text(state: bytes) -> slice:
+    """Where a state has the generator for sticky actions, which is its last."""
+    *_, found = _GENERATOR_START.finditer(state)
+    (length,) = _LENGTH.unpack_from(state, found.end() - _LENGTH.size)
+    return slice(found.end(), found.end() + length)
+
+
+def _generator(key: Array, position: int = _KEY_WORDS) -> np.random.MT19937:
+    generator = np.random.MT19937(0)
+    generator.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": position}}
+    return generator
+
+
+def _generator_in(state: bytes) -> np.random.MT19937:
+    words = np.fromstring(state[_generator_text(state)], np.uint32, sep=" ")
+    return _generator(words[:_KEY_WORDS], *map(int, words[_KEY_WORDS:]))
+
+
+def _with_key(state: bytes, key: Array) -> bytes:
+    """The state with another generator for sticky actions."""
+    old = _generator_text(state)
+    has_position = state[old].count(b" ") == _KEY_WORDS  # that depends on the C++ library
+    text = " ".join(map(str, [*key.tolist(), *[_KEY_WORDS] * has_position])).encode()
+    changed = bytearray(state)
+    changed[old.start - _LENGTH.size : old.stop] = _LENGTH.pack(len(text)) + text
+    (body_length,) = _LENGTH.unpack_from(state, _BODY_LENGTH_AT)
+    _LENGTH.pack_into(changed, _BODY_LENGTH_AT, body_length + len(changed) - len(state))
+    return bytes(changed)
+
 
 # Restoring ALE's own states in shuffled order changes these games' memory or picture.
 _INEXACT_GAMES = ("qbert", "tetris", "tic_tac_toe_3d", "yars_revenge")

@@ -7,7 +7,7 @@ import importlib
 
 # Each class that may be in a state, with the module that has it now. Keys never change.
 CLASSES = {
-    "AssertSpacesWrapper": "gym3lite.testing.assert_spaces",
+    "AssertSpacesWrapper": "gym3lite.testing.conformance",
     "BatchStep": "gym3lite.simulator",
     "ChannelsFirstWrapper": "gym3lite.wrappers.observation",
     "ConcatEnv": "gym3lite.concat",
@@ -28,7 +28,7 @@ CLASSES = {
     "IdentityEnv": "gym3lite.testing.envs",
     "Leaf": "gym3lite._values.leaves",
     "NotSupportedError": "gym3lite.errors",
-    "NumberedFiles": "gym3lite.wrappers._files",
+    "NumberedFiles": "gym3lite.wrappers._recorder",
     "ObservationWrapper": "gym3lite.wrappers.observation",
     "OpaqueType": "gym3lite.types",
     "Padded": "gym3lite._values.padding",

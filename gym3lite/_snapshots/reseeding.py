@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._snapshots.ale import Emulator
+from gym3lite._snapshots.atari import Emulator
 from gym3lite._snapshots.stack import layers_to_save
 from gym3lite._values.copying import IMMUTABLE
 from gym3lite.errors import NotSupportedError

@@ -1,14 +1,78 @@
-"""Retro's emulators."""
+"""Save and restore Retro's envs, with the movies that they record."""
 
 import json
 import sys
+import warnings
+import weakref
 import zlib
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gym3lite._snapshots import envelope, movies
+from gym3lite._snapshots import envelope
 from gym3lite._snapshots.plain import Saved, Saver, unsupported
+
+
+class Movie:
+    """Passes calls on to a movie that is being recorded, and keeps its inputs for a state."""
+
+    def __init__(self, env: Any, path: str) -> None:
+        self._movie, self._buttons = env.movie, env.num_buttons
+        self.path, self.start = path, env.initial_state
+        self.inputs = bytearray()  # for each frame, a byte for each button of each player
+        self._pressed = bytearray(env.players * env.num_buttons)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_movie"), name)
+
+    def set_key(self, button: int, pressed: object, player: int) -> None:
+        self._pressed[player * self._buttons + button] = bool(pressed)
+        self._movie.set_key(button, pressed, player)
+
+    def step(self) -> object:
+        self.inputs += self._pressed
+        return self._movie.step()
+
+    def enter(self, inputs: bytes) -> None:
+        for index, pressed in enumerate(inputs):
+            player, button = divmod(index % len(self._pressed), self._buttons)
+            self.set_key(button, pressed, player)
+            if (index + 1) % len(self._pressed) == 0:
+                self.step()
+
+
+def follow_movies(env: Any) -> None:
+    """Retro cannot read a movie while it records it, so we must watch from the first frame."""
+    env.record_movie = partial(_record_movie, weakref.proxy(env))  # a cycle would hold the emulator
+
+
+def _record_movie(env: Any, path: str) -> None:
+    env.__class__.record_movie(env, path)
+    env.movie = Movie(env, path)
+
+
+def inputs_so_far(env: Any) -> bytes | None:
+    is_known = isinstance(env.movie, Movie) and env.movie.start == env.initial_state
+    return bytes(env.movie.inputs) if is_known else None
+
+
+def rewind(env: Any, inputs: bytes | None) -> None:
+    """Make the open movie that of the restored state's episode."""
+    movie, env.movie = env.movie, None
+    if not movie:
+        return
+    movie.close()
+    if inputs is not None and isinstance(movie, Movie):
+        _record_movie(env, movie.path)
+        env.movie.enter(inputs)
+    else:
+        warnings.warn(
+            "the restored state was not saved while recording, so the .bk2 movie ends here. "
+            "With record=, the next episode starts a new one",
+            stacklevel=1,
+        )
+
 
 _ZEROS = bytes(1 << 14)
 
@@ -47,7 +111,7 @@ class RetroSaver(Saver):
             "emulator": _without_unused_end(emulator),
             "emulator_size": len(emulator),
             "start": start,
-            "movie": movies.inputs_so_far(self.layer),
+            "movie": inputs_so_far(self.layer),
         }
 
     def restore(self, saved: Saved) -> None:
@@ -59,7 +123,7 @@ class RetroSaver(Saver):
         # Rewards are changes in RAM, which must count from here.
         env.data.reset()
         env.data.update_ram()
-        movies.rewind(env, saved.get("movie"))
+        rewind(env, saved.get("movie"))
         super().restore(saved)
 
     def _restore_start(self, name: str | None, checksum: int) -> None:

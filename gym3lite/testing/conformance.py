@@ -8,18 +8,51 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gym3lite import types_np
+from gym3lite import types, types_np
 from gym3lite._values import arguments, kinds
-from gym3lite._values.aliases import Array, Bools, Info
+from gym3lite._values.aliases import Array, Bools, Info, Observed
 from gym3lite._values.leaves import Tree, hold_same_numbers
 from gym3lite._values.results import FINAL_OB_REMEDY, checking_final_ob, waiting_rows
 from gym3lite._values.rows import whole_games
 from gym3lite.env import Closing, Env
 from gym3lite.errors import NotSupportedError
-from gym3lite.testing.assert_spaces import AssertSpacesWrapper
-from gym3lite.wrapper import unwrap
+from gym3lite.wrapper import Wrapper, unwrap
 
-__all__ = ["check_env"]
+__all__ = ["AssertSpacesWrapper", "check_env"]
+
+
+class AssertSpacesWrapper(Wrapper):
+    """Raises AssertionError for a value of the wrong structure, shape, dtype or discrete range."""
+
+    def observe(self) -> Observed:
+        rew, ob, first = self.env.observe()
+        self._check(types.TensorType(types.Real(), self.rew_shape), rew, "rew")
+        self._check(self.ob_space, ob, "ob")
+        self._check(types.TensorType(types.Discrete(2, "bool"), ()), first, "first")
+        return rew, ob, first
+
+    def act(self, ac: Any) -> None:
+        self._check(self.ac_space, ac, "ac")
+        self.env.act(ac)
+
+    def get_info(self) -> list[Info]:
+        infos = self.env.get_info()
+        if len(infos) != self.num or not all(isinstance(info, dict) for info in infos):
+            raise AssertionError(f"get_info() must return {self.num} dicts, got {infos!r}")
+        return infos
+
+    def _check(self, space: types.ValType, value: object, name: str) -> None:
+        tree = Tree(space, name)
+        try:
+            tree.actions(value, self.num)
+        except ValueError as error:
+            raise AssertionError(str(error)) from None
+        for leaf, part in zip(tree.leaves, tree.flatten(value), strict=True):
+            if np.ndim(part) == len(leaf.shape):
+                raise AssertionError(f"{leaf.name} has shape {leaf.shape}, with no axis for rows")
+            if not isinstance(part, np.ndarray) or part.dtype != leaf.dtype:
+                found = getattr(part, "dtype", type(part).__name__)
+                raise AssertionError(f"{leaf.name} must be an array of {leaf.dtype}, got {found}")
 
 
 def check_env(make_env: Callable[[], Env], *, steps: int = 200) -> None:

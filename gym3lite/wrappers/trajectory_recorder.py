@@ -16,8 +16,7 @@ from gym3lite._values.results import without_ending
 from gym3lite._values.rows import names_of
 from gym3lite.env import Env
 from gym3lite.types import ValType
-from gym3lite.wrappers._files import NumberedFiles
-from gym3lite.wrappers._recorder import Recorder
+from gym3lite.wrappers._recorder import NumberedFiles, Recorder
 from gym3lite.wrappers.step_watcher import Step
 
 __all__ = ["TrajectoryRecorderWrapper"]

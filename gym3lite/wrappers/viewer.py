@@ -1,15 +1,130 @@
-"""Watch an env live."""
+"""Watch an env live, in a window that also reports keys, by GLFW's names as gym3 does."""
 
+import os
 import time
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from gym3lite._values import arguments
+from gym3lite._values.aliases import Array
 from gym3lite.env import Env
+from gym3lite.util import require
 from gym3lite.wrapper import Wrapper
 from gym3lite.wrappers._frames import FrameSource
-from gym3lite.wrappers._window import Window
 
 __all__ = ["ViewerWrapper"]
+
+_MARGIN, _LINE_HEIGHT = 8, 20
+
+# Where GLFW's name is not pygame's in capitals.
+_KEY_NAMES = {
+    "return": "ENTER",
+    "enter": "KP_ENTER",
+    "left ctrl": "LEFT_CONTROL",
+    "right ctrl": "RIGHT_CONTROL",
+    "'": "APOSTROPHE",
+    ",": "COMMA",
+    "-": "MINUS",
+    ".": "PERIOD",
+    "/": "SLASH",
+    ";": "SEMICOLON",
+    "=": "EQUAL",
+    "[": "LEFT_BRACKET",
+    "\\": "BACKSLASH",
+    "]": "RIGHT_BRACKET",
+    "`": "GRAVE_ACCENT",
+    **{f"[{digit}]": f"KP_{digit}" for digit in range(10)},
+}
+
+
+def _import_pygame() -> ModuleType:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # else SIGTERM only closes the window
+    return require("pygame", extra="viewer")
+
+
+def key_name(code: int) -> str:
+    """Given pygame's code, which for most keys is that of their character."""
+    name: str = _import_pygame().key.name(code)
+    return _KEY_NAMES.get(name, name.upper().replace(" ", "_"))
+
+
+class Window:
+    """The one window of this process, drawn by pygame.
+
+    :ivar held_keys: those that were down at the last call of `new_keys`
+    """
+
+    def __init__(self, width: int, height: int) -> None:
+        self._pygame = pygame = _import_pygame()
+        try:
+            pygame.display.init()
+            driver = pygame.display.get_driver()
+            # With no display, SDL quietly falls back to a driver that shows nothing.
+            if driver in ("offscreen", "dummy") and driver != os.environ.get("SDL_VIDEODRIVER"):
+                raise pygame.error(f"SDL has only its {driver} driver")
+            self._screen = pygame.display.set_mode((width, height), pygame.RESIZABLE)
+        except pygame.error as error:
+            pygame.display.quit()
+            text = "there is no display to open a window on: record a video instead"
+            raise RuntimeError(text) from error
+        pygame.font.init()
+        pygame.display.set_caption("gym3lite")
+        self._font = pygame.font.Font(None, 24)
+        self.held_keys: set[str] = set()
+        self.is_open = True
+
+    def new_keys(self) -> list[str]:
+        """The keys pressed since the last call. Escape closes the window, as its button does."""
+        pygame = self._pygame
+        events, pressed = pygame.event.get() if self.is_open else [], []
+        for event in events:
+            if event.type == pygame.KEYDOWN:
+                pressed.append(key_name(event.key))
+                self.held_keys.add(pressed[-1])
+            elif event.type == pygame.KEYUP:
+                self.held_keys.discard(key_name(event.key))
+        if "ESCAPE" in pressed or any(event.type == pygame.QUIT for event in events):
+            self.close()
+        return pressed
+
+    def draw(self, frame: Array, lines: list[str], footer: Sequence[str] = ()) -> None:
+        """The lines go over the picture, and the footer's items below it."""
+        if not self.is_open:
+            return
+        pygame, screen = self._pygame, self._screen
+        below, room = self._fill_lines(footer), screen.get_rect()
+        room.height = max(1, room.height - _LINE_HEIGHT * len(below) - _MARGIN * bool(below))
+        picture = pygame.surfarray.make_surface(frame.swapaxes(0, 1))
+        place = picture.get_rect().fit(room)
+        screen.fill("black")
+        screen.blit(pygame.transform.scale(picture, place.size), place)
+        self._write(lines, _MARGIN)
+        self._write(below, room.bottom + _MARGIN // 2)
+        pygame.display.flip()
+
+    def _fill_lines(self, items: Sequence[str]) -> list[str]:
+        lines: list[str] = []
+        for item in items:
+            longer = f"{lines[-1]}     {item}" if lines else ""
+            if longer and self._font.size(longer)[0] < self._screen.get_width() - 3 * _MARGIN:
+                lines[-1] = longer
+            else:
+                lines.append(item)
+        return lines
+
+    def _write(self, lines: list[str], top: int) -> None:
+        for index, line in enumerate(lines):
+            text = self._font.render(f" {line} ", True, "white", "black")  # noqa: FBT003
+            self._screen.blit(text, (_MARGIN, top + _LINE_HEIGHT * index))
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._pygame.display.quit()
+            del self._font  # it keeps its file open
+
 
 _HELP = "p: pause   s: one step   f: fast   o: hide this"
 _FAST_FRAME_SECONDS = 0.25

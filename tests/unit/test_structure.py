@@ -32,7 +32,7 @@ def uses_the_system(node):
 def test_only_the_platform_files_make_system_calls():
     users = [name for name, tree in MODULES.items() if any(map(uses_the_system, ast.walk(tree)))]
     users.remove("_interrupts/signals.py")  # it is for every platform
-    users.remove("wrappers/_video.py")  # it only runs ffmpeg, which works on any
+    users.remove("wrappers/video_recorder.py")  # it only runs ffmpeg, which works on any
     assert users
     assert [name for name in users if not name.startswith("_process/system/")] == []
 
