@@ -95,8 +95,6 @@ def collect(
         except Exception:
             shard.task = f"at step {time}"
             raise
-        if time == steps - 1:
-            shard.watch.note_generators()  # the policy is meant to draw from them
         shard.step(WHOLE_SHARD)
         record.keep_step(time)
     status[RUNNING_SLOT] = WHOLE_SHARD
@@ -248,9 +246,6 @@ class CollectorBatch(Batch):
             parts = self._results(self._submit(calls, self._groups, _COLLECT.name))
             joined = parts[0] if len(parts) == 1 else _join(parts, rows, self.num)
             self._returns_so_far = joined.returns_so_far
-            self._sharing.count_call()
-            if self._sharing.is_due:
-                self._sharing.run()
         return joined
 
     def _stop_if_asked(self) -> None:

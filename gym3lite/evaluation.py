@@ -16,7 +16,6 @@ from gym3lite._engine.building import Description
 from gym3lite._engine.launch import Envs, check_room
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import RUNNING_SLOT, SETUP, Operation, Request
 from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.shard import Shard
@@ -270,9 +269,9 @@ def launch_evaluation(
     distinct, descriptions = [*first_places.values()], {}
     if len(distinct) > 1 and len(seeds) > num:  # any row may come to play any kind
         found = envs.survey(distinct)
-        descriptions = {kind: one for kind, (one, _) in zip(distinct, found, strict=True)}
-        if placement.use_subproc and any(sharing is Sharing.NEVER for _, sharing in found):
-            placement.num_workers = placement.num_workers or num
+        descriptions = dict(zip(distinct, found, strict=True))
+        if placement.isolates and any(description.obstacle for description in found):
+            placement.num_workers = num
     blueprint = Blueprint(
         envs.factory, envs.recipes[:num], [None] * num, pad=pad, later_envs=dict(descriptions)
     )

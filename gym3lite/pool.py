@@ -86,8 +86,6 @@ class PoolBatch(Batch):
     def _wait_for_ready(self, most: int) -> list[int]:
         self._transport.check()
         self._ensure_reset()
-        if self._sharing.is_on:
-            self._sharing.advance()
         waiting, count = self._ready.waiting, min(most, self._ready.outstanding)
         if not count:
             raise RuntimeError("no env is outstanding: send() actions before the next recv()")

@@ -26,12 +26,15 @@ if WINDOWS:
     SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]
 
 
+SHARES = {"shares_process": True}
+
+
 class Counter(gymnasium.Env):
     """Observes [steps in the episode, sum of all actions, a draw]. It reuses its array and dict."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
     action_space = spaces.Discrete(10)
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10, **SHARES}  # noqa: RUF012
 
     def __init__(self, length=5, render_mode=None, pause=0.0, reset_pause=0.0):
         self.length, self.render_mode = length, render_mode
@@ -67,6 +70,12 @@ class Counter(gymnasium.Env):
 
     def pid(self):
         return os.getpid()
+
+
+class Unknown(Counter):
+    """Says nothing about sharing a process, as most users' envs do."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
 
 
 class Logged(Counter):
@@ -177,6 +186,7 @@ class Scripted(gymnasium.Env):
     """Its step returns whatever `result()` gives for "ob", "rew", "done" and "info"."""
 
     action_space = spaces.Discrete(2)
+    metadata = SHARES
 
     def __init__(self, space=None, result=dict):
         self.observation_space, self.result = space or spaces.Discrete(2), result
@@ -196,6 +206,8 @@ class Scripted(gymnasium.Env):
 class Echo(gymnasium.Env):
     """Observes its action, and ends an episode at every other step."""
 
+    metadata = SHARES
+
     def __init__(self, space):
         self.observation_space = self.action_space = space
         self.steps = 0
@@ -211,6 +223,8 @@ class Echo(gymnasium.Env):
 
 class Tally(gym3lite.Env):
     """A native Env of many rows that observes the sum of each row's actions, in a reused array."""
+
+    metadata = SHARES
 
     def __init__(self, num=1):
         scalar = gym3lite.types.TensorType(gym3lite.types.Real(), ())
@@ -253,6 +267,7 @@ class Traceable(gymnasium.Env):
 
     observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float64)
     action_space = spaces.Discrete(10)
+    metadata = SHARES
 
     def __init__(self, row):
         self.row, self.episode, self.seed, self.bonus = row, 0, -1, 0

@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     own = add(run, steps=1000)
     own.add_argument("--num", type=_count, default=8, help="envs (%(default)s)")
     own.add_argument("--seed", type=int, help="for the envs and the agent")
-    own.add_argument("--workers", type=int, help="processes (one per core); 0 runs in this one")
+    own.add_argument("--workers", type=int, help="processes; 0 runs the envs in this one")
     own.add_argument("--video", metavar="PATH", help="record all envs as a grid in one MP4")
     own.add_argument("--view", action="store_true", help="show all envs in a window")
     own = add(bench, steps=None)

@@ -22,7 +22,7 @@ from gym3lite._cli.measure import (
     sample_actions,
     timed,
 )
-from gym3lite._cli.targets import Target, needs_own_process
+from gym3lite._cli.targets import Target, obstacle_in
 from gym3lite._engine.limits import usable_cores
 from gym3lite.env import Env
 
@@ -36,13 +36,15 @@ def bench(target: Target, num: int, rounds: int) -> int:
         if default.call_on_envs([lambda env: isinstance(env, Env)] * default.num)[0]:
             raise TypeError("bench takes a gymnasium, gym or dm_env env or a game, and not an Env")
         workers = len(set(default.call_on_envs([lambda env: os.getpid()] * default.num)))
-        can_share = not needs_own_process(default) and workers <= usable_cores()
-        limit = stack.enter_context(Limit(workers, BareLoop, target=target))
+        obstacle = obstacle_in(default)
+        can_share = not (obstacle and obstacle.is_certain)
+        cores = min(workers, usable_cores())
+        limit = stack.enter_context(Limit(cores if can_share else workers, BareLoop, target=target))
         # These come before any env is in this process, because gymnasium may fork it.
         others = _start_each(_vector_envs(target, default, workers, stack, can_share=can_share))
         settings = {f"num_workers={workers}": lockstep(default)}
         if can_share:
-            settings |= _start_each(_other_settings(target, num, workers, stack))
+            settings |= _start_each(_other_settings(target, num, cores, workers, stack))
         rates = compete({"limit": limit, **settings, **others}, rounds)
     shares = {name: ratio(own, rates["limit"]) for name, own in rates.items()}
     print(f"{'setting':<26}{'steps/s':>12}{'of the limit':>14}")
@@ -52,6 +54,8 @@ def bench(target: Target, num: int, rounds: int) -> int:
     print(f"best for {num} envs: {best}, at {shares[best]:.2f} of the limit")
     for name in [name for name in others if name.startswith("gymnasium")]:
         print(f"that is {ratio(rates[best], rates[name]):.2f} times the speed of {name}")
+    if obstacle and best != f"num_workers={num}":
+        print(f"first let `gym3lite check` test whether {obstacle.class_name} can share a process")
     print("", target.code(num, best, *["pad=True"] * (default.num > num)), sep="\n")
     return 0
 
@@ -70,12 +74,12 @@ def _start_each(starters: dict[str, Callable[[], Contestant]]) -> dict[str, Cont
 
 
 def _other_settings(
-    target: Target, num: int, workers: int, stack: ExitStack
+    target: Target, num: int, cores: int, default_workers: int, stack: ExitStack
 ) -> dict[str, Callable[[], Contestant]]:
     def start(**options: Any) -> Contestant:
         return lockstep(stack.enter_context(target.batch(num, **options)))
 
-    counts = sorted({1, max(1, workers // 2), min(num, 2 * workers)} - {workers})
+    counts = sorted({1, max(1, cores // 2), cores, min(num, 2 * cores)} - {default_workers})
     starters: dict[str, Callable[[], Contestant]] = {
         f"num_workers={count}": partial(start, num_workers=count) for count in counts
     }

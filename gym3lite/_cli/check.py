@@ -1,8 +1,8 @@
 """`gym3lite check`"""
 
+import os
 import random
 import re
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from gym3lite._cli.comparing import Shown, first_difference, run_plan
-from gym3lite._cli.targets import Target, needs_own_process
+from gym3lite._cli.targets import Target, obstacle_in
+from gym3lite._engine import generators
 from gym3lite._values.aliases import Array
 from gym3lite._values.leaves import Tree
 from gym3lite.env import Env
@@ -45,6 +46,7 @@ class _Checks:
     def __init__(self, batch: Callable[..., Env], steps: int) -> None:
         self._batch, self._steps = batch, steps
         self.failed: list[str] = []
+        self._tip = ""  # to print if the check that is running passes
 
     def report(self, name: str, test: Callable[[], None], needs: list[str]) -> None:
         try:
@@ -58,7 +60,8 @@ class _Checks:
         except SubprocError as error:
             self._fail(name, first_line(error), remedy_for(error))
         else:
-            print(f"ok    {name}", flush=True)
+            print(f"ok    {name}: {self._tip}" if self._tip else f"ok    {name}", flush=True)
+            self._tip = ""
 
     def _fail(self, name: str, problem: str, remedy: str) -> None:
         self.failed.append(name)
@@ -85,21 +88,24 @@ class _Checks:
 
     def isolation(self) -> None:
         with self._batch(2, seed=0, num_workers=2) as apart:
-            if needs_own_process(apart):
+            obstacle = obstacle_in(apart)
+            if obstacle and obstacle.is_certain:
                 raise NotSupportedError("it needs a process of its own, and gets one")
             expected = run_plan(apart, self._steps)
-        with warnings.catch_warnings(record=True) as caught, self._two_together() as together:
-            warnings.simplefilter("always")
+        with self._two_together() as together:
+            before = together.call_on_envs([_process_state] * together.num)[0]
             found = run_plan(together, self._steps)
-        noticed = [str(one.message).partition("and with it ")[2] for one in caught]
-        shared = next(filter(None, noticed), "").partition(", so they")[0]
+            after = together.call_on_envs([_process_state] * together.num)[0]
+        shared = " and ".join(name for name, state in before.items() if state != after[name])
         _compare(
             expected,
             found,
             "envs that share a process disturb each other",
             f"keep state on the instance, not in {shared or 'globals or on the class'}; "
-            "until then, pass num_workers=num",
+            "until then, leave num_workers unset",
         )
+        if obstacle:
+            self._tip = f'for speed, set metadata["shares_process"] = True on {obstacle.class_name}'
 
     def _two_together(self) -> Env:
         """Only if the second fails each time is that for sharing the process."""
@@ -140,6 +146,15 @@ class _Checks:
             _compare(unsaved, again, "two runs with one seed sometimes differ", _SEEDING_REMEDY)
             problem = "a run that is saved differs from one that is not"
             _compare(unsaved, saved, problem, "make its get_state() only read")
+
+
+def _process_state(env: object) -> dict[str, object]:
+    """What all envs in a worker have in common, by names that a remedy can use."""
+    return {
+        **generators.states(),
+        "os.environ": dict(os.environ),
+        "the working directory": os.getcwd(),
+    }
 
 
 def _check_values(tree: Tree, shown: Shown, step: int) -> None:

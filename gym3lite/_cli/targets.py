@@ -16,9 +16,8 @@ from typing import Any, NamedTuple, TypeGuard, get_args
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.recipes import find_spec
-from gym3lite._engine.sharing import sharing_of
+from gym3lite._engine.sharing import Obstacle, obstacle_to_sharing
 from gym3lite._values.aliases import EnvFn
 from gym3lite.env import Env
 from gym3lite.util import require
@@ -115,8 +114,10 @@ class Target(NamedTuple):
         return f"import {modules}\nenv = gym3lite.vectorize_gym({arguments})"
 
 
-def needs_own_process(env: Env) -> bool:
-    return Sharing.NEVER in env.call_on_envs([sharing_of] * env.num)
+def obstacle_in(env: Env) -> Obstacle | None:
+    """What keeps a batch's first env from sharing a process."""
+    obstacle: Obstacle | None = env.call_on_envs([obstacle_to_sharing] * env.num)[0]
+    return obstacle
 
 
 def find_target(name: str, kwargs: dict[str, object]) -> Target:

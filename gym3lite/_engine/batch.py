@@ -12,7 +12,6 @@ from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Layout, Numbers, pick
 from gym3lite._engine.building import Description
 from gym3lite._engine.info_tables import Packed
-from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import (
     ACT,
     FIRST_RESET,
@@ -25,7 +24,6 @@ from gym3lite._engine.protocol import (
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
-from gym3lite._engine.sharing_check import SharingCheck
 from gym3lite._engine.tasks import Tasks, join_spaces
 from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts
@@ -60,7 +58,8 @@ class Batch:
         self._setup = ShardSetup(transport, blueprint, seeds_generators=self._SEEDS_GENERATORS)
         self._groups: list[RowGroup] = []
         self._tasks = Tasks([], [])
-        self._steps_with_infos, self._pads = 0, blueprint.pad
+        self._steps_with_infos = 0
+        self._pads, self._isolates = blueprint.pad, blueprint.isolates
         # By slot, with what messages call the env.
         self._cannot_reset: dict[int, str] = {}
         self._cannot_defer_resets: dict[int, str] = {}
@@ -73,13 +72,10 @@ class Batch:
             raise
 
     def _build(self, blueprint: Blueprint) -> None:
-        built, row_map = self._setup.build_all(), self._transport.row_map
-        self._shards, self.num_workers = range(len(built)), len(built)
-        self.isolated_in_doubt = any(Sharing.UNKNOWN in one.lone.values() for one in built)
-        # In the caller's process, the caller itself draws numbers, and a plain loop shares too.
-        doubtful = [shard for shard, one in enumerate(built) if one.doubtful]
-        self._sharing = SharingCheck(self._transport, doubtful if self._transport.is_remote else [])
-        found = row_map.by_slot(one.descriptions.values() for one in built)
+        found, row_map = self._setup.build_all(), self._transport.row_map
+        self.num_workers = len(row_map.shard_slots)
+        self._shards = range(self.num_workers)
+        self.obstacles = [description.obstacle for description in found]
         row_map.set_sizes(len(one.names) for one in found)
         self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
         self.games = [
@@ -111,6 +107,10 @@ class Batch:
         """How many rows the arrays need after those of the envs."""
         return 0
 
+    def shares_a_worker(self, slot: int) -> bool:
+        shard_slots = self._transport.row_map.shard_slots
+        return any(len(slots) > 1 and slot in slots for slots in shard_slots)
+
     def _name_each_row(self, names: Sequence[str]) -> list[str]:
         """:param names: one for each row, or for each env"""
         if len(names) != len(self.slot_rows):
@@ -136,7 +136,6 @@ class Batch:
         else:
             self._setup.drop_recipes()
             self._transport.forbid_new_shards()
-        self._sharing.run()
 
     def _make_groups(self) -> list[RowGroup]:
         rows = self._transport.row_map.rows
@@ -225,7 +224,6 @@ class Batch:
         self._setup.note_seeds(
             [given.seeds[row] if given.mask[row] else None for row in first_rows]
         )
-        self._sharing.count_call()
         return calls
 
     @property
@@ -318,8 +316,6 @@ class Batch:
 
     def _count_step(self) -> int:
         """Return its request code."""
-        if self._sharing.is_on:
-            self._sharing.count_call()
         # A dead worker cannot be asked for its infos, so a restart needs them from every step.
         if self._steps_with_infos or self._setup.restarts_left:
             self._steps_with_infos -= self._steps_with_infos > 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from gym3lite._engine.buffers import Layout
-from gym3lite._engine.process_state import Sharing
+from gym3lite._engine.sharing import Obstacle
 from gym3lite._engine.slots import EnvSlot, PaddedSingleEnv, SingleEnv, SingleEnvSlot, Slot
 from gym3lite._values.padding import Padded, needs_padding
 from gym3lite._values.rows import names_of
@@ -21,7 +21,7 @@ class Factory(Protocol):
     def prepare(self, recipe: Any) -> Callable[[], SingleEnv | Env]:
         """Do the imports that a recipe needs, and return the function that builds its env."""
 
-    def sharing(self, env: Any) -> Sharing: ...
+    def obstacle_to_sharing(self, env: Any) -> Obstacle | None: ...
 
     def remembers_episodes(self, env: Any) -> bool:
         """Whether it is known that earlier episodes still matter after a seeded reset."""
@@ -33,6 +33,7 @@ class Description(NamedTuple):
     :param names: one for each of its rows
     :param has_masks: it is an Env with masks of its own, which only it can tell
     :param cannot_reset, cannot_defer_resets: if it cannot, what messages call the env
+    :param obstacle: what keeps it from sharing a process
     :param games: which of its rows are those of each multi-agent game
     """
 
@@ -40,6 +41,7 @@ class Description(NamedTuple):
     ac_space: ValType
     rew_shape: tuple[int, ...]
     names: list[str]
+    obstacle: Obstacle | None
     has_masks: bool = False
     cannot_reset: str = ""
     cannot_defer_resets: str = ""
@@ -49,34 +51,27 @@ class Description(NamedTuple):
         return identical(self.ob_space, other.ob_space) and identical(self.ac_space, other.ac_space)
 
 
-class BuiltEnvs(NamedTuple):
-    """What the caller learns about a shard's envs.
-
-    :param descriptions: by slot. Those that are missing are left to other shards.
-    :param doubtful: some env shares the process, and may not be able to
-    :param lone: by slot, the kind of each env that is to have no others beside it
-    """
-
-    descriptions: dict[int, Description]
-    doubtful: bool
-    lone: dict[int, Sharing]
-
-
-def describe(env: SingleEnv | Env, previous: Description | None = None) -> Description:
+def describe(
+    env: SingleEnv | Env, factory: Factory, previous: Description | None = None
+) -> Description:
     """:param previous: its spaces are reused if they are equal, so that they are pickled once"""
+    obstacle = factory.obstacle_to_sharing(env)
     if isinstance(env, Env):
         found = Description(
             env.ob_space,
             env.ac_space,
             env.rew_shape,
             names_of(env, env.num),
+            obstacle,
             env._has_masks(),  # noqa: SLF001
             "" if env.can_reset else str(env),
             "" if env.can_defer_resets else str(env),
             env._rows_of_games(),  # noqa: SLF001
         )
     else:
-        found = Description(env.ob_space, env.ac_space, env.rew_shape, names_of(env.env, 1))
+        found = Description(
+            env.ob_space, env.ac_space, env.rew_shape, names_of(env.env, 1), obstacle
+        )
     if previous and found.has_spaces_of(previous):
         return found._replace(ob_space=previous.ob_space, ac_space=previous.ac_space)
     return found

@@ -4,11 +4,10 @@ import atexit
 import os
 import warnings
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from gym3lite._engine import limits
 from gym3lite._engine.batch import Batch
@@ -16,7 +15,6 @@ from gym3lite._engine.buffers import Numbers, pick
 from gym3lite._engine.building import Description, describe
 from gym3lite._engine.options import Placement
 from gym3lite._engine.pickling import COPY_WARNING
-from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import SETUP
 from gym3lite._engine.recipes import Factory, Recipe, make_recipes, pickle_recipes
 from gym3lite._engine.setup import Blueprint
@@ -31,12 +29,6 @@ from gym3lite.errors import SubprocError
 
 _BatchT = TypeVar("_BatchT", bound=Batch)
 
-_HOW_TO_GO_FASTER = (
-    "%d envs run in %d processes. If they keep no process-wide state, it is faster to pass "
-    'num_workers=%d, or to set their metadata["shares_process"] = True.'
-)
-# Each kind that fails beside others costs a new start, so after this many all envs are isolated.
-_MOST_KINDS_ISOLATED = 3
 
 _unclosed: dict[Batch, int] = {}  # each with the process that made it
 
@@ -57,7 +49,7 @@ def launch(
 ) -> _BatchT:
     """Build and start a batch of `num` envs, each of at most `max_rows` rows.
 
-    :param verbatim: for a drop-in, whose envs share a process only if that is known to be safe
+    :param verbatim: for a drop-in, how its original treats envs
     """
     num = arguments.whole_number(num, "num")
     placement.workers_for(num)
@@ -67,7 +59,7 @@ def launch(
         has_more = max_rows != 1 and arguments.is_list(row_names) and len(row_names) > num
         row_names = checked_names(row_names, len(row_names) if has_more else num)
     envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, verbatim, pad=bool(pad))
-    blueprint = Blueprint(envs.factory, envs.recipes, seeds, row_names=row_names, pad=bool(pad))
+    blueprint = Blueprint(envs.factory, [*envs.recipes], seeds, row_names=row_names, pad=bool(pad))
     blueprint.seeds_count_up = seed is not None and not arguments.is_list(seed)
     return envs.start(kind, blueprint)
 
@@ -103,44 +95,24 @@ class Envs:
 
     def start(self, kind: type[_BatchT], blueprint: Blueprint) -> _BatchT:
         """:param blueprint: for the first of these envs. What the placement decides is added."""
-        placement, recipes = self._placement, blueprint.recipes
-        isolates: tuple[Sharing, ...] = ()
-        if placement.use_subproc and not placement.num_workers:
-            isolates = (Sharing.NEVER, Sharing.UNKNOWN) if self._verbatim else (Sharing.NEVER,)
-        blueprint = replace(
-            blueprint, keeps=self._keeps, max_restarts=placement.max_restarts, isolates=isolates
-        )
-        workers = placement.workers_for(len(recipes))
-        alone: Collection[int] = ()
-        kinds_alone: set[object] = set()
-        while True:
-            transport = placement.transport(recipes, workers, self._modules, alone)
-            try:
-                batch = self._start_on(transport, kind, blueprint)
-                break
-            except SubprocError as error:
-                index = transport.slot_that_may_need_isolation(error)
-                if index is None or placement.num_workers or self._verbatim:
-                    raise
-                if not self._starts_alone(kind, blueprint, index):
-                    raise
-            kinds_alone.add(recipes[index])
-            if blueprint.pad and len(kinds_alone) <= _MOST_KINDS_ISOLATED:
-                log.info("env %d cannot share a process, so each like it gets its own", index)
-                alone = {env for env, recipe in enumerate(recipes) if recipe in kinds_alone}
-            else:
-                log.info("env %d cannot share a process, so each env gets its own", index)
-                alone = range(len(recipes))
-        with ExitStack() as on_interrupt:
-            on_interrupt.callback(batch.close, hurry=True)
-            if batch.num_workers > workers and batch.isolated_in_doubt:
-                log.warning(_HOW_TO_GO_FASTER, len(recipes), batch.num_workers, workers)
-            elif batch.num_workers > workers and not alone:
-                log.info("some envs cannot share a process, so there are %d", batch.num_workers)
-            on_interrupt.pop_all()
+        placement, given_names = self._placement, blueprint.row_names
+        blueprint.keeps, blueprint.max_restarts = self._keeps, placement.max_restarts
+        blueprint.isolates = placement.isolates
+        num = len(blueprint.recipes)
+        planned = placement.workers_for(num)
+        transport = placement.transport(blueprint.recipes, planned, self._modules)
+        names = given_names if given_names and len(given_names) == num else self._ids
+        transport.names_of = partial(pick, names)  # for errors in constructors
+        batch = kind(transport, blueprint)
+        try:
+            if placement.use_subproc:
+                _report_sharing(batch, planned)
+        except BaseException:
+            batch.close(hurry=True)
+            raise
         return batch
 
-    def survey(self, envs: Sequence[int]) -> list[tuple[Description, Sharing]]:
+    def survey(self, envs: Sequence[int]) -> list[Description]:
         """Describe these of the envs, each of which is built and closed again."""
         recipes = pick(self.recipes, envs)
         workers = min(len(envs), self._placement.num_workers or self._placement.default_workers())
@@ -152,23 +124,25 @@ class Envs:
             error.env_indices = pick(envs, error.env_indices)
             raise
 
-    def _start_on(self, transport: Transport, kind: type[_BatchT], blueprint: Blueprint) -> _BatchT:
-        given = blueprint.row_names
-        has_all = isinstance(given, list) and len(given) == len(blueprint.recipes)
-        names: Sequence[str] = given if given and has_all else self._ids
-        transport.names_of = partial(pick, names)  # for errors in constructors
-        recipes, seeds = [*blueprint.recipes], [*blueprint.seeds]  # a batch changes its own
-        return kind(transport, replace(blueprint, recipes=recipes, seeds=seeds))
 
-    def _starts_alone(self, kind: type[Batch], blueprint: Blueprint, index: int) -> bool:
-        """One process tells a crowded env from a broken one, before we start many."""
-        recipes, seeds = [blueprint.recipes[index]], [blueprint.seeds[index]]
-        one = replace(blueprint, recipes=recipes, seeds=seeds, row_names=None)
-        try:
-            self._start_on(self._placement.transport(recipes, 1), kind, one).close()
-        except SubprocError:
-            return False
-        return True
+def _report_sharing(batch: Batch, planned_workers: int) -> None:
+    """The one hint on speed, and a warning if the user's `num_workers` is known to do harm."""
+    obstacles = {slot: obstacle for slot, obstacle in enumerate(batch.obstacles) if obstacle}
+    num = len(batch.obstacles)
+    if batch.num_workers > planned_workers:
+        unknown = [name for name, is_certain in obstacles.values() if not is_certain]
+        if unknown:
+            log.warning(
+                f"{num} envs run in {batch.num_workers} processes, because {unknown[0]} is not "
+                "known to be able to share one. If `gym3lite check` shows that it is, sharing is "
+                'faster: set metadata["shares_process"] = True on the outermost class of your own, '
+                f"or pass num_workers={planned_workers}."
+            )
+        return
+    for slot, (name, is_certain) in obstacles.items():
+        if is_certain and batch.shares_a_worker(slot):
+            log.warn(f"{name} needs a process to itself, but shares one: pass num_workers={num}")
+            return
 
 
 def _id_of(recipe: Recipe) -> str:
@@ -201,16 +175,12 @@ def _close_all() -> None:
             closing.callback(batch.close)
 
 
-def survey(
-    transport: Transport, factory: Any, recipes: Sequence[object]
-) -> list[tuple[Description, Sharing]]:
+def survey(transport: Transport, factory: Factory, recipes: Sequence[object]) -> list[Description]:
     """Build, describe and close each env in turn. It closes the transport."""
     try:
         with transport.lock:
             functions = [
-                partial(
-                    _survey, factory, pick(recipes, slots), slots, transport.worker_index(shard)
-                )
+                partial(_survey, factory, pick(recipes, slots), slots, shard)
                 for shard, slots in enumerate(transport.row_map.shard_slots)
             ]
             transport.submit(calls := transport.call_each(SETUP, functions))
@@ -221,14 +191,12 @@ def survey(
 
 
 def _survey(
-    factory: Any, recipes: list[object], indices: Numbers, worker_index: int, shard: Shard
-) -> list[tuple[Description, Sharing]]:
+    factory: Factory, recipes: list[object], indices: Numbers, worker_index: int, shard: Shard
+) -> list[Description]:
     shard.set_up(factory, worker_index)
-    found: list[tuple[Description, Sharing]] = []
+    found: list[Description] = []
     for index, recipe in zip(indices, recipes, strict=True):
         shard.slots.append(slot := shard.build_slot(index, recipe))
-        found.append(
-            (describe(slot.env, found[-1][0] if found else None), factory.sharing(slot.env))
-        )
+        found.append(describe(slot.env, factory, found[-1] if found else None))
         shard.slots.pop().close()
     return found

@@ -13,7 +13,7 @@ def find_attribute(env: object, name: str) -> Any:
     return getattr(owner_of(env, name), name)
 
 
-def layers_of(env: object) -> list[object]:
+def layers_of(env: object) -> list[Any]:
     """`env` and all that it wraps, from the outside in."""
     inner = env.env if isinstance(env, gymnasium.Wrapper | Wrapper) else inner_game(env)
     return [env] if inner is None else [env, *layers_of(inner)]
@@ -26,26 +26,14 @@ def owner_of(env: object, name: str) -> object:
 
 
 def reward_shape(env: object) -> tuple[int, ...]:
-    """That of the `reward_space`, unless a wrapper or a subclass may make one number of it."""
+    """That of the `reward_space`, unless a wrapper above it may make one number of the rewards."""
     for layer in layers_of(env):
         if hasattr(layer, "reward_space"):
             shape = tuple(getattr(layer.reward_space, "shape", None) or ())
-            return shape if math.prod(shape) > 1 and not _steps_over_declaration(layer) else ()
+            return shape if math.prod(shape) > 1 else ()
         if not _keeps_reward_shape(type(layer)):
             break
     return ()
-
-
-def _steps_over_declaration(layer: object) -> bool:
-    """Whether a subclass overrides `step`, and leaves the `reward_space` to its base."""
-    kinds = type(layer).__mro__
-    declaring = [index for index, kind in enumerate(kinds) if _names_reward_space(kind)]
-    return bool(declaring) and any("step" in vars(kind) for kind in kinds[: declaring[0]])
-
-
-def _names_reward_space(kind: type) -> bool:
-    constructor = getattr(vars(kind).get("__init__"), "__code__", None)
-    return "reward_space" in (*vars(kind), *getattr(constructor, "co_names", ()))
 
 
 def _keeps_reward_shape(kind: type) -> bool:

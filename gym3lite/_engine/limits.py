@@ -12,6 +12,10 @@ LEAST_BYTES_PER_WORKER = 16 << 20  # an interpreter with numpy
 LEAST_BYTES_PER_ENV = 2048
 CALLERS_BYTES_PER_ENV = 1024  # its share of those: seeds, recipes, rows and infos
 
+_FEWER_WORKERS = (
+    ". Use fewer envs or, if `gym3lite check` shows that they can share a process, "
+    "pass a smaller num_workers"
+)
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
@@ -24,25 +28,46 @@ def usable_cores() -> int:
     return min([allowed, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
-def check_memory(needed: float, purpose: str) -> None:
+def check_memory(needed: float, purpose: str, remedy: str = "") -> None:
     quotas = [*_cgroup_numbers("", "memory.max")]
     quotas += _cgroup_numbers("memory", "memory.limit_in_bytes")
     limit = min([system.physical_memory(), *(quota for (quota,) in quotas)])
     if needed > limit:
         raise MemoryError(
             f"{purpose} would need about {needed / 2**30:,.1f} GiB of memory, "
-            f"but the limit here is {limit / 2**30:,.1f} GiB"
+            f"but the limit here is {limit / 2**30:,.1f} GiB{remedy}"
         )
 
 
-def check_descriptors(needed: int, purpose: str) -> None:
-    used, limit = system.descriptor_use()
-    if needed > limit - used:
+def check_workers(count: int, running: list[int], descriptors_each: int) -> None:
+    """Refuse `count` worker processes in all, if this machine cannot hold them.
+
+    :param running: the ids of those that have been started
+    """
+    purpose, more = f"{count} workers", count - len(running)
+    each = max(LEAST_BYTES_PER_WORKER, min(map(_private_bytes, running[:2]), default=0))
+    check_memory(each * count, purpose, _FEWER_WORKERS)
+    for limit, used in _cgroup_numbers("", "pids.max", "pids.current"):
+        if more > limit - used:
+            text = f"{purpose} would exceed the limit of {limit} processes{_FEWER_WORKERS}"
+            raise OSError(errno.EAGAIN, text)
+    needed = 16 + descriptors_each * more
+    used, most = system.reserve_descriptors(needed)
+    if needed > most - used:
         raise OSError(
             errno.EMFILE,
-            f"{purpose} would need {needed} file descriptors, but only {limit - used} of the "
-            f"limit of {limit} are free: use fewer workers, or raise `ulimit -n`",
+            f"{purpose} would need {needed} file descriptors, but only {most - used} of the "
+            f"limit of {most} (`ulimit -n`) are free{_FEWER_WORKERS}",
         )
+
+
+def _private_bytes(pid: int) -> int:
+    import psutil  # most workers never need it, and start sooner without it
+
+    try:
+        return psutil.Process(pid).memory_full_info().uss
+    except (psutil.Error, OSError):  # it has died, or the system does not tell
+        return 0
 
 
 class MemoryGauge:

@@ -103,8 +103,6 @@ class LockstepBatch(Batch):
         if self.awaits_first_reset:
             self._ensure_reset()
         self._transport.wait()
-        if self._sharing.is_due:
-            self._sharing.run()
 
     def act(self, ac: object) -> None:
         with self._transport.lock:

@@ -6,7 +6,7 @@ import inspect
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import islice, pairwise
 from numbers import Integral
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from typing_extensions import TypedDict
 
 from gym3lite._engine import limits
-from gym3lite._engine.buffers import RowMap, pick
+from gym3lite._engine.buffers import RowMap
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.ray import RayTransport
 from gym3lite._engine.remote import RemoteOptions
@@ -30,7 +30,7 @@ _Variables: TypeAlias = Mapping[str, str | int | os.PathLike[str]]
 
 class WorkerOptions(TypedDict, total=False):
     """
-    :param num_workers: defaults to the usable cores, or to one per env if they cannot share one
+    :param num_workers: defaults to one per env, or per core if the envs are known to share safely
     :param timeout: the seconds that one env may take over one call
     :param close_timeout: the seconds that one env may take over its `close`
     :param max_restarts: how many times in all a worker that dies or times out is replaced
@@ -118,6 +118,11 @@ class Placement:
                 "they cannot go with use_subproc=False"
             )
 
+    @property
+    def isolates(self) -> bool:
+        """Whether envs that may not share a process get one each. `num_workers` overrules that."""
+        return self.use_subproc and not self.num_workers
+
     def workers_for(self, num: int) -> int:
         workers = self.num_workers or min(num, self.default_workers())
         return arguments.whole_number(workers, "num_workers", most=num)
@@ -141,19 +146,11 @@ class Placement:
         recipes: Sequence[object],
         num_workers: int,
         modules: Sequence[str] = (),
-        alone: Collection[int] = (),
     ) -> Transport:
-        """
-        :param modules: those that the envs need
-        :param alone: the envs that each get a worker, on top of the `num_workers`
-        """
+        """:param modules: those that the envs need"""
         if not self.use_subproc:
             return InlineTransport(len(recipes))
-        others = [env for env in range(len(recipes)) if env not in alone]
-        hands = deal(pick(recipes, others), min(num_workers, len(others))) if others else []
-        if alone:
-            hands = [*(pick(others, hand) for hand in hands), *([env] for env in sorted(alone))]
-        row_map = RowMap(hands)
+        row_map = RowMap(assign_to_workers(recipes, num_workers))
         with HeldInterrupts():  # it pickles, and takes locks of the standard library
             script = ScriptSettings(is_local=not self._on_ray)
         shared = modules if len(recipes) > 1 else ()
@@ -185,7 +182,7 @@ def _checked(variables: object, name: str) -> dict[str, str]:
     return checked
 
 
-def deal(kinds: Sequence[Hashable], workers: int) -> list[Sequence[int]]:
+def assign_to_workers(kinds: Sequence[Hashable], workers: int) -> list[Sequence[int]]:
     """Each worker's envs: a block of neighbours, unless that would share some kind out unevenly.
 
     Envs that have no twin count as one kind. They usually differ only in a seed.
@@ -200,16 +197,16 @@ def deal(kinds: Sequence[Hashable], workers: int) -> list[Sequence[int]]:
         members.setdefault(kind, []).append(env)
     if all(_is_even([mix[kind] for mix in mixes]) for kind in members):
         return blocks
-    hands: list[list[int]] = [[] for _ in range(workers)]
-    dealt = 0
+    envs_by_worker: list[list[int]] = [[] for _ in range(workers)]
+    assigned = 0
     for envs in members.values():
-        # Count as if going round the table, but hand out neighbours, which share cache lines.
-        counts = Counter(turn % workers for turn in range(dealt, dealt + len(envs)))
+        # Count as if each worker took one in turn, but give it neighbours, which share cache lines.
+        counts = Counter(turn % workers for turn in range(assigned, assigned + len(envs)))
         remaining = iter(envs)
         for worker in sorted(counts):
-            hands[worker] += islice(remaining, counts[worker])
-        dealt += len(envs)
-    return [*sorted(map(sorted, hands))]
+            envs_by_worker[worker] += islice(remaining, counts[worker])
+        assigned += len(envs)
+    return [*sorted(map(sorted, envs_by_worker))]
 
 
 def _is_even(counts: list[int]) -> bool:

@@ -145,7 +145,6 @@ class Failure(NamedTuple):
     task: str = ""  # which part of a long request was running
     traceback: str | None = None
     exitcode: int | None = None  # set if the env called sys.exit()
-    out_of_resources: bool = False
     refusal: Exception | None = None
     pickled_type: bytes = b""
 

@@ -258,7 +258,7 @@ class RayTransport(RemoteTransport[RayLink]):
             link.note_neighbours({**envs, link.claim.node: envs[link.claim.node] - link.size})
 
     def _connect(self, shard: int) -> RayLink:
-        options, variables = self._ray_options, self._options.variables(self.worker_index(shard))
+        options, variables = self._ray_options, self._options.variables(shard)
         if variables:
             given = dict(options.get("runtime_env") or {})
             merged = {**(given.get("env_vars") or {}), **variables}

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import pickle
+import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, TypeAlias
@@ -17,10 +18,8 @@ from gym3lite._engine import single_envs
 from gym3lite._engine.games import GameEnv, is_game
 from gym3lite._engine.layers import layers_of
 from gym3lite._engine.pickling import Pickling
-from gym3lite._engine.preloading import modules_to_share
-from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.registries import Registries, portable
-from gym3lite._engine.sharing import sharing_of
+from gym3lite._engine.sharing import Obstacle, obstacle_to_sharing
 from gym3lite._engine.verbatim import Verbatim, VerbatimAdapter
 from gym3lite._interrupts import pass_on_interrupt
 from gym3lite._process.script import importing
@@ -54,8 +53,22 @@ def pickle_recipes(
     """Apart, so that envs in one worker share no state. Also list the modules that they need."""
     distinct = {id(recipe): recipe for recipe in recipes}
     pickles = {key: _pickled(recipe, pickling) for key, recipe in distinct.items()}
-    modules = modules_to_share(pickling.modules, distinct.values(), worker_init)
+    # A worker_init must run before the envs' modules are imported, so then nothing is shared.
+    modules = [] if worker_init else _modules_of(list(distinct.values()), pickling)
     return [pickles[id(recipe)] for recipe in recipes], modules
+
+
+def _modules_of(recipes: list[Recipe], pickling: Pickling) -> list[str]:
+    """Those that loading the recipes imports, and that of their ids if all have the same."""
+    modules = [name for name in pickling.modules if name in sys.modules and name != "__main__"]
+    entry_points = [getattr(kwargs.get("id"), "entry_point", None) for _, kwargs in recipes]
+    # Two simulators may be unable to be in one process.
+    first, *others = [
+        name.partition(":")[0] if isinstance(name, str) else "" for name in entry_points
+    ]
+    if first and all(other == first for other in others):
+        modules.append(first)
+    return list(dict.fromkeys(modules))
 
 
 class Factory:
@@ -92,8 +105,8 @@ class Factory:
             self._registries.override_ids()
         return partial(self._build, partial(function, **kwargs))
 
-    def sharing(self, env: single_envs.SingleEnvAdapter | Env) -> Sharing:
-        return sharing_of(_users_own(env))
+    def obstacle_to_sharing(self, env: single_envs.SingleEnvAdapter | Env) -> Obstacle | None:
+        return obstacle_to_sharing(_users_own(env))
 
     def remembers_episodes(self, env: single_envs.SingleEnvAdapter | Env) -> bool:
         layers = layers_of(_users_own(env))

@@ -119,10 +119,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
         super().__init__(row_map)
         self.links: list[LinkT] = []
         self._options, self._timeout = options, options.timeout
-        self._indices: dict[int, int] = {}  # of each shard's worker, by the shard's first slot
         self._outbox: deque[Request] = deque()
         self._next_hang_up_check = self._next_health_check = 0.0
-        self._out_of_resources = False
 
     @abstractmethod
     def _make_room(self, workers: int) -> None:
@@ -140,19 +138,12 @@ class RemoteTransport(Transport, Generic[LinkT]):
         """A cheap hint that some shard has died."""
         return False
 
-    def worker_index(self, shard: int) -> int:
-        return self._indices[self.row_map.shard_slots[shard][0]]
-
     def regroup(self, shard_slots: list[Numbers]) -> None:
-        connected = set(self._indices)
-        for slots in shard_slots:
-            self._indices.setdefault(slots[0], len(self._indices))
         self._make_room(len(shard_slots))
         self.row_map.shard_slots = shard_slots
-        for shard, slots in enumerate(shard_slots):
-            if slots[0] not in connected:
-                with HeldInterrupts():
-                    self.links.insert(shard, self._connect(shard))
+        for shard in range(len(self.links), len(shard_slots)):
+            with HeldInterrupts():
+                self.links.append(self._connect(shard))
 
     # Sending
 
@@ -277,7 +268,6 @@ class RemoteTransport(Transport, Generic[LinkT]):
     def _take_failure(self, request: Request, failure: Failure) -> None:
         shard, slot = request.shard, failure.slot
         place = ", ".join(filter(None, [_place(request, slot), failure.task]))
-        self._out_of_resources |= failure.out_of_resources
         request.failed_row = self.row_map.rows(shard, slot)[0]
         if failure.refusal:
             request.error = failure.refusal
@@ -299,13 +289,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
     def _blame(self, shard: int, slot: int, text: str) -> tuple[str, Numbers]:
         """The message and the rows of a SubprocError."""
         rows = self.row_map.rows(shard, slot)
-        return self.with_names(text, rows) + self._sharing_hint(shard, slot), rows
-
-    def _sharing_hint(self, shard: int, slot: int) -> str:
-        count, num = len(self.row_map.shard_slots[shard]), self.row_map.num_slots
-        if count == 1 or slot == IN_POLICY:
-            return ""
-        return f"\nIts worker runs {count} envs. If they cannot share one, pass num_workers={num}."
+        return self.with_names(text, rows), rows
 
     def _check_health(self) -> None:
         now = perf_counter()
@@ -364,13 +348,6 @@ class RemoteTransport(Transport, Generic[LinkT]):
         slots = [slot for slot in self.row_map.shard_slots[shard] if slot >= first_slot]
         rows = self.row_map.rows_of(slots)
         log.warning("%s did not finish close(), because the worker was ended", self.name_envs(rows))
-
-    def slot_that_may_need_isolation(self, error: SubprocError) -> int | None:
-        if isinstance(error, SubprocTimeoutError) or self._out_of_resources:
-            return None
-        later = (slot for slots in self.row_map.shard_slots for slot in slots[1:])
-        rows_of = self.row_map.rows_of
-        return next((slot for slot in later if [*rows_of([slot])] == error.env_indices), None)
 
 
 def _place(request: Request, slot: int) -> str:

@@ -6,8 +6,8 @@
       CALL accept or reject ───────────▶ makes it the slot's successor, or closes it
       STEP, some time later ───────────▶ the episode ends: hands the rows over, and writes `task`
 
-An env that cannot be built beside the old one is described by another process. It is then accepted
-with no candidate, and built once the old one is closed.
+Where the old env may not share its process, the new one is described by another process. It is
+then accepted with no candidate, and built once the old one is closed.
 """
 
 import warnings
@@ -20,7 +20,6 @@ from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.membership import shifted
 from gym3lite._engine.options import Placement
 from gym3lite._engine.pickling import Pickling
-from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import RUNNING_SLOT, Operation, Request
 from gym3lite._engine.recipes import make_recipes, pickle_recipes
 from gym3lite._engine.shard import Shard
@@ -32,15 +31,11 @@ from gym3lite._values.joining import check_fits
 from gym3lite.errors import NotSupportedError, SubprocError
 
 
-def propose(shard: Shard, index: int, recipe: object) -> tuple[Description, Sharing] | None:
-    """None if an env of this slot is known to allow no other beside it."""
+def propose(shard: Shard, index: int, recipe: object) -> Description:
     reject(shard, index)  # one that a Ctrl-C left undecided
-    (slot,), sharing = shard.select(index), shard.factory.sharing
-    present = slot, slot.successor and slot.successor.slot
-    if len(shard.slots) == 1 and any(one and sharing(one.env) is Sharing.NEVER for one in present):
-        return None
+    (slot,) = shard.select(index)
     slot.candidate = shard.build_slot(index, recipe)
-    return describe(slot.candidate.env), sharing(slot.candidate.env)
+    return describe(slot.candidate.env, shard.factory)
 
 
 def reject(shard: Shard, index: int) -> None:
@@ -122,25 +117,23 @@ class CurriculumBatch(LockstepBatch):
     def _propose(
         self, shard: int, slot: int, recipe: object, describe_apart: Callable[[], Description]
     ) -> Description:
-        transport = self._transport
-        is_alone = len(transport.row_map.shard_slots[shard]) == 1
+        transport, is_alone = self._transport, not self.shares_a_worker(slot)
+        present = self._tasks.present_and_expected(slot)
+        if is_alone and any(self._needs_own_process(description) for description in present):
+            return describe_apart()
         call = transport.call(shard, _PROPOSE, partial(propose, index=slot, recipe=recipe))
         call.workers_lost = 1  # so that it is not tried again, if it kills its worker
-        try:
-            (found,) = self._results(self._submit([call]))
-        except SubprocError as error:
-            if transport.failure or not is_alone or isinstance(error, TimeoutError):
-                raise
-            found = None  # perhaps it fails only beside the old one
-        if found is None:
-            return describe_apart()
-        description: Description = found[0]
-        if found[1] is Sharing.NEVER and transport.is_remote and not is_alone:
+        description: Description = self._results(self._submit([call]))[0]
+        if transport.is_remote and not is_alone and self._needs_own_process(description):
             raise ValueError(
-                f"{description.names[0]} needs a process to itself, but this row shares one: "
-                f"build the batch with num_workers={len(self.slot_rows)}"
+                f"{description.names[0]} is not known to be able to share a process, but this row "
+                f"shares one: build the batch with num_workers={len(self.slot_rows)}"
             )
         return description
+
+    def _needs_own_process(self, description: Description) -> bool:
+        obstacle = description.obstacle
+        return obstacle is not None and (self._isolates or obstacle.is_certain)
 
     def _check_fits(self, row: int, new: Description) -> None:
         problem = f"{new.names[0]} cannot replace env {row}"
@@ -200,9 +193,7 @@ class Replacements:
             self._placement if self._placement.use_subproc else Placement({}, use_subproc=True)
         )
         try:
-            ((found, _),) = Envs(1, [env_fn], [env_kwargs], placement, self._render_mode).survey(
-                [0]
-            )
+            (found,) = Envs(1, [env_fn], [env_kwargs], placement, self._render_mode).survey([0])
         except SubprocError as error:
             raise shifted(error, row) from None
         if isinstance(recipe, bytes) and len(self._described) < _MOST_KEPT:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copyreg
-import errno
 import io
 import os
 import pickle
@@ -134,22 +133,10 @@ def _describe(error: BaseException, slot: int, task: str) -> Failure:
     if isinstance(error, SystemExit):
         exitcode = int(error.code or 0) if isinstance(error.code, int | None) else 1
     lines = traceback.format_exception(error)
-    failure = Failure(slot, text, task, "".join(lines), exitcode, _is_out_of_resources(error))
+    failure = Failure(slot, text, task, "".join(lines), exitcode)
     with contextlib.suppress(Exception):
         return failure._replace(pickled_type=dumps(type(error)))
     return failure
-
-
-def _is_out_of_resources(error: BaseException | None) -> bool:
-    """Whether this error, or one that led to it, is a lack of memory or of file descriptors."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        code = error.errno if isinstance(error, OSError) else None
-        if isinstance(error, MemoryError) or code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-            return True
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    return False
 
 
 # Infos are full of numpy scalars and small arrays, which numpy pickles slowly.

@@ -1,8 +1,9 @@
 """The requests that set up a shard, at the start and after a loss."""
 
+import math
 import pickle
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,9 +11,8 @@ import numpy as np
 
 from gym3lite._engine import pickling
 from gym3lite._engine.buffers import Layout, Numbers, pick
-from gym3lite._engine.building import BuiltEnvs, Description, Factory
+from gym3lite._engine.building import Description, Factory
 from gym3lite._engine.membership import shifted
-from gym3lite._engine.process_state import Sharing
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.shard import Shard
@@ -29,7 +29,7 @@ class Blueprint:
     :param recipes: one for each slot
     :param seeds: each slot's latest seed, from which its seed after a restart derives
     :param keeps: what the recipes refer to
-    :param isolates: the kinds of env that must not share a worker
+    :param isolates: envs that may not share a process get new workers
     :param row_names: in place of the envs' own
     :param seeds_count_up: they came from one int, so an Env of several rows takes several
     :param later_envs: those that will take over rows, and so must fit the spaces too
@@ -40,7 +40,7 @@ class Blueprint:
     seeds: list[int | None]
     keeps: object = None
     max_restarts: int = 0
-    isolates: tuple[Sharing, ...] = ()
+    isolates: bool = False
     row_names: Sequence[str] | None = None
     pad: bool = False
     seeds_count_up: bool = False
@@ -58,62 +58,68 @@ class ShardSetup:
         self.restarts_left = blueprint.max_restarts
         self._replacements: Counter[int] = Counter()  # by slot, since it was last given a seed
 
-    def build_all(self) -> list[BuiltEnvs]:
-        """Build every env once, in more shards than there are now if some cannot share one."""
-        transport = self._transport
-        built: dict[int, BuiltEnvs] = {}  # by each shard's first slot
-        while True:
-            shard_slots = transport.row_map.shard_slots
-            calls = {
-                slots[0]: self.build(shard, self._blueprint.isolates)
-                for shard, slots in enumerate(shard_slots)
-                if slots[0] not in built
-            }
-            if not calls:
-                return [built[slots[0]] for slots in shard_slots]
-            transport.submit(list(calls.values()))
+    def build_all(self) -> list[Description]:
+        """Build every env, and describe each. Those that may not share a shard get new ones."""
+        transport, isolates = self._transport, self._blueprint.isolates
+        descriptions: dict[int, Description] = {}
+        evicted: list[int] = []  # safe envs that had to leave their shard to one that is not
+        planned = len(transport.row_map.shard_slots)
+        settled: list[Numbers] = []
+        while unsettled := transport.row_map.shard_slots[len(settled) :]:
+            shards = range(len(settled), len(settled) + len(unsettled))
+            calls = [self.build(shard, isolates=isolates) for shard in shards]
+            transport.submit(calls)
             transport.wait()
-            built |= {start: transport.result(call) for start, call in calls.items()}
-            regrouped: list[Numbers] = []
-            for slots in shard_slots:
-                kept = built[slots[0]].descriptions
-                left = [slot for slot in slots if slot not in kept]
-                regrouped += [[*kept] if left else slots, *self._share_out(left, built.values())]
-            if len(regrouped) > len(shard_slots):
-                transport.regroup(regrouped)
+            new_shards: list[Numbers] = []
+            for slots, call in zip(unsettled, calls, strict=True):
+                built: dict[int, Description] = transport.result(call)
+                descriptions |= built
+                *earlier, last = built
+                if isolates and built[last].obstacle:
+                    settled.append([last])
+                    evicted += earlier
+                    new_shards += self._shards_for(slots[len(built) :], descriptions)
+                else:
+                    settled.append(slots)
+            if evicted and not new_shards:
+                share = len(evicted) / transport.row_map.num_slots
+                parts = np.array_split(sorted(evicted), math.ceil(share * planned))
+                new_shards = [part.tolist() for part in parts]
+                evicted = []
+            if new_shards:
+                transport.regroup([*settled, *new_shards])
+        return [descriptions[slot] for slot in range(len(descriptions))]
 
-    def _share_out(self, slots: Numbers, built: Iterable[BuiltEnvs]) -> list[Numbers]:
-        """New shards for the slots that a worker has left.
+    def _shards_for(self, slots: Numbers, described: dict[int, Description]) -> list[Numbers]:
+        """New shards for the slots that a worker has left unbuilt.
 
-        Without padding they are likely all of the kind that stopped it, so they get one each.
+        They are probably like the env that stopped it, so each gets its own. But a padded batch is
+        a mix, in which only envs of the same recipe are alike.
         """
-        if not slots:
-            return []
         recipes = self._blueprint.recipes
-        lone = {recipes[slot] for one in built for slot in one.lone}
-        others = [slot for slot in slots if self._blueprint.pad and recipes[slot] not in lone]
-        shards: list[Numbers] = [[slot] for slot in slots if slot not in others]
-        return [*shards, others] if others else shards
+        unsafe = {recipes[slot] for slot, found in described.items() if found.obstacle}
+        together = [slot for slot in slots if self._blueprint.pad and recipes[slot] not in unsafe]
+        alone: list[Numbers] = [[slot] for slot in sorted({*slots} - {*together})]
+        return [*alone, together] if together else alone
 
-    def build(self, shard: int, stop_after: tuple[Sharing, ...] = (), restart: int = 0) -> Request:
-        recipes, slots = self._blueprint.recipes, self._transport.row_map.shard_slots[shard]
-        seeds = None
-        if self._seeds_generators:
-            first = slots[0]
-            seeds = np.random.SeedSequence(self._blueprint.seeds[first], spawn_key=(first, restart))
+    def build(self, shard: int, *, isolates: bool = False, restart: int = 0) -> Request:
+        blueprint, slots = self._blueprint, self._transport.row_map.shard_slots[shard]
+        generator_seeds = [
+            np.random.SeedSequence(blueprint.seeds[slot], spawn_key=(slot, restart))
+            for slot in (slots if self._seeds_generators else ())
+        ]
         build = partial(
             Shard.build,
-            factory=self._blueprint.factory,
-            recipes=pick(recipes, slots),
-            worker_index=self._transport.worker_index(shard),
+            factory=blueprint.factory,
+            recipes=pick(blueprint.recipes, slots),
+            worker_index=shard,
             indices=slots,
-            slots_in_batch=len(recipes),
-            stop_after=stop_after,
-            generator_seeds=seeds,
-            evicts=self._blueprint.pad,
+            slots_in_batch=len(blueprint.recipes),
+            generator_seeds=generator_seeds,
+            isolates=isolates,
         )
         request = self._transport.call(shard, SETUP, build)
-        request.keeps += (self._blueprint.keeps,)
+        request.keeps += (blueprint.keeps,)
         return request
 
     def drop_recipes(self) -> None:

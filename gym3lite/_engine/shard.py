@@ -1,7 +1,7 @@
 """Some envs and their rows of the batch. A shard knows nothing of processes."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, pairwise, starmap
@@ -11,9 +11,8 @@ import numpy as np
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Index, Layout, Numbers, as_index, is_opaque
-from gym3lite._engine.building import BuiltEnvs, Description, Factory, describe, make_slot
+from gym3lite._engine.building import Description, Factory, describe, make_slot
 from gym3lite._engine.generators import Seeder
-from gym3lite._engine.process_state import ProcessWatch, Sharing
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.slots import SingleEnvSlot, Slot, Successor
 from gym3lite._values.aliases import Array, EnvVisitor, Info
@@ -46,7 +45,6 @@ class Shard:
         self.episode_returns: Array | None = None
         self.stepper: Callable[[Shard], None] | None = None
         self._open_buffers, self.resets_deferred = open_buffers, False
-        self.watch = ProcessWatch()
 
     def build(
         self,
@@ -55,51 +53,43 @@ class Shard:
         worker_index: int,
         indices: Numbers,
         slots_in_batch: int,
-        stop_after: Collection[Sharing],
-        generator_seeds: np.random.SeedSequence | None,
+        generator_seeds: Sequence[np.random.SeedSequence],
         *,
-        evicts: bool,
-    ) -> BuiltEnvs:
-        """Build the envs in order. Those after one of a kind in `stop_after` are left to others.
+        isolates: bool,
+    ) -> dict[int, Description]:
+        """Build the envs in order, and describe each by its slot.
 
-        :param evicts: unless such an env is the first, close it, leave only its like, and go on
+        :param generator_seeds: for each slot, if the global generators are to be seeded
+        :param isolates: stop at an env that may not share a process, and keep only that one
         """
-        self.seeder = Seeder(generator_seeds) if generator_seeds else None
+        self.seeder = Seeder(generator_seeds[0]) if generator_seeds else None
         self.set_up(factory, worker_index)
         nearby = self.slots_nearby
         slots_here = slots_in_batch if nearby is None else nearby + len(recipes)
         gauge = limits.MemoryGauge(slots_here, len(recipes))
         descriptions: dict[int, Description] = {}
-        lone: dict[int, Sharing] = {}
-        doubtful, previous, evicted = False, None, []
-        for index, recipe in zip(indices, recipes, strict=True):
-            if recipe in evicted:
-                continue
-            self.slots.append(slot := self.build_slot(index, recipe))
-            descriptions[index] = found = describe(slot.env, previous)
+        previous = None
+        for position, (index, recipe) in enumerate(zip(indices, recipes, strict=True)):
+            slot = self.build_slot(index, recipe)
+            self.slots.append(slot)
+            found = descriptions[index] = describe(slot.env, factory, previous)
             try:  # rather than build envs until the machine is full
                 if not previous or found.ob_space is not previous.ob_space:
                     Layout(found.ob_space, found.ac_space, slots_here * slot.num)
                 gauge.count_env()
             except MemoryError as error:
                 raise Refusal(error) from None
-            sharing = factory.sharing(slot.env) if len(recipes) > 1 else Sharing.SAFE
-            if sharing in stop_after:
-                lone[index] = sharing
-                if not (evicts and previous):
-                    break
-                evicted.append(recipe)
-                del descriptions[index]
-                self.slots.pop().close()
-            elif sharing is not Sharing.SAFE:
-                doubtful = True
-                self.watch.env_was_built(sharing)
+            if isolates and found.obstacle:
+                # The safe envs make way, since it is only for them that a second build is harmless.
+                while len(self.slots) > 1:
+                    self.slots.pop(0).close()
+                if self.seeder and position:
+                    self.seeder = Seeder(generator_seeds[position])
+                break
             previous = found
         if self.seeder:  # again, since an import or a constructor may have seeded all workers alike
             self.seeder.seed_all()
-        if doubtful:
-            self.watch.note_generators()
-        return BuiltEnvs(descriptions, doubtful, lone)
+        return descriptions
 
     def set_up(self, factory: Factory, worker_index: int) -> None:
         self.status[RUNNING_SLOT], self.task = IMPORTING, "worker_init"
@@ -275,9 +265,6 @@ class Shard:
             return question(slot.env) if has_masks else None
 
         return self._each(ask, refusals=(NotSupportedError,))
-
-    def process_changes(self) -> list[str]:
-        return self.watch.changes()
 
     def check_saveable(self) -> None:
         self._each(lambda slot: slot.check_saveable(), refusals=(NotSupportedError,))

@@ -1,102 +1,112 @@
-"""Tell from an env's layers whether it can share a process."""
+"""Which envs may share a process: those whose layers are all known or declared to be safe.
 
-import dis
+Anything else could keep state in its class, its module or a global generator, and nothing that we
+could look at would prove that it does not. `gym3lite check` lets a user find out.
+"""
+
 from collections.abc import Iterator, Mapping
-from functools import partial
-from numbers import Number
-from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 
 from gym3lite._engine.layers import layers_of
-from gym3lite._engine.process_state import Sharing, uses_default_pybullet_world
 
 # These keep all their state in their instances. tests/simulators/test_sharing.py checks each.
 SAFE_MODULES = (
     "ale_py.env",
     "dm_control.rl.control",
     "dm_control.suite",
+    "gym3lite.testing",
+    "gym3lite.wrapper",
+    "gym3lite.wrappers.episode_stats",
+    "gym3lite.wrappers.observation",
     "gymnasium.core",
     "gymnasium.envs",
     "gymnasium.wrappers",
     "minigrid",
+    "mpe2",  # it draws global noise only for an agent that asks, which none of its own does
+    "pettingzoo.utils.conversions",
+    "pettingzoo.utils.wrappers",
     "shimmy.dm_control_compatibility",
     "stable_baselines3.common.atari_wrappers",
     "stable_baselines3.common.monitor",
 )
+_SAFE_PREFIXES = tuple(f"{module}." for module in SAFE_MODULES)
 # pygame has one window per process, and older MiniGrids draw from numpy's global generator here.
 _UNSAFE_CLASSES = "HumanRendering", "StochasticActionWrapper"
-_ONE_PER_PROCESS = "retro.retro_env", "stable_retro.retro_env"
+# Listed classes that call a function of the user's, and the attributes that hold it.
+_CALLBACKS = {
+    "RecordVideo": ["episode_trigger", "step_trigger"],
+    "TransformAction": ["func"],
+    "TransformObservation": ["func"],
+    "TransformReward": ["func"],
+}
+_ONE_PER_PROCESS = {"retro.retro_env", "stable_retro.retro_env"}
 
 
-def sharing_of(env: object) -> Sharing:
-    layers = list(_all_layers(env))
-    for layer in layers:
-        declared = _declaration(layer)  # it stands for the layers below too
-        if declared is not None:
-            return Sharing.SAFE if declared else Sharing.NEVER
-        if not _is_known_to_be_safe(layer):
+class Obstacle(NamedTuple):
+    """The layer that keeps an env from sharing a process.
+
+    :param is_certain: it is known or declared to need a process, and not merely unknown
+    """
+
+    class_name: str
+    is_certain: bool
+
+
+def obstacle_to_sharing(env: object) -> Obstacle | None:
+    unknown: Obstacle | None = None
+    for layer in _all_layers(env):
+        name = type(layer).__name__
+        declared = _declaration(layer)
+        if declared:  # which stands for the layers below too
             break
-    else:
-        return Sharing.SAFE
-    declarations = [one for one in map(_declaration, layers) if one is not None]
-    if declarations:
-        return Sharing.UNKNOWN if declarations[0] else Sharing.NEVER
-    modules = {kind.__module__ for layer in layers for kind in type(layer).__mro__}
-    is_alone = not modules.isdisjoint(_ONE_PER_PROCESS) or uses_default_pybullet_world()
-    return Sharing.NEVER if is_alone else Sharing.UNKNOWN
+        modules = {kind.__module__ for kind in type(layer).__mro__}
+        if declared is not None or modules & _ONE_PER_PROCESS:
+            return Obstacle(name, is_certain=True)
+        if unknown is None and not _is_known_to_be_safe(layer):
+            unknown = Obstacle(name, is_certain=False)
+    return unknown
 
 
 def _all_layers(env: object) -> Iterator[object]:
     """Also through shimmy and dm_control, down to the task."""
     *wrappers, base = layers_of(env)
     yield from (*wrappers, base)
-    # Not through vars(): asking for an object's __dict__ makes its attributes slower for good.
-    for name in ("_env", "_task") if _is_listed(base) else ():
-        if (inner := getattr(base, name, None)) is not None:
-            yield from _all_layers(inner)
+    module = type(base).__module__
+    if module == "shimmy.dm_control_compatibility":  # it has no public name for what it wraps
+        yield from _all_layers(getattr(base, "_env", None))
+    elif module == "dm_control.rl.control":
+        yield base.task
 
 
 def _declaration(layer: object) -> bool | None:
     metadata = getattr(layer, "metadata", None)
     declared = metadata.get("shares_process") if isinstance(metadata, Mapping) else None
-    if isinstance(layer, gymnasium.Wrapper) and not isinstance(type(layer).metadata, Mapping):
-        is_passed_on = declared == (layer.env.metadata or {}).get("shares_process")
-        return None if is_passed_on else declared
+    class_metadata = getattr(type(layer), "metadata", None)
+    inner_layers = layers_of(layer)[1:]
+    if declared is not None and inner_layers and not isinstance(class_metadata, Mapping):
+        # A wrapper shows the metadata of what it wraps, which does not speak for the wrapper.
+        inner_metadata = getattr(inner_layers[0], "metadata", None) or {}
+        if declared == inner_metadata.get("shares_process"):
+            return None
     return declared
 
 
-def _is_listed(layer: object) -> bool:
-    return f"{type(layer).__module__}.".startswith(tuple(f"{one}." for one in SAFE_MODULES))
-
-
 def _is_known_to_be_safe(layer: object) -> bool:
-    if not _is_listed(layer) or type(layer).__name__ in _UNSAFE_CLASSES:
+    kind = type(layer)
+    if not _is_listed(kind) or kind.__name__ in _UNSAFE_CLASSES:
         return False
-    # TransformObservation and its kin run a function of the user's.
-    function = getattr(layer, "func", None)
-    return getattr(layer, "render_mode", None) != "human" and _is_plain_arithmetic(function)
+    callbacks = [getattr(layer, name, None) for name in _CALLBACKS.get(kind.__name__, [])]
+    has_window = getattr(layer, "render_mode", None) == "human"
+    return not has_window and all(map(_is_known_callback, callbacks))
 
 
-def _is_plain_arithmetic(value: object) -> bool:
-    """Whether a function, like `lambda ob: np.clip(ob, -10, 10)`, can reach no shared state."""
-    if isinstance(value, partial):
-        return all(map(_is_plain_arithmetic, (value.func, *value.args, *value.keywords.values())))
-    if isinstance(value, ModuleType):
-        return value.__name__ in ("math", "numpy")
-    if value is None or isinstance(value, str | Number | np.generic | np.ndarray | np.ufunc):
-        return True
-    module = getattr(value, "__module__", None) or ""
-    if module.partition(".")[0] in ("builtins", "gymnasium", "math", "numpy"):
-        return "random" not in module and callable(value) and not hasattr(value, "__func__")
-    if not isinstance(value, FunctionType):
-        return False
-    code, known = value.__code__, value.__globals__
-    if "random" in code.co_names or any(isinstance(one, CodeType) for one in code.co_consts):
-        return False
-    if any(one.opname == "IMPORT_NAME" for one in dis.get_instructions(code)):
-        return False
-    cells = [cell.cell_contents for cell in value.__closure__ or ()]
-    used = [*cells, *(value.__defaults__ or ()), *(known.get(name) for name in code.co_names)]
-    return all(not isinstance(one, FunctionType) and _is_plain_arithmetic(one) for one in used)
+def _is_listed(kind: type) -> bool:
+    return f"{kind.__module__}.".startswith(_SAFE_PREFIXES)
+
+
+def _is_known_callback(function: Any) -> bool:
+    if isinstance(function, np.ufunc):  # such as np.sign, but not one from np.frompyfunc
+        return getattr(np, function.__name__, None) is function
+    return function is None or getattr(function, "__module__", "") == "gymnasium.utils.save_video"

@@ -30,6 +30,10 @@ class Tasks:
         self.expected[slot] = self._count, description
         return self._count
 
+    def present_and_expected(self, slot: int) -> list[Description]:
+        present = self.descriptions[slot]
+        return [present, self.expected[slot][1]] if slot in self.expected else [present]
+
     def _catch_up(self) -> None:
         if self.shown is not None:
             for slot, (number, _) in list(self.expected.items()):

@@ -103,16 +103,12 @@ class Transport(ABC):
         """After a `wait`: whether every request has been answered."""
         return True
 
-    def worker_index(self, shard: int) -> int:
-        """Workers are numbered as they are started. A replacement keeps the number."""
-        return shard
-
     def local_pid(self, shard: int) -> int | None:
         """The id of the shard's worker, if that is a process of this machine."""
         return None
 
     def regroup(self, shard_slots: list[Numbers]) -> None:
-        """While envs are built: each shard keeps its first slot, and the other shards are new."""
+        """While envs are built: the shards keep their places, and those after them are new."""
         raise NotImplementedError
 
     def forbid_new_shards(self) -> None:  # noqa: B027
@@ -131,10 +127,6 @@ class Transport(ABC):
 
     def recover(self) -> None:  # noqa: B027
         """All rows are about to be reset: forget any failure that this mends."""
-
-    def slot_that_may_need_isolation(self, error: SubprocError) -> int | None:
-        """That of an env which may have failed to start only because it shares its process."""
-        return None
 
     def begin_close(self) -> None:
         self.failure = RuntimeError("the env is closed")

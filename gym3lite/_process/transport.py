@@ -71,9 +71,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             raise
 
     def _refuse_unless_room(self, workers: int) -> None:
-        purpose, more = f"{workers} workers", workers - len(self.links)
-        limits.check_descriptors(16 + _DESCRIPTORS_PER_WORKER * more, purpose)
-        limits.check_memory(limits.LEAST_BYTES_PER_WORKER * workers, purpose)
+        """The workers that have built an env show what each of the others will take."""
+        pids = [link.process.pid for link in self.links]
+        limits.check_workers(workers, pids, descriptors_each=_DESCRIPTORS_PER_WORKER)
 
     def _map_control(self, workers: int) -> None:
         self._shared.control.truncate(control.size_for(workers))
@@ -86,19 +86,18 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._supervisors.prepare(workers)
 
     def _connect(self, shard: int) -> ProcessLink:
-        block = self.worker_index(shard)
         # With a worker per core and the caller as well, the kernel finds two workers on one core
         # as balanced as any other placement, and leaves them there.
         cores = system.allowed_cores()
         settings = WorkerSettings(
-            block_index=block,
+            block_index=shard,
             ordered_memory=self._ordered_memory,
             polls=self.polls,
-            core=cores[block % len(cores)]
+            core=cores[shard % len(cores)]
             if len(self.row_map.shard_slots) % len(cores) == 0
             else None,
         )
-        supervisor, close_timeout = self._supervisors.running(block), self._options.close_timeout
+        supervisor, close_timeout = self._supervisors.running(shard), self._options.close_timeout
         pipes = [one.replies.wake_pipe for one in self.links if not one.released]
         link = ProcessLink(
             self._control_maps[-1], supervisor, settings, close_timeout, pipes[0] if pipes else None

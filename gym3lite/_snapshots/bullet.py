@@ -1,9 +1,10 @@
 """Recognise pybullet, whose world lives in a server that no attribute holds."""
 
 import sys
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, ModuleType
 
 REASON = "pybullet keeps its world outside the env"
+_MOST_CLIENTS = 1024
 
 
 def is_handle(value: object) -> bool:
@@ -15,15 +16,7 @@ def is_handle(value: object) -> bool:
     return any(kind.__name__ == "BulletClient" for kind in type(value).__mro__)
 
 
-def is_called_by(env: object) -> bool:
-    """Whether the env's own methods call pybullet's functions, with no client object."""
+def has_a_world() -> bool:
+    """Whether this process is connected to one. Nothing tells which env it belongs to."""
     pybullet = sys.modules.get("pybullet")
-    if pybullet is None:
-        return False
-    methods = (one for kind in type(env).__mro__ for one in vars(kind).values())
-    return any(
-        name == "pybullet" or method.__globals__.get(name) is pybullet
-        for method in methods
-        if isinstance(method, FunctionType)
-        for name in method.__code__.co_names
-    )
+    return pybullet is not None and any(map(pybullet.isConnected, range(_MOST_CLIENTS)))

@@ -228,7 +228,8 @@ def _saver_for(layer: object) -> Saver:
         return HookSaver(layer, kind.get_state, kind.set_state)
     if builtin:
         return _SAVERS[builtin](layer)
-    if bullet.is_called_by(layer):
+    is_innermost = len(layers_to_save(layer)) == 1
+    if is_innermost and not names[0].startswith("gymnasium.") and bullet.has_a_world():
         raise unsupported(layer, bullet.REASON)
     if rebuilds_itself(layer):
         raise unsupported(layer, "it is an EzPickle, so a copy of it is a new env")

@@ -129,7 +129,6 @@ class DropInBatch(LockstepBatch):
         if was_idle:
             self._ensure_reset()
         self._wait_at_most(0)
-        self._sharing.count_call()
         code = STEP | AS_GIVEN | WITH_INFOS
         self._transport.submit(
             [

@@ -1,6 +1,5 @@
 """Find out whether a gymnasium vector env resets single rows, and help one that nearly does."""
 
-import dis
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -44,14 +43,6 @@ def clearing_autoreset(base: Any) -> Iterator[None]:
         yield
     finally:
         del base.reset
-
-
-def ignores_options(vector_env: Any) -> bool:
-    """Whether its `reset` plainly never uses `options`, so that it can be refused with no trial."""
-    code = getattr(vector_env.reset, "__code__", None)
-    if code is None or "options" not in code.co_varnames:
-        return False
-    return not any("options" in one.argrepr for one in dis.get_instructions(code))
 
 
 class WatchedOptions(dict[str, object]):

@@ -12,7 +12,7 @@ from gym3lite._values.leaves import write_rows
 from gym3lite._values.results import make_room_for_ending
 from gym3lite._values.spaces import space_to_type
 from gym3lite.errors import NotSupportedError
-from gym3lite.interop._masked_resets import WatchedOptions, clearing_autoreset, ignores_options
+from gym3lite.interop._masked_resets import WatchedOptions, clearing_autoreset
 from gym3lite.interop._stepped import SteppedEnv
 from gym3lite.interop._vector_infos import split_infos
 from gym3lite.interop.to_gym_vector import ToGymVectorEnv
@@ -106,7 +106,7 @@ class FromGymVectorEnv(SteppedEnv):
         if self._is_ale or self._is_envpool:  # its masked reset does not return the batch
             return False
         is_known = type(self.vector_env) in (SyncVectorEnv, AsyncVectorEnv, ToGymVectorEnv)
-        return is_known or (False if ignores_options(self.vector_env) else None)
+        return True if is_known else None
 
     def _step(self, ac: object) -> None:
         ob, rew, terminated, truncated, batched = self.vector_env.step(ac)

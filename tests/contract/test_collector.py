@@ -213,23 +213,6 @@ def test_a_module_that_seeds_torch_and_numpy_does_not_make_workers_alike():
     assert run_script(code)[0] == "16 True\n"
 
 
-@pytest.mark.filterwarnings("error")
-def test_only_an_envs_own_draws_are_warned_of():
-    def sampling(ob, first):
-        return np.random.randint(10, size=len(first))
-
-    with Collector(2, Counter, num_workers=1) as collector:
-        for _ in range(4):
-            collector.collect(sampling, 3)
-
-    class Drawing(Counter):
-        def step(self, action):
-            return super().step(np.random.randint(10))
-
-    with Collector(2, Drawing, num_workers=1) as collector, pytest.warns(match="global generator"):
-        collector.collect(ones, 3)
-
-
 def failing_at_step_2(fault, ob, first):
     return FAULTS[fault]() if ob[0, 0] == 2 else ones(ob, first)
 

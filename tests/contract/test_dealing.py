@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import gym3lite
 from gym3lite import SubprocError, vectorize_gym
-from gym3lite._engine.options import deal
+from gym3lite._engine.options import assign_to_workers
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -28,7 +28,7 @@ TWO_KINDS = [{"length": length} for length in [2] * 4 + [3] * 4]
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=40), st.integers(1, 9))
 def test_any_deal_is_even(kinds, workers):
-    hands = deal(kinds, workers := min(workers, len(kinds)))
+    hands = assign_to_workers(kinds, workers := min(workers, len(kinds)))
     assert sorted(env for hand in hands for env in hand) == list(range(len(kinds)))
     assert all(list(hand) == sorted(hand) for hand in hands)
     assert {len(hand) for hand in hands} <= {len(kinds) // workers, -(-len(kinds) // workers)}
@@ -52,7 +52,7 @@ def test_rows_stay_in_blocks_unless_that_is_uneven(lengths, with_row_0):
     assert [row for row, pid in enumerate(pids) if pid == pids[0]] == with_row_0
 
 
-def test_results_do_not_show_the_deal(protocol):
+def test_results_do_not_show_the_assign_to_workers(protocol):
     with (
         vectorize_gym(8, Counter, TWO_KINDS, seed=0, num_workers=2) as env,
         vectorize_gym(8, Counter, TWO_KINDS, seed=0, use_subproc=False) as plain,

@@ -262,7 +262,7 @@ class Lonely(Faulty):
 @pytest.mark.slow
 def test_an_env_that_needs_a_process_cannot_join_a_shared_one():
     with vectorize_gym(2, Old, num_workers=1) as env:
-        with pytest.raises(ValueError, match=r"needs a process to itself.*num_workers=2"):
+        with pytest.raises(ValueError, match=r"not known to be able to share.*num_workers=2"):
             env.replace(1, Lonely)
         assert count_closed() == 1
 

@@ -1,117 +1,170 @@
-"""Envs that change the process that they share are noticed."""
+"""In every front end, envs share a process only if that is known or declared to be safe."""
 
 import os
-import random
-import warnings
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
-from envs import Counter
-from helpers import case, step
+from envs import Counter, Unknown
+from helpers import CARTPOLE, assert_same, play
 
 import gym3lite
 from gym3lite import vectorize_gym
 
-pytestmark = pytest.mark.usefixtures("no_leaks")
+pytestmark = pytest.mark.usefixtures("no_leaks", "two_cores")
 
 
-def draw_from_torch():
-    import torch
+class CountsInItsClass(Unknown):
+    built = 0
 
-    torch.rand(1)
-
-
-def set_variable():
-    os.environ["TASK"] = os.environ.get("TASK", "") + "x"
-
-
-def change_folder():
-    os.mkdir("deeper")
-    os.chdir("deeper")
-
-
-class Meddling(Counter):
-    def __init__(self, meddle, when):
-        super().__init__(length=99)
-        self.meddle, self.when = meddle, when
-        self._meddle("build")
-
-    def _meddle(self, when):
-        if when == self.when:
-            self.meddle()
-
-    def reset(self, **kwargs):
-        self._meddle("reset")
-        return super().reset(**kwargs)
+    def __init__(self):
+        super().__init__(length=1)
+        type(self).built += 1
+        self.number = type(self).built
 
     def step(self, action):
-        self._meddle("late step" if self.steps == 20 else "step")
-        return super().step(action)
+        ob, _, *rest = super().step(action)
+        return ob, self.number, *rest
 
 
-def warnings_of(run):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run()
-    return [str(one.message) for one in caught]
+def lockstep_rewards():
+    with vectorize_gym(4, CountsInItsClass) as env:
+        return play(env, [[0] * 4])[1][0]
 
 
-def run_lockstep(env_fn, kwargs, **options):
-    with vectorize_gym(2, env_fn, kwargs, **{"num_workers": 1, **options}) as env:
-        for _ in range(70):
-            step(env)
+def pool_rewards():
+    with gym3lite.EnvPool(4, CountsInItsClass) as pool:
+        pool.send([0] * 4, pool.recv()[0])
+        return pool.recv()[1]
 
 
-def run_pool(env_fn, kwargs):
-    with gym3lite.EnvPool(2, env_fn, kwargs, num_workers=1) as pool:
-        for _ in range(70):
-            pool.send([0, 0], pool.recv()[0])
+def manager_rewards():
+    with gym3lite.EnvManager(4, CountsInItsClass) as manager:
+        return [step.reward for step in manager.step(dict.fromkeys(range(4), 0)).values()]
 
 
-def draw_from_numpy():
-    np.random.rand()
+def collector_rewards():
+    with gym3lite.Collector(4, CountsInItsClass) as collector:
+        return collector.collect(lambda ob, first: [0] * len(first), 1).rew[0]
 
 
-def draw_from_random():
-    random.random()
+def evaluation_returns():
+    return gym3lite.evaluate(lambda ob, first: [0] * 4, CountsInItsClass, seeds=range(4)).returns
 
 
-@pytest.mark.parametrize(
-    ("meddle", "when", "name"),
-    [
-        (draw_from_numpy, "late step", "numpy's global generator"),
-        (draw_from_random, "reset", "the global generator of `random`"),
-        case(draw_from_torch, "step", "torch's global generator", modules=["torch"], name="torch"),
-        (set_variable, "build", "os.environ"),
-        (change_folder, "reset", "the working directory"),
-    ],
-)
-@pytest.mark.slow
-def test_one_warning_names_the_state_and_the_remedy(meddle, when, name):
-    (text,) = warnings_of(lambda: run_lockstep(Meddling, {"meddle": meddle, "when": when}))
-    assert text.startswith(f"envs 0 to 1 share a process, and with it {name}, so")
-    assert "num_workers=2" in text
-
-
-def test_a_pool_warns_too():
-    (text,) = warnings_of(lambda: run_pool(Meddling, {"meddle": draw_from_numpy, "when": "step"}))
-    assert "numpy's global generator" in text
-
-
-class Declared(Meddling):
-    metadata = {"shares_process": True}  # noqa: RUF012
+def drop_in_rewards():
+    with closing(gym3lite.AsyncVectorEnv([CountsInItsClass] * 4)) as envs:
+        return envs.step(np.zeros(4, int))[1]
 
 
 @pytest.mark.parametrize(
-    ("env_fn", "when", "options"),
+    "run",
     [
-        (Meddling, "build", {}),
-        (Declared, "step", {}),
-        (Meddling, "step", {"num_workers": 2}),
-        (Meddling, "step", {"use_subproc": False}),
+        lockstep_rewards,
+        pool_rewards,
+        manager_rewards,
+        collector_rewards,
+        evaluation_returns,
+        drop_in_rewards,
     ],
 )
-@pytest.mark.slow
-def test_no_warning_where_no_harm_is_done(env_fn, when, options):
-    kwargs = {"meddle": draw_from_numpy, "when": when}
-    assert warnings_of(lambda: run_lockstep(env_fn, kwargs, **options)) == []
+def test_an_unknown_env_sees_no_other(run):
+    assert list(run()) == [1, 1, 1, 1]
+
+
+def test_an_env_that_seeds_numpy_keeps_its_own_stream():
+    class Seeding(Unknown):
+        def reset(self, *, seed=None, options=None):
+            np.random.seed(seed)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            return super().step(np.random.randint(1000))
+
+    with vectorize_gym(4, Seeding, seed=0) as env:
+        rewards = play(env, [[0] * 4])[1][0]
+    assert rewards.tolist() == [np.random.RandomState(seed).randint(1000) for seed in range(4)]
+
+
+RUNNING_MEAN = np.zeros(4, np.float32)
+
+
+def with_global_running_mean():
+    env = gymnasium.make(**CARTPOLE)
+    return gymnasium.wrappers.TransformObservation(
+        env, lambda ob: np.add(0.9 * RUNNING_MEAN, ob, out=RUNNING_MEAN), env.observation_space
+    )
+
+
+def test_a_transform_with_a_users_function_is_unknown():
+    with closing(gym3lite.AsyncVectorEnv([with_global_running_mean] * 4)) as envs:
+        found = envs.reset(seed=0)[0]
+    assert_same(found, np.stack([gymnasium.make(**CARTPOLE).reset(seed=i)[0] for i in range(4)]))
+
+
+class Loner(Unknown):
+    metadata = {"shares_process": False}  # noqa: RUF012
+
+
+def pids(env):
+    return env.call_on_envs([lambda env: os.getpid()] * env.num)
+
+
+@pytest.mark.parametrize(
+    ("env_fn", "options", "processes", "hints"),
+    [
+        (partial(gymnasium.make, **CARTPOLE), {}, 2, 0),
+        (Counter, {}, 2, 0),
+        (Unknown, {"num_workers": 1}, 1, 0),
+        (Loner, {}, 3, 0),
+        (Unknown, {}, 3, 1),
+    ],
+)
+def test_processes_and_the_hint(env_fn, options, processes, hints, caplog):
+    with vectorize_gym(3, env_fn, **options) as env:
+        assert len(set(pids(env))) == processes
+    assert len(caplog.messages) == hints
+    assert all("because Unknown " in text and "gym3lite check" in text for text in caplog.messages)
+
+
+def test_a_warning_if_num_workers_overrules_a_declaration():
+    with pytest.warns(UserWarning, match="Loner needs a process to itself.*num_workers=2"):
+        vectorize_gym(2, Loner, num_workers=1).close()
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_in_a_mix_an_unknown_env_is_alone_and_is_built_once(pad):
+    def unknown(row):
+        Path(f"built-{row}").touch(exist_ok=False)
+        return Unknown()
+
+    env_fns = [partial(unknown, row) if row in (1, 2, 7) else Counter for row in range(8)]
+    with vectorize_gym(8, env_fns, seed=0, pad=pad) as env:
+        found, shown = pids(env), play(env, [range(8)])
+    assert [found.count(found[row]) for row in (1, 2, 7)] == [1, 1, 1]
+    assert len(set(found)) < 8
+    with vectorize_gym(8, Unknown, seed=0, use_subproc=False) as reference:
+        assert_same(shown, play(reference, [range(8)]))
+
+
+def test_an_unknown_env_cannot_replace_one_that_shares():
+    with vectorize_gym(4, Counter) as env:
+        with pytest.raises(ValueError, match=r"Unknown is not known.*num_workers=4"):
+            env.replace(0, Unknown)
+        assert env.row_names == ["Counter"] * 4
+
+
+def test_a_replacement_is_not_built_beside_an_unknown_env():
+    def note_process():
+        Path(f"built-in-{os.getpid()}").touch()
+        return Unknown()
+
+    with vectorize_gym(1, Unknown, seed=0) as env:
+        env.replace(0, note_process)
+        marker = Path(f"built-in-{pids(env)[0]}")
+        assert not marker.exists()
+        env.reset()
+        assert marker.exists()

@@ -78,12 +78,20 @@ def test_a_wrapper_that_may_scalarise_is_taken_to():
     assert play(FromGymEnv(doubling), [[3]])[1][0].tolist() == [[6, -2]]
 
 
-def test_a_subclass_that_may_scalarise_is_taken_to():
+def test_a_subclass_has_the_reward_space_of_its_attribute():
+    class Logging(TwoGoals):
+        def step(self, action):
+            return super().step(action)
+
     class Summed(TwoGoals):
         def step(self, action):
             ob, rew, *rest = super().step(action)
             return ob, rew.sum(), *rest
 
+    assert play(FromGymEnv(Logging()), [[3]])[1][0].tolist() == [[3, -1]]
+    with pytest.raises(ValueError, match="set its reward_space to None"):
+        FromGymEnv(Summed()).act([3])
+    Summed.reward_space = None
     assert play(FromGymEnv(Summed()), [[3]])[1][0].tolist() == [2]
 
 

@@ -95,8 +95,9 @@ def test_an_id_registered_again_means_the_same_in_workers(monkeypatch):
 
 
 def test_default_worker_count():
-    with vectorize_gym(64, Counter) as env:
-        assert len(set(env.callmethod("pid")) - {os.getpid()}) == min(64, limits.usable_cores())
+    with vectorize_gym(64, env_kwargs={"id": "CartPole-v1"}) as env:
+        pids = env.call_on_envs([lambda env: os.getpid()] * 64)
+        assert len(set(pids) - {os.getpid()}) == min(64, limits.usable_cores())
 
 
 @pytest.mark.parametrize(

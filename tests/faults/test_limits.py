@@ -1,10 +1,11 @@
 """Bad arguments and batches too large for the machine are refused quickly, by name."""
 
+import re
 import threading
 
 import numpy as np
 import pytest
-from envs import Counter, Scripted
+from envs import Counter, Scripted, Unknown
 from gymnasium import spaces
 from helpers import CARTPOLE, posix, run_script, step
 
@@ -101,16 +102,30 @@ def test_envs_that_would_outgrow_memory_are_refused_early():
 
 
 @posix
-def test_too_few_descriptors():
-    import resource
+@pytest.mark.parametrize("hard_limit", [120, 1000])
+def test_a_low_limit_on_descriptors_is_raised_if_it_can_be(hard_limit):
+    code = f"""
+        import resource, gym3lite
+        from envs import Unknown
+        resource.setrlimit(resource.RLIMIT_NOFILE, (50, {hard_limit}))
+        try:
+            with gym3lite.vectorize_gym(60, Unknown) as env:
+                print(len(set(env.callmethod("pid"))), "processes")
+        except OSError as error:
+            print(error)
+    """
+    expected = "60 processes" if hard_limit > 120 else r"limit of 120 .*ulimit -n.*num_workers"
+    assert re.search(expected, run_script(code)[0])
 
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
-    try:
-        with pytest.raises(OSError, match=r"limit of 200.*ulimit -n"):
-            vectorize_gym(100, Counter, num_workers=100)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+@posix
+def test_more_processes_than_the_cgroup_allows(tmp_path, monkeypatch):
+    for name, text in {"own": "0::/", "pids.max": "20", "pids.current": "10"}.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("gym3lite._engine.limits._OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("gym3lite._engine.limits._CGROUP_ROOT", tmp_path)
+    with pytest.raises(OSError, match=r"30 workers would exceed the limit of 20 .*num_workers"):
+        vectorize_gym(30, Unknown)
 
 
 def test_workers_that_would_outgrow_memory_are_refused(monkeypatch):

@@ -10,6 +10,7 @@ from envs import FAULTS, SIGKILL, Counter, Faulty, Tally, count_closed
 from helpers import (
     before_call,
     ctrl_c,
+    slow,
     step,
     within,
 )
@@ -22,20 +23,12 @@ from gym3lite._process.supervisor_link import SupervisorLink
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
-def out_of_descriptors():
-    raise RuntimeError("no simulator") from OSError(errno.EMFILE, "Too many open files")
-
-
 @pytest.mark.parametrize(
     ("row", "fail"),
-    [
-        (0, FAULTS["raise"]),
-        (1, out_of_descriptors),
-        pytest.param(1, FAULTS["hang"], marks=pytest.mark.slow),
-    ],
-    ids=["first in its process", "out of resources", "timed out"],
+    [(0, FAULTS["raise"]), (1, FAULTS["raise"]), slow(1, FAULTS["hang"])],
+    ids=["first in its process", "in a later process", "timed out"],
 )
-def test_an_env_is_not_tried_alone_if_sharing_was_not_its_trouble(row, fail, monkeypatch):
+def test_an_env_that_fails_to_build_is_tried_once(row, fail, monkeypatch):
     def build():
         Path(f"tried-{uuid.uuid4().hex}").touch()
         fail()

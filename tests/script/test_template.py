@@ -189,25 +189,6 @@ def test_an_import_that_hangs_times_out(write_module, monkeypatch):
         start(__import__(write_module("time.sleep(1000)")).Env, timeout=0.1)
 
 
-@pytest.mark.parametrize(
-    ("body", "call", "times"),
-    [
-        ("import {0}", "make", 1),
-        ("import {0}", "lambda: make()", 1),
-        ("import {0}", "lambda: [int(), make()][1]", 2),
-        ("os.sep = '/'; import {0}", "make", 2),
-        ("int(); import {0}", "make", 2),
-        ("if os: import {0}", "make", 2),
-    ],
-)
-def test_an_import_inside_env_fn_is_done_ahead_only_if_it_is_first(body, call, times, write_module):
-    __import__(name := write_module())
-    names = {"os": os, "Scripted": Scripted, "__name__": "__main__"}
-    exec(f"def make():\n    {body.format(name)}\n    return Scripted()", names)
-    start(eval(call, names)).close()
-    assert imports(name) == 1 + times
-
-
 def test_an_import_inside_one_env_fn_does_not_reach_the_others(write_module):
     names = {"Scripted": Scripted, "__name__": "__main__"}
     exec(f"def make():\n    import {(name := write_module())}\n    return Scripted()", names)
@@ -243,15 +224,3 @@ def test_torch_is_shared_but_not_its_stream(seeded, write_module):
 def test_torch_is_not_imported_ahead_of_the_variables_that_a_module_sets(write_module):
     code = "os.environ.update(OMP_NUM_THREADS='2', MKL_NUM_THREADS='2'); random.seed(0)\n"
     assert got(write_module(f"{code}import torch\nget = torch.get_num_threads")) == [2, 2]
-
-
-@needs("torch")
-def test_torch_is_imported_ahead_of_worker_init_and_from_inside_a_class():
-    class Late(Scripted):
-        def __init__(self):
-            super().__init__()
-            self.was_there = "torch" in sys.modules
-            import torch  # noqa: F401
-
-    with start(lambda: Late(), worker_init=int) as env:
-        assert env.call_on_envs([lambda env: env.was_there] * 2) == [True, True]

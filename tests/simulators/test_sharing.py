@@ -55,19 +55,13 @@ class Falling(gymnasium.Env):
 
 
 @needs("pybullet")
-@pytest.mark.parametrize(("own_client", "processes"), [(False, 5), (True, 2)])
-def test_pybullet(own_client, processes):
+@pytest.mark.parametrize("own_client", [False, True])
+def test_pybullet(own_client):
     with vectorize_gym(5, Falling, {"own_client": own_client}) as env:
         heights = play(env, [[0] * 5] * 9)[-1][1]
-        assert (len(set(pids(env))), Path("builds").read_text()) == (processes, "xxxxx")
+        assert (len(set(pids(env))), Path("builds").read_text()) == (5, "xxxxx")
     with vectorize_gym(1, Falling) as alone:
         assert heights.tolist() == play(alone, [[0]] * 9)[-1][1].tolist() * 5
-
-
-@needs("pybullet")
-def test_pybullet_warns_if_it_is_made_to_share():
-    with pytest.warns(UserWarning, match="once per process.*num_workers=2"):
-        vectorize_gym(2, Falling, num_workers=1).close()
 
 
 @needs("stable_retro")
@@ -88,13 +82,13 @@ class Loner(Counter):
 @pytest.mark.slow
 @pytest.mark.parametrize("max_restarts", [0, 1])
 def test_rows_keep_their_order_when_a_worker_is_split(max_restarts):
-    env_fns = [Counter, Loner, Counter, Counter, Loner, Counter, Counter, Counter]
+    env_fns = [Counter, Counter, Counter, Counter, Loner, Counter, Counter, Counter]
     with (
         vectorize_gym(8, env_fns, seed=0, max_restarts=max_restarts) as env,
         vectorize_gym(8, Counter, seed=0, use_subproc=False) as reference,
     ):
         found, plan = pids(env), actions(env, 7)
-        assert [found.index(pid) for pid in found] == [0, 0, 2, 3, 4, 5, 6, 7]
+        assert [found.index(pid) for pid in found] == [0, 0, 0, 0, 4, 5, 6, 7]
         assert_same(play(env, plan), play(reference, plan))
         if max_restarts:
             psutil.Process(found[4]).kill()
@@ -148,6 +142,13 @@ def test_a_listed_env_shares_and_does_as_it_would_alone(env_fn):
     assert_same(*runs)
 
 
+@needs("mpe2")
+def test_no_agent_of_mpe2_asks_for_global_noise():
+    folder = Path(importlib.util.find_spec("mpe2").origin).parent
+    sources = "".join(file.read_text() for file in folder.rglob("*.py"))
+    assert set(re.findall(r"\.[uc]_noise\b[^=\n]*= (\w+)", sources)) == {"None"}
+
+
 GLOBAL_DRAW = re.compile(
     r"^import random$|^from random import|\b(np|numpy)\.random\.(?![A-Z]|default_rng)\w+\(|"
     r"os\.chdir|os\.environ\[.*\] =",
@@ -155,7 +156,7 @@ GLOBAL_DRAW = re.compile(
 )
 
 
-@needs("ale_py", "dm_control", "minigrid", "shimmy", "stable_baselines3")
+@needs("ale_py", "dm_control", "minigrid", "mpe2", "shimmy", "stable_baselines3")
 @pytest.mark.parametrize("module", SAFE_MODULES)
 def test_a_listed_module_leaves_the_process_alone(module):
     top, *rest = module.split(".")
@@ -164,7 +165,7 @@ def test_a_listed_module_leaves_the_process_alone(module):
     sources = {
         file: re.sub(r"(?m)^\s*(>>>|\.\.\.) .*", "", file.read_text())
         for file in files
-        if not file.stem.endswith("_test")
+        if not file.stem.endswith("_test") and file.parts[-2:] != ("_mpe_utils", "core.py")
     }
     assert [file for file, source in sources.items() if GLOBAL_DRAW.search(source)] == []
 

@@ -1,58 +1,36 @@
 """Which stacks of layers are taken to be able to share a process."""
 
-import os
-import random
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter
+from envs import Counter, Unknown
 from gymnasium import wrappers
 
-from gym3lite._engine.process_state import Sharing
-from gym3lite._engine.sharing import sharing_of
-
-LIMIT, COUNTS = 10, []
+from gym3lite._engine.sharing import obstacle_to_sharing
 
 
 def cartpole():
     return gymnasium.make("CartPole-v1")
 
 
-def jitter(rew):
-    return rew + np.random.normal()
-
-
-class Jitter:
-    def __call__(self, rew):
-        return jitter(rew)
-
-
-def scaled_by(scale):
-    return lambda rew: scale * rew
+def obstacle(env):
+    return (obstacle_to_sharing(env) or [None])[0]
 
 
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (lambda rew: np.clip(rew, -LIMIT, LIMIT), Sharing.SAFE),
-        (lambda rew: float(max(rew, 0)), Sharing.SAFE),
-        (np.sign, Sharing.SAFE),
-        (partial(np.clip, a_min=0, a_max=1), Sharing.SAFE),
-        (scaled_by(0.1), Sharing.SAFE),
-        (jitter, Sharing.UNKNOWN),
-        (lambda rew: jitter(rew), Sharing.UNKNOWN),
-        (Jitter(), Sharing.UNKNOWN),
-        (np.random.normal, Sharing.UNKNOWN),
-        (lambda rew: random.gauss(rew, 1), Sharing.UNKNOWN),
-        (lambda rew: float(os.environ["SCALE"]) * rew, Sharing.UNKNOWN),
-        (lambda rew: COUNTS.append(rew), Sharing.UNKNOWN),
-        (lambda rew: sum(jitter(rew) for _ in range(2)), Sharing.UNKNOWN),
+        (np.sign, None),
+        (np.frompyfunc(abs, 1, 1), "TransformReward"),
+        (lambda rew: np.clip(rew, -1, 1), "TransformReward"),
+        (partial(np.clip, a_min=0, a_max=1), "TransformReward"),
+        (np.random.normal, "TransformReward"),
     ],
 )
-def test_a_function_of_the_users(function, expected):
-    assert sharing_of(wrappers.TransformReward(cartpole(), function)) is expected
+def test_a_function_of_the_users_is_unknown(function, expected):
+    assert obstacle(wrappers.TransformReward(cartpole(), function)) == expected
 
 
 class Mine(gymnasium.Wrapper):
@@ -70,15 +48,15 @@ class Declared(Counter):
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (lambda: wrappers.ClipReward(wrappers.FlattenObservation(cartpole()), 0, 1), Sharing.SAFE),
-        (lambda: Mine(cartpole()), Sharing.UNKNOWN),
-        (lambda: wrappers.TimeLimit(Declared(), 5), Sharing.SAFE),
-        (lambda: Mine(Declared()), Sharing.UNKNOWN),
-        (lambda: wrappers.RenderCollection(Mine(Declared(5, "rgb_array"))), Sharing.UNKNOWN),
-        (lambda: Declaring(Mine(Counter())), Sharing.SAFE),
-        (lambda: Declaring(Mine(Declared())), Sharing.SAFE),
-        (lambda: gymnasium.make("CartPole-v1", render_mode="human"), Sharing.UNKNOWN),
+        (lambda: wrappers.ClipReward(wrappers.FlattenObservation(cartpole()), 0, 1), None),
+        (lambda: Mine(cartpole()), "Mine"),
+        (lambda: wrappers.TimeLimit(Declared(), 5), None),
+        (lambda: Mine(Declared()), "Mine"),
+        (lambda: wrappers.RenderCollection(Mine(Declared(5, "rgb_array"))), "Mine"),
+        (lambda: Declaring(Mine(Unknown())), None),
+        (lambda: Declaring(Mine(Declared())), None),
+        (lambda: gymnasium.make("CartPole-v1", render_mode="human"), "TimeLimit"),
     ],
 )
 def test_every_layer_counts(make, expected):
-    assert sharing_of(make()) is expected
+    assert obstacle(make()) == expected

@@ -42,7 +42,7 @@ def workers(num=NUM, **more):
 def dealt(num=NUM):
     """As if the envs were of two kinds, so that neither worker's rows are neighbours."""
     hands = [list(range(start, num, 2)) for start in range(min(num, 2))]
-    with mock.patch("gym3lite._engine.options.deal", return_value=hands):
+    with mock.patch("gym3lite._engine.options.assign_to_workers", return_value=hands):
         return workers(num, max_restarts=1)
 
 

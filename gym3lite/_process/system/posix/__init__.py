@@ -35,8 +35,8 @@ from gym3lite._process.system.posix.machine import (
     before_fork,
     core_mover,
     current_core,
-    descriptor_use,
     physical_memory,
+    reserve_descriptors,
     yield_core,
 )
 from gym3lite._process.system.posix.private_maps import (
@@ -81,7 +81,6 @@ __all__ = [
     "core_mover",
     "current_core",
     "describe_exit",
-    "descriptor_use",
     "exit_at_once",
     "fill_standard_descriptors",
     "find_descendants",
@@ -102,6 +101,7 @@ __all__ = [
     "parent_pid",
     "physical_memory",
     "read_at",
+    "reserve_descriptors",
     "size_of",
     "stack_file",
     "terminate",

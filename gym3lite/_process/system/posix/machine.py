@@ -1,5 +1,6 @@
 """The machine: its cores, its memory and its limits."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -18,10 +19,19 @@ def physical_memory() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def descriptor_use() -> tuple[int, float]:
-    """How many file descriptors are open, and how many may be."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return len(os.listdir("/dev/fd")), math.inf if limit == resource.RLIM_INFINITY else limit
+def reserve_descriptors(count: int) -> tuple[int, float]:
+    """Raise the soft limit if `count` more need that. Return how many are open, and may be."""
+    used = len(os.listdir("/dev/fd"))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return used, math.inf
+    if used + count > soft:
+        wanted = soft + count  # which leaves the program all the room that it had
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it tells
+            raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            soft = raised
+    return used, soft
 
 
 yield_core: Callable[[], None] = os.sched_yield

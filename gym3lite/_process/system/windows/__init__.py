@@ -32,9 +32,9 @@ from gym3lite._process.system.windows.machine import (
     before_fork,
     core_mover,
     current_core,
-    descriptor_use,
     is_safe_to_fork,
     physical_memory,
+    reserve_descriptors,
     yield_core,
 )
 from gym3lite._process.system.windows.pipes import (
@@ -85,7 +85,6 @@ __all__ = [
     "core_mover",
     "current_core",
     "describe_exit",
-    "descriptor_use",
     "exit_at_once",
     "fill_standard_descriptors",
     "find_descendants",
@@ -106,6 +105,7 @@ __all__ = [
     "parent_pid",
     "physical_memory",
     "read_at",
+    "reserve_descriptors",
     "size_of",
     "stack_file",
     "terminate",

@@ -29,7 +29,7 @@ def physical_memory() -> float:
     return int(status.physical)
 
 
-def descriptor_use() -> tuple[int, float]:
+def reserve_descriptors(count: int) -> tuple[int, float]:
     """A process may have millions of handles."""
     return 0, math.inf
 
