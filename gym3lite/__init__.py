@@ -11,7 +11,7 @@ from gym3lite._snapshots import register_snapshot
 from gym3lite.cached import CachedEnvWrapper
 from gym3lite.collector import Collector, Experience
 from gym3lite.concat import ConcatEnv
-from gym3lite.env import Env
+from gym3lite.env import Env, RowSpec
 from gym3lite.errors import NotSupportedError, SubprocError, SubprocTimeoutError
 from gym3lite.evaluation import Evaluation, evaluate
 from gym3lite.interactive import Interactive
@@ -37,14 +37,10 @@ from gym3lite.simulator import BatchSimulator, BatchStep, Rollout
 from gym3lite.subproc import SubprocEnv
 from gym3lite.util import call_func
 from gym3lite.vectorize import vectorize_gym
-from gym3lite.wrapper import Wrapper, unwrap
+from gym3lite.wrapper import ObservationWrapper, Wrapper, unwrap
 from gym3lite.wrappers.asynchronous import AsynchronousWrapper
 from gym3lite.wrappers.episode_stats import EpisodeStatsWrapper
-from gym3lite.wrappers.observation import (
-    ChannelsFirstWrapper,
-    ExtractDictObWrapper,
-    ObservationWrapper,
-)
+from gym3lite.wrappers.observation import ChannelsFirstWrapper, ExtractDictObWrapper
 from gym3lite.wrappers.step_watcher import Step, StepWatcher
 from gym3lite.wrappers.trajectory_recorder import TrajectoryRecorderWrapper
 from gym3lite.wrappers.video_recorder import VideoRecorderWrapper
@@ -78,6 +74,7 @@ __all__ = [
     "NotSupportedError",
     "ObservationWrapper",
     "Rollout",
+    "RowSpec",
     "Step",
     "StepWatcher",
     "SubprocEnv",

@@ -15,7 +15,7 @@ from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, Info
 from gym3lite._values.copying import copy_containers
 from gym3lite._values.spaces import space_to_type
-from gym3lite.interop.to_gym import ToGymEnv
+from gym3lite.interop.single_env import ToGymEnv
 from gym3lite.subproc import SubprocEnv
 
 __all__ = ["CachedEnvWrapper"]

@@ -4,13 +4,13 @@ import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import Self, Unpack
+from typing_extensions import Unpack
 
 from gym3lite._engine import limits
 from gym3lite._engine.batch import Batch
@@ -31,13 +31,12 @@ from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
 from gym3lite._interrupts.background import Background
 from gym3lite._process.script import importing
 from gym3lite._values import arguments
-from gym3lite._values.aliases import Array, Bools, EnvFns, EnvKwargs, Info, RowNames, Seed
+from gym3lite._values.aliases import Array, Bools, EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite._values.arguments import Policy, takes_ac_mask
 from gym3lite._values.leaves import Tree, read_rows, write_rows
-from gym3lite._values.results import checking_final_ob, how_it_ended
-from gym3lite._values.rows import is_idle
 from gym3lite._values.trees import map_leaves
-from gym3lite.env import Closing
+from gym3lite._values.wrapper_rule import Ability
+from gym3lite.env import Closing, Env, why_not
 
 __all__ = ["Collector", "Experience"]
 
@@ -95,7 +94,7 @@ def collect(
         except Exception:
             shard.task = f"at step {time}"
             raise
-        shard.step(WHOLE_SHARD)
+        shard.step()
         record.keep_step(time)
     status[RUNNING_SLOT] = WHOLE_SHARD
     return record.finish()
@@ -117,9 +116,8 @@ class _Record:
 
     def __init__(self, shard: Shard, steps: int, returns: Array) -> None:
         self._shard, self._buffers, self._returns = shard, shard.buffers, returns
-        self._final = Tree(shard.buffers.layout.ob.type, "info['final_ob']")
-        self._places = [(slot, place) for slot in shard.slots for place in range(slot.num)]
-        shape = steps, len(self._places)
+        self._tree = shard.buffers.layout.ob
+        shape = steps, len(returns)
 
         def over_time(array: Array) -> Array:
             return np.empty(shape + array.shape[1:], array.dtype)
@@ -128,16 +126,16 @@ class _Record:
         self._ac = list(map(over_time, self._buffers.ac))
         self._rew = over_time(self._buffers.rew)
         self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
-        self._alive, self._is_alive = np.ones(shape, bool), np.ones(shape[1], bool)
-        self._has_games = any(slot.games for slot in shard.slots)
-        for row, (slot, place) in enumerate(self._places if self._has_games else ()):
-            self._is_alive[row] = not is_idle(slot.infos(), slot.games)[place]
+        self._alive = np.ones(shape, bool)
+        self._has_envs = any(isinstance(slot.env, Env) for slot in shard.slots)
         self._final_obs: list[object] = []
         self._episode_returns: list[object] = []
 
     def keep_ob(self, time: int) -> None:
         for kept, current in zip(self._ob, self._buffers.ob):  # noqa: B905
             kept[time] = current[self._shard.rows]
+        if self._has_envs:  # only those can be games
+            self._alive[time] = self._buffers.alive[self._shard.rows]
 
     def keep_step(self, time: int) -> None:
         buffers, rows = self._buffers, self._shard.rows
@@ -145,37 +143,27 @@ class _Record:
             kept[time] = current[rows]
         self._rew[time] = rew = buffers.rew[rows]
         self._returns += rew
-        if self._has_games:
-            self._alive[time] = self._is_alive
-        slot, infos = None, []
-        for row in buffers.first[rows].nonzero()[0].tolist():
-            owner, place = self._places[row]
-            if owner is not slot:
-                self._shard.status[RUNNING_SLOT] = owner.index
-                slot, infos = owner, owner.infos()
-            if self._is_alive[row]:
-                self._end_episode(time, row, infos[place])
-            if owner.games:
-                self._is_alive[row] = not is_idle(infos, owner.games)[place]
-            self._returns[row] = 0.0
+        if starting := buffers.first[rows].nonzero()[0].tolist():
+            self._end_episodes(time, [row for row in starting if self._alive[time, row]])
+            for row in starting:
+                self._returns[row] = 0.0
 
-    def _end_episode(self, time: int, row: int, info: Info) -> None:
-        """If an Env keeps no final observation, it ends on the one before."""
-        terminated, truncated = how_it_ended(info)
-        # These two are all that marks an end in the result, so one must be true.
-        self._terminated[time, row], self._truncated[time, row] = (
-            terminated or not truncated,
-            truncated,
+    def _end_episodes(self, time: int, rows: list[int]) -> None:
+        result = self._buffers.read(self._shard.rows)
+        result.fill_in_endings(
+            rows, lambda row: self._tree.take([leaf[time] for leaf in self._ob], row), self._refusal
         )
-        if "final_ob" in info:
-            self._final_obs.append(info["final_ob"])
-        else:
-            self._final_obs.append(self._final.take([leaf[time] for leaf in self._ob], row))
-        self._episode_returns.append(self._returns[row].copy())
+        for row in rows:
+            self._terminated[time, row] = result.terminated[row]
+            self._truncated[time, row] = result.truncated[row]
+            self._final_obs.append(result.final_obs[row])
+            self._episode_returns.append(self._returns[row].copy())
+
+    def _refusal(self) -> str:
+        envs = (slot.env for slot in self._shard.slots if isinstance(slot.env, Env))
+        return next(filter(None, (why_not(env, Ability.FINAL_OB) for env in envs)), "")
 
     def finish(self) -> Steps:
-        with checking_final_ob():
-            final_ob = self._final.stack(self._final_obs)
         return Steps(
             self._ob,
             self._ac,
@@ -183,7 +171,7 @@ class _Record:
             self._terminated,
             self._truncated,
             self._alive,
-            final_ob,
+            self._tree.stack(self._final_obs),
             np.array(self._episode_returns, float).reshape(-1, *self._returns.shape[1:]),
             read_rows(self._buffers.ob, self._shard.rows),
             self._returns.copy(),
@@ -213,7 +201,7 @@ class CollectorBatch(Batch):
 
     def order(self, policy: Policy, steps: int) -> Order:
         self.check()
-        limits.check_memory(steps * self._layout.unpadded_size, f"{steps} steps of {self.num} envs")
+        limits.check_memory(steps * self._layout.step_size, f"{steps} steps of {self.num} envs")
         pickling = Pickling(maps_arrays=self._transport.is_local)
         try:
             return Order(pickling.dumps(policy), steps, pickling.array_file, takes_ac_mask(policy))
@@ -285,8 +273,13 @@ def _join(parts: list[Steps], rows: Sequence[slice | Array], num: int) -> Steps:
     )
 
 
-class _Fields(NamedTuple):
-    """Those that an Experience unpacks into."""
+class Experience(NamedTuple):
+    """`ob`, `ac`, `rew`, `terminated`, `truncated` and `alive` are shaped (steps, num, ...).
+
+    The policy saw `ob`, chose `ac`, and got `rew`. `final_ob` and `episode_returns` have an entry
+    for each step that ended an episode, in the order of `ob[terminated | truncated]`. `next_ob` is
+    what the policy will see next, shaped (num, ...). `alive` is false where a game's row was idle.
+    """
 
     ob: Any
     ac: Any
@@ -296,28 +289,7 @@ class _Fields(NamedTuple):
     final_ob: Any
     next_ob: Any
     episode_returns: NDArray[np.float64]
-
-
-class Experience(_Fields):
-    """`ob`, `ac`, `rew`, `terminated` and `truncated` are shaped (steps, num, ...).
-
-    The policy saw `ob`, chose `ac`, and got `rew`. `final_ob` and `episode_returns` have an entry
-    for each step that ended an episode, in the order of `ob[terminated | truncated]`. `next_ob` is
-    what the policy will see next, shaped (num, ...).
-    """
-
-    @cached_property
-    def alive(self) -> Bools:
-        """Shaped (steps, num). False where a game's row was idle, and its action ignored."""
-        return np.ones(self.terminated.shape, bool)
-
-    def _replace(self, /, **changes: Any) -> Self:
-        """A named tuple's own would drop the attribute above."""
-        changed = super()._replace(**changes)
-        vars(changed).update(vars(self))
-        return changed
-
-    __replace__ = _replace  # for `copy.replace`, from Python 3.13
+    alive: Bools
 
 
 class Collector(RowsOfBatch, Closing):
@@ -395,7 +367,7 @@ class Collector(RowsOfBatch, Closing):
 
     def _collect(self, order: Order) -> Experience:
         found, as_ob = self._batch.collect(order), self._batch.ob.unflatten
-        experience = Experience(
+        return Experience(
             as_ob(found.ob),
             self._batch.ac.unflatten(found.ac),
             found.rew,
@@ -404,9 +376,8 @@ class Collector(RowsOfBatch, Closing):
             as_ob(found.final_ob),
             as_ob(found.next_ob),
             found.episode_returns,
+            found.alive,
         )
-        experience.alive = found.alive
-        return experience
 
     def close(self) -> None:
         self._batch.close()

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from threading import get_ident
 from typing import Any, NoReturn, TypeVar
@@ -12,7 +12,9 @@ import numpy as np
 
 from gym3lite import types_np
 from gym3lite._engine import rollback
+from gym3lite._engine.batch_env import LockstepEnv, batches_in, observe_without_copies
 from gym3lite._engine.membership import MemberFailed, Membership, shifted
+from gym3lite._engine.padded import Padded
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import (
@@ -30,13 +32,20 @@ from gym3lite._values.aliases import (
 from gym3lite._values.joining import join_rew_shapes, join_types
 from gym3lite._values.leaves import Tree
 from gym3lite._values.masks import Side, full_mask, mask_of, pad_mask, space_of
-from gym3lite._values.padding import Padded
-from gym3lite._values.rows import Settable, checked_names, shifted_games
-from gym3lite.env import Env
+from gym3lite._values.results import StepResult, join_results
+from gym3lite._values.rows import (
+    RowSpec,
+    Settable,
+    checked_names,
+    games_in,
+    is_customised,
+    join_specs,
+)
+from gym3lite._values.wrapper_rule import Ability
+from gym3lite.env import Env, read_step, why_not
 from gym3lite.errors import NotSupportedError, SubprocError
-from gym3lite.types import ValType
 from gym3lite.wrapper import unwrap
-from gym3lite.wrappers._guards import guarded
+from gym3lite.wrappers.asynchronous import AsynchronousWrapper
 
 __all__ = ["ConcatEnv"]
 
@@ -68,34 +77,58 @@ class ConcatEnv(Env):
         super().__init__(ob_space, ac_space, edges[-1])
         self.rew_shape = join_rew_shapes({name: env.rew_shape for name, env in named.items()})
         self._spans = [slice(*pair) for pair in pairwise(edges)]
-        # What gets the calls: each of `envs`, under any guards and padding.
-        self._members = [
-            Padded(env, ob_space, ac_space) if pad else env for env in map(guarded, self.envs)
-        ]
+        self._pads = pad
         self._ob, self._ac = Tree(ob_space, "ob"), Tree(ac_space, "ac")
         self._out_of_step: str | None = None  # why some members have moved and others not
         self._closed = False
-        self._last_masks: dict[Side, object] = {}
         if row_names is not None:
-            self._name_rows(checked_names(row_names, self.num))
+            _name_rows(self, checked_names(row_names, self.num))
+        self._enrol_members()
+
+    @cached_property
+    def _members(self) -> list[Env]:
+        """What gets the calls: each of `envs`, under any padding."""
+        if not self._pads:
+            return list(self.envs)
+        return [Padded(env, self.ob_space, self.ac_space) for env in self.envs]
+
+    def _enrol_members(self) -> None:
+        """So that their messages count rows as we do, and their waits look at the others."""
         self._membership = Membership()
-        for env, rows in zip(self.envs, self._spans, strict=True):
-            env._become_member(Membership(rows.start, self._membership))
+        for first_row, env in self._parts():
+            _enrol(env, Membership(first_row, self._membership))
+
+    def _parts(self) -> list[tuple[int, Env]]:
+        return [(rows.start, env) for env, rows in zip(self.envs, self._spans, strict=True)]
+
+    def _step_result(self) -> StepResult:
+        parts = self._each(lambda env, rows: read_step(env))
+        self._check_in_step()
+        obs = [
+            self._leaves_of(part.ob, rows) for part, rows in zip(parts, self._spans, strict=True)
+        ]
+        return join_results(parts, self._join_obs(obs))
 
     def observe(self) -> Observed:
         if self._out_of_step:
             self._each(lambda env, rows: env.observe())  # a member's own error comes first
             self._check_in_step()
         rews, obs, firsts = zip(*self._each(self._observe_member), strict=True)
-        ob = self._ob.unflatten([np.concatenate(parts) for parts in zip(*obs, strict=True)])
-        return np.concatenate(rews, dtype=np.float32), ob, np.concatenate(firsts, dtype=bool)
+        rew, first = np.concatenate(rews, dtype=np.float32), np.concatenate(firsts, dtype=bool)
+        return rew, self._join_obs(obs), first
 
     def _observe_member(self, env: Env, rows: slice) -> tuple[Array, list[Array], Array]:
-        rew, ob, first = env._observe_without_copies()
+        rew, ob, first = observe_without_copies(env)
+        return rew, self._leaves_of(ob, rows), np.asarray(first, bool)
+
+    def _leaves_of(self, ob: object, rows: slice) -> list[Array]:
         try:
-            return rew, self._ob.observations(ob, env.num), np.asarray(first, bool)
+            return self._ob.observations(ob, rows.stop - rows.start)
         except ValueError as error:
             raise ValueError(f"member {self._spans.index(rows)}: {error}") from None
+
+    def _join_obs(self, obs: Iterable[list[Array]]) -> object:
+        return self._ob.unflatten([np.concatenate(parts) for parts in zip(*obs, strict=True)])
 
     def act(self, ac: Any) -> None:
         actions = self._ac.actions(ac, self.num)
@@ -154,10 +187,11 @@ class ConcatEnv(Env):
         return all(env.can_reset for env in self.envs)
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
-        given = arguments.reset_arguments(seed, options, mask, self.num, self._rows_of_games())
+        given = arguments.reset_arguments(seed, options, mask, self.num, games_in(self.row_specs))
         for index, (env, rows) in enumerate(zip(self.envs, self._spans, strict=True)):
             if not env.can_reset and given.concerns(rows):
-                raise NotSupportedError(f"member {index}: {env} does not implement reset()")
+                reason = why_not(env, Ability.RESET) or f"{env} does not implement reset()"
+                raise NotSupportedError(f"member {index}: {reason}")
 
         def reset_member(env: Env, rows: slice, *, may_refuse: bool) -> None:
             seeds, options, mask = given.of_rows(rows)
@@ -183,7 +217,7 @@ class ConcatEnv(Env):
 
     @property
     def can_defer_resets(self) -> bool:
-        return all(env.can_defer_resets for env in self.envs)
+        return not any(why_not(env, Ability.DEFERRED_RESETS) for env in self.envs)
 
     @property
     def resets_deferred(self) -> bool:
@@ -191,8 +225,8 @@ class ConcatEnv(Env):
 
     def defer_resets(self, *, enabled: bool = True) -> None:
         for index, env in enumerate(self.envs):
-            if enabled and not env.can_defer_resets:
-                raise NotSupportedError(f"member {index}: {env} cannot defer its resets")
+            if enabled and (reason := why_not(env, Ability.DEFERRED_RESETS)):
+                raise NotSupportedError(f"member {index}: {reason}")
         with HeldInterrupts():
             self._each(lambda env, rows: env.defer_resets(enabled=enabled))
 
@@ -215,9 +249,8 @@ class ConcatEnv(Env):
 
     # What tells the rows apart
 
-    @Settable
-    def row_names(self) -> list[str]:
-        return [name for env in self.envs for name in env.row_names]
+    def _describe_rows(self) -> list[RowSpec]:
+        return join_specs(env.row_specs for env in self.envs)
 
     @Settable
     def ob_mask(self) -> Any:
@@ -228,10 +261,7 @@ class ConcatEnv(Env):
         return self._join_masks("ac")
 
     def _join_masks(self, side: Side) -> Any:
-        if side not in self._last_masks or any(env._has_masks() for env in self.envs):
-            parts = [self._member_mask(index, side) for index in range(len(self.envs))]
-            self._last_masks[side] = types_np.concat(parts)
-        return self._last_masks[side]
+        return types_np.concat([self._member_mask(index, side) for index in range(len(self.envs))])
 
     def _member_mask(self, index: int, side: Side) -> Any:
         env, joined = self.envs[index], space_of(self, side)
@@ -245,25 +275,7 @@ class ConcatEnv(Env):
         return pad_mask(full_mask(own, env.num, side), own, joined, env.num, side)
 
     def _has_masks(self) -> bool:
-        is_padded = isinstance(self._members[0], Padded)
-        return is_padded or super()._has_masks() or any(env._has_masks() for env in self.envs)
-
-    def _own_ac_spaces(self) -> list[ValType]:
-        return [space for env in self.envs for space in env._own_ac_spaces()]
-
-    def _rows_of_games(self) -> list[slice]:
-        pairs = zip(self.envs, self._spans, strict=True)
-        return [
-            one for env, rows in pairs for one in shifted_games(env._rows_of_games(), rows.start)
-        ]
-
-    def _rows_to_be_replaced(self) -> list[int]:
-        pairs = zip(self.envs, self._spans, strict=True)
-        return [rows.start + row for env, rows in pairs for row in env._rows_to_be_replaced()]
-
-    def _name_rows(self, names: list[str]) -> None:
-        for env, rows in zip(self.envs, self._spans, strict=True):
-            env._name_rows(names[rows])
+        return self._pads or super()._has_masks()
 
     # Calling the members, and their failures
 
@@ -317,15 +329,12 @@ class ConcatEnv(Env):
             raise errors[0]
         return results
 
-    def _become_member(self, membership: Membership) -> None:
-        self._membership.outer = membership
-
     def _raise_if_failed(self) -> None:
-        for env, rows in zip(self.envs, self._spans, strict=True):
+        for first_row, batch in batches_in(self):
             try:
-                env._raise_if_failed()
+                batch.raise_if_failed()
             except SubprocError as error:
-                raise shifted(error, rows.start) from None
+                raise shifted(error, first_row) from None
 
     def _fall_out_of_step(self, cause: str) -> None:
         self._out_of_step = cause
@@ -337,22 +346,43 @@ class ConcatEnv(Env):
     # Keeping `envs` fixed, also through pickling
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "envs" or not hasattr(self, "_members") or type(value) is FixedList:
+        if name != "envs" or not hasattr(self, "_spans") or type(value) is FixedList:
             super().__setattr__(name, value)
         elif list(value) != self.envs:
             raise TypeError(_MEMBERS_ARE_FIXED)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Under ToGymEnv, this goes into saved states."""
         return {
             name: value
             for name, value in vars(self).items()
-            if name not in ("_last_masks", "_membership")
+            if name not in ("_members", "_membership")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, envs=FixedList(state["envs"], _MEMBERS_ARE_FIXED))
-        self._membership, self._last_masks = Membership(), {}
+        self._membership = Membership()
+
+
+def _enrol(env: Env, membership: Membership) -> None:
+    if isinstance(env, ConcatEnv):
+        env._membership.outer = membership
+        return
+    if isinstance(env, LockstepEnv):
+        env._batch.become_member(membership)
+    elif isinstance(env, AsynchronousWrapper):
+        env._membership = membership
+    for _, part in env._parts():
+        _enrol(part, membership)
+
+
+def _name_rows(env: Env, names: list[str]) -> None:
+    """As far down as possible, so that errors show the names too."""
+    parts = [] if is_customised(env, "row_names") else env._parts()
+    if sum(part.num for _, part in parts) != env.num:
+        env.row_names = names
+        return
+    for first_row, part in parts:
+        _name_rows(part, names[first_row : first_row + part.num])
 
 
 def _check_members(envs: list[Env]) -> None:

@@ -1,11 +1,10 @@
 """The interface that every batch of environments offers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from typing_extensions import Self
 
-from gym3lite._engine.membership import Membership
 from gym3lite._values.aliases import (
     EnvFn,
     EnvVisitor,
@@ -16,14 +15,15 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._values.arguments import CALL_ON_ENVS
+from gym3lite._values.arguments import CALL_ON_ENVS, is_list, one_per_row
 from gym3lite._values.kinds import is_overridden
-from gym3lite._values.masks import full_mask
-from gym3lite._values.rows import Settable, is_customised
+from gym3lite._values.results import StepResult, decode
+from gym3lite._values.rows import RowSpec, Settable, games_in, is_customised, mask_for, renamed
+from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
-__all__ = ["Env"]
+__all__ = ["Env", "RowSpec"]
 
 
 class Closing:
@@ -108,19 +108,29 @@ class Env(Closing):
         return [function(self) if function else None for function in functions]
 
     @Settable
+    def row_specs(self) -> list[RowSpec]:
+        """What is in each row. Names and masks follow from this, unless they are set themselves."""
+        specs = self._describe_rows()
+        names = self.row_names if is_customised(self, "row_names") else None
+        if is_list(names) and len(names) == self.num:
+            return renamed(specs, map(str, names))
+        return specs
+
+    @Settable
     def row_names(self) -> list[str]:
         """Which task each row is. This and the two masks may be assigned to, or overridden."""
-        return [type(self).__name__] * self.num
+        specs = self.row_specs if is_customised(self, "row_specs") else self._describe_rows()
+        return [spec.name for spec in specs]
 
     @Settable
     def ob_mask(self) -> Any:
         """Bools shaped like an observation batch: true for real entries, false for padding."""
-        return full_mask(self.ob_space, self.num, "ob")
+        return mask_for(self.row_specs, self.ob_space, "ob")
 
     @Settable
     def ac_mask(self) -> Any:
         """Like `ob_mask`, for actions. A discrete leaf has one more axis: a bool per choice."""
-        return full_mask(self.ac_space, self.num, "ac")
+        return mask_for(self.row_specs, self.ac_space, "ac")
 
     @property
     def awaits_first_reset(self) -> bool:
@@ -168,8 +178,8 @@ class Env(Closing):
 
     def defer_resets(self, *, enabled: bool = True) -> None:
         """Set `resets_deferred`. The adapters to gymnasium call this."""
-        if enabled and not self.can_defer_resets:
-            raise NotSupportedError(f"{self} cannot defer its resets")
+        if enabled and (reason := why_not(self, Ability.DEFERRED_RESETS)):
+            raise NotSupportedError(reason)
         self._resets_deferred = enabled
 
     def get_state(self) -> list[bytes]:
@@ -186,39 +196,82 @@ class Env(Closing):
     def close(self) -> None:
         """Close every underlying env. Calling it again changes nothing."""
 
-    # The rest is private: what ConcatEnv, the engine and the adapters ask of an Env. A subclass
-    # needs none of it.
+    # The rest is private, and a subclass needs none of it. The functions below this class use it.
 
-    def _observe_without_copies(self) -> Observed:
-        """For a reader that copies the arrays at once, and does not change them."""
-        return self.observe()
+    def _parts(self) -> "list[tuple[int, Env]]":
+        """The Envs that this one passes its calls to, each with its first row."""
+        return []
+
+    def _describe_rows(self) -> list[RowSpec]:
+        name = type(self).__name__
+        return [RowSpec(name, self.ob_space, self.ac_space, row) for row in range(self.num)]
+
+    def _step_result(self) -> StepResult:
+        """What gym3lite's own `observe` and `get_info` of this class would show."""
+        return decode_step(self, self.observe())
+
+    def _users_step_result(self, observed: Observed | None) -> StepResult:
+        """The same, for a class whose `observe` or `get_info` a user wrote."""
+        return decode_step(self, observed or self.observe())
+
+    def _refusal(self, ability: Ability) -> str:
+        """Why this layer holds back something that its parts have. Empty if it does not."""
+        return ""
 
     def _has_masks(self) -> bool:
         """Whether the masks can ever leave something out. If not, nobody need ask for them."""
-        return is_customised(self, "ob_mask") or is_customised(self, "ac_mask")
-
-    def _own_ac_spaces(self) -> list[ValType]:
-        """Each row's action space before any padding."""
-        return [self.ac_space] * self.num
-
-    def _rows_of_games(self) -> list[slice]:
-        """The rows of each multi-agent game, which reset together."""
-        return []
-
-    def _rows_to_be_replaced(self) -> list[int]:
-        """The rows whose new env from `replace` is still waiting for the episode to end."""
-        return []
-
-    def _name_rows(self, names: list[str]) -> None:
-        """Set `row_names` as far down as possible, so that errors show them too."""
-        self.row_names = names
-
-    def _become_member(self, membership: Membership) -> None:
-        """A ConcatEnv has taken in these rows, so messages should count them as that does."""
-
-    def _raise_if_failed(self) -> None:
-        """Raise the SubprocError that the next call would, if that is known without waiting."""
+        is_own = any(is_customised(self, name) for name in ("ob_mask", "ac_mask", "row_specs"))
+        return is_own or any(part._has_masks() for _, part in self._parts())
 
     def __repr__(self) -> str:
         spaces = f"ob_space={self.ob_space}, ac_space={self.ac_space}"
         return f"{type(self).__name__}(num={self.num}, {spaces})"
+
+
+def read_step(env: Env, observed: Observed | None = None) -> StepResult:
+    """All that an Env shows. Of a user's class, only its `observe` and `get_info` can tell that.
+
+    :param observed: what `observe` has just returned, which may save calling it again
+    """
+    if is_overridden(env.observe) or is_overridden(env.get_info):
+        return env._users_step_result(observed)
+    return env._step_result()
+
+
+def decode_step(env: Env, observed: Observed, own_keys: Collection[int] = ()) -> StepResult:
+    infos = one_per_row(env.get_info(), env.num, "get_info()'s result")
+    games = games_in(env.row_specs) if any("alive" in info for info in infos) else []
+    return decode(observed, infos, games, resets_deferred=env.resets_deferred, own_keys=own_keys)
+
+
+def walk(env: Env, first_row: int = 0) -> Iterator[tuple[int, Env]]:
+    """`env` and every Env inside it, from the outside in, each with its first row."""
+    yield first_row, env
+    for offset, part in env._parts():
+        yield from walk(part, first_row + offset)
+
+
+def why_not(env: Env, ability: Ability) -> str:
+    """Why deferred resets or final observations are missing, from the layer that is the cause."""
+    for _, layer in reversed(list(walk(env))):
+        if reason := layer._refusal(ability):
+            return reason
+        if ability is Ability.DEFERRED_RESETS and not layer.can_defer_resets:
+            return f"{layer} cannot defer its resets"
+    return ""
+
+
+def lacks_reset(env: Env) -> bool:
+    """Whether an Env has none at all, as opposed to one that a wrapper refuses to pass on."""
+    innermost = [layer for _, layer in walk(env) if not layer._parts()]
+    return not all(layer.can_reset for layer in innermost)
+
+
+def has_masks(env: Env) -> bool:
+    return env._has_masks()
+
+
+def render_mode_of(env: Env) -> str | None:
+    """That of the outermost layer which declares one."""
+    modes = (getattr(layer, "render_mode", None) for _, layer in walk(env))
+    return next(filter(None, modes), None)

@@ -24,8 +24,8 @@ from gym3lite._values import arguments
 from gym3lite._values.aliases import Array, EnvFns, EnvKwargs, Info, RowNames
 from gym3lite._values.arguments import Policy, ResetArguments, takes_ac_mask
 from gym3lite._values.copying import KeptObjects
-from gym3lite._values.results import without_ending
 from gym3lite._values.rows import checked_names
+from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
 
 __all__ = ["Evaluation", "evaluate"]
@@ -93,13 +93,14 @@ class Playlist:
         row, kept = slot.rows.start, None
         if slot.index in self._playing:
             number, began = self._playing.pop(slot.index)
-            total, info = self._totals[row].copy(), without_ending(slot.infos()[0])
+            total, info = self._totals[row].copy(), {**slot.infos()[0][0]}
             self.finished.append(Score(number, total, self._time - began, info))
             self._totals[row], kept = 0, KeptObjects(info)
         if self._queues:
             self._begin(shard, slot, self._next_for(slot))
         else:
-            shard.buffers.task[row], shard.buffers.first[row] = IDLE, False
+            shard.buffers.task[row] = IDLE
+            shard.buffers.first[row] = False
         if kept:
             kept.undo_changes()
 
@@ -116,8 +117,8 @@ class Playlist:
         return episode
 
     def _begin(self, shard: Shard, slot: Slot, episode: Episode) -> None:
-        is_spoilt = not slot.awaits_first_reset and shard.factory.remembers_episodes(slot.env)
-        if is_spoilt or episode.kind != self._kinds[slot.index]:
+        has_memory = not slot.awaits_first_reset and shard.factory.remembers_episodes(slot.env)
+        if has_memory or episode.kind != self._kinds[slot.index]:
             successor = Successor(episode.number, self._recipes[episode.kind], None, None)
             slot, self._kinds[slot.index] = shard.hand_over(slot, successor), episode.kind
             slot.start(None, after_loss=False)
@@ -195,8 +196,8 @@ class EvaluationBatch(LockstepBatch):
         for kind, description in zip(plan.row_kinds, self._tasks.descriptions, strict=True):
             plan.descriptions.setdefault(kind, description)
         for description in plan.descriptions.values():
-            if description.cannot_reset:
-                raise NotSupportedError(f"{description.cannot_reset} has no reset() to take a seed")
+            if reason := description.lacking.get(Ability.RESET):
+                raise NotSupportedError(f"{reason}, so it cannot take a seed")
         self._plan, self.awaits_first_reset = plan, False
         self._scores: dict[int, Score] = {}
         self._transport.names_of = partial(self._names_of, plan)
@@ -227,7 +228,7 @@ class EvaluationBatch(LockstepBatch):
     def _name(self, plan: Plan, episode: Episode) -> str:
         if plan.names:
             return plan.names[episode.number - 1]
-        return plan.descriptions[episode.kind].names[0]
+        return plan.descriptions[episode.kind].name
 
     def _names_of(self, plan: Plan, rows: Numbers) -> list[str]:
         episodes = [plan.episodes[one - 1] for one in self._buffers.task[list(rows)] if one > 0]

@@ -13,8 +13,7 @@ from gymnasium import spaces
 from gym3lite import types_np
 from gym3lite._engine.layers import layers_of
 from gym3lite._values import arguments, kinds
-from gym3lite._values.results import without_ending
-from gym3lite.env import Env
+from gym3lite.env import Env, read_step
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.wrappers._frames import FrameSource
 from gym3lite.wrappers.viewer import Window, key_name
@@ -323,7 +322,7 @@ class Interactive:
         if frame is None:
             frame = self._source.frame() if self._episode_steps else np.zeros((1, 1, 3), np.uint8)
         if self._shows_text:
-            info = without_ending(self._env.get_info()[0])
+            info = read_step(self._env).infos.get(0, {})
             numbers = [
                 f"{key}: {value}" for key, value in info.items() if isinstance(value, Number)
             ]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFns, EnvKwargs, Info, RowNames, Seed
 from gym3lite._values.leaves import Tree
+from gym3lite._values.results import info_dicts
+from gym3lite._values.wrapper_rule import Ability
 from gym3lite.env import Closing
 from gym3lite.pool import PoolBatch
 
@@ -192,10 +195,12 @@ class EnvManager(RowsOfBatch, Closing):
                 if done:
                     steps[env_id].info["eval_episode_return"] = self._returns[env_id]
                     self._returns[env_id] = 0.0
-        for (env_id, step), info in zip(
-            steps.items(), self._batch.get_info(ids.tolist()), strict=True
-        ):
-            # An Env that keeps no final observation ends on the one before.
-            obs = info.get("final_ob", step.obs) if step.done else self._obs[env_id]
-            steps[env_id] = step._replace(obs=obs, info={**info, **step.info})
+        result = self._batch.read(ids.tolist())
+        infos = info_dicts(result, [])
+        earlier_obs = [step.obs for step in steps.values()]
+        refusal = partial(self._batch.why_not, Ability.FINAL_OB)
+        result.fill_in_endings(first.nonzero()[0].tolist(), earlier_obs.__getitem__, refusal)
+        for index, (env_id, step) in enumerate(steps.items()):
+            obs = result.final_obs[index] if step.done else self._obs[env_id]
+            steps[env_id] = step._replace(obs=obs, info={**infos[index], **step.info})
         return steps

@@ -18,9 +18,9 @@ from gym3lite._engine.batch_env import RowsOfBatch
 from gym3lite._engine.buffers import pick
 from gym3lite._engine.launch import close_with, launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.protocol import ACT, SEVERAL, WHOLE_SHARD, Request
+from gym3lite._engine.protocol import ACT, SOME_SLOTS, Request
 from gym3lite._engine.remote import unpickle
-from gym3lite._engine.row_groups import ReadySlots, RowGroup
+from gym3lite._engine.row_groups import RowGroup
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values import arguments
 from gym3lite._values.aliases import (
@@ -36,12 +36,50 @@ from gym3lite._values.aliases import (
 )
 from gym3lite._values.arguments import ResetArguments
 from gym3lite._values.leaves import write_rows
+from gym3lite._values.results import StepResult, info_dicts
 from gym3lite.env import Closing
 
 __all__ = ["EnvPool"]
 
 # Envs share a message, and so become ready together, while their steps add up to less than this.
 _SECONDS_PER_MESSAGE = 0.001
+
+
+class ReadySlots:
+    """In a pool, each slot is in turn stepping, `waiting` to be received, and `received`."""
+
+    def __init__(self, num: int) -> None:
+        self._num = num
+        self.waiting: dict[int, None] = {}  # oldest first
+        self.received: set[int] = set()
+
+    @property
+    def outstanding(self) -> int:
+        return self._num - len(self.received)
+
+    def add(self, slot: int) -> None:
+        self.waiting[slot] = None
+
+    def hand_out(self, slots: list[int]) -> None:
+        self.received.update(slots)
+        for slot in slots:
+            del self.waiting[slot]
+
+    def take_back(self, slots: list[int]) -> None:
+        """They are the first to be received again."""
+        self.waiting = {slot: None for slot in slots if slot in self.received} | self.waiting
+        self.received.difference_update(slots)
+
+    def check_received(self, slots: list[int]) -> None:
+        if len(self.received.intersection(slots)) == len(slots):
+            return
+        for place, slot in enumerate(slots):
+            if not 0 <= slot < self._num:
+                raise ValueError(f"there is no env {slot}: ids go from 0 to {self._num - 1}")
+            if slot in slots[:place]:
+                raise ValueError(f"env {slot} is repeated in ids")
+            if slot not in self.received:
+                raise ValueError(f"env {slot} is still busy: recv() has not returned it yet")
 
 
 class PoolBatch(Batch):
@@ -57,7 +95,7 @@ class PoolBatch(Batch):
         self._step_seconds = [_SECONDS_PER_MESSAGE] * self.num_workers  # a moving mean for each
         return row_map.by_slot(
             [
-                RowGroup(self._buffers, shard, slot, row_map.rows(shard, slot), self._ready)
+                RowGroup(self._buffers, shard, slot, row_map.rows(shard, slot), self._ready.add)
                 for slot in slots
             ]
             for shard, slots in enumerate(row_map.shard_slots)
@@ -146,33 +184,45 @@ class PoolBatch(Batch):
     def _request_for(self, shard: int, slots: list[int], code: int) -> Request:
         if actions := [array[self._rows_of(slots)] for array in self._buffers.pickled_actions]:
             with HeldInterrupts():
-                payload = cloudpickle.dumps((slots, actions))
+                payload = cloudpickle.dumps((slots, actions, None))
         else:
-            payload = pickle.dumps((slots, actions))
-        which = slots[0] if len(slots) == 1 else WHOLE_SHARD
+            payload = pickle.dumps((slots, actions, None))
+        which = slots[0] if len(slots) == 1 else SOME_SLOTS
         accept = partial(self._accept_several, shard, slots)
-        request = Request(shard, code | SEVERAL, which, payload, ACT, accept)
+        request = Request(shard, code, which, payload, ACT, accept)
         request.env_calls = len(slots)
         return request
 
     def _accept_several(self, shard: int, slots: list[int], reply: bytes) -> None:
         rows = self._rows_of(slots)
-        seconds, results, infos = unpickle(reply, sorted(rows), "an observation")
+        seconds, copied, infos = unpickle(reply, sorted(rows), "an observation")
         self._step_seconds[shard] += (seconds / len(slots) + 1e-6 - self._step_seconds[shard]) / 8
-        write_rows(self._buffers.pickled_results, rows, results)
+        if copied:
+            self._buffers.paste_rows(np.array(rows), copied, only_pickled=True)
         for slot, own in zip(slots, infos or repeat(b"")):  # noqa: B905
             self._groups[slot].accept_infos(own)
 
     def get_info(self, rows: list[int]) -> list[Info]:
         with self._transport.lock:
-            groups = self._received_groups(slots := self._slots_of(rows))
+            slots = self._slots_of(rows)
+            whole_rows = self._rows_of(slots)
+            result = self.read(whole_rows)
+        if slots is rows and not self.games:
+            return info_dicts(result, [])
+        in_games = {row for game in self.games for row in range(game.start, game.stop)}
+        agents = [
+            slice(place, place + 1) for place, row in enumerate(whole_rows) if row in in_games
+        ]
+        by_row = dict(zip(whole_rows, info_dicts(result, agents), strict=True))
+        return [by_row[row] for row in rows]
+
+    def read(self, rows: list[int]) -> StepResult:
+        """What these rows show, but for observations. They must be those of received slots."""
+        with self._transport.lock:
+            groups = self._received_groups(self._slots_of(rows))
             # A fetch would queue behind other envs' steps, so all later steps bring their infos.
             self._steps_with_infos = sys.maxsize
-            infos = self._infos(groups)
-        if slots is rows:
-            return infos
-        by_row = dict(zip(self._rows_of(slots), infos, strict=True))
-        return [by_row[row] for row in rows]
+            return self._read(groups, np.array(rows, int))
 
     def _received_groups(self, slots: list[int]) -> list[RowGroup]:
         self._transport.check()

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import Self, Unpack
+from typing_extensions import Unpack
 
 from gym3lite._engine.launch import close_with, launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
@@ -37,8 +37,11 @@ class BatchStep(NamedTuple):
     infos: list[Info]
 
 
-class _RolloutFields(NamedTuple):
-    """Those that a Rollout unpacks into."""
+class Rollout(NamedTuple):
+    """Where each sequence led. `rew` is float64 of shape (batch, time), and 0 past `lengths`.
+
+    For each name in `keep`, `steps` has a list with each sequence's values after each of its steps.
+    """
 
     states: list[bytes]
     ob: Any
@@ -47,23 +50,7 @@ class _RolloutFields(NamedTuple):
     terminated: Bools
     truncated: Bools
     infos: list[Info]
-
-
-class Rollout(_RolloutFields):
-    """Where each sequence led. `rew` is float64 of shape (batch, time), and 0 past `lengths`."""
-
-    @cached_property
-    def steps(self) -> dict[str, list[Any]]:
-        """For each name in `keep`: a list with each sequence's values after each of its steps."""
-        return {}
-
-    def _replace(self, /, **changes: Any) -> Self:
-        """A named tuple's own would drop the attribute above."""
-        changed = super()._replace(**changes)
-        vars(changed).update(vars(self))
-        return changed
-
-    __replace__ = _replace  # for `copy.replace`, from Python 3.13
+    steps: dict[str, list[Any]]
 
 
 class BatchSimulator(Closing):
@@ -217,7 +204,8 @@ class BatchSimulator(Closing):
         sequences, horizon = split_sequences(self._ac, action_sequences)
         played = self._batch.play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
         result = self._gather(played, horizon)
-        result.steps = {name: [one.steps[name] for one in played.outcomes] for name in keep}
+        for name in keep:
+            result.steps[name] = [outcome.steps[name] for outcome in played.outcomes]
         if "ob" in keep:
             result.steps["ob"] = list(map(self._stack_obs, result.steps["ob"]))
         return result
@@ -325,6 +313,7 @@ class BatchSimulator(Closing):
             np.array([one.terminated for one in outcomes], bool),
             np.array([one.truncated for one in outcomes], bool),
             [one.info for one in outcomes],
+            {},
         )
 
 

@@ -1,12 +1,18 @@
-"""The base class for changing an Env from outside."""
+"""The base classes for changing an Env from outside."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial, wraps
 from typing import Any
 
-from gym3lite._engine.membership import Membership
-from gym3lite._values import kinds, masks
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gym3lite import types_np
+from gym3lite._values import arguments, kinds, masks, wrapper_rule
 from gym3lite._values.aliases import (
+    Array,
     EnvFn,
     EnvVisitor,
     Info,
@@ -16,19 +22,28 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._values.rows import Settable, is_customised
-from gym3lite.env import Env
+from gym3lite._values.leaves import Leaf, Tree
+from gym3lite._values.results import FINAL_OB_REMEDY, StepResult, tells_of_an_ending
+from gym3lite._values.rows import RowSpec, Settable, is_customised, mask_for
+from gym3lite._values.wrapper_rule import Ability
+from gym3lite.env import Env, decode_step, read_step, why_not
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
-__all__ = ["Wrapper", "unwrap"]
+__all__ = ["ObservationWrapper", "Wrapper", "unwrap"]
 
 
 class Wrapper(Env):
     """Forwards every call to `env`. The spaces default to those of `env`.
 
     To change observations, subclass ObservationWrapper. To see every step, subclass StepWatcher.
+
+    A subclass that overrides `observe`, `act` or `get_info` sees only gym3's stream of steps. It
+    passes on resets, states and final observations where that must be right, and otherwise raises
+    NotSupportedError with the line to add. docs/writing-envs.md has the rule.
     """
+
+    stateless = False  # True declares that nothing in it depends on earlier steps
 
     def __init__(
         self, env: Env, ob_space: ValType | None = None, ac_space: ValType | None = None
@@ -39,7 +54,13 @@ class Wrapper(Env):
             env.ac_space if ac_space is None else ac_space,
             env.num,
         )
-        self.env, self.rew_shape = env, env.rew_shape
+        self.env = env
+        self.rew_shape = env.rew_shape
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        if kinds.is_overridden(cls.observe):
+            cls.get_info = _checking_final_obs(cls)  # type: ignore[method-assign,assignment]
 
     def observe(self) -> Observed:
         return self.env.observe()
@@ -59,13 +80,6 @@ class Wrapper(Env):
         return self.env.call_on_envs(functions)
 
     @Settable
-    def row_names(self) -> list[str]:
-        names = self.env.row_names
-        if self.num == self.env.num:
-            return names
-        return [names[0] if len(set(names)) == 1 else type(self).__name__] * self.num
-
-    @Settable
     def ob_mask(self) -> Any:
         return self._carry_mask("ob")
 
@@ -73,8 +87,101 @@ class Wrapper(Env):
     def ac_mask(self) -> Any:
         return self._carry_mask("ac")
 
+    @property
+    def awaits_first_reset(self) -> bool:
+        return self.env.awaits_first_reset
+
+    @property
+    def can_reset(self) -> bool:
+        if self._refusal(Ability.RESET):
+            return False
+        # A `reset` from outside this library may well work without that of `env`.
+        return self.env.can_reset or kinds.is_overridden(type(self).reset)
+
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
+        self._require(Ability.RESET)
+        differ = arguments.is_list(options) and any(own is not options[0] for own in options)
+        if differ or (mask is not None and not np.all(mask)):
+            self._require(Ability.CHOSEN_ROWS)
+        self.env.reset(seed=seed, options=options, mask=mask)
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
+    ) -> None:
+        if self.num != self.env.num:  # only the subclass knows which row is which
+            return super().replace(row, env_fn, env_kwargs, name=name)
+        if not kinds.is_overridden(self.replace):
+            self._require(Ability.CHOSEN_ROWS)
+        self.env.replace(row, env_fn, env_kwargs, name=name)
+
+    @property
+    def can_defer_resets(self) -> bool:
+        return not (
+            self._refusal(Ability.DEFERRED_RESETS) or why_not(self.env, Ability.DEFERRED_RESETS)
+        )
+
+    @property
+    def resets_deferred(self) -> bool:
+        return self.env.resets_deferred
+
+    def defer_resets(self, *, enabled: bool = True) -> None:
+        if enabled and (reason := why_not(self, Ability.DEFERRED_RESETS)):
+            raise NotSupportedError(reason)
+        self.env.defer_resets(enabled=enabled)
+
+    def get_state(self) -> list[bytes]:
+        self._require(Ability.STATES)
+        return self.env.get_state()
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        self._require(Ability.STATES)
+        self.env.set_state(states)
+
+    def begin_close(self) -> None:
+        if type(self).close is Wrapper.close:  # another close() may still need the env
+            self.env.begin_close()
+
+    def close(self) -> None:
+        self.env.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.env!r})"
+
+    def _parts(self) -> list[tuple[int, Env]]:
+        return [(0, self.env)]
+
+    def _refusal(self, ability: Ability) -> str:
+        if ability is Ability.CHOSEN_ROWS and self.num == self.env.num == 1:
+            return ""
+        return wrapper_rule.refusal(self, ability)
+
+    def _require(self, ability: Ability) -> None:
+        if reason := self._refusal(ability):
+            raise NotSupportedError(reason)
+
+    # Rows
+
+    def _describe_rows(self) -> list[RowSpec]:
+        specs = self.env.row_specs
+        if self.num != self.env.num:
+            names = {spec.name for spec in specs}
+            name = names.pop() if len(names) == 1 else type(self).__name__
+            return [spec._replace(name=name) for spec in super()._describe_rows()]
+        if self.ob_space is not self.env.ob_space:
+            specs = [spec._replace(ob_space=self._own_space(spec, "ob")) for spec in specs]
+        if self.ac_space is not self.env.ac_space:
+            specs = [spec._replace(ac_space=self._own_space(spec, "ac")) for spec in specs]
+        return specs
+
+    def _own_space(self, inner: RowSpec, side: masks.Side) -> ValType:
+        """A row's space above this wrapper. If that changes spaces, all rows have the new one."""
+        outer = masks.space_of(self, side)
+        return masks.space_of(inner, side) if outer == masks.space_of(self.env, side) else outer
+
     def _carry_mask(self, side: masks.Side) -> Any:
         inner, outer = masks.space_of(self.env, side), masks.space_of(self, side)
+        if is_customised(self, "row_specs"):
+            return mask_for(self.row_specs, outer, side)
         if self.env._has_masks():
             mask = masks.mask_of(self.env, side)
             if self.num == self.env.num:
@@ -90,79 +197,148 @@ class Wrapper(Env):
             f"the padding goes: give it an {side}_mask property, made from self.env.{side}_mask"
         )
 
-    @property
-    def awaits_first_reset(self) -> bool:
-        return self.env.awaits_first_reset
+    # Steps
 
-    @property
-    def can_reset(self) -> bool:
-        """A `reset` from outside this library may well work without that of `env`."""
-        return self.env.can_reset or kinds.is_overridden(type(self).reset)
+    def _step_result(self) -> StepResult:
+        return read_step(self.env)
 
-    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
-        self.env.reset(seed=seed, options=options, mask=mask)
-
-    def replace(
-        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
-    ) -> None:
-        if self.num != self.env.num:  # only the subclass knows which row is which
-            return super().replace(row, env_fn, env_kwargs, name=name)
-        self.env.replace(row, env_fn, env_kwargs, name=name)
-
-    @property
-    def can_defer_resets(self) -> bool:
-        return self.env.can_defer_resets
-
-    @property
-    def resets_deferred(self) -> bool:
-        return self.env.resets_deferred
-
-    def defer_resets(self, *, enabled: bool = True) -> None:
-        super().defer_resets(enabled=enabled)  # a subclass may refuse what `env` can do
-        self.env.defer_resets(enabled=enabled)
-
-    def get_state(self) -> list[bytes]:
-        return self.env.get_state()
-
-    def set_state(self, states: Sequence[bytes]) -> None:
-        self.env.set_state(states)
-
-    def begin_close(self) -> None:
-        if type(self).close is Wrapper.close:  # another close() may still need the env
-            self.env.begin_close()
-
-    def close(self) -> None:
-        self.env.close()
-
-    def _has_masks(self) -> bool:
-        return super()._has_masks() or self.env._has_masks()
-
-    def _own_ac_spaces(self) -> list[ValType]:
-        is_alike = (self.num, self.ac_space) == (self.env.num, self.env.ac_space)
-        if is_alike and not kinds.is_overridden(type(self).act):  # which may change the actions
-            return self.env._own_ac_spaces()
-        return super()._own_ac_spaces()
-
-    def _rows_of_games(self) -> list[slice]:
-        return self.env._rows_of_games() if self.num == self.env.num else []
-
-    def _rows_to_be_replaced(self) -> list[int]:
-        return self.env._rows_to_be_replaced() if self.num == self.env.num else []
-
-    def _name_rows(self, names: list[str]) -> None:
-        if self.num == self.env.num and not is_customised(self, "row_names"):
-            self.env._name_rows(names)
+    def _users_step_result(self, observed: Observed | None) -> StepResult:
+        """The user's methods give the stream, and the layers below tell how episodes ended."""
+        if self.num != self.env.num:
+            return super()._users_step_result(observed)
+        inner = self._step_result()
+        if inner.final_obs and self._refusal(Ability.FINAL_OB):
+            observed, keeps_obs = wrapper_rule.observe_and_compare(self)
         else:
-            super()._name_rows(names)
+            observed, keeps_obs = observed or self.observe(), True
+        if not keeps_obs:
+            inner.final_obs = {}
+        first = np.asarray(observed[2], bool)
+        if kinds.is_overridden(self.get_info):
+            result = decode_step(self, observed, _rows_with_misleading_keys(inner))
+            has_dropped_keys = not result.ended.any() and np.array_equal(first, inner.first)
+        else:
+            result = StepResult.without_endings(observed)
+            result = replace(result, alive=inner.alive, infos=inner.infos, is_borrowed=True)
+            result.reset_infos = {
+                row: info for row, info in inner.reset_infos.items() if first[row]
+            }
+            has_dropped_keys = True
+        if has_dropped_keys:  # but the wrapper may have hidden an ending, by clearing `first`
+            for row in (inner.ended & (first | inner.waiting)).nonzero()[0].tolist():
+                result.copy_ending(row, inner)
+        if not keeps_obs:
+            for row in result.waiting.nonzero()[0].tolist():
+                result.final_obs[row] = _row_of(observed[1], self, row)
+        return result
 
-    def _become_member(self, membership: Membership) -> None:
-        self.env._become_member(membership)
 
-    def _raise_if_failed(self) -> None:
-        self.env._raise_if_failed()
+def _rows_with_misleading_keys(result: StepResult) -> list[int]:
+    ended = result.ended
+    return [
+        row
+        for row, info in result.infos.items()
+        if not ended[row] and tells_of_an_ending(info, first=result.first[row])
+    ]
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.env!r})"
+
+def _row_of(ob: object, env: Env, row: int) -> object:
+    tree = Tree(env.ob_space, "ob")
+    return tree.take(tree.observations(ob, env.num), row)
+
+
+def _checking_final_obs(cls: type[Wrapper]) -> Callable[[Wrapper], list[Info]]:
+    """A `get_info` for a class that overrides `observe`, with no `final_ob` that is stale."""
+    own_get_info = vars(cls).get("get_info")
+
+    @wraps(cls.get_info)
+    def get_info(self: Wrapper) -> list[Info]:
+        unchecked = partial(own_get_info, self) if own_get_info else super(cls, self).get_info
+        is_outermost = type(self).get_info is get_info  # else a subclass may still change them
+        return _without_stale_final_obs(self, unchecked) if is_outermost else unchecked()
+
+    return get_info
+
+
+def _without_stale_final_obs(wrapper: Wrapper, get_info: Callable[[], list[Info]]) -> list[Info]:
+    infos, rows = wrapper_rule.infos_and_handed_on(wrapper, get_info)
+    if not rows or not wrapper._refusal(Ability.FINAL_OB):
+        return infos
+    (_, ob, first), keeps_obs = wrapper_rule.observe_and_compare(wrapper)
+    for row in () if keeps_obs else rows:
+        if first[row]:
+            infos[row] = {key: value for key, value in infos[row].items() if key != "final_ob"}
+        elif wrapper.resets_deferred and tells_of_an_ending(infos[row], first=False):
+            infos[row] = {**infos[row], "final_ob": _row_of(ob, wrapper, row)}
+    return infos
+
+
+class ObservationWrapper(Wrapper):
+    """Applies `observation` to every observation, `info["final_ob"]` included."""
+
+    def observation(self, ob: Any) -> Any:
+        """Map a batch of any size to the new `ob_space`, without changing `ob` or keeping state."""
+        raise NotImplementedError
+
+    def observe(self) -> Observed:
+        rew, ob, first = self.env.observe()
+        return rew, self.observation(ob), first
+
+    def get_info(self) -> list[Info]:
+        infos = list(self.env.get_info())
+        final_obs = {row: info["final_ob"] for row, info in enumerate(infos) if "final_ob" in info}
+        for row, final_ob in self._map_final_obs(final_obs).items():
+            infos[row] = {**infos[row], "final_ob": final_ob}
+        return infos
+
+    def _step_result(self) -> StepResult:
+        result = read_step(self.env)
+        result.ob = self.observation(result.ob)
+        result.final_obs = self._map_final_obs(result.final_obs)
+        return result
+
+    def _refusal(self, ability: Ability) -> str:
+        return "" if ability is Ability.FINAL_OB else super()._refusal(ability)
+
+    def _map_final_obs(self, by_row: dict[int, object]) -> dict[int, object]:
+        if not by_row:
+            return {}
+        inner, outer = self._final_ob_trees
+        try:
+            batch = inner.unflatten(inner.stack(list(by_row.values())))
+        except ValueError as error:
+            raise ValueError(f"{error}. {FINAL_OB_REMEDY}") from None
+        mapped = outer.observations(self.observation(batch), len(by_row))
+        return {row: outer.take(mapped, index) for index, row in enumerate(by_row)}
+
+    def _reshape_mask(self, mask: Any, side: masks.Side) -> Any:
+        """An entry is padding if it follows the observation, but not the real part of that."""
+        if side == "ac":
+            return super()._reshape_mask(mask, side)
+        inner, outer = self._final_ob_trees
+        sample = inner.flatten(types_np.sample(inner.type, (self.num,), np.random.default_rng(0)))
+
+        def mapped(is_large: list[Any]) -> list[Array]:
+            parts = map(_large_where, inner.leaves, sample, is_large)
+            return outer.observations(self.observation(inner.unflatten([*parts])), self.num)
+
+        from_zeros = mapped([False] * len(sample))
+        from_all = mapped([True] * len(sample))
+        from_real = mapped(inner.flatten(mask))
+        leaves = zip(from_zeros, from_all, from_real, strict=True)
+        return outer.unflatten([(real != zero) | (every == zero) for zero, every, real in leaves])
+
+    @cached_property
+    def _final_ob_trees(self) -> tuple[Tree, Tree]:
+        return Tree(self.env.ob_space, "final_ob"), Tree(self.ob_space, "final_ob")
+
+
+def _large_where(leaf: Leaf, sample: Array, is_large: ArrayLike) -> Array:
+    """A batch with a large value where `is_large` is true, and else zeros."""
+    if leaf.opaque:
+        return sample
+    value = 1 if leaf.dtype.kind == "f" else leaf.type.eltype.high
+    return np.where(np.broadcast_to(is_large, sample.shape), value, 0).astype(leaf.dtype)
 
 
 def unwrap(env: Env) -> Env:

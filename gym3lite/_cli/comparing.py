@@ -10,8 +10,7 @@ import numpy as np
 from gym3lite._cli.measure import sample_actions
 from gym3lite._engine.simulation import describe_difference
 from gym3lite._values.aliases import Array, Bools, Info
-from gym3lite._values.rows import idle_rows
-from gym3lite.env import Env
+from gym3lite.env import Env, read_step
 
 _ARRAYS = np.ndarray | np.generic
 # Other objects may have no `==`, and would then always differ.
@@ -39,10 +38,10 @@ class Difference(NamedTuple):
 
 def run_plan(env: Env, steps: int) -> list[Shown]:
     """What the env shows now, and after each of a fixed series of actions."""
-    shown = [Shown(*env.observe(), env.get_info(), idle_rows(env))]
+    shown = [Shown(*env.observe(), env.get_info(), ~read_step(env).alive)]
     for ac in sample_actions(env.ac_space, (env.num,), steps):
         env.act(ac)
-        shown.append(Shown(*env.observe(), env.get_info(), idle_rows(env)))
+        shown.append(Shown(*env.observe(), env.get_info(), ~read_step(env).alive))
     return shown
 
 

@@ -12,7 +12,7 @@ from gym3lite import types_np
 from gym3lite._cli.targets import Target
 from gym3lite._engine import single_envs
 from gym3lite._engine.games import is_game
-from gym3lite._values.aliases import StepResult
+from gym3lite._values.aliases import SingleStep
 from gym3lite._values.leaves import Tree
 from gym3lite._values.spaces import space_to_type
 from gym3lite.env import Closing, Env
@@ -93,7 +93,7 @@ class _WholeGame:
     def reset(self, seed: None, options: None) -> None:
         self.env.reset()
 
-    def step(self, actions: Mapping[object, object]) -> StepResult:
+    def step(self, actions: Mapping[object, object]) -> SingleStep:
         self.env.step({agent: actions[agent] for agent in self.env.agents})
         return None, 0.0, not self.env.agents, False, None
 

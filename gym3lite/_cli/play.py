@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import numpy as np
+
 from gym3lite._cli.targets import Target
 from gym3lite._values.aliases import Info
-from gym3lite._values.results import without_ending
+from gym3lite._values.results import StepResult
+from gym3lite.env import read_step
 from gym3lite.errors import SubprocError
 from gym3lite.interactive import Interactive
 from gym3lite.wrappers.trajectory_recorder import TrajectoryRecorderWrapper
@@ -55,10 +58,11 @@ class _Demonstrations(TrajectoryRecorderWrapper):
         return super()._info_to_keep({key: value for key, value in info.items() if key != "rgb"})
 
     def _finish(self) -> None:
-        ending: Info = {"terminated": False, "truncated": True}
+        ending = StepResult.without_endings((np.zeros(1, np.float32), None, np.zeros(1, bool)))
         with suppress(SubprocError):  # the steps before a crash are worth keeping too
-            ending["final_ob"] = self._ob.take(self._ob.flatten(self.observe()[1]), 0)
-            ending = without_ending(self.get_info()[0]) | ending
+            ending = read_step(self)
+            ending.final_obs[0] = self._ob.take(self._ob.flatten(ending.ob), 0)
+        ending.terminated[0], ending.truncated[0] = False, True
         if self._steps[0]:
             self._write(0, self._steps[0], ending)
         super()._finish()

@@ -11,8 +11,9 @@ from tqdm import trange
 
 from gym3lite import types_np
 from gym3lite._cli.targets import Target
-from gym3lite._values.rows import idle_rows
-from gym3lite.interop._rendering import Rendering
+from gym3lite._values.rows import games_in
+from gym3lite.env import read_step
+from gym3lite.interop._adapter import EnvDriver
 from gym3lite.wrappers._frames import FrameSource
 from gym3lite.wrappers.video_recorder import VideoFile, require_encoder
 from gym3lite.wrappers.viewer import ViewerWrapper
@@ -43,7 +44,7 @@ def run(
             num_workers=workers or None,
         )
         closing.callback(env.close)
-        fps = Rendering(env).metadata.get("render_fps") or 60
+        fps = EnvDriver(env).rendering()[1].get("render_fps") or 60
         if view:
             env = closing.enter_context(ViewerWrapper(env, None, info_key="rgb", tps=fps))
         if video:
@@ -52,7 +53,9 @@ def run(
         env.observe()  # the first reset is not timed
         rng = np.random.default_rng(seed)
         running, returns = np.zeros((env.num, *env.rew_shape)), []
-        idle, mask = idle_rows(env), env.ac_mask if env._rows_of_games() else None  # noqa: SLF001
+        has_games = bool(games_in(env.row_specs))
+        mask = env.ac_mask if has_games else None
+        alive = read_step(env).alive if has_games else np.ones(env.num, bool)
         taken, status, started = 0, 0, time.perf_counter()
         try:
             for step in closing.enter_context(
@@ -63,8 +66,9 @@ def run(
                 env.act(types_np.sample(env.ac_space, (env.num,), rng, mask=mask))
                 rew, _, first = env.observe()
                 running += rew
-                returns += running[first & ~idle].tolist()
-                idle = idle_rows(env) if first.any() else idle
+                returns += running[first & alive].tolist()
+                if has_games and first.any():
+                    alive = read_step(env).alive
                 running[first], taken = 0, step + 1
         except KeyboardInterrupt:
             status = INTERRUPTED

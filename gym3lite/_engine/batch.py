@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from operator import methodcaller
+from itertools import compress
 from typing import Any
 
 import cloudpickle
 
 from gym3lite._engine import protocol
-from gym3lite._engine.buffers import Layout, Numbers, pick
+from gym3lite._engine.buffers import Index, Layout, Numbers, pick
 from gym3lite._engine.building import Description
-from gym3lite._engine.info_tables import Packed
 from gym3lite._engine.protocol import (
     ACT,
     FIRST_RESET,
@@ -21,22 +20,22 @@ from gym3lite._engine.protocol import (
     Operation,
     Request,
 )
-from gym3lite._engine.row_groups import RowGroup
+from gym3lite._engine.row_groups import PackedInfos, RowGroup
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.tasks import Tasks, join_spaces
 from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts
-from gym3lite._values.aliases import Info
 from gym3lite._values.arguments import ResetArguments, row_seeds
 from gym3lite._values.leaves import read_rows
-from gym3lite._values.masks import Side, mask_of
-from gym3lite._values.rows import checked_names, shifted_games
-from gym3lite.env import Env
+from gym3lite._values.masks import Side
+from gym3lite._values.results import StepResult
+from gym3lite._values.rows import RowSpec, checked_names, games_in
+from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
-from gym3lite.types import ValType
 
 _STEP_WITH_INFOS = STEP | protocol.WITH_INFOS
+ALL_ROWS = slice(None)
 
 
 class Batch:
@@ -60,9 +59,9 @@ class Batch:
         self._tasks = Tasks([], [])
         self._steps_with_infos = 0
         self._pads, self._isolates = blueprint.pad, blueprint.isolates
-        # By slot, with what messages call the env.
-        self._cannot_reset: dict[int, str] = {}
-        self._cannot_defer_resets: dict[int, str] = {}
+        self._lacking: dict[Ability, dict[int, str]] = {
+            ability: {} for ability in Ability
+        }  # by slot
         self.resets_deferred = self.awaits_first_reset = False
         try:
             self._build(blueprint)
@@ -76,14 +75,11 @@ class Batch:
         self.num_workers = len(row_map.shard_slots)
         self._shards = range(self.num_workers)
         self.obstacles = [description.obstacle for description in found]
-        row_map.set_sizes(len(one.names) for one in found)
+        row_map.set_sizes(len(description.rows) for description in found)
         self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
-        self.games = [
-            game
-            for one, rows in zip(found, self.slot_rows, strict=True)
-            for game in shifted_games(one.games, rows.start)
-        ]
+        self.render_mode = found[0].render_mode
         self._tasks = Tasks(found, self.slot_rows)
+        self.games = games_in(self._tasks.specs)
         if blueprint.row_names is not None:
             self._tasks.rename(self._name_each_row(blueprint.row_names))
         if blueprint.seeds_count_up:
@@ -101,6 +97,7 @@ class Batch:
             self._layout = self._layout.with_rows(self.num + spare_rows)
         self.ob, self.ac = self._layout.ob, self._layout.ac
         self._buffers = self._transport.allocate(self._layout)
+        self._buffers.alive[:] = True
         self._tasks.shown = self._buffers.task
 
     def _spare_rows(self) -> int:
@@ -119,15 +116,19 @@ class Batch:
         return [name for name, rows in pairs for _ in range(rows.start, rows.stop)]
 
     def _note_inabilities(self, slot: int, env: Description) -> None:
-        if env.cannot_reset:
-            self._cannot_reset[slot] = env.cannot_reset
-        if env.cannot_defer_resets:
-            self._cannot_defer_resets[slot] = env.cannot_defer_resets
+        for ability, reason in env.lacking.items():
+            self._lacking[ability][slot] = reason
+
+    def why_not(self, ability: Ability) -> str:
+        """Empty if every env has the ability."""
+        for slot, reason in self._lacking[ability].items():
+            return f"env {self.slot_rows[slot].start}: {reason}"
+        return ""
 
     def _start(self) -> None:
         self._groups = self._make_groups()
         for group in self._groups:
-            group.last_good = [] if self._setup.restarts_left else None
+            group.keeps_copy = bool(self._setup.restarts_left)
         starts = [self._setup.start(shard, self._layout) for shard in self._shards]
         self._submit(starts, self._groups, FIRST_RESET.name)
         self.awaits_first_reset = any(self._results(starts))
@@ -139,9 +140,7 @@ class Batch:
 
     def _make_groups(self) -> list[RowGroup]:
         rows = self._transport.row_map.rows
-        return [
-            RowGroup(self._buffers, shard, WHOLE_SHARD, rows(shard), None) for shard in self._shards
-        ]
+        return [RowGroup(self._buffers, shard, WHOLE_SHARD, rows(shard)) for shard in self._shards]
 
     def check(self) -> None:
         """Raise if the batch has failed, is closed, or belongs to another process."""
@@ -153,9 +152,9 @@ class Batch:
             self._transport.wait()
 
     @property
-    def row_names(self) -> list[str]:
+    def row_specs(self) -> list[RowSpec]:
         self._wait_for_task_changes()
-        return self._tasks.names
+        return list(self._tasks.specs)
 
     def _wait_for_task_changes(self) -> None:
         if self._tasks.expected and not self._transport.failure:
@@ -175,33 +174,18 @@ class Batch:
 
     def mask(self, side: Side) -> Any:
         with self._transport.lock:
-            own = self._ask_masked_envs(f"{side}_mask", partial(mask_of, side=side))
-            return self._tasks.mask(side, (self.ob if side == "ob" else self.ac).type, own)
-
-    def own_ac_spaces(self) -> list[ValType]:
-        with self._transport.lock:
-            answers = self._ask_masked_envs("ac_mask", methodcaller("_own_ac_spaces"))
-            return [
-                space
-                for slot, one in enumerate(self._tasks.descriptions)
-                for space in (answers and answers[slot]) or [one.ac_space] * len(one.names)
-            ]
-
-    def _ask_masked_envs(self, name: str, question: Callable[[Env], object]) -> list[Any] | None:
-        self._wait_for_task_changes()
-        if not self._tasks.have_masks:
-            return None
-        ask = partial(Shard.ask_masked_envs, question=question)
-        return self._transport.row_map.by_slot(self._call_shards(Operation(name), lambda *_: ask))
-
-    @property
-    def can_reset(self) -> bool:
-        return not self._cannot_reset
+            self._wait_for_task_changes()
+            own_masks = None
+            if self._tasks.have_masks:
+                ask = partial(Shard.own_masks, side=side)
+                per_shard = self._call_shards(Operation(f"{side}_mask"), lambda *_: ask)
+                own_masks = self._transport.row_map.by_slot(per_shard)
+            return self._tasks.mask(side, (self.ob if side == "ob" else self.ac).type, own_masks)
 
     def reset(self, given: ResetArguments) -> None:
-        for slot, env in self._cannot_reset.items():
+        for slot, reason in self._lacking[Ability.RESET].items():
             if given.concerns(rows := self.slot_rows[slot]):
-                raise NotSupportedError(f"env {rows.start}: {env} does not implement reset()")
+                raise NotSupportedError(f"env {rows.start}: {reason}")
         # A failure must not be forgotten unless the reset that mends it follows.
         with self._transport.lock, HeldInterrupts() if self._transport.failure else nullcontext():
             if all(given.mask):
@@ -226,15 +210,9 @@ class Batch:
         )
         return calls
 
-    @property
-    def can_defer_resets(self) -> bool:
-        return not self._cannot_defer_resets
-
     def defer_resets(self, *, enabled: bool) -> None:
-        if enabled:
-            for slot, env in self._cannot_defer_resets.items():
-                row = self.slot_rows[slot].start
-                raise NotSupportedError(f"env {row}: {env} cannot defer its resets")
+        if enabled and (reason := self.why_not(Ability.DEFERRED_RESETS)):
+            raise NotSupportedError(reason)
         with self._transport.lock:
             defer = partial(Shard.defer_resets, enabled=enabled)
             self._transport.wait()
@@ -260,6 +238,7 @@ class Batch:
     def _ensure_reset(self) -> None:
         """Reset the envs that never have been."""
         while self.awaits_first_reset:
+            self._transport.check()
             restarts_left = self._setup.restarts_left
             self._call_shards(FIRST_RESET, lambda *_: Shard.ensure_reset, changes=self._groups)
             # A worker that was replaced meanwhile may be waiting again.
@@ -318,7 +297,8 @@ class Batch:
         """Return its request code."""
         # A dead worker cannot be asked for its infos, so a restart needs them from every step.
         if self._steps_with_infos or self._setup.restarts_left:
-            self._steps_with_infos -= self._steps_with_infos > 0
+            if self._steps_with_infos:
+                self._steps_with_infos -= 1
             return _STEP_WITH_INFOS
         return STEP
 
@@ -328,21 +308,29 @@ class Batch:
             for group, request in zip(groups, requests, strict=True):
                 actions = read_rows(self._buffers.pickled_actions, group.rows)
                 with HeldInterrupts():
-                    request.payload = cloudpickle.dumps(actions)
+                    request.payload = cloudpickle.dumps((None, actions, None))
         return requests
 
-    def _infos(self, groups: Sequence[RowGroup]) -> list[Info]:
-        """The infos of these groups, which must be idle. Each dict is the user's to change."""
-        infos: list[Info] = []
+    def _read(self, groups: Sequence[RowGroup], rows: Index, ob: object = None) -> StepResult:
+        """What these groups, which must be idle, show in these rows. It is the caller's to keep."""
+        result = self._buffers.read(rows, ob)
+        places = (
+            {}
+            if isinstance(rows, slice)
+            else {row: place for place, row in enumerate(rows.tolist())}
+        )
         for group in groups:
-            if group.infos == NO_INFOS:
-                infos += map(dict.copy, group.no_infos)
-            else:
+            if group.infos != NO_INFOS:
                 self._load_infos(group, groups)
-                infos += map(dict.copy, group.load_infos())
-        return infos
+                infos, reset_infos = group.load_infos()
+                numbers = pick(places, group.row_numbers) if places else group.row_numbers
+                for row, info in compress(zip(numbers, infos), infos):  # noqa: B905
+                    result.infos[row] = info.copy()
+                for place, info in reset_infos.items():
+                    result.reset_infos[numbers[place]] = info.copy()
+        return result
 
-    def _load_infos(self, group: RowGroup, also_wanted: Sequence[RowGroup]) -> Packed | list[Info]:
+    def _load_infos(self, group: RowGroup, also_wanted: Sequence[RowGroup]) -> PackedInfos:
         if not group.infos:
             self._fetch_infos([one for one in also_wanted if not one.infos], verify=False)
         try:
@@ -375,5 +363,5 @@ class Batch:
         if not self._setup.restarts_left:
             self._setup.drop_recipes()
             for group in self._groups:
-                group.last_good = None
+                group.keeps_copy, group.last_good = False, None
         return setup

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.lockstep import LockstepBatch
-from gym3lite._engine.membership import Membership
 from gym3lite._engine.replace import Replacements
 from gym3lite._values import arguments
 from gym3lite._values.aliases import (
@@ -18,20 +17,31 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._values.rows import Settable
-from gym3lite.env import Env
-from gym3lite.types import ValType
+from gym3lite._values.kinds import is_overridden
+from gym3lite._values.results import StepResult
+from gym3lite._values.rows import RowSpec, Settable, checked_names, is_customised
+from gym3lite._values.wrapper_rule import Ability
+from gym3lite.env import Env, walk
 
 
 class RowsOfBatch:
-    """The names and the masks of an `Env`, for a class that has a `_batch`."""
+    """The row specs, names and masks of an `Env`, for a class that has a `_batch`."""
 
     _batch: Batch
 
-    @Settable
+    @property
+    def row_specs(self) -> list[RowSpec]:
+        """What is in each row."""
+        return self._batch.row_specs
+
+    @property
     def row_names(self) -> list[str]:
         """Which task each row is: by default its env's id, or the name of its class."""
-        return self._batch.row_names
+        return [spec.name for spec in self._batch.row_specs]
+
+    @row_names.setter
+    def row_names(self, names: list[str]) -> None:
+        self._batch.rename_rows(checked_names(names, self._batch.num))
 
     @Settable
     def ob_mask(self) -> Any:
@@ -55,6 +65,7 @@ class LockstepEnv(RowsOfBatch, Env):
         super().__init__(batch.ob.type, batch.ac.type, batch.num)
         self._batch, self._copy, self.rew_shape = batch, copy, batch.rew_shape
         self._replacements = replacements
+        self.render_mode = batch.render_mode
 
     def observe(self) -> Observed:
         return self._batch.observe() if self._copy else self._batch.observe_views()
@@ -85,7 +96,7 @@ class LockstepEnv(RowsOfBatch, Env):
 
     @property
     def can_reset(self) -> bool:
-        return self._batch.can_reset
+        return not self._batch.why_not(Ability.RESET)
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         self._batch.reset(
@@ -104,7 +115,7 @@ class LockstepEnv(RowsOfBatch, Env):
 
     @property
     def can_defer_resets(self) -> bool:
-        return self._batch.can_defer_resets
+        return not self._batch.why_not(Ability.DEFERRED_RESETS)
 
     @property
     def resets_deferred(self) -> bool:
@@ -125,31 +136,16 @@ class LockstepEnv(RowsOfBatch, Env):
     def close(self) -> None:
         self._batch.close()
 
-    def _observe_without_copies(self) -> Observed:
-        if getattr(self.observe, "__func__", None) is not LockstepEnv.observe:  # the user's own
-            return self.observe()
-        return self._batch.observe_without_copies()
+    def _step_result(self) -> StepResult:
+        return self._batch.read()
+
+    def _refusal(self, ability: Ability) -> str:
+        return self._batch.why_not(ability)
 
     def _has_masks(self) -> bool:
-        return self._batch.has_masks or super()._has_masks()
-
-    def _own_ac_spaces(self) -> list[ValType]:
-        return self._batch.own_ac_spaces()
-
-    def _rows_of_games(self) -> list[slice]:
-        return self._batch.games
-
-    def _rows_to_be_replaced(self) -> list[int]:
-        return self._batch.rows_to_be_replaced
-
-    def _name_rows(self, names: list[str]) -> None:
-        self._batch.rename_rows(names)
-
-    def _become_member(self, membership: Membership) -> None:
-        self._batch.become_member(membership)
-
-    def _raise_if_failed(self) -> None:
-        self._batch.raise_if_failed()
+        return self._batch.has_masks or any(
+            is_customised(self, name) for name in ("ob_mask", "ac_mask")
+        )
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, num_workers={self._batch.num_workers})"
@@ -162,3 +158,15 @@ class InProcessEnv(LockstepEnv):
     """A batch in the caller's process."""
 
     __repr__ = Env.__repr__  # it has no workers
+
+
+def batches_in(env: Env) -> list[tuple[int, LockstepBatch]]:
+    """Those that run the envs behind an Env, each with its first row."""
+    return [(row, layer._batch) for row, layer in walk(env) if isinstance(layer, LockstepEnv)]  # noqa: SLF001
+
+
+def observe_without_copies(env: Env) -> Observed:
+    """For a reader that copies the arrays at once, and does not change them."""
+    if isinstance(env, LockstepEnv) and not is_overridden(env.observe):
+        return env._batch.observe_without_copies()  # noqa: SLF001
+    return env.observe()

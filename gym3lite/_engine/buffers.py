@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import TypeAlias, TypeVar
@@ -12,14 +12,27 @@ import numpy as np
 from gym3lite._engine import limits
 from gym3lite._engine.protocol import WHOLE_SHARD
 from gym3lite._values.aliases import Array
-from gym3lite._values.leaves import Leaf, Tree
+from gym3lite._values.leaves import Leaf, Tree, read_rows, write_rows
+from gym3lite._values.results import StepResult
 from gym3lite.types import Discrete, Real, TensorType, ValType
 
 _CACHE_LINE = 64
+# The columns of `Buffers.flags`. They are one array, so that one store clears them before a step.
+FIRST, TERMINATED, TRUNCATED, HAS_FINAL_OB = range(4)
+_BOOL = Discrete(2, "bool")
+
+Numbers: TypeAlias = Sequence[int]  # of slots or of rows, rising
+Index: TypeAlias = slice | Array
+# Some rows of each array of results; the places among them that have a final observation; those.
+RowsCopy: TypeAlias = tuple[list[Array], list[int], list[Array]]
+_T = TypeVar("_T")
 
 
 class Layout:
-    """Which arrays a batch has, and where. Raises MemoryError if the machine cannot hold them."""
+    """Which arrays a batch has, and where. Raises MemoryError if the machine cannot hold them.
+
+    :ivar step_size: the bytes that one step of all rows takes to record
+    """
 
     def __init__(
         self,
@@ -31,19 +44,29 @@ class Layout:
         *,
         must_fit_here: bool = True,
     ) -> None:
-        self.ob, self.ac, self.num = Tree(ob_space, "ob"), Tree(ac_space, "ac"), num
+        self.num = num
+        self.ob = Tree(ob_space, "ob")
+        self.ac = Tree(ac_space, "ac")
         self.rew = Leaf(TensorType(Real(rew_dtype), rew_shape), "reward")
-        self.first = Leaf(TensorType(Discrete(2, "bool"), ()), "first")
-        task = Leaf(TensorType(Discrete(2**31), ()), "task")
-        self.leaves = [self.rew, self.first, task, *self.ob.leaves, *self.ac.leaves]
-        self.offsets, self.unpadded_size = [0], 0
-        for leaf in self.leaves:
-            size = 0 if leaf.opaque else num * math.prod(leaf.shape) * leaf.dtype.itemsize
-            self.unpadded_size += size
-            self.offsets.append(self.offsets[-1] + math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
-        self.size = self.offsets[-1]
+        self.first = Leaf(TensorType(_BOOL, ()), "first")
+        self.groups = {
+            "rew": [self.rew],
+            "flags": [Leaf(TensorType(_BOOL, (4,)), "flags")],
+            "alive": [Leaf(TensorType(_BOOL, ()), "alive")],
+            "task": [Leaf(TensorType(Discrete(2**31), ()), "task")],
+            "ob": self.ob.leaves,
+            "final_ob": self.ob.leaves,
+            "ac": self.ac.leaves,
+        }
+        sizes = {name: list(map(self._size_of, leaves)) for name, leaves in self.groups.items()}
+        self.step_size = sum(sum(sizes[name]) for name in ("rew", "flags", "alive", "ob", "ac"))
+        lines = (math.ceil(size / _CACHE_LINE) for group in sizes.values() for size in group)
+        *self.offsets, self.size = (_CACHE_LINE * count for count in accumulate(lines, initial=0))
         if must_fit_here:
             limits.check_memory(self.size, f"the observations and actions of {num} envs")
+
+    def _size_of(self, leaf: Leaf) -> int:
+        return 0 if leaf.opaque else self.num * math.prod(leaf.shape) * leaf.dtype.itemsize
 
     def with_rows(self, num: int) -> "Layout":
         return Layout(self.ob.type, self.ac.type, num, self.rew.dtype.name, self.rew.shape)
@@ -55,11 +78,11 @@ class Layout:
 
 
 class Buffers:
-    """One side's view of a batch's arrays, in `memory` or else in memory of its own.
+    """One side's view of a batch's step result and actions, in `memory` or in memory of its own.
 
-    `results` are those that envs write: `rew`, `first`, `task` and each leaf of `ob`. `task` is
-    the caller's number for what a row has gone on to, and 0 until it does. The arrays for which
-    `is_pickled` is true are not shared with the other side, and go into messages.
+    :param is_pickled: which arrays are not shared with the other side, and so go into messages
+    :ivar ob, final_ob, ac: an array for each leaf. A row of `final_ob` counts only if flagged.
+    :ivar task: the caller's number for the env or episode that a row has gone on to, or 0
     """
 
     def __init__(
@@ -67,28 +90,72 @@ class Buffers:
     ) -> None:
         self.layout = layout
         block = np.zeros(layout.size, np.uint8) if memory is None else np.frombuffer(memory, "u1")
-        arrays = [
-            np.empty(layout.num, object)
-            if leaf.opaque
-            else np.ndarray((layout.num, *leaf.shape), leaf.dtype, block, offset)
-            for leaf, offset in zip(layout.leaves, layout.offsets, strict=False)
-        ]
-        first_action = 3 + len(layout.ob.leaves)
-        self.results, self.ac = arrays[:first_action], arrays[first_action:]
-        self.rew, self.first, self.task, *self.ob = self.results
-        pickled = [index for index, leaf in enumerate(layout.leaves) if is_pickled(leaf)]
-        self.pickled_results = [arrays[index] for index in pickled if index < first_action]
-        self.pickled_actions = [arrays[index] for index in pickled if index >= first_action]
+        offsets = iter(layout.offsets)
+        arrays: dict[str, list[Array]] = {name: [] for name in layout.groups}
+        pickled: dict[str, list[Array]] = {name: [] for name in layout.groups}
+        for name, leaves in layout.groups.items():
+            for leaf, offset in zip(leaves, offsets, strict=False):
+                if leaf.opaque:
+                    array: Array = np.empty(layout.num, object)
+                else:
+                    array = np.ndarray((layout.num, *leaf.shape), leaf.dtype, block, offset)
+                arrays[name].append(array)
+                if is_pickled(leaf):
+                    pickled[name].append(array)
+
+        (self.rew,), (self.flags,) = arrays["rew"], arrays["flags"]
+        (self.alive,), (self.task,) = arrays["alive"], arrays["task"]
+        self.first, self.terminated, self.truncated, self.has_final_ob = self.flags.T
+        self.ob, self.final_ob, self.ac = arrays["ob"], arrays["final_ob"], arrays["ac"]
+        self._results = [array for name in _RESULTS for array in arrays[name]]
+        self.pickled_results = [array for name in _RESULTS for array in pickled[name]]
+        self._pickled_final_ob, self.pickled_actions = pickled["final_ob"], pickled["ac"]
+        self._row_numbers = np.arange(layout.num)
+        if memory is None:
+            self.alive[:] = True
+
+    def read(self, rows: Index, ob: object = None) -> StepResult:
+        """A copy of what these rows show, but for infos. Its rows count from 0.
+
+        :param ob: their observations, which are the costly part, if the caller wants them
+        """
+        first, terminated, truncated, has_final_ob = self.flags[rows].T.copy()
+        final_obs = {}
+        if places := has_final_ob.nonzero()[0].tolist():
+            numbers, take = self._row_numbers[rows], self.layout.ob.take
+            final_obs = {place: take(self.final_ob, numbers.item(place)) for place in places}
+        rew, alive = self.rew[rows].copy(), self.alive[rows].copy()
+        return StepResult(rew, ob, first, terminated, truncated, alive, final_obs, {}, {})
+
+    def copy_rows(self, rows: Index, *, only_pickled: bool) -> RowsCopy:
+        results, final_ob = self._arrays(only_pickled=only_pickled)
+        places = self.has_final_ob[rows].nonzero()[0].tolist()
+        finals = read_rows(final_ob, self._row_numbers[rows][places]) if places else []
+        return read_rows(results, rows), places, finals
+
+    def paste_rows(self, rows: Index, copied: RowsCopy, *, only_pickled: bool) -> None:
+        results, final_ob = self._arrays(only_pickled=only_pickled)
+        values, places, finals = copied
+        write_rows(results, rows, values)
+        if places:
+            write_rows(final_ob, self._row_numbers[rows][places], finals)
+
+    def _arrays(self, *, only_pickled: bool) -> tuple[list[Array], list[Array]]:
+        if only_pickled:
+            return self.pickled_results, self._pickled_final_ob
+        return self._results, self.final_ob
+
+
+_RESULTS = "flags", "rew", "alive", "task", "ob"
+
+
+def first_in(copied: RowsCopy) -> Array:
+    """The `first` of a copy of all arrays."""
+    return copied[0][_RESULTS.index("flags")][:, FIRST]
 
 
 def is_opaque(leaf: Leaf) -> bool:
     return leaf.opaque
-
-
-_T = TypeVar("_T")
-
-Numbers: TypeAlias = Sequence[int]  # of slots or of rows, rising
-Index: TypeAlias = slice | Array
 
 
 class RowMap:
@@ -139,7 +206,7 @@ def as_index(rows: Numbers) -> Index:
     return slice(rows[0], rows[-1] + 1) if _has_no_gaps(rows) else np.array(rows)
 
 
-def pick(values: Sequence[_T], numbers: Numbers) -> list[_T]:
+def pick(values: Sequence[_T] | Mapping[int, _T], numbers: Numbers) -> list[_T]:
     return [values[number] for number in numbers]
 
 

@@ -1,15 +1,17 @@
 """Build a shard's envs, and describe them to the caller."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from gym3lite._engine.buffers import Layout
+from gym3lite._engine.padded import Padded, PaddedSingleEnv
 from gym3lite._engine.sharing import Obstacle
-from gym3lite._engine.slots import EnvSlot, PaddedSingleEnv, SingleEnv, SingleEnvSlot, Slot
-from gym3lite._values.padding import Padded, needs_padding
-from gym3lite._values.rows import names_of
+from gym3lite._engine.slots import EnvSlot, SingleEnv, SingleEnvSlot, Slot
+from gym3lite._values.padding import needs_padding
+from gym3lite._values.rows import RowSpec, names_of, renamed
 from gym3lite._values.spaces import identical
-from gym3lite.env import Env
+from gym3lite._values.wrapper_rule import Ability
+from gym3lite.env import Env, has_masks, lacks_reset, render_mode_of, why_not
 from gym3lite.types import ValType
 
 
@@ -30,51 +32,60 @@ class Factory(Protocol):
 class Description(NamedTuple):
     """What the caller learns about one env.
 
-    :param names: one for each of its rows
-    :param has_masks: it is an Env with masks of its own, which only it can tell
-    :param cannot_reset, cannot_defer_resets: if it cannot, what messages call the env
+    :param rows: a spec for each of its rows
     :param obstacle: what keeps it from sharing a process
-    :param games: which of its rows are those of each multi-agent game
+    :param has_masks: it is an Env whose masks do not follow from `rows`, so only it can tell them
+    :param lacking: why it cannot do each of these things
+    :param render_mode: that which an Env declares
     """
 
     ob_space: ValType
     ac_space: ValType
     rew_shape: tuple[int, ...]
-    names: list[str]
+    rows: list[RowSpec]
     obstacle: Obstacle | None
     has_masks: bool = False
-    cannot_reset: str = ""
-    cannot_defer_resets: str = ""
-    games: Sequence[slice] = ()
+    lacking: Mapping[Ability, str] = {}
+    render_mode: str | None = None
 
-    def has_spaces_of(self, other: "Description") -> bool:
-        return identical(self.ob_space, other.ob_space) and identical(self.ac_space, other.ac_space)
+    @property
+    def name(self) -> str:
+        return self.rows[0].name
+
+    @property
+    def is_single_row(self) -> bool:
+        return len(self.rows) == 1 and self.rows[0].agent is None
+
+    def named(self, names: Iterable[str]) -> "Description":
+        return self._replace(rows=renamed(self.rows, names))
 
 
-def describe(
-    env: SingleEnv | Env, factory: Factory, previous: Description | None = None
-) -> Description:
+def describe(env: SingleEnv | Env, factory: Factory, previous: Description | None) -> Description:
     """:param previous: its spaces are reused if they are equal, so that they are pickled once"""
+    spaces = env.ob_space, env.ac_space
+    if previous and all(map(identical, spaces, (previous.ob_space, previous.ac_space))):
+        spaces = previous.ob_space, previous.ac_space
     obstacle = factory.obstacle_to_sharing(env)
-    if isinstance(env, Env):
-        found = Description(
-            env.ob_space,
-            env.ac_space,
-            env.rew_shape,
-            names_of(env, env.num),
-            obstacle,
-            env._has_masks(),  # noqa: SLF001
-            "" if env.can_reset else str(env),
-            "" if env.can_defer_resets else str(env),
-            env._rows_of_games(),  # noqa: SLF001
-        )
-    else:
-        found = Description(
-            env.ob_space, env.ac_space, env.rew_shape, names_of(env.env, 1), obstacle
-        )
-    if previous and found.has_spaces_of(previous):
-        return found._replace(ob_space=previous.ob_space, ac_space=previous.ac_space)
-    return found
+    if not isinstance(env, Env):
+        (name,) = names_of(env.env, 1)
+        return Description(*spaces, env.rew_shape, [RowSpec(name, *spaces, 0)], obstacle)
+    reasons = {
+        Ability.RESET: f"{env} does not implement reset()"
+        if lacks_reset(env) and not env.can_reset
+        else "",
+        Ability.DEFERRED_RESETS: why_not(env, Ability.DEFERRED_RESETS),
+        Ability.FINAL_OB: why_not(env, Ability.FINAL_OB),
+    }
+    lacking = {ability: reason for ability, reason in reasons.items() if reason}
+    return Description(
+        *spaces,
+        env.rew_shape,
+        env.row_specs,
+        obstacle,
+        has_masks(env),
+        lacking,
+        render_mode_of(env),
+    )
 
 
 def make_slot(index: int, env: SingleEnv | Env, pad_to: Layout | None = None) -> Slot:

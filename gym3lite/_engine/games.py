@@ -40,13 +40,16 @@ from gym3lite._values.copying import KeptObjects, copy_containers, detach, detac
 from gym3lite._values.joining import join_types
 from gym3lite._values.kinds import pettingzoo_classes
 from gym3lite._values.leaves import Tree, as_reward
-from gym3lite._values.masks import Side, full_mask, pad_mask
+from gym3lite._values.masks import Side
 from gym3lite._values.padding import RowPadding, needs_padding
-from gym3lite._values.results import make_room_for_ending
-from gym3lite._values.rows import Settable
+from gym3lite._values.results import StepResult, info_dicts
+from gym3lite._values.rows import RowSpec
 from gym3lite._values.spaces import space_to_type
 from gym3lite.env import Env
 from gym3lite.types import ValType
+
+# Of its latest StepResult. The names are part of the state format.
+_SAVED_FIELDS = "rew", "first", "terminated", "truncated", "alive", "final_obs", "reset_infos"
 
 
 def is_game(value: object) -> bool:
@@ -54,45 +57,55 @@ def is_game(value: object) -> bool:
 
 
 class GameEnv(Env):
-    """Only a slot calls this. That checks the actions, and copies what `observe` returns."""
+    """Only a slot calls this. That checks the actions, and copies the results."""
 
     def __init__(self, game: Any, render_mode: str | None, *, pad: bool) -> None:
-        self.game, self._agents = game, Agents(game, pad=pad)
+        self.game = game
+        self._agents = Agents(game, pad=pad)
         super().__init__(self._agents.ob.type, self._agents.ac.type, len(self._agents.ids))
-        self.row_names = list(map(str, self._agents.ids))
         self._render_mode = render_mode
         if render_mode is not None:
             _set_render_mode(game, render_mode)
         self._ob = self._agents.ob.flatten(types_np.zeros(self.ob_space, (self.num,)))
-        self._rew, self._first = np.zeros(self.num, np.float32), np.zeros(self.num, bool)
-        self._infos: list[Info] = []
         self._alive: set[int] = set()
-        self._waiting: set[int] = set()  # the rows that show an ending, and not yet `first`
+        self._latest: StepResult | None = None
 
     @property
     def awaits_first_reset(self) -> bool:
-        return not self._infos
+        return self._latest is None
+
+    def _describe_rows(self) -> list[RowSpec]:
+        return self._agents.specs
+
+    def _step_result(self) -> StepResult:
+        return (self._latest or self._start_game(None, None)).copy()
 
     def observe(self) -> Observed:
-        if not self._infos:
-            self._start_game(None, None)
-        return self._rew, self._agents.ob.unflatten(self._ob), self._first
+        result = self._step_result()
+        return result.rew, result.ob, result.first
 
     def get_info(self) -> list[Info]:
-        self.observe()
-        return self._infos
+        return info_dicts(self._step_result(), [slice(0, self.num)])
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         """The game gets the first seed and the first options that one of its rows has."""
-        given = arguments.reset_arguments(seed, options, mask, self.num, self._rows_of_games())
+        given = arguments.reset_arguments(seed, options, mask, self.num, [slice(0, self.num)])
         if any(given.mask):
             self._start_game(_first_given(given.seeds), _first_given(given.options))
 
-    def _start_game(self, seed: int | None, options: Options) -> None:
-        self._infos = self._reset_game(seed, options)
-        self._rew[:], self._first[:], self._waiting = 0, True, set()
+    def _new_result(self) -> StepResult:
+        rew, first = np.zeros(self.num, np.float32), np.zeros(self.num, bool)
+        result = StepResult.without_endings((rew, self._agents.ob.unflatten(self._ob), first))
+        result.alive[:] = [row in self._alive for row in range(self.num)]
+        return result
 
-    def _reset_game(self, seed: int | None, options: Options) -> list[Info]:
+    def _start_game(self, seed: int | None, options: Options) -> StepResult:
+        infos = self._reset_game(seed, options)
+        self._latest = self._new_result()
+        self._latest.first[:], self._latest.infos = True, infos
+        return self._latest
+
+    def _reset_game(self, seed: int | None, options: Options) -> dict[int, Info]:
         if options is None:
             result = self.game.reset() if seed is None else self.game.reset(seed=seed)
         else:
@@ -108,65 +121,67 @@ class GameEnv(Env):
         for row in range(self.num):
             self._show(row, obs)
         frame = self._frame()
-        return [self._info(row, infos, frame) for row in range(self.num)]
+        return {row: self._info(row, infos, frame) for row in range(self.num)}
 
     def act(self, ac: Any) -> None:
         if not self._alive:
-            return self._start_game(None, None)
+            self._start_game(None, None)
+            return
         agents, leaves = self._agents, self._agents.ac.flatten(ac)
-        rows = {one: agents.row_of(one) for one in self.game.agents}  # some games list the dead too
-        actions = {
-            one: agents.action(leaves, row) for one, row in rows.items() if row in self._alive
+        rows = {agent: agents.row_of(agent) for agent in self.game.agents}
+        actions = {  # some games list the dead too
+            agent: agents.action(leaves, row) for agent, row in rows.items() if row in self._alive
         }
         obs, rewards, terminated, truncated, infos = self.game.step(actions)
-        was_alive, was_waiting, frame = self._alive, self._waiting, self._frame()
-        present = (
-            one for one in self.game.agents if not (terminated.get(one) or truncated.get(one))
-        )
-        self._alive, self._waiting, self._infos = set(map(agents.row_of, present)), set(), []
+        was_alive, was_waiting = self._alive, (self._latest or self._step_result()).waiting.tolist()
+        frame = self._frame()
+        self._alive = {
+            agents.row_of(agent)
+            for agent in self.game.agents
+            if not (terminated.get(agent) or truncated.get(agent))
+        }
+        result = self._latest = self._new_result()
         for row, agent in enumerate(agents.ids):
-            is_alive, had_acted = row in self._alive, row in was_alive
-            self._rew[row] = as_reward(rewards.get(agent, 0)) if is_alive or had_acted else 0
-            self._first[row] = is_alive != had_acted or row in was_waiting
-            if had_acted and not is_alive:
+            is_alive, has_acted = row in self._alive, row in was_alive
+            if is_alive or has_acted:
+                result.rew[row] = as_reward(rewards.get(agent, 0))
+            if is_alive != has_acted or was_waiting[row]:
+                result.first[row] = True
+            if has_acted and not is_alive:
                 if agent in obs:  # else it ends on the observation before
                     agents.write_ob(self._ob, row, obs[agent])
-                is_cut_short = bool(truncated.get(agent))
-                how = bool(terminated.get(agent)) or not is_cut_short, is_cut_short
-                self._infos.append(
-                    self._end_episode(row, {**_own_info(infos, agent), **frame}, *how)
-                )
+                result.truncated[row] = is_cut_short = bool(truncated.get(agent))
+                result.terminated[row] = bool(terminated.get(agent)) or not is_cut_short
+                result.infos[row] = {**_own_info(infos, agent), **frame}
+                self._end_episode(result, row)
             else:
                 self._show(row, obs)
-                self._infos.append(self._info(row, infos, frame))
+                result.infos[row] = self._info(row, infos, frame)
         if not self._alive:
-            self._end_game()
+            self._end_game(result)
         elif not self.resets_deferred:
-            for row in self._first.nonzero()[0].tolist():
-                self._infos[row]["reset_info"] = self._info(row, infos, {})
+            for row in result.first.nonzero()[0].tolist():
+                result.reset_infos[row] = self._info(row, infos, {})
 
-    def _end_episode(self, row: int, own: Info, terminated: bool, truncated: bool) -> Info:  # noqa: FBT001
-        info = _with_alive(make_room_for_ending(own), alive=False)
-        info.update(terminated=terminated, truncated=truncated)
-        info["final_ob"] = self._agents.ob.take(self._ob, row)
+    def _end_episode(self, result: StepResult, row: int) -> None:
+        result.final_obs[row] = self._agents.ob.take(self._ob, row)
         if self.resets_deferred:
-            self._waiting.add(row)
-            self._first[row] = False
+            result.first[row] = False
         else:
             self._agents.clear_ob(self._ob, row)
-        return info
 
-    def _end_game(self) -> None:
+    def _end_game(self, result: StepResult) -> None:
         if self.resets_deferred:
-            for row in set(range(self.num)) - self._waiting:
-                frame = {key: one for key, one in self._infos[row].items() if key == "rgb"}
-                self._infos[row] = self._end_episode(row, frame, terminated=True, truncated=False)
+            for row in (~result.ended).nonzero()[0].tolist():
+                result.terminated[row] = True
+                self._end_episode(result, row)
             return
-        kept = list(map(KeptObjects, self._infos))
-        starts, self._first[:] = self._reset_game(None, None), True
-        for info, start, objects in zip(self._infos, starts, kept, strict=True):
+        kept = list(map(KeptObjects, result.infos.values()))
+        result.reset_infos = self._reset_game(None, None)
+        result.first[:] = True
+        result.alive[list(self._alive)] = True
+        for objects in kept:
             objects.undo_changes()
-            info.update(alive=start["alive"], reset_info=start)
 
     def _show(self, row: int, obs: Mapping[Hashable, object]) -> None:
         agent = self._agents.ids[row]
@@ -178,9 +193,8 @@ class GameEnv(Env):
             raise ValueError(f"{agent!r} is in the game's agents, but got no observation")
 
     def _info(self, row: int, infos: Mapping[Hashable, Info], frame: Info) -> Info:
-        if row not in self._alive:
-            return {**frame, "alive": False}
-        return _with_alive({**_own_info(infos, self._agents.ids[row]), **frame}, alive=True)
+        own = _own_info(infos, self._agents.ids[row]) if row in self._alive else {}
+        return {**own, **frame}
 
     def _frame(self) -> Info:
         """What rendering adds to each row's info."""
@@ -218,41 +232,22 @@ class GameEnv(Env):
     def can_defer_resets(self) -> bool:
         return True
 
-    @Settable
-    def ob_mask(self) -> Any:
-        return self._agents.mask("ob")
-
-    @Settable
-    def ac_mask(self) -> Any:
-        return self._agents.mask("ac")
-
-    def _has_masks(self) -> bool:
-        return self._agents.are_padded
-
-    def _own_ac_spaces(self) -> list[ValType]:
-        return self._agents.own_spaces["ac"]
-
-    def _rows_of_games(self) -> list[slice]:
-        return [slice(0, self.num)]
-
     @cached_property
     def _snapshotter(self) -> GameSnapshotter:
         return GameSnapshotter(self.game, self.row_names, self.ob_space, self.ac_space)
 
     def get_state(self) -> list[bytes]:
-        arrays = [*self._ob, self._rew, self._first]
-        shown = {
-            "arrays": arrays,
-            "info": self._infos,
-            "alive": self._alive,
-            "waiting": self._waiting,
-        }
-        return self._snapshotter.save(shown)
+        result = self._step_result()
+        shown = {name: getattr(result, name) for name in _SAVED_FIELDS}
+        return self._snapshotter.save({**shown, "ob": self._ob, "info": result.infos})
 
     def set_state(self, states: Sequence[bytes]) -> None:
         shown = self._snapshotter.load(states)
-        *self._ob, self._rew, self._first = map(np.array, shown["arrays"])
-        self._infos, self._alive, self._waiting = shown["info"], shown["alive"], shown["waiting"]
+        self._ob = list(map(np.array, shown["ob"]))
+        fields = {name: shown[name] for name in _SAVED_FIELDS}
+        ob = self._agents.ob.unflatten(self._ob)
+        self._latest = StepResult(ob=ob, infos=shown["info"], **fields)
+        self._alive = set(self._latest.alive.nonzero()[0].tolist())
 
     def close(self) -> None:
         self.game.close()
@@ -277,13 +272,6 @@ def _set_render_mode(game: Any, mode: str) -> None:
 def _own_info(infos: Mapping[Hashable, Info], agent: Hashable) -> Info:
     own = infos.get(agent)
     return detach_info(own) if own else {}
-
-
-def _with_alive(info: Info, *, alive: bool) -> Info:
-    if "alive" in info:  # the game's own
-        info["own_info"] = {**info.get("own_info", {}), "alive": info["alive"]}
-    info["alive"] = alive
-    return info
 
 
 def _first_given(values: Sequence[Any]) -> Any:
@@ -323,7 +311,8 @@ class Agents:
             for row, own in enumerate(self.own_spaces["ac"])
             if needs_padding(own, self.ac.type)
         }
-        self.are_padded = bool(self._padders or self._cutters)
+        own = zip(self.ids, self.own_spaces["ob"], self.own_spaces["ac"], strict=True)
+        self.specs = [RowSpec(str(agent), ob, ac, 0, agent) for agent, ob, ac in own]
 
     def row_of(self, agent: Hashable) -> int:
         if agent not in self._rows:
@@ -345,10 +334,3 @@ class Agents:
     def action(self, arrays: list[Array], row: int) -> object:
         action = self.ac.take(arrays, row)
         return self._cutters[row](action) if row in self._cutters else action
-
-    def mask(self, side: Side) -> Any:
-        joined = (self.ob if side == "ob" else self.ac).type
-        spaces = self.own_spaces[side]
-        return types_np.concat(
-            [pad_mask(full_mask(own, 1, side), own, joined, 1, side) for own in spaces]
-        )

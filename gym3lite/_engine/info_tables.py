@@ -42,7 +42,7 @@ class _Schema(NamedTuple):
 
 @lru_cache(maxsize=64)
 def _schema(keys: tuple[str, ...], kinds: tuple[type, ...]) -> _Schema | None:
-    # An ending must stay a dict, and gymnasium's batched infos give the other keys a meaning.
+    # gymnasium's batched infos give the other keys a meaning.
     is_plain = all(
         type(key) is str and key and not key.startswith(("_", "final_ob")) for key in keys
     )
@@ -60,8 +60,11 @@ def _load_schema(pickled: bytes) -> _Schema:
     return _schema(*pickle.loads(pickled))  # type: ignore[return-value]
 
 
-def pack(infos: list[Info]) -> Packed | list[Info]:
-    """As a table, if the first info or the last is all numbers."""
+def pack(infos: list[Info], ended: bytes) -> Packed | list[Info]:
+    """As a table, if the first info or the last is all numbers.
+
+    :param ended: a flag for each. An episode's last info stays a dict, as trainers want it.
+    """
     for model in infos[0], infos[-1]:
         if model and (schema := _schema((*model,), (*map(type, model.values()),))):
             break
@@ -71,7 +74,8 @@ def pack(infos: list[Info]) -> Packed | list[Info]:
     records, others = [], {}
     try:
         for position, info in enumerate(infos):
-            if (*info,) == keys and (*map(type, info.values()),) == kinds:
+            fits = (*info,) == keys and (*map(type, info.values()),) == kinds
+            if fits and not ended[position]:
                 records.append(record.pack(*info.values()))
             else:
                 records.append(bytes(record.size))

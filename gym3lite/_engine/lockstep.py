@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from gym3lite._engine import rollback
-from gym3lite._engine.batch import Batch
+from gym3lite._engine.batch import ALL_ROWS, Batch
 from gym3lite._engine.buffers import pick
 from gym3lite._engine.membership import Membership
 from gym3lite._engine.pickling import Apart
@@ -17,6 +17,7 @@ from gym3lite._values.aliases import Array, EnvVisitor, Info, Observed
 from gym3lite._values.arguments import AdapterCall, MethodArguments
 from gym3lite._values.copying import IMMUTABLE
 from gym3lite._values.leaves import write_rows
+from gym3lite._values.results import StepResult, info_dicts
 from gym3lite.errors import SubprocError
 
 _T = TypeVar("_T")
@@ -115,14 +116,18 @@ class LockstepBatch(Batch):
                 write_rows(self._buffers.ac, ..., self.ac.actions(ac, self.num))
             self._step(self._groups)
 
+    def read(self) -> StepResult:
+        with self._transport.lock:
+            self._wait_for_rows()
+            self._steps_with_infos = max(self._steps_with_infos, _STEPS_WITH_INFOS)
+            return self._read(self._groups, ALL_ROWS, self._copy_ob())
+
     def get_info(self) -> list[Info]:
         with self._transport.lock:
-            if self.awaits_first_reset:
-                self._ensure_reset()
-            self._transport.wait()
+            self._wait_for_rows()
             self._steps_with_infos = _STEPS_WITH_INFOS
-            infos = self._infos(self._groups)
-        return pick(infos, self._row_order) if self._row_order else infos
+            result = self._read(self._groups, ALL_ROWS)
+        return info_dicts(result, self.games)
 
     def callmethod(self, name: str, per_slot: list[MethodArguments]) -> list[object]:
         """Each slot's result."""

@@ -22,7 +22,7 @@ Requests to one shard are numbered and answered in order, each by DONE or FAILED
 show" is usually an empty message, because the arrays are shared. It holds the arrays that are not
 shared (opaque leaves, and all of them on Ray) and, after a request WITH_INFOS, the infos.
 
-In lockstep, worker processes usually replace STEP by the shortcut in process/fast_step.py.
+In lockstep, worker processes usually replace STEP by the shortcut in _process/fast_step.py.
 
 Ctrl-C
 ------
@@ -45,13 +45,11 @@ not interrupt the wait for a slow env.
 All this goes for the exception of any signal handler. `_interrupts` tells those from errors.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 # Request codes. PUBLISH and STEP may add WITH_INFOS. RECALL asks how the latest fast step went.
-# A STEP AS_GIVEN carries each env's action as the user gave it, in place of the shared arrays.
-# A STEP of SEVERAL carries a list of slots, and its reply also tells how long they took.
-PUBLISH, STEP, WITH_INFOS, CALL, RECALL, AS_GIVEN, SEVERAL = 0, 1, 2, 4, 8, 16, 32
+PUBLISH, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
 # Reply codes.
 DONE, FAILED = 0, 1
 # In place of a list of empty infos, which is all that many envs have to say.
@@ -61,7 +59,7 @@ NO_INFOS = b"-"
 # that is running now, and a count that shows progress within a long request.
 RUNNING_SLOT, PROGRESS = 0, 1
 # In place of a slot. In a status, WHOLE_SHARD means that no env is running.
-IN_POLICY, IMPORTING, WHOLE_SHARD = -3, -2, -1
+SOME_SLOTS, IN_POLICY, IMPORTING, WHOLE_SHARD = -4, -3, -2, -1
 
 # A worker that is asked to close, and is still in a call after this many seconds, is terminated.
 STUCK_AFTER = 2.5
@@ -135,6 +133,12 @@ class Request:
     @property
     def finished(self) -> bool:
         return self.reply is not None or self.error is not None
+
+
+# The payload of a STEP, which is empty if the whole shard is to take the actions in the shared
+# arrays. Otherwise it has the slots to step, or None for all; the leaves of the actions that are
+# not shared; and None, or else each env's action exactly as the user gave it.
+StepOrder: TypeAlias = tuple[list[int] | None, Sequence[Any], Sequence[object] | None]
 
 
 class Failure(NamedTuple):

@@ -26,7 +26,6 @@ from gym3lite._process.script import importing
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, EnvFns, EnvKwargs
 from gym3lite.env import Env
-from gym3lite.wrappers._guards import guarded
 
 Recipe: TypeAlias = tuple[EnvFn, dict[str, object]]
 
@@ -128,7 +127,7 @@ class Factory:
                     f"env_fn must return one env here, but {env} has {env.num} rows: "
                     "vectorize_gym, EnvPool and Collector take those"
                 )
-            return guarded(env)
+            return env
         except BaseException:
             with contextlib.suppress(Exception):
                 getattr(env, "close", bool)()

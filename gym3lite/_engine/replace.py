@@ -28,6 +28,7 @@ from gym3lite._engine.transport import ShardFunction
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
 from gym3lite._values.aliases import EnvFn, Options
 from gym3lite._values.joining import check_fits
+from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
 
 
@@ -35,7 +36,7 @@ def propose(shard: Shard, index: int, recipe: object) -> Description:
     reject(shard, index)  # one that a Ctrl-C left undecided
     (slot,) = shard.select(index)
     slot.candidate = shard.build_slot(index, recipe)
-    return describe(slot.candidate.env, shard.factory)
+    return describe(slot.candidate.env, shard.factory, None)
 
 
 def reject(shard: Shard, index: int) -> None:
@@ -72,10 +73,10 @@ def _step_slot(shard: Shard, slot: Slot) -> None:
     elif slot.waits_for_reset():
         shard.hand_over(slot, successor).begin(successor.seed)
     elif slot.step_without_reset() and not shard.resets_deferred:
-        rew, infos = shard.buffers.rew[slot.rows].copy(), slot.infos()
+        ending = slot.read()
         new = shard.hand_over(slot, successor)
         new.begin(successor.seed)
-        new.show_ending(rew, infos)
+        new.show_ending(ending)
 
 
 _PROPOSE = Operation("the constructor of its replacement")
@@ -90,7 +91,7 @@ class CurriculumBatch(LockstepBatch):
     ) -> None:
         """:param describe_apart: builds the env in a process of its own"""
         slot = next(slot for slot, rows in enumerate(self.slot_rows) if row < rows.stop)
-        if len((old := self._tasks.descriptions[slot]).names) > 1 or old.games:
+        if not self._tasks.descriptions[slot].is_single_row:
             raise NotSupportedError(
                 f"row {row} is part of a game or a batch, so it has no env of its own"
             )
@@ -106,8 +107,8 @@ class CurriculumBatch(LockstepBatch):
                     self._results(self._decide(shard, partial(reject, index=slot)))
                 raise
             with HeldInterrupts():
-                seed = None if new.cannot_reset else self._setup.next_seed(slot)
-                task = self._tasks.expect(slot, new if name is None else new._replace(names=[name]))
+                seed = None if Ability.RESET in new.lacking else self._setup.next_seed(slot)
+                task = self._tasks.expect(slot, new if name is None else new.named([name]))
                 decision = partial(accept, index=slot, task=task, recipe=recipe, seed=seed)
                 calls = self._decide(shard, decision)
                 self._setup.change_recipe(slot, recipe)
@@ -126,7 +127,7 @@ class CurriculumBatch(LockstepBatch):
         description: Description = self._results(self._submit([call]))[0]
         if transport.is_remote and not is_alone and self._needs_own_process(description):
             raise ValueError(
-                f"{description.names[0]} is not known to be able to share a process, but this row "
+                f"{description.name} is not known to be able to share a process, but this row "
                 f"shares one: build the batch with num_workers={len(self.slot_rows)}"
             )
         return description
@@ -136,13 +137,13 @@ class CurriculumBatch(LockstepBatch):
         return obstacle is not None and (self._isolates or obstacle.is_certain)
 
     def _check_fits(self, row: int, new: Description) -> None:
-        problem = f"{new.names[0]} cannot replace env {row}"
-        if len(new.names) > 1 or new.games:
+        problem = f"{new.name} cannot replace env {row}"
+        if not new.is_single_row:
             raise ValueError(f"{problem}: it is a game or a batch, and not a single env")
         if new.rew_shape != self.rew_shape:
             shapes = new.rew_shape, self.rew_shape
             raise ValueError(f"{problem}: its rewards have shape {shapes[0]}, not {shapes[1]}")
-        if new.cannot_defer_resets and self.resets_deferred:
+        if Ability.DEFERRED_RESETS in new.lacking and self.resets_deferred:
             raise ValueError(f"{problem}: it cannot defer its resets, as this batch does")
         try:
             wider = check_fits(new.ob_space, self.ob.type, "ob", pad=self._pads)
@@ -151,7 +152,7 @@ class CurriculumBatch(LockstepBatch):
             raise ValueError(f"{problem}: {error}") from None
         if wider:
             warnings.warn(
-                f"{new.names[0]} has wider bounds in {' and '.join(wider)} than the batch, whose "
+                f"{new.name} has wider bounds in {' and '.join(wider)} than the batch, whose "
                 "spaces stay as they are. Build the batch with one env of each kind.",
                 stacklevel=5,
             )

@@ -22,12 +22,6 @@ class Part(NamedTuple):
     all_or_nothing: bool
 
 
-class Restores:
-    """Counts the restores in this process, so that an adapter can notice one underneath it."""
-
-    count = 0
-
-
 def states_unless_lost(get_state: Callable[[], list[bytes]]) -> list[bytes] | None:
     try:
         return get_state()
@@ -38,7 +32,6 @@ def states_unless_lost(get_state: Callable[[], list[bytes]]) -> list[bytes] | No
 def set_states(parts: Sequence[Part], cannot_undo: Callable[[BaseException], None]) -> None:
     """If a part refuses, put back those that may have changed, or else call `cannot_undo`."""
     changed: list[Part] = []
-    Restores.count += 1
     with HeldInterrupts():
         try:
             for part in parts:

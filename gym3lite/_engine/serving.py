@@ -13,21 +13,19 @@ import numpy as np
 
 from gym3lite._engine import info_tables, pickling, protocol
 from gym3lite._engine.protocol import (
-    AS_GIVEN,
     CALL,
     DONE,
     FAILED,
     RUNNING_SLOT,
-    SEVERAL,
     STEP,
     WHOLE_SHARD,
     WITH_INFOS,
     Failure,
+    StepOrder,
 )
 from gym3lite._engine.shard import Shard
 from gym3lite._snapshots.pickling import reduce_array
-from gym3lite._values.aliases import Array
-from gym3lite._values.leaves import read_rows, write_rows
+from gym3lite._values.leaves import write_rows
 
 
 def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, bytes]:
@@ -35,16 +33,11 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
     try:
         if code == CALL:
             reply = _pickle_result(shard, pickle.loads(payload)(shard))
-        elif code & SEVERAL:
-            reply = _step_several(shard, code, *pickle.loads(payload))
+        elif payload:
+            reply = _step_as_ordered(shard, code, pickle.loads(payload))
         else:
-            if code & AS_GIVEN:
-                shard.step_as_given(pickle.loads(payload))
-            elif code & STEP:
-                if payload:
-                    actions = pickle.loads(payload)
-                    write_rows(shard.buffers.pickled_actions, shard.rows_of(which), actions)
-                shard.step(which)
+            if code & STEP:
+                shard.step()
             reply = what_rows_show(shard, which, code)
     except BaseException as error:
         return failure_reply(shard, error)
@@ -52,13 +45,21 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
     return DONE, reply
 
 
-def _step_several(shard: Shard, code: int, slots: list[int], actions: list[Array]) -> bytes:
-    started, buffers, rows = perf_counter(), shard.buffers, shard.rows_of_several(slots)
-    write_rows(buffers.pickled_actions, rows, actions)
+def _step_as_ordered(shard: Shard, code: int, order: StepOrder) -> bytes:
+    """For chosen slots, the reply has each one's infos, and tells how long they took together."""
+    slots, leaves, given = order
+    buffers, started = shard.buffers, perf_counter()
+    rows = shard.rows if slots is None else shard.rows_of_several(slots)
+    if leaves:
+        write_rows(buffers.pickled_actions, rows, leaves)
+    if slots is None:
+        shard.step(given)
+        return what_rows_show(shard, WHOLE_SHARD, code)
     shard.step_several(slots, rows)
     infos = [infos_if_they_pickle(shard, slot) for slot in slots] if code & WITH_INFOS else None
     shard.status[RUNNING_SLOT] = slots[0] if len(slots) == 1 else WHOLE_SHARD
-    return dumps((perf_counter() - started, read_rows(buffers.pickled_results, rows), infos))
+    copied = buffers.copy_rows(rows, only_pickled=True) if buffers.pickled_results else None
+    return dumps((perf_counter() - started, copied, infos))
 
 
 def what_rows_show(shard: Shard, which: int, code: int) -> bytes:
@@ -66,7 +67,7 @@ def what_rows_show(shard: Shard, which: int, code: int) -> bytes:
     if not shard.buffers.pickled_results:
         return reply
     shard.status[RUNNING_SLOT] = which
-    return dumps((read_rows(shard.buffers.pickled_results, shard.rows_of(which)), reply))
+    return dumps((shard.buffers.copy_rows(shard.rows_of(which), only_pickled=True), reply))
 
 
 def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
@@ -81,8 +82,11 @@ def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
 def infos_if_they_pickle(shard: Shard, which: int) -> bytes:
     """Otherwise nothing, so that only a user who asks for these infos gets the error."""
     try:
-        infos = shard.infos(which)
-        return dumps(info_tables.pack(infos)) if any(infos) else protocol.NO_INFOS
+        infos, reset_infos = shard.infos(which)
+        if not (any(infos) or reset_infos):
+            return protocol.NO_INFOS
+        ended = shard.buffers.has_final_ob[shard.rows_of(which)].tobytes()
+        return dumps((info_tables.pack(infos, ended), reset_infos))
     except Exception:
         return b""
 
@@ -98,7 +102,8 @@ def pickled_infos(shard: Shard, which: int, *, verify: bool) -> bytes:
     except Exception:
         for slot in shard.select(which):
             shard.status[RUNNING_SLOT] = slot.index
-            for info in slot.infos():
+            own, reset_infos = slot.infos()
+            for info in *own, *reset_infos.values():
                 for key, value in info.items():
                     _check_round_trip(value, f"info[{key!r}]")
         raise

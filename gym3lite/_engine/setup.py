@@ -10,15 +10,15 @@ from functools import partial
 import numpy as np
 
 from gym3lite._engine import pickling
-from gym3lite._engine.buffers import Layout, Numbers, pick
+from gym3lite._engine.buffers import Layout, Numbers, first_in, pick
 from gym3lite._engine.building import Description, Factory
 from gym3lite._engine.membership import shifted
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.shard import Shard
+from gym3lite._engine.slots import RowInfos
 from gym3lite._engine.transport import Transport
 from gym3lite._interrupts import log
-from gym3lite._values.aliases import Info
 from gym3lite.errors import SubprocError
 
 
@@ -172,17 +172,20 @@ class ShardSetup:
         restart = most - self.restarts_left + 1
         cause = str(shifted(error, self._transport.membership.first_row)).partition("\n")[0]
         log.warning("restart %d of %d: %s", restart, most, cause)
-        arrays = zip(*(group.last_good or () for group in groups), strict=True)
-        results = [np.concatenate(parts) for parts in arrays]
+        shown = {
+            group.slot: (group.last_good, _infos_that_can_be_sent(group))
+            for group in groups
+            if group.last_good
+        }
         # An env that was never reset has lost nothing. While some wait, `first` tells which.
-        row_map, (_, first, *_) = self._transport.row_map, results
+        row_map = self._transport.row_map
+        first = np.concatenate([first_in(copied) for copied, _ in shown.values()])
         is_first = dict(zip(row_map.rows(shard), first.tolist(), strict=True))
         lost = [
             not awaits_first_reset or is_first[row_map.rows(shard, slot)[0]]
             for slot in row_map.shard_slots[shard]
         ]
-        infos = [info for group in groups for info in _infos_that_can_be_sent(group)]
-        take_over = partial(Shard.take_over, cause=cause, results=results, infos=infos)
+        take_over = partial(Shard.take_over, cause=cause, shown=shown)
         then = (
             [partial(Shard.defer_resets, enabled=True), take_over]
             if resets_deferred
@@ -200,7 +203,7 @@ def _derive_seed(seed: int | None, *counts: int) -> int | None:
     return int(np.random.SeedSequence([seed, *counts]).generate_state(1)[0] >> 1)
 
 
-def _infos_that_can_be_sent(group: RowGroup) -> list[Info]:
+def _infos_that_can_be_sent(group: RowGroup) -> RowInfos:
     """The user may never ask for these, so a bad one must not stop the restart."""
     try:
         infos = group.load_infos()

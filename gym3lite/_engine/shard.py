@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym3lite._engine import limits
-from gym3lite._engine.buffers import Buffers, Index, Layout, Numbers, as_index, is_opaque
+from gym3lite._engine.buffers import Buffers, Index, Layout, Numbers, RowsCopy, as_index, is_opaque
 from gym3lite._engine.building import Description, Factory, describe, make_slot
 from gym3lite._engine.generators import Seeder
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
-from gym3lite._engine.slots import SingleEnvSlot, Slot, Successor
+from gym3lite._engine.slots import RowInfos, SingleEnvSlot, Slot, Successor
 from gym3lite._values.aliases import Array, EnvVisitor, Info
 from gym3lite._values.arguments import MethodArguments, ResetArguments
 from gym3lite._values.copying import detach
-from gym3lite._values.leaves import write_rows
-from gym3lite.env import Env
+from gym3lite._values.masks import Side, mask_of
+from gym3lite.env import Env, has_masks
 from gym3lite.errors import NotSupportedError
 
 _T = TypeVar("_T")
@@ -123,10 +123,9 @@ class Shard:
         edges = pairwise([0, *accumulate(slot.num for slot in self.slots)])
         # Where each slot's entries are in a list that has one for each row of this shard.
         self._own_rows = dict(zip(self._by_index, starmap(slice, edges), strict=True))
-        self._follows_loss = any(lost)
         self._prepare_hot_loop()
         # A pool may be reading the rows that a replacement takes over.
-        scratch = Buffers(layout, None, is_opaque) if self._follows_loss else None
+        scratch = Buffers(layout, None, is_opaque) if any(lost) else None
         for slot, seed, after_loss in zip(self.slots, seeds, lost, strict=True):
             self.status[RUNNING_SLOT] = slot.index
             row = rows[self._own_rows[slot.index].start]
@@ -162,73 +161,92 @@ class Shard:
 
     def _prepare_hot_loop(self) -> None:
         """Single envs whose action is one array can all be stepped by one tight loop."""
-        ac = self.buffers.layout.ac
+        buffers, rows = self.buffers, self.rows
         self._single_slots = [slot for slot in self.slots if isinstance(slot, SingleEnvSlot)]
+        self._are_all_single = len(self._single_slots) == len(self.slots)
         self._read_actions: Callable[[], Iterable[object]] | None = None
-        if len(self._single_slots) < len(self.slots) or not ac.is_leaf or ac.leaves[0].opaque:
+        ac = buffers.layout.ac
+        if not self._are_all_single or not ac.is_leaf or ac.leaves[0].opaque:
             return
-        leaf, actions, first, rows = ac.leaves[0], self.buffers.ac[0], self.buffers.first, self.rows
+        leaf = ac.leaves[0]
         # An env may keep its action, so it gets a copy, or a scalar that is made only once.
         self._scalars = {choice: leaf.dtype.type(choice) for choice in leaf.choices}
-        scalar_for = self._scalars.__getitem__
-        # How a step clears `first` in our rows with one store. Bytes are quicker than numpy.
+        # How a step clears the flags of our rows with one store. Bytes are quicker than numpy.
         if isinstance(rows, slice):
-            self._first: Any = first[rows].view("u1").data
-            self._first_index: Index = slice(None)
-            self._all_false: object = bytes(len(self._first))
-            own = actions[rows]
-            self._read_actions = partial(map, scalar_for, own.data) if leaf.choices else own.copy
+            self._flags: Any = buffers.flags[rows].reshape(-1).view(np.uint8).data
+            self._flags_index: Index = slice(None)
+            self._no_flags: object = bytes(len(self._flags))
+            actions = buffers.ac[0][rows]
+            read_choices = partial(map, self._scalars.__getitem__, actions.data)
+            self._read_actions = read_choices if leaf.choices else actions.copy
         else:
-            self._first, self._first_index, self._all_false = first, rows, False
+            self._flags, self._flags_index, self._no_flags = buffers.flags, rows, False
             self._read_actions = partial(self._actions_in, rows)
 
-    def take_over(self, cause: str, results: list[Array], infos: list[Info]) -> None:
-        """Show what the shard that this one replaces last showed."""
-        write_rows(self.buffers.results, self.rows, results)
-        for slot in self.slots:
-            if not slot.awaits_first_reset:
-                slot.take_over(cause, infos[self._own_rows[slot.index]])
+    def take_over(self, cause: str, shown: dict[int, tuple[RowsCopy, RowInfos]]) -> None:
+        """Show what the shard that this one replaces last showed.
 
-    def step(self, which: int) -> None:
-        """Step one slot, or the WHOLE_SHARD."""
-        if which == WHOLE_SHARD and self.stepper:
+        :param shown: for the WHOLE_SHARD, or for each slot
+        """
+        for which, (copied, (infos, reset_infos)) in shown.items():
+            self.buffers.paste_rows(self.rows_of(which), copied, only_pickled=False)
+            start = 0
+            for slot in self.select(which):
+                places = range(start, start + slot.num)
+                own = {
+                    place - start: reset_infos[place] for place in places if place in reset_infos
+                }
+                if not slot.awaits_first_reset:
+                    slot.take_over(cause, (infos[start : places.stop], own))
+                start = places.stop
+
+    def step(self, given: Iterable[object] | None = None) -> None:
+        """Step every slot.
+
+        :param given: for single envs, actions in place of those in the arrays, which need not fit
+        """
+        if given is not None:
+            for single, action in zip(self._single_slots, given, strict=True):
+                self.status[RUNNING_SLOT] = single.index
+                single.step_with(detach(action))  # two envs may have been given the same array
+        elif self.stepper:
             self.stepper(self)
-        elif which == WHOLE_SHARD and self._read_actions is not None:
-            self._first[self._first_index] = self._all_false
+        elif self._read_actions is not None:
+            self._flags[self._flags_index] = self._no_flags
             SingleEnvSlot.step_all(self._single_slots, self._read_actions(), self.status)
         else:
-            for slot in self.select(which):
-                self.status[RUNNING_SLOT] = slot.index
-                slot.step()
+            self._step_each(self.slots)
 
-    def step_several(self, indices: list[int], rows: Array) -> None:
+    def step_several(self, indices: list[int], rows: Index) -> None:
         """Step these slots, which have these rows, in this order."""
+        slots: Any = map(self._by_index.__getitem__, indices)
         if self._read_actions is None:
-            for index in indices:
-                self.step(index)
+            self._step_each(slots)
         else:
-            self.buffers.first[rows] = False
-            slots: Any = map(self._by_index.__getitem__, indices)
+            self.buffers.flags[rows] = False
             SingleEnvSlot.step_all(slots, self._actions_in(rows), self.status)
 
-    def _actions_in(self, rows: Array) -> Iterable[object]:
-        actions = self.buffers.ac[0][rows]
-        return map(self._scalars.__getitem__, actions.data) if self._scalars else actions
-
-    def step_as_given(self, actions: Iterable[object]) -> None:
-        """Step single envs with actions that need not fit their spaces."""
-        for slot, action in zip(self._single_slots, actions, strict=True):
+    def _step_each(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
             self.status[RUNNING_SLOT] = slot.index
-            slot.step_with(detach(action))  # two envs may have been given the same array
+            slot.step()
 
-    def infos(self, which: int) -> list[Info]:
-        if which == WHOLE_SHARD and self._read_actions is not None and not self._follows_loss:
+    def _actions_in(self, rows: Index) -> Iterable[object]:
+        actions = self.buffers.ac[0][rows]
+        return map(self._scalars.__getitem__, actions.data) if self._scalars else actions.copy()
+
+    def infos(self, which: int) -> RowInfos:
+        if which == WHOLE_SHARD and self._are_all_single:
             return SingleEnvSlot.infos_of_all(self._single_slots)
         infos: list[Info] = []
+        reset_infos: dict[int, Info] = {}
         for slot in self.select(which):
             self.status[RUNNING_SLOT] = slot.index
-            infos += slot.infos()
-        return infos
+            own, own_resets = slot.infos()
+            for place, info in own_resets.items():
+                reset_infos[len(infos) + place] = info
+            infos += own
+        return infos, reset_infos
 
     def reset(self, given: ResetArguments) -> None:
         def reset_slot(slot: Slot) -> None:
@@ -257,12 +275,12 @@ class Shard:
     def get_state(self) -> list[list[bytes]]:
         return self._each(lambda slot: slot.get_state(), refusals=(NotSupportedError,))
 
-    def ask_masked_envs(self, question: Callable[[Env], object]) -> list[object]:
-        """The answer of each Env that has masks of its own, and None for the other slots."""
+    def own_masks(self, side: Side) -> list[object]:
+        """The mask of each Env that has masks of its own, and None for the other slots."""
 
         def ask(slot: Slot) -> object:
-            has_masks = isinstance(slot.env, Env) and slot.env._has_masks()  # noqa: SLF001
-            return question(slot.env) if has_masks else None
+            is_masked = isinstance(slot.env, Env) and has_masks(slot.env)
+            return mask_of(slot.env, side) if is_masked else None
 
         return self._each(ask, refusals=(NotSupportedError,))
 
@@ -290,7 +308,7 @@ class Shard:
 
     def rows_of_several(self, indices: list[int]) -> Array:
         spans = [self._by_index[index].rows for index in indices]
-        if len(self._single_slots) == len(self.slots):
+        if self._are_all_single:
             return np.array([span.start for span in spans], int)
         return np.array([row for span in spans for row in range(span.start, span.stop)], int)
 

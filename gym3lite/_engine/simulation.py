@@ -21,7 +21,6 @@ from gym3lite._values.aliases import Array, EnvVisitor, Info, Options
 from gym3lite._values.arguments import MethodArguments, ResetArguments
 from gym3lite._values.copying import detach
 from gym3lite._values.leaves import Tree, read_rows, write_rows
-from gym3lite._values.results import without_ending
 from gym3lite.errors import NotSupportedError
 
 STEP_PARTS = ("ob", "infos", "states")
@@ -137,11 +136,9 @@ def _restore(slot: Slot, job: Job) -> None:
 def _outcome(
     shard: Shard, rewards: list[float], steps: dict[str, list[Any]], result: object
 ) -> Outcome:
-    slot = shard.slots[0]
-    terminated = truncated = False
-    if slot.episode_is_over():
-        (ending,) = slot.infos()
-        terminated, truncated = ending["terminated"], ending["truncated"]
+    _, terminated, truncated, _ = shard.buffers.flags[shard.slots[0].rows.start].tolist()
+    if not shard.slots[0].episode_is_over():  # a state may show an ending and the reset after it
+        terminated = truncated = False
     info = _info(shard)
     return Outcome(_state(shard), rewards, terminated, truncated, info, steps, result)
 
@@ -151,8 +148,8 @@ def _ob(shard: Shard) -> list[Array]:
 
 
 def _info(shard: Shard) -> Info:
-    (info,) = shard.slots[0].infos()
-    return detach(without_ending(info) if shard.slots[0].episode_is_over() else info)
+    (info,), _ = shard.slots[0].infos()
+    return detach(info)
 
 
 def _state(shard: Shard) -> bytes:
@@ -284,7 +281,7 @@ class SimulatorBatch(Batch):
         """Observations come back through these, and not in messages, if a few fit."""
         layout = self._layout
         is_shared = self._transport.is_local and not any(one.opaque for one in layout.ob.leaves)
-        fitting = _SPARE_BYTES * self.num // layout.unpadded_size if is_shared else 0
+        fitting = _SPARE_BYTES * self.num // layout.step_size if is_shared else 0
         self._rows_per_request = min(fitting, _LARGEST_SHARE)
         return self.num * _DEPTH * self._rows_per_request
 

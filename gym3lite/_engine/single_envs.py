@@ -12,7 +12,7 @@ import gymnasium
 from gym3lite import _snapshots
 from gym3lite._engine.layers import find_attribute, layers_of, reward_shape
 from gym3lite._values import kinds
-from gym3lite._values.aliases import Info, Options, StepResult
+from gym3lite._values.aliases import Info, Options, SingleStep
 from gym3lite._values.copying import copy_containers
 from gym3lite._values.kinds import pettingzoo_classes
 from gym3lite._values.spaces import space_to_type, spec_to_type
@@ -25,7 +25,8 @@ class SingleEnvAdapter:
 
     ob_space: ValType
     ac_space: ValType
-    _step: Callable[[object], StepResult]
+    autoresets = True
+    _step: Callable[[object], SingleStep]
 
     def __init__(self, env: Any, render_mode: str | None) -> None:
         self.env, self._render_mode, self.rew_shape = env, render_mode, reward_shape(env)
@@ -46,7 +47,7 @@ class SingleEnvAdapter:
         )  # an env may pop from its options
         return ob, info if self._render_mode is None else self._with_frame(info)
 
-    def _step_and_render(self, action: object) -> StepResult:
+    def _step_and_render(self, action: object) -> SingleStep:
         ob, rew, terminated, truncated, info = self._step(action)
         return ob, rew, terminated, truncated, self._with_frame(info)
 
@@ -122,7 +123,7 @@ class OldGymAdapter(SingleEnvAdapter):
         self.ac_space = space_to_type(env.action_space)
         super().__init__(env, render_mode)
 
-    def _step(self, action: object) -> StepResult:
+    def _step(self, action: object) -> SingleStep:
         result: Any = self.env.step(action)
         if len(result) == 5:
             return tuple(result)
@@ -163,7 +164,7 @@ class DmEnvAdapter(SingleEnvAdapter):
         self.ac_space = spec_to_type(env.action_spec())
         super().__init__(env, render_mode)
 
-    def _step(self, action: object) -> StepResult:
+    def _step(self, action: object) -> SingleStep:
         step = self.env.step(action)
         last = step.last()
         terminated = last and step.discount == 0

@@ -1,36 +1,54 @@
-"""A slot runs one env of a shard, and writes what it returns into its rows of the batch."""
+"""A slot runs one env of a shard, and writes each of its results into its rows of the batch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, MutableSequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy import ndarray
 
-from gym3lite._engine.buffers import Buffers
-from gym3lite._values.aliases import Array, EnvVisitor, Info, Options, StepResult
+from gym3lite._engine.buffers import FIRST, HAS_FINAL_OB, TERMINATED, TRUNCATED, Buffers
+from gym3lite._values.aliases import EnvVisitor, Info, Options, SingleStep
 from gym3lite._values.arguments import MethodArguments, ResetArguments, one_per_row, split_call
 from gym3lite._values.copying import KeptObjects, detach_info
-from gym3lite._values.leaves import as_reward, write_rows
-from gym3lite._values.padding import RowPadding
-from gym3lite._values.results import make_room_for_ending, waiting_rows
-from gym3lite._values.rows import is_idle
-from gym3lite.env import Env
+from gym3lite._values.leaves import Tree, as_reward, write_rows
+from gym3lite._values.results import FINAL_OB_REMEDY, StepResult
+from gym3lite._values.rows import games_in
+from gym3lite.env import Env, read_step
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
+
+# The info of each of some rows; and by place among those, the infos of their automatic resets.
+RowInfos: TypeAlias = tuple[list[Info], dict[int, Info]]
+_NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
+_NO_FLAGS = bytes(4)
 
 
 class BadResultError(ValueError):
     """What an env returned does not fit its rows."""
 
 
-class Described(Protocol):
-    """Tells what one row's values look like."""
+class SingleEnv(Protocol):
+    """An env with gymnasium's `step` and `reset`, whichever library it comes from.
 
+    :ivar autoresets: if not, it is simply stepped again after its episode has ended
+    """
+
+    env: Any
     ob_space: ValType
     ac_space: ValType
     rew_shape: tuple[int, ...]
+    autoresets: bool
+    step: Callable[[object], SingleStep]
+
+    def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]: ...
+    def method(self, name: str) -> Callable[..., object]: ...
+    def save(self, shown: Info) -> bytes: ...
+    def check_saveable(self) -> None: ...
+    def check(self, state: bytes) -> None: ...
+    def load(self, state: bytes) -> Info: ...
+    def close(self) -> None: ...
 
 
 class Successor(NamedTuple):
@@ -50,35 +68,47 @@ class Slot(ABC):
 
     :param index: its place among the slots of the whole batch
     :ivar env: as the factory built it, with no padding
-    :ivar games: which of its rows are those of each multi-agent game
     :ivar candidate: has been built to succeed it, but the caller has not agreed yet
     """
 
-    def __init__(self, index: int, env: Described, num: int) -> None:
-        self.index, self.num, self.rew_shape = index, num, env.rew_shape
+    def __init__(self, index: int, env: SingleEnv | Env, num: int) -> None:
+        self.index = index
+        self.num = num
         self.env: Any = env
-        self.games: list[slice] = []
         self.awaits_first_reset = True
         self.successor: Successor | None = None
         self.candidate: Slot | None = None
-        self._resets_deferred = self._is_closed = False
+        self._resets_deferred = False
+        self._is_closed = False
         # What the next step does in place of taking its action.
         self._pending_reset: Callable[[], None] | None = None
-        # In a replacement, until a step has reported the loss: its cause, and the last infos.
-        self._loss_cause: str | None = None
-        self._infos_before_loss: list[Info] = []
+        self._loss_cause: str | None = None  # after a restart, until a step has reported it
 
     def attach(self, buffers: Buffers, first_row: int) -> None:
         self.rows = slice(first_row, first_row + self.num)
-        self._buffers, self._ob, self._ac = buffers, buffers.layout.ob, buffers.layout.ac
+        self._buffers = buffers
+        self._ob, self._ac = buffers.layout.ob, buffers.layout.ac
 
-    def take_over(self, cause: str, infos: list[Info]) -> None:
+    def read(self) -> StepResult:
+        """What its rows show, but for the observations."""
+        result = self._buffers.read(self.rows)
+        infos, reset_infos = self.infos()
+        result.infos, result.reset_infos = dict(enumerate(infos)), dict(reset_infos)
+        return result
+
+    def take_over(self, cause: str, infos: RowInfos) -> None:
         """Stand in for an env that was lost: show what it showed, and truncate at the next step."""
-        self._loss_cause, self._infos_before_loss = cause, infos
+        self._loss_cause = cause
         self._pending_reset = self._report_loss
+        self._show_infos(infos)
 
     def defer_resets(self, *, enabled: bool) -> None:
         self._resets_deferred = enabled
+
+    def episode_is_over(self) -> bool:
+        """Whether the first row shows an episode's last step, and waits for its reset."""
+        first, terminated, truncated, _ = self._buffers.flags[self.rows.start].tolist()
+        return bool(self._loss_cause or ((terminated or truncated) and not first))
 
     def waits_for_reset(self) -> bool:
         """Whether its next step would only begin an episode."""
@@ -101,13 +131,15 @@ class Slot(ABC):
             self._is_closed = True
             self.env.close()
 
+    def check_saveable(self) -> None:  # noqa: B027
+        """Raise what `get_state` would, as far as that can be told before the first reset."""
+
+    def check_state(self, states: list[bytes]) -> None:  # noqa: B027
+        """Raise ValueError for a state that `set_state` would refuse, if that is easy to tell."""
+
     def _refuse_if_lost(self) -> None:
         if self._loss_cause:
             raise RuntimeError("its state was lost in a restart: act() or reset() first")
-
-    @abstractmethod
-    def _report_loss(self) -> None:
-        """End the lost episodes as truncated."""
 
     @abstractmethod
     def start(self, seed: int | None, *, after_loss: bool) -> None:
@@ -126,15 +158,11 @@ class Slot(ABC):
         """`step`, but with no reset after it, if that can be helped. Return whether it ended."""
 
     @abstractmethod
-    def show_ending(self, rew: Array, infos: list[Info]) -> None:
+    def show_ending(self, ending: StepResult) -> None:
         """Show the episode that has just begun as the one after another env's last step."""
 
     @abstractmethod
-    def episode_is_over(self) -> bool:
-        """Whether the first row shows an episode's last step, and waits for its reset."""
-
-    @abstractmethod
-    def infos(self) -> list[Info]: ...
+    def infos(self) -> RowInfos: ...
 
     @abstractmethod
     def reset(self, given: ResetArguments) -> None: ...
@@ -149,33 +177,14 @@ class Slot(ABC):
     def get_state(self) -> list[bytes]: ...
 
     @abstractmethod
-    def check_saveable(self) -> None:
-        """Raise what `get_state` would, as far as that can be told before the first reset."""
-
-    @abstractmethod
-    def check_state(self, states: list[bytes]) -> None:
-        """Raise ValueError for a state that `set_state` would refuse, if that is easy to tell."""
-
-    @abstractmethod
     def set_state(self, states: list[bytes]) -> None: ...
 
+    @abstractmethod
+    def _show_infos(self, infos: RowInfos) -> None: ...
 
-_NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
-
-
-class SingleEnv(Described, Protocol):
-    """An env with gymnasium's `step` and `reset`, whichever library it comes from."""
-
-    env: Any
-    step: Callable[[object], StepResult]
-
-    def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]: ...
-    def method(self, name: str) -> Callable[..., object]: ...
-    def save(self, shown: Info) -> bytes: ...
-    def check_saveable(self) -> None: ...
-    def check(self, state: bytes) -> None: ...
-    def load(self, state: bytes) -> Info: ...
-    def close(self) -> None: ...
+    @abstractmethod
+    def _report_loss(self) -> None:
+        """End the lost episodes as truncated."""
 
 
 class SingleEnvSlot(Slot):
@@ -183,18 +192,23 @@ class SingleEnvSlot(Slot):
 
     def __init__(self, index: int, env: SingleEnv) -> None:
         super().__init__(index, env, 1)
-        self._env, self._step_env = env, env.step
+        self._env = env
+        self._step_env = env.step
+        # `_info` is not None while there is a `_reset_info`, so the hot loop tests only the one.
         self._info: Info | None = None
+        self._reset_info: Info | None = None
         self._next_seed: int | None = None
 
     def attach(self, buffers: Buffers, first_row: int) -> None:
         super().attach(buffers, first_row)
         self._row = first_row
         # For one value, a memoryview is quicker than numpy.
-        self._rew: Any = _VectorRewards(buffers) if self.rew_shape else buffers.rew.data
-        self._no_rew = np.zeros(self.rew_shape) if self.rew_shape else 0.0
-        self._first: Any = buffers.first.data
+        rew_shape = self._env.rew_shape
+        self._rew: Any = _VectorRewards(buffers) if rew_shape else buffers.rew.data
+        self._no_rew = np.zeros(rew_shape) if rew_shape else 0.0
+        self._flags: Any = buffers.flags[first_row].view(np.uint8).data
         self._ob_leaves = list(zip(self._ob.leaves, buffers.ob, strict=True))
+        self._final_leaves = list(zip(buffers.ob, buffers.final_ob, strict=True))
         # An observation that is one array of exactly this dtype and shape needs no other check.
         self._ob_row: Any = None
         self._dtype = self._shape = None
@@ -214,6 +228,10 @@ class SingleEnvSlot(Slot):
     def step(self) -> None:
         self.step_with(self._ac.take(self._buffers.ac, self._row))
 
+    def step_with(self, action: object) -> None:
+        self._flags[:] = _NO_FLAGS
+        self.step_all([self], [action], [0])
+
     def step_without_reset(self) -> bool:
         was_deferred, self._resets_deferred = self._resets_deferred, True
         try:
@@ -222,19 +240,11 @@ class SingleEnvSlot(Slot):
             self._resets_deferred = was_deferred
         return self.episode_is_over()
 
-    def show_ending(self, rew: Array, infos: list[Info]) -> None:
-        self._buffers.rew[self.rows] = rew
-        self._info = {**infos[0], "reset_info": self._info}
-
-    def step_with(self, action: object) -> None:
-        self._first[self._row] = False
-        self.step_all([self], [action], [0])
-
     @staticmethod
     def step_all(
         slots: Iterable["SingleEnvSlot"], actions: Iterable[object], status: MutableSequence[int]
     ) -> None:
-        """The hot loop, so it makes few calls. `first` must already be false in these rows."""
+        """The hot loop, so it makes few calls. The flags of these rows must already be cleared."""
         for slot, action in zip(slots, actions):  # noqa: B905
             status[0] = slot.index  # the RUNNING_SLOT cell
             if slot._pending_reset:
@@ -251,13 +261,33 @@ class SingleEnvSlot(Slot):
                 slot._rew[slot._row] = _as_reward(rew)
             if terminated or truncated:
                 slot._end_episode(info, terminated=bool(terminated), truncated=bool(truncated))
-            elif info or slot._info:
+            elif info or slot._info is not None:
                 slot._info = detach_info(info) if info else None  # the next env may reuse it
+                slot._reset_info = None
 
     @staticmethod
-    def infos_of_all(slots: Iterable["SingleEnvSlot"]) -> list[Info]:
-        """A quicker `infos`, for slots that stand in for no lost env."""
-        return [slot._info or _NO_INFO for slot in slots]
+    def infos_of_all(slots: list["SingleEnvSlot"]) -> RowInfos:
+        """A quicker `infos`."""
+        reset_infos = {
+            place: slot._reset_info for place, slot in enumerate(slots) if slot._reset_info
+        }
+        return [slot._info or _NO_INFO for slot in slots], reset_infos
+
+    def infos(self) -> RowInfos:
+        return [self._info or {}], {0: self._reset_info} if self._reset_info else {}
+
+    def _show_infos(self, infos: RowInfos) -> None:
+        self._info, self._reset_info = infos[0][0], infos[1].get(0)
+
+    def show_ending(self, ending: StepResult) -> None:
+        self._buffers.rew[self.rows] = ending.rew
+        self._buffers.flags[self._row] = (
+            True,
+            ending.terminated[0],
+            ending.truncated[0],
+            bool(ending.final_obs),
+        )
+        self._info, self._reset_info = ending.infos[0], self._info
 
     def _write_ob(self, ob: object) -> None:
         """Checks as `Tree.observations` does, but makes no array for a scalar that always fits."""
@@ -272,21 +302,24 @@ class SingleEnvSlot(Slot):
         except ValueError as error:
             raise BadResultError(error) from None
 
-    def _read_ob(self) -> object:
-        return self._ob_row.copy() if self._shape else self._ob.take(self._buffers.ob, self._row)
+    def _keep_ob_as_final(self) -> None:
+        for ob, final_ob in self._final_leaves:
+            final_ob[self._row] = ob[self._row]
+        self._flags[HAS_FINAL_OB] = True
 
     def _end_episode(self, info: Info | None, *, terminated: bool, truncated: bool) -> None:
-        self._first[self._row] = not self._resets_deferred
-        self._info = ending = detach_info(make_room_for_ending(info)) if info else {}
-        kept = KeptObjects(ending) if info and not self._resets_deferred else None
-        ending["terminated"], ending["truncated"] = terminated, truncated
-        ending["final_ob"] = self._read_ob()
+        self._flags[TERMINATED], self._flags[TRUNCATED] = terminated, truncated
+        self._keep_ob_as_final()
+        self._info = detach_info(info) if info else {}
+        self._reset_info = None
         if self._resets_deferred:
-            self._pending_reset = self._start_episode
-        else:
-            ending["reset_info"] = self._reset_env(None, None)
-            if kept:
-                kept.undo_changes()
+            self._pending_reset = self._start_episode if self._env.autoresets else None
+            return
+        self._flags[FIRST] = True
+        kept = KeptObjects(self._info) if info else None
+        self._reset_info = self._reset_env(None, None)
+        if kept:
+            kept.undo_changes()
 
     def _reset_env(self, seed: int | None, options: Options) -> Info:
         ob, info = self._env.reset(self._next_seed if seed is None else seed, options)
@@ -296,20 +329,19 @@ class SingleEnvSlot(Slot):
 
     def _start_episode(self, seed: int | None = None, options: Options = None) -> None:
         self._info = self._reset_env(seed, options)
-        self._rew[self._row], self._first[self._row] = self._no_rew, True
-        self._pending_reset = self._loss_cause = None
+        self._rew[self._row] = self._no_rew
+        self._flags[:] = _NO_FLAGS
+        self._flags[FIRST] = True
+        self._reset_info = self._pending_reset = self._loss_cause = None
         self.awaits_first_reset = False
 
     def _report_loss(self) -> None:
-        cause, self._loss_cause, self._pending_reset = self._loss_cause, None, None
+        cause = self._loss_cause
+        self._loss_cause = self._pending_reset = None
         self._rew[self._row] = self._no_rew
         self._end_episode({"restarted": cause}, terminated=False, truncated=True)
-
-    def episode_is_over(self) -> bool:
-        return self._pending_reset is not None
-
-    def infos(self) -> list[Info]:
-        return self._infos_before_loss if self._loss_cause else [self._info or {}]
+        if self._resets_deferred:  # even an env that does not reset itself is a new one now
+            self._pending_reset = self._start_episode
 
     def reset(self, given: ResetArguments) -> None:
         self._start_episode(given.seeds[0], given.options[0])
@@ -325,14 +357,20 @@ class SingleEnvSlot(Slot):
         return [function(self._env.env) if function else None for function in functions]
 
     def get_state(self) -> list[bytes]:
+        """docs/snapshots.md specifies these keys."""
         self._refuse_if_lost()
+        first, terminated, truncated, has_final_ob = map(bool, self._flags)
         shown = {
-            "ob": self._read_ob(),
+            "ob": self._ob.take(self._buffers.ob, self._row),
             "rew": self._rew[self._row],
-            "first": self._first[self._row],
+            "first": first,
+            "terminated": terminated,
+            "truncated": truncated,
             "info": self._info,
-            "ended": self.episode_is_over(),
+            "reset_info": self._reset_info,
         }
+        if has_final_ob and first:  # else it is `ob`
+            shown["final_ob"] = self._ob.take(self._buffers.final_ob, self._row)
         return [self._env.save(shown)]
 
     def check_saveable(self) -> None:
@@ -344,14 +382,19 @@ class SingleEnvSlot(Slot):
     def set_state(self, states: list[bytes]) -> None:
         shown = self._env.load(states[0])
         try:
+            first, terminated, truncated = shown["first"], shown["terminated"], shown["truncated"]
+            self._flags[:] = bytes([first, terminated, truncated, False])
+            if terminated or truncated:
+                self._write_ob(shown.get("final_ob", shown["ob"]))
+                self._keep_ob_as_final()
             self._write_ob(shown["ob"])
             self._rew[self._row] = shown["rew"]
-            self._first[self._row] = shown["first"] and not shown["ended"]  # older ones have both
-            self._info = shown["info"] and {**shown["info"]}
-            has_ended = shown["ended"]
+            self._info = {**(shown["info"] or {})}
+            self._reset_info = {**(shown["reset_info"] or {})}
         except (KeyError, TypeError) as error:
             raise ValueError(f"the state is corrupt: {error!r}") from error
-        self._pending_reset = self._start_episode if has_ended else None
+        is_waiting = (terminated or truncated) and not first and self._env.autoresets
+        self._pending_reset = self._start_episode if is_waiting else None
         self._loss_cause = self._next_seed = None
 
 
@@ -371,25 +414,31 @@ class _VectorRewards:
             raise BadResultError(f"{error}: for one number, set its reward_space to None") from None
 
 
-def _as_reward(value: object) -> float:
+def _as_reward(value: Any) -> float:
     try:
         return as_reward(value)
     except ValueError as error:
         remedy = ": for a vector, set reward_space in the outermost class that changes steps"
-        raise BadResultError(f"{error}{remedy if np.size(value) > 1 else ''}") from None  # type: ignore[arg-type]
+        raise BadResultError(f"{error}{remedy if np.size(value) > 1 else ''}") from None
 
 
 class EnvSlot(Slot):
-    """Passes each call on to an Env, and then copies what that shows into the batch."""
+    """Passes each call on to an Env, which resets itself, and then copies what that shows."""
 
     def __init__(self, index: int, env: Env) -> None:
         super().__init__(index, env, env.num)
-        self._env, self.games = env, env._rows_of_games()
+        self._env = env
+        self._games = games_in(env.row_specs)
         if env.resets_deferred:  # the batch decides that
             env.defer_resets(enabled=False)
-        # Those of the step that ended the episodes of a lost or replaced Env, until the next.
-        self._ending_infos: list[Info] | None = None
-        self._ending_rew: Array | None = None
+        self._infos: RowInfos | None = None  # None until somebody wants them
+        # The last step of a lost or replaced Env, which these rows show until their next step.
+        self._ending: StepResult | None = None
+        self._ending_rows: list[int] = []
+
+    def attach(self, buffers: Buffers, first_row: int) -> None:
+        super().attach(buffers, first_row)
+        self._final_ob = Tree(self._ob.type, "info['final_ob']")
 
     def start(self, seed: int | None, *, after_loss: bool) -> None:
         try:
@@ -406,7 +455,7 @@ class EnvSlot(Slot):
         self._publish()  # the Env resets itself when it is observed
 
     def step(self) -> None:
-        self._ending_infos = self._ending_rew = None
+        self._ending = None
         if self._pending_reset:
             self._pending_reset()
         else:
@@ -417,10 +466,9 @@ class EnvSlot(Slot):
         self.step()
         return bool(self._buffers.first[self.rows].all()) or self.episode_is_over()
 
-    def show_ending(self, rew: Array, infos: list[Info]) -> None:
-        pairs = zip(infos, self.infos(), strict=True)
-        self._ending_infos = [{**ending, "reset_info": start} for ending, start in pairs]
-        self._buffers.rew[self.rows] = self._ending_rew = rew
+    def show_ending(self, ending: StepResult) -> None:
+        self._ending, self._ending_rows = ending, list(range(self.num))
+        self._publish()
 
     def _publish(self) -> None:
         if self._pending_reset:  # the rows go on showing the lost Env
@@ -428,53 +476,89 @@ class EnvSlot(Slot):
         if self.awaits_first_reset and self._env.awaits_first_reset:
             return
         self.awaits_first_reset = False
-        rew, ob, first = self._env._observe_without_copies()
-        rew = rew if self._ending_rew is None else self._ending_rew
-        buffers, size = self._buffers, (self.num,)
+        if self._games or self._resets_deferred or self._ending:
+            self._write(self._with_ending(read_step(self._env)))
+            return
+        # Infos may be costly, and only those of a row that shows `first` can tell of an ending.
+        observed = rew, ob, first = self._env.observe()
+        if not np.any(first):
+            self._write_stream(rew, ob, first)
+            self._infos = None
+        else:
+            self._write(read_step(self._env, observed))
+
+    def _with_ending(self, result: StepResult) -> StepResult:
+        if ending := self._ending:
+            result = result.copy()
+            for row in self._ending_rows:
+                result.rew[row], result.first[row] = ending.rew[row], True
+                result.copy_ending(row, ending)
+                result.reset_infos[row] = result.infos.get(row, {})
+                result.infos[row] = ending.infos[row]
+        return result
+
+    def _write_stream(self, rew: object, ob: object, first: object) -> None:
+        buffers, rows, size = self._buffers, self.rows, (self.num,)
+        buffers.flags[rows] = False
         try:
-            buffers.rew[self.rows] = buffers.layout.rew.convert(rew, size)
-            buffers.first[self.rows] = buffers.layout.first.convert(first, size)
-            write_rows(buffers.ob, self.rows, self._ob.observations(ob, self.num))
+            buffers.rew[rows] = buffers.layout.rew.convert(rew, size)
+            buffers.first[rows] = buffers.layout.first.convert(first, size)
+            write_rows(buffers.ob, rows, self._ob.observations(ob, self.num))
         except ValueError as error:
             raise BadResultError(error) from None
 
-    def _report_loss(self) -> None:
-        ending = {"restarted": self._loss_cause, "terminated": False, "truncated": True}
-        self._ending_infos = [
-            {**ending, "final_ob": self._ob.take(self._buffers.ob, row)}
-            for row in range(self.rows.start, self.rows.stop)
-        ]
-        self._loss_cause, self._pending_reset = None, self._publish_new_env
-        if not self._resets_deferred:
-            for info, reset_info in zip(self._ending_infos, self._env.get_info(), strict=True):
-                info["reset_info"] = reset_info
-            self._publish_new_env()
-        self._report_agents(self._ending_infos)
-        self._buffers.rew[self.rows] = 0.0
-        self._buffers.first[self.rows] = not self._resets_deferred
+    def _write(self, result: StepResult) -> None:
+        buffers, rows = self._buffers, self.rows
+        self._write_stream(result.rew, result.ob, result.first)
+        buffers.terminated[rows], buffers.truncated[rows] = result.terminated, result.truncated
+        buffers.alive[rows] = result.alive
+        for place, final_ob in result.final_obs.items():
+            try:
+                leaves = self._final_ob.observations(final_ob)
+            except ValueError as error:
+                raise BadResultError(f"{error}. {FINAL_OB_REMEDY}") from None
+            write_rows(buffers.final_ob, rows.start + place, leaves)
+            buffers.has_final_ob[rows.start + place] = True
+        infos = [detach_info(result.infos.get(place, {})) for place in range(self.num)]
+        self._infos = (
+            infos,
+            {place: detach_info(info) for place, info in result.reset_infos.items()},
+        )
 
-    def _report_agents(self, infos: list[Info]) -> None:
-        """In the report of a loss: tell which are alive. An idle row has lost no episode."""
-        was_idle = is_idle(self._infos_before_loss, self.games)
-        for row in (row for rows in self.games for row in range(rows.start, rows.stop)):
-            infos[row]["alive"] = infos[row].get("reset_info", {}).get("alive", False)
-            if was_idle[row] and not self._resets_deferred:
-                del infos[row]["terminated"], infos[row]["truncated"], infos[row]["final_ob"]
+    def _report_loss(self) -> None:
+        ending = self._buffers.read(self.rows, self._ob.take(self._buffers.ob, self.rows))
+        ending.rew[:] = 0
+        ending.first[:] = ending.terminated[:] = False
+        # An agent that was idle has lost no episode, but in next-step mode it waits as all do.
+        ending.truncated = ending.alive | self._resets_deferred
+        leaves = self._ob.flatten(ending.ob)
+        lost_rows = ending.truncated.nonzero()[0].tolist()
+        ending.final_obs = {place: self._ob.take(leaves, place) for place in lost_rows}
+        ending.infos = {place: {"restarted": self._loss_cause} for place in range(self.num)}
+        self._loss_cause = None
+        if self._resets_deferred:
+            for rows in self._games:
+                ending.alive[rows] = False
+            self._write(ending)
+            self._pending_reset = self._publish_new_env
+        else:
+            self._pending_reset = None
+            self.show_ending(ending)
 
     def _publish_new_env(self) -> None:
         self._pending_reset = None
         self._publish()
 
-    def episode_is_over(self) -> bool:
-        return bool(waiting_rows(self._buffers.first[self.rows], self.infos()[:1]))
-
-    def infos(self) -> list[Info]:
-        if self._loss_cause:
-            return self._infos_before_loss
+    def infos(self) -> RowInfos:
+        if self._infos:
+            return self._infos
         if self.awaits_first_reset:
-            return [{} for _ in range(self.num)]
-        infos = self._ending_infos or self._env.get_info()
-        return [detach_info(info) for info in one_per_row(infos, self.num, "get_info()'s result")]
+            return [{} for _ in range(self.num)], {}
+        infos = one_per_row(self._env.get_info(), self.num, "get_info()'s result")
+        return list(map(detach_info, infos)), {}
+
+    def _show_infos(self, infos: RowInfos) -> None:
+        self._infos = infos
 
     def reset(self, given: ResetArguments) -> None:
         seeds, options, mask = given
@@ -483,15 +567,9 @@ class EnvSlot(Slot):
                 "all its rows were lost in a restart: act(), or reset() them all"
             )
         self._env.reset(seed=seeds, options=options, mask=mask)
-        if all(mask):
-            self._forget_loss()
-        elif self._ending_infos:
-            rows = zip(self._env.get_info(), self._ending_infos, mask, strict=True)
-            self._ending_infos = [new if chosen else old for new, old, chosen in rows]
+        self._ending_rows = [row for row in self._ending_rows if not mask[row]]
+        self._loss_cause = self._pending_reset = None
         self._publish()
-
-    def _forget_loss(self) -> None:
-        self._loss_cause = self._pending_reset = self._ending_infos = self._ending_rew = None
 
     def callmethod(self, name: str, given: MethodArguments) -> Any:
         try:
@@ -517,62 +595,8 @@ class EnvSlot(Slot):
         if not self.awaits_first_reset:
             self._env.get_state()
 
-    def check_state(self, states: list[bytes]) -> None:
-        """Only the Env knows its format. If it refuses a state, the batch is rolled back."""
-
     def set_state(self, states: list[bytes]) -> None:
+        """Only the Env knows its format. If it refuses a state, the batch is rolled back."""
         self._env.set_state(states)
-        self._forget_loss()
+        self._loss_cause = self._pending_reset = self._ending = None
         self._publish()
-
-
-class PaddedSingleEnv:
-    """Its saved states hold no padding, so they fit the same env in any batch."""
-
-    def __init__(self, inner: SingleEnv, ob_space: ValType, ac_space: ValType) -> None:
-        self.ob_space, self.ac_space, self.rew_shape = ob_space, ac_space, inner.rew_shape
-        self.env, self._inner, self._inner_step = inner.env, inner, inner.step
-        self._ob = RowPadding(inner.ob_space, ob_space, "ob")
-        self._pad, self._cut = self._ob.padder(), RowPadding(inner.ac_space, ac_space, "ac").cut
-        self.step: Callable[[object], StepResult] = self._step
-
-    def _step(self, action: object) -> StepResult:
-        ob, rew, terminated, truncated, info = self._inner_step(self._cut(action))
-        return self._checked_pad(ob), rew, terminated, truncated, info
-
-    def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
-        ob, info = self._inner.reset(seed, options)
-        return self._checked_pad(ob), info
-
-    def _checked_pad(self, ob: object) -> object:
-        try:
-            return self._pad(ob)
-        except ValueError as error:
-            raise BadResultError(error) from None
-
-    def method(self, name: str) -> Callable[..., object]:
-        return self._inner.method(name)
-
-    def save(self, shown: Info) -> bytes:
-        return self._inner.save(_with_obs(shown, self._ob.unpad))
-
-    def check_saveable(self) -> None:
-        self._inner.check_saveable()
-
-    def check(self, state: bytes) -> None:
-        self._inner.check(state)
-
-    def load(self, state: bytes) -> Info:
-        return _with_obs(self._inner.load(state), self._ob.pad_anew)
-
-    def close(self) -> None:
-        self._inner.close()
-
-
-def _with_obs(shown: Info, change: Callable[[object], object]) -> Info:
-    """What a slot shows, with its observation and any final one changed."""
-    changed = {**shown, "ob": change(shown.get("ob"))}
-    info = shown.get("info")
-    if info and "final_ob" in info and (shown.get("first") or shown.get("ended")):
-        changed["info"] = {**info, "final_ob": change(info["final_ob"])}
-    return changed

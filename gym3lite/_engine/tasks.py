@@ -3,18 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gym3lite import types_np
+import numpy as np
+
 from gym3lite._engine.buffers import Numbers, pick
 from gym3lite._engine.building import Description
 from gym3lite._values.aliases import Array
 from gym3lite._values.joining import join_rew_shapes, join_types
-from gym3lite._values.masks import Side, full_mask, pad_mask, space_of
+from gym3lite._values.masks import Side, pad_mask, space_of
+from gym3lite._values.rows import RowSpec, join_specs, mask_for
 from gym3lite._values.trees import map_leaves
 from gym3lite.types import ValType
 
 
 class Tasks:
-    """Each slot's description, which changes when its rows show the number of one expected."""
+    """Tracks which env is in each slot, including pending replacements.
+
+    A replacement gets a number, which its rows show in the `task` array once it has taken over.
+    """
 
     def __init__(self, descriptions: list[Description], slot_rows: list[slice]) -> None:
         self._descriptions, self._slot_rows = descriptions, slot_rows
@@ -22,6 +27,7 @@ class Tasks:
         self.expected: dict[int, tuple[int, Description]] = {}  # by slot
         self.shown: Array | None = None  # the batch's `task` array, until it closes
         self._count = 0
+        self._specs: list[RowSpec] | None = None
 
     def expect(self, slot: int, description: Description) -> int:
         """Return the number that the slot's rows will show when this has come."""
@@ -46,7 +52,8 @@ class Tasks:
             self.expected.pop(slot, None)
 
     def change(self, slot: int, description: Description) -> None:
-        self._masks, self._descriptions[slot] = {}, description
+        self._masks, self._specs = {}, None
+        self._descriptions[slot] = description
 
     def release(self) -> None:
         self._catch_up()
@@ -63,33 +70,42 @@ class Tasks:
         return [self._slot_rows[slot].start for slot in self.expected]
 
     @property
-    def names(self) -> list[str]:
-        return [name for one in self.descriptions for name in one.names]
+    def specs(self) -> list[RowSpec]:
+        descriptions = self.descriptions
+        if self._specs is None:
+            self._specs = join_specs(description.rows for description in descriptions)
+        return self._specs
 
     def names_of(self, rows: Numbers) -> list[str]:
-        return pick(self.names, rows)
+        return [spec.name for spec in pick(self.specs, rows)]
 
     def rename(self, names: list[str]) -> None:
-        pairs = zip(self.descriptions, self._slot_rows, strict=True)
-        self._descriptions = [one._replace(names=names[rows]) for one, rows in pairs]
+        for slot, (description, rows) in enumerate(
+            zip(self.descriptions, self._slot_rows, strict=True)
+        ):
+            self.change(slot, description.named(names[rows]))
 
     @property
     def have_masks(self) -> bool:
         """Whether some env has masks of its own."""
-        return any(one.has_masks for one in self.descriptions)
+        return any(description.has_masks for description in self.descriptions)
 
     def mask(self, side: Side, joined: ValType, own_masks: Sequence[object] | None) -> Any:
         """:param own_masks: by slot, with None for an env that has none"""
-        descriptions = self.descriptions
-        if own_masks or side not in self._masks:
-            parts = []
-            for slot, description in enumerate(descriptions):
-                space, num = space_of(description, side), len(description.names)
-                own = own_masks[slot] if own_masks else None
-                own = full_mask(space, num, side) if own is None else own
-                parts.append(pad_mask(own, space, joined, num, side))
-            self._masks[side] = types_np.concat(parts)
-        return map_leaves(lambda leaf: leaf.copy(), [self._masks[side]])
+        specs = self.specs
+        if side not in self._masks:
+            self._masks[side] = mask_for(specs, joined, side)
+        mask = map_leaves(lambda leaf: leaf.copy(), [self._masks[side]])
+        for slot, own in enumerate(own_masks or ()):
+            if own is not None:
+                description, rows = self._descriptions[slot], self._slot_rows[slot]
+                padded = pad_mask(
+                    own, space_of(description, side), joined, len(description.rows), side
+                )
+                map_leaves(
+                    lambda whole, part, rows=rows: np.copyto(whole[rows], part), [mask, padded]
+                )
+        return mask
 
 
 def join_spaces(

@@ -12,9 +12,8 @@ from gym3lite._engine.buffers import Buffers, Layout, Numbers, RowMap
 from gym3lite._engine.membership import Membership
 from gym3lite._engine.protocol import CALL, STEP, WHOLE_SHARD, Operation, Request
 from gym3lite._engine.shard import Shard
-from gym3lite._engine.slots import BadResultError
+from gym3lite._engine.slots import BadResultError, RowInfos
 from gym3lite._interrupts import HeldInterrupts, noting_envs_handlers
-from gym3lite._values.aliases import Info
 from gym3lite._values.copying import detach_info
 from gym3lite._values.rows import with_names
 from gym3lite.errors import SubprocError, _name_envs
@@ -73,7 +72,7 @@ class Transport(ABC):
 
     @abstractmethod
     def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
-        """A request whose result is these infos: a list that is ours to keep, or its pickle.
+        """A request whose result is these infos: RowInfos that are ours to keep, or their pickle.
 
         :param verify: the last pickle did not load, so let the shard look for the key at fault
         """
@@ -161,8 +160,12 @@ class InlineTransport(Transport):
         return Request(shard, CALL, WHOLE_SHARD, function, operation)
 
     def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
-        def copied_infos(shard: Shard) -> list[Info]:
-            return [detach_info(info) if info else {} for info in shard.infos(which)]
+        def copied_infos(shard: Shard) -> RowInfos:
+            infos, reset_infos = shard.infos(which)
+            return (
+                [detach_info(info) if info else {} for info in infos],
+                {place: detach_info(info) for place, info in reset_infos.items()},
+            )
 
         return self.call(shard, protocol.GET_INFO, copied_infos)
 
@@ -190,8 +193,10 @@ class InlineTransport(Transport):
             try:
                 if request.code == CALL:
                     request.reply = request.payload(self._shard)
+                elif request.code & STEP and request.slot == WHOLE_SHARD:
+                    self._shard.step()
                 elif request.code & STEP:
-                    self._shard.step(request.slot)
+                    self._shard.step_several([request.slot], self._shard.rows_of(request.slot))
             except BaseException as error:
                 self._raise(request.operation, error)
             if request.on_reply:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gym3lite._engine.single_envs import GymnasiumAdapter, SingleEnvAdapter
-from gym3lite._values.aliases import Info, Options, StepResult
+from gym3lite._values.aliases import Info, Options, SingleStep
 from gym3lite._values.copying import IMMUTABLE
 from gym3lite._values.leaves import Tree
 
-# In an info, this holds some of "ob", "rew", "ending" and "info", as the env returned them.
+# In an info, this holds "ob" or "rew" as the env returned them.
 GIVEN = "gym3lite.given"
 
 
@@ -34,26 +34,24 @@ class VerbatimAdapter(SingleEnvAdapter):
 
     def __init__(self, inner: SingleEnvAdapter, rules: Verbatim) -> None:
         self._inner, self._inner_step = inner, inner.step
-        self._casts_obs, self._autoresets = rules
+        self._casts_obs, self.autoresets = rules
         self.ob_space, self.ac_space = inner.ob_space, inner.ac_space
         self._ob = Tree(inner.ob_space, "ob")
         super().__init__(inner.env, render_mode=None)
         self.rew_shape = ()  # a vector is one of the things that go in the info
 
-    def _step(self, action: object) -> StepResult:
+    def _step(self, action: object) -> SingleStep:
         ob, rew, terminated, truncated, info = self._inner_step(action)
         given: Info = {}
         if type(rew) not in IMMUTABLE and np.ndim(rew):
             given["rew"], rew = np.array(rew), 0.0
         if terminated or truncated:
-            if not self._autoresets:
-                given["ending"], terminated, truncated = (terminated, truncated), False, False
-            elif type(ob) is not np.ndarray or not self._ob.is_leaf or not self._is_kept(ob):
+            if type(ob) is not np.ndarray or not self._ob.is_leaf or not self._is_kept(ob):
                 given["ob"] = copy.deepcopy(ob)
         elif not self._casts_obs and not self._is_kept(ob):
             given["ob"] = ob
-        if given or (info and "final_ob" in info):
-            info = _with_given(info, given)
+        if given:
+            info = {**(info or {}), GIVEN: given}
         return ob, rew, terminated, truncated, info
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
@@ -63,8 +61,9 @@ class VerbatimAdapter(SingleEnvAdapter):
             ob, info = self.env.reset(**copy.deepcopy(dict(options)))  # each env has its own
         else:
             ob, info = self._inner.reset(seed, options.get("options"))  # type: ignore[arg-type]
-        given: Info = {} if self._casts_obs or self._is_kept(ob) else {"ob": ob}
-        return ob, _with_given(info, given)
+        if self._casts_obs or self._is_kept(ob):
+            return ob, info
+        return ob, {**(info or {}), GIVEN: {"ob": ob}}
 
     def _is_kept(self, ob: object) -> bool:
         """Whether the arrays will hold this observation in its own dtypes."""
@@ -73,9 +72,3 @@ class VerbatimAdapter(SingleEnvAdapter):
             return bool(ob.dtype == leaves[0].dtype and ob.shape)
         parts = zip(leaves, self._ob.flatten(ob, lenient=True), strict=True)
         return all(not leaf.opaque and np.asarray(part).dtype == leaf.dtype for leaf, part in parts)
-
-
-def _with_given(info: Info | None, given: Info) -> Info | None:
-    if info and "final_ob" in info:  # it could be taken for our sign of an episode's end
-        return {GIVEN: {**given, "info": {**info}}}
-    return {**(info or {}), GIVEN: given} if given else info

@@ -49,7 +49,7 @@ def serve(
             move_to_core()
         started = perf_counter_ns()
         try:
-            shard.step(WHOLE_SHARD)
+            shard.step()
             shown = serving.what_rows_show(shard, WHOLE_SHARD, number)
         except BaseException as error:
             reply = serving.failure_reply(shard, error)

@@ -10,7 +10,7 @@ from functools import partial
 
 from gym3lite._engine import serving
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.protocol import DONE, FAILED, RECALL, SEVERAL, WHOLE_SHARD, Terminated
+from gym3lite._engine.protocol import DONE, FAILED, RECALL, WHOLE_SHARD, Terminated
 from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import control, fast_step, output, system
@@ -112,7 +112,7 @@ class Worker:
             self._move_to_core()
             answered += 1
             code, slot, payload, consumed = requests.get(answered)
-            if (code & SEVERAL or slot != WHOLE_SHARD) and block.cells[control.CLOSING]:
+            if slot != WHOLE_SHARD and block.cells[control.CLOSING]:
                 return  # nobody will read a pool's queued steps
             code, payload = (
                 recall_reply if code == RECALL else serving.serve(shard, code, slot, payload)

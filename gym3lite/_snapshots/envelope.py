@@ -5,7 +5,7 @@ import zlib
 
 from gym3lite.util import require
 
-VERSION = 2
+VERSION = 3
 RAW, ZLIB, LZ4 = 0, 1, 2
 
 _MAGIC = b"G3LS"
@@ -28,6 +28,12 @@ def seal(kind: str, body: bytes, codec: int = ZLIB, least: int = WORTH_COMPRESSI
     name = kind.encode()
     content = _HEADER.pack(_MAGIC, VERSION, codec, len(name)) + name + body
     return content + _CHECKSUM.pack(zlib.crc32(content)) + _END
+
+
+def version_of(state: bytes) -> int:
+    """For a state that `check` has passed."""
+    version: int = _HEADER.unpack_from(state)[1]
+    return version
 
 
 def check(state: bytes, kind: str) -> tuple[int, bytes]:

@@ -1,6 +1,6 @@
 """Pickle attributes so that they come back as they were, in any process and on any numpy.
 
-The names `_layer`, `_view`, `_generator` and `_local_class` are part of the state format.
+The names of the functions in _LOADERS are part of the state format.
 """
 
 import bisect
@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from gym3lite._snapshots import bullet, legacy, own_objects  # noqa: F401
+from gym3lite._snapshots import bullet, legacy, own_objects
 from gym3lite._values.aliases import Array
 
 _HEAP_TYPE = 1 << 9
@@ -56,6 +56,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if type(value) is np.random.Generator and (reduced := _reduce_generator(value)):
             return reduced
+        if isinstance(value, type) and own_objects.is_ours(value):
+            if value.__name__ not in own_objects.OWN_CLASSES:
+                raise TypeError(f"a {value.__name__} cannot be part of a state")
+            return _own_class, (value.__name__,)
+        if _has_our_base(type(value)) and (reduced := _reduce_own(value)):
+            return reduced
         if isinstance(value, type) and _is_local(value):
             _known_classes[value.__module__, value.__name__] = value
             return _local_class, (value.__module__, value.__name__)
@@ -84,18 +90,40 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Unpickler(pickle.Unpickler):
-    """Puts the layers of the env being restored where a state names them."""
+    """Puts the layers of the env being restored where a state names them.
 
-    def __init__(self, file: io.BytesIO, shared: dict[object, object]) -> None:
+    :param is_legacy: the state is of format version 1 or 2
+    """
+
+    def __init__(
+        self, file: io.BytesIO, shared: dict[object, object], *, is_legacy: bool = False
+    ) -> None:
         super().__init__(file)
+        self._is_legacy = is_legacy
         self._shared = shared
         self._may_name_c_long = sys.platform == "win32" and _C_LONG.search(file.getvalue())
 
-    def find_class(self, module: str, name: str) -> object:
-        if (module, name) == (__name__, "_layer"):
+    def load(self) -> Any:
+        loaded = super().load()
+        if self._is_legacy:
+            memo: Any = self.memo
+            legacy.upgrade_objects(memo.copy().values())
+        return loaded
+
+    def _find_ours(self, name: str) -> object:
+        """Wherever it was when the state was saved. None if it is not known by its name alone."""
+        if name == "_layer":
             return self._shared.__getitem__
-        if module.startswith("gym3lite.") and name in own_objects.CLASSES:
+        if self._is_legacy and (old_class := legacy.find_class(name)):
+            return old_class
+        if name in own_objects.OWN_CLASSES:
             return own_objects.find_class(name)
+        package = sys.modules["gym3lite"]
+        return getattr(package, name) if name in package.__all__ else _LOADERS.get(name)
+
+    def find_class(self, module: str, name: str) -> object:
+        if module.startswith("gym3lite.") and (ours := self._find_ours(name)):
+            return ours
         if module == "numpy._core.numeric" and np.__version__.startswith("1."):
             module = "numpy.core.numeric"  # numpy 2 names it for every large array
         found = super().find_class(module, name)
@@ -134,6 +162,29 @@ def _generator(state: dict[str, Any], seeds: dict[str, Any]) -> np.random.Genera
     bits = getattr(np.random, state["bit_generator"])(np.random.SeedSequence(**seeds))
     bits.state = state
     return np.random.Generator(bits)
+
+
+def _own_class(name: str) -> type:
+    return own_objects.find_class(name)
+
+
+def _own_attributes(value: object, fields: own_objects.Fields) -> None:
+    attributes = own_objects.from_fields(type(value), fields)
+    getattr(value, "__setstate__", vars(value).update)(attributes)
+
+
+def _has_our_base(kind: type) -> bool:
+    return kind.__flags__ & _HEAP_TYPE != 0 and any(map(own_objects.is_ours, kind.__mro__))
+
+
+def _reduce_own(value: object) -> tuple[object, ...] | None:
+    """As pickle would, but with stable names for the attributes."""
+    reduced: Any = value.__reduce_ex__(5)
+    function, arguments, *rest = reduced
+    if not rest or type(rest[0]) is not dict or any(rest[1:]):
+        return None
+    fields = own_objects.to_fields(type(value), rest[0])
+    return function, arguments, fields, None, None, _own_attributes
 
 
 def _local_class(module: str, name: str) -> type:
@@ -212,3 +263,9 @@ def array_of_any_platform(shape: tuple[int, ...], code: str, content: bytearray)
     if code in _C_LONGS and content:
         code = f"{np.dtype(code).kind}{len(content) // math.prod(shape)}"
     return np.ndarray(shape, code, content)
+
+
+_LOADERS = {
+    function.__name__: function
+    for function in (_generator, _local_class, _own_attributes, _own_class, _view)
+}

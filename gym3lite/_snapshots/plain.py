@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium import spaces
 
-from gym3lite._snapshots import envelope
+from gym3lite._snapshots import envelope, legacy, own_objects
 from gym3lite._values.aliases import Array, EnvVisitor
 from gym3lite._values.copying import detach
 from gym3lite.errors import NotSupportedError
@@ -104,6 +104,25 @@ class Saver:
         if type(value) in _SCALARS:
             return True
         return not (isinstance(value, spaces.Space) or _is_fixed_code(value) or _is_graphics(value))
+
+
+class OwnSaver(Saver):
+    """A layer of one of gym3lite's own classes."""
+
+    def save(self) -> Saved:
+        saved = super().save()
+        saved["fields"], saved["attributes"] = own_objects.to_fields(
+            type(self.layer), saved["attributes"]
+        )
+        return saved
+
+    def restore(self, saved: Saved) -> None:
+        attributes = saved["attributes"]
+        if "fields" in saved:
+            attributes = own_objects.from_fields(type(self.layer), (saved["fields"], attributes))
+        else:
+            legacy.upgrade_attributes(self.layer, attributes)
+        super().restore({**saved, "attributes": attributes})
 
 
 class FramesSaver(Saver):

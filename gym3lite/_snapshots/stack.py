@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from gym3lite._snapshots import bullet, envelope
+from gym3lite._snapshots import bullet, envelope, legacy
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
 from gym3lite._snapshots.pickling import NativeMemory, Pickler, Unpickler, rebuilds_itself
@@ -18,6 +18,7 @@ from gym3lite._snapshots.plain import (
     FramesSaver,
     HookSaver,
     MonitorSaver,
+    OwnSaver,
     Saved,
     Saver,
     unsupported,
@@ -35,6 +36,7 @@ hooks: dict[type, tuple[EnvVisitor, Callable[[Any, Any], None]]] = {}
 _SAVERS: dict[str, type[Saver]] = {
     "ale_py.env.AtariEnv": AtariSaver,
     "dm_control.rl.control.Environment": DmControlSaver,
+    "gym3lite.interop.single_env.ToGymEnv": OwnSaver,
     "gymnasium.envs.mujoco.mujoco_env.MujocoEnv": MujocoSaver,
     "gymnasium.wrappers.rendering.RecordVideo": FramesSaver,
     "gymnasium.wrappers.rendering.RenderCollection": FramesSaver,
@@ -142,7 +144,8 @@ class Snapshotter:
 
     def load(self, state: bytes) -> Info:
         self._keep_up()
-        layers, shown = self._unpickle(envelope.unseal(state, self._kind))
+        body = envelope.unseal(state, self._kind)
+        layers, shown = self._unpickle(body, is_legacy=envelope.version_of(state) < 3)
         for saver, layer in reversed(list(zip(self._savers, layers, strict=False))):
             try:
                 saver.restore(layer)
@@ -152,14 +155,16 @@ class Snapshotter:
                 raise envelope.corrupt(f"it does not fit {saver.kind()}: {error!r}") from error
         return shown
 
-    def _unpickle(self, body: bytes) -> tuple[list[Saved], Info]:
+    def _unpickle(self, body: bytes, *, is_legacy: bool) -> tuple[list[Saved], Info]:
         file = io.BytesIO(body)
         python = file.read(16).rstrip().decode(errors="replace")
         if python not in ("", _PYTHON) and re.fullmatch(r"\w+-?\d+", python):
             raise ValueError(f"the state holds functions compiled for {python}, not {_PYTHON}")
         try:
-            saved = Unpickler(file, self._shared).load()
+            saved = Unpickler(file, self._shared, is_legacy=is_legacy).load()
             layers, shown = [{**layer} for layer in saved["layers"]], {**saved["shown"]}
+            if is_legacy:
+                shown = legacy.upgrade_shown(shown)
         except Exception as error:
             text = f"the state is corrupt, or needs code that is missing here: {error!r}"
             raise ValueError(text) from error
@@ -181,7 +186,10 @@ class Snapshotter:
     def _picklable(self, layers: list[Saved], shown: Info) -> list[Saved]:
         """Drop the layers that a hook above them stands for, or raise with the culprit's name."""
         for index, (saver, layer) in enumerate(zip(self._savers, layers, strict=False)):
-            parts = {**layer.get("attributes", layer), **({} if index else {"info": shown["info"]})}
+            parts = {
+                **layer.get("attributes", layer),
+                **({} if index else {"info": [shown["info"], shown.get("reset_info")]}),
+            }
             for name, value in parts.items():
                 try:
                     self._pickle(value)

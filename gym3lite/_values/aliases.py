@@ -12,7 +12,7 @@ Info: TypeAlias = dict[str, Any]
 # `(rew, ob, first)`. The observation is an array, a dict or a tuple, as the env's space says.
 Observed: TypeAlias = tuple[NDArray[np.float32], Any, Bools]
 # `(ob, rew, terminated, truncated, info)` as an env returned them, not checked yet.
-StepResult: TypeAlias = tuple[Any, Any, Any, Any, Info | None]
+SingleStep: TypeAlias = tuple[Any, Any, Any, Any, Info | None]
 
 # The arguments of `reset`, for all rows or for each.
 Seed: TypeAlias = int | np.integer[Any] | Sequence[int | None] | Array | None

@@ -212,10 +212,6 @@ class Tree:
     def __reduce__(self) -> tuple[object, ...]:
         return Tree, (self.type, self.name)
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        """Older stored states hold all the attributes that a Tree had then."""
-        vars(self).update(vars(Tree(attributes["type"], attributes["name"])))
-
     def flatten(self, value: object, *, lenient: bool = False) -> list[Any]:
         """The parts of `value` that belong to each leaf. For `lenient`, see Walk."""
         parts: list[object] = []

@@ -1,61 +1,16 @@
-"""Show an Env, or a single env's values, in the spaces of a whole batch."""
+"""Move values between an env's own spaces and those of a padded batch."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._values.aliases import Array, Info, Observed
+from gym3lite._values.aliases import Array
 from gym3lite._values.joining import UnlikeSpacesError, join_types
 from gym3lite._values.leaves import Leaf, Tree
 from gym3lite._values.masks import corner
-from gym3lite._values.results import checking_final_ob
-from gym3lite.env import Env
 from gym3lite.types import Discrete, ValType
-from gym3lite.wrapper import Wrapper
-
-_T = TypeVar("_T")
-
-
-class Padded(Wrapper):
-    """Zero-pads observations up to `ob_space`, and cuts actions down from `ac_space`."""
-
-    def __init__(self, env: Env, ob_space: ValType, ac_space: ValType) -> None:
-        super().__init__(env, ob_space, ac_space)
-        self._own_ob, self._ob = Tree(env.ob_space, "ob"), Tree(ob_space, "ob")
-        self._own_ac, self._ac = Tree(env.ac_space, "ac"), Tree(ac_space, "ac")
-
-    def observe(self) -> Observed:
-        rew, ob, first = self.env.observe()
-        return rew, self._pad(self._own_ob.observations(ob, self.num), self.num), first
-
-    def get_info(self) -> list[Info]:
-        return [
-            {**info, "final_ob": self._pad_one(info["final_ob"])} if "final_ob" in info else info
-            for info in self.env.get_info()
-        ]
-
-    def act(self, ac: Any) -> None:
-        given = _by_name(self._ac, self._ac.flatten(ac))
-        parts = [_cut(leaf, given[leaf.name]) for leaf in self._own_ac.leaves]
-        self.env.act(self._own_ac.unflatten(parts))
-
-    def _pad(self, parts: list[Array], num: int) -> object:
-        padded = types_np.zeros(self.ob_space, (num,))
-        targets = _by_name(self._ob, self._ob.flatten(padded))
-        for leaf, part in zip(self._own_ob.leaves, parts, strict=True):
-            targets[leaf.name][corner(part.shape)] = part
-        return padded
-
-    def _pad_one(self, ob: object) -> object:
-        with checking_final_ob():
-            parts = self._own_ob.stack([ob])
-        return self._ob.take(self._ob.flatten(self._pad(parts, 1)), 0)
-
-
-def _by_name(tree: Tree, parts: list[_T]) -> dict[str, _T]:
-    return {leaf.name: part for leaf, part in zip(tree.leaves, parts, strict=True)}
 
 
 def _cut(leaf: Leaf, actions: Array) -> Array:
@@ -80,7 +35,7 @@ class RowPadding:
 
     def __init__(self, own: ValType, joined: ValType, name: str) -> None:
         self._own, self._joined = Tree(own, name), Tree(joined, name)
-        places = _by_name(self._joined, list(range(len(self._joined.leaves))))
+        places = {leaf.name: place for place, leaf in enumerate(self._joined.leaves)}
         self._places = [places[leaf.name] for leaf in self._own.leaves]
         self._corners = [corner(leaf.shape) for leaf in self._own.leaves]
 
@@ -105,6 +60,18 @@ class RowPadding:
             return joined.unflatten(parts)
 
         return pad
+
+    def pad_batch(self, ob: object) -> object:
+        size = len(self._own.flatten(ob, lenient=True)[0])
+        padded = self._joined.flatten(types_np.zeros(self._joined.type, (size,)))
+        for place, part in zip(self._places, self._own.observations(ob, size), strict=True):
+            padded[place][corner(part.shape)] = part
+        return self._joined.unflatten(padded)
+
+    def cut_batch(self, ac: object) -> object:
+        parts = self._joined.flatten(ac)
+        pairs = zip(self._own.leaves, self._places, strict=True)
+        return self._own.unflatten([_cut(leaf, parts[place]) for leaf, place in pairs])
 
     def pad_anew(self, ob: object) -> object:
         return self._joined.own(self.padder()(ob))

@@ -1,14 +1,67 @@
 """What tells the rows of a batch apart."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import groupby
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
+from gym3lite import types_np
 from gym3lite._values import arguments
-from gym3lite._values.aliases import Bools, Info
+from gym3lite._values.aliases import Bools
+from gym3lite._values.masks import Side, full_mask, pad_mask, space_of
+from gym3lite.types import ValType
 
 _MOST_NAMES_SHOWN = 3
+
+
+class RowSpec(NamedTuple):
+    """What is in one row of a batch.
+
+    :param name: its task, for errors and recordings
+    :param ob_space, ac_space: its own, before any padding
+    :param env_index: counts the batch's envs. The rows of one multi-agent game have the same.
+    :param agent: its id in that game, or None outside games
+    """
+
+    name: str
+    ob_space: ValType
+    ac_space: ValType
+    env_index: int
+    agent: Hashable = None
+
+
+def join_specs(parts: Iterable[Sequence[RowSpec]]) -> list[RowSpec]:
+    """The rows of several batches, with their envs counted through."""
+    joined: list[RowSpec] = []
+    for specs in parts:
+        start = joined[-1].env_index + 1 if joined else 0
+        joined += [spec._replace(env_index=start + spec.env_index) for spec in specs]
+    return joined
+
+
+def renamed(specs: Sequence[RowSpec], names: Iterable[str]) -> list[RowSpec]:
+    return [spec._replace(name=name) for spec, name in zip(specs, names, strict=True)]
+
+
+def games_in(specs: Sequence[RowSpec]) -> list[slice]:
+    """The rows of each multi-agent game. They reset together, and some may be idle for a while."""
+    games: dict[int, slice] = {}
+    for row, spec in enumerate(specs):
+        if spec.agent is not None:
+            start = games[spec.env_index].start if spec.env_index in games else row
+            games[spec.env_index] = slice(start, row + 1)
+    return list(games.values())
+
+
+def mask_for(specs: Sequence[RowSpec], joined: ValType, side: Side) -> Any:
+    """Where each row's own space lies in the `joined` one."""
+    parts = []
+    for _, run in groupby((space_of(spec, side) for spec in specs), key=id):
+        spaces = list(run)
+        mask = full_mask(spaces[0], len(spaces), side)
+        parts.append(
+            mask if spaces[0] is joined else pad_mask(mask, spaces[0], joined, len(spaces), side)
+        )
+    return types_np.concat(parts)
 
 
 def checked_names(names: object, num: int) -> list[str]:
@@ -41,30 +94,12 @@ def with_names(message: str, names: Sequence[str]) -> str:
     return f"{line} [{', '.join(distinct)}]{newline}{rest}" if distinct else message
 
 
-def is_idle(infos: Sequence[Info], games: Sequence[slice]) -> Bools:
-    """Which rows show no live agent. Any other env's "alive" is its own business."""
-    idle = np.zeros(len(infos), bool)
-    for rows in games:
-        idle[rows] = [not info.get("alive", True) for info in infos[rows]]
-    return idle
-
-
-def idle_rows(env: Any) -> Bools:
-    """Those of an Env. They change only at a step that shows `first`, or ends an episode."""
-    games = env._rows_of_games()  # noqa: SLF001
-    return is_idle(env.get_info(), games) if games else np.zeros(env.num, bool)
-
-
 def whole_games(rows: Bools, games: Sequence[slice]) -> Bools:
     """These rows, and all that share a game with one."""
     widened = rows.copy()
     for own in games:
         widened[own] = rows[own].any()
     return widened
-
-
-def shifted_games(games: Sequence[slice], offset: int) -> list[slice]:
-    return [slice(rows.start + offset, rows.stop + offset) for rows in games]
 
 
 _T = TypeVar("_T")

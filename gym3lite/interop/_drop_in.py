@@ -6,8 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import wraps
-from itertools import compress
+from functools import partial, wraps
 from time import perf_counter
 from typing import Any, ParamSpec, TypeVar
 
@@ -17,23 +16,24 @@ from gymnasium import Space
 from numpy.typing import NDArray
 
 from gym3lite._engine import info_tables
+from gym3lite._engine.batch import ALL_ROWS
 from gym3lite._engine.buffers import pick
 from gym3lite._engine.info_tables import Table
 from gym3lite._engine.launch import close_with, launch
-from gym3lite._engine.layers import find_attribute
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement
-from gym3lite._engine.protocol import ACT, AS_GIVEN, NO_INFOS, STEP, WITH_INFOS, Request
+from gym3lite._engine.protocol import ACT, NO_INFOS, STEP, WITH_INFOS, Request
+from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.single_envs import adapter_for
 from gym3lite._engine.verbatim import GIVEN, ResetKeywords, Verbatim
 from gym3lite._interrupts import HeldInterrupts, ignoring, pass_on_interrupt
 from gym3lite._values import arguments
-from gym3lite._values.aliases import Array, EnvFn, EnvVisitor, Info
+from gym3lite._values.aliases import EnvFn, EnvVisitor, Info
 from gym3lite._values.arguments import ResetArguments
-from gym3lite._values.results import without_ending
+from gym3lite._values.results import StepResult
 from gym3lite._values.spaces import type_to_space
 from gym3lite.errors import SubprocError
-from gym3lite.interop._errors import also_original_type
+from gym3lite.interop._driver import Driver, also_original_type
 
 
 class WorkerHandle:
@@ -116,11 +116,7 @@ class DropInBatch(LockstepBatch):
         try:
             with HeldInterrupts():
                 payloads = [
-                    cloudpickle.dumps(
-                        actions[group.rows]
-                        if type(actions) is np.ndarray
-                        else pick(actions, group.row_numbers)
-                    )
+                    cloudpickle.dumps((None, (), _actions_of(actions, group)))
                     for group in self._groups
                 ]
         except Exception as error:
@@ -129,7 +125,7 @@ class DropInBatch(LockstepBatch):
         if was_idle:
             self._ensure_reset()
         self._wait_at_most(0)
-        code = STEP | AS_GIVEN | WITH_INFOS
+        code = STEP | WITH_INFOS
         self._transport.submit(
             [
                 Request(group.shard, code, group.slot, payload, ACT, group.accept)
@@ -165,30 +161,27 @@ class DropInBatch(LockstepBatch):
             return []
         return [result for (result,) in self._transport.row_map.by_slot(per_shard)]
 
-    def read(self, *, as_table: bool) -> tuple[Array, Any, dict[int, Info], Table | None]:
-        """Wait for the latest call. Return the rewards, the observations, and infos by row.
-
-        Infos may be left out if they are empty or, with `as_table`, if the table has them.
-        """
+    def read_latest(self, *, as_table: bool) -> tuple[StepResult, Table | None]:
+        """Wait for the latest call. With `as_table`, infos that came as a table stay one."""
         with self._transport.lock:
             self._wait_for_rows()
             self._is_idle = True
-            return self._buffers.rew.copy(), self._copy_ob(), *self._read_infos(as_table=as_table)
+            for group in self._groups if as_table else ():
+                if group.infos != NO_INFOS:
+                    infos, _ = self._load_infos(group, self._groups)
+                    if isinstance(infos, tuple):
+                        return self._read_with_table(schema=infos[0])
+            return self._read(self._groups, ALL_ROWS, self._copy_ob()), None
 
-    def _read_infos(self, *, as_table: bool) -> tuple[dict[int, Info], Table | None]:
-        groups, infos = self._groups, {}
-        for group in groups:
-            if group.infos == NO_INFOS:
-                continue
-            own = self._load_infos(group, groups)
-            if isinstance(own, tuple):
-                if as_table:
-                    parts = [self._load_infos(one, groups) for one in groups]
-                    return info_tables.join(parts, own[0], self._row_order)
-                own = group.load_infos()
-            for row, info in compress(zip(group.row_numbers, own), own):  # noqa: B905
-                infos[row] = info.copy()
-        return dict(sorted(infos.items())) if self._row_order else infos, None
+    def _read_with_table(self, schema: bytes) -> tuple[StepResult, Table]:
+        result, parts = self._buffers.read(ALL_ROWS, self._copy_ob()), []
+        for group in self._groups:
+            infos, reset_infos = self._load_infos(group, self._groups)
+            parts.append(infos)
+            for place, info in reset_infos.items():
+                result.reset_infos[group.row_numbers[place]] = info.copy()
+        result.infos, table = info_tables.join(parts, schema, self._row_order)
+        return result, table
 
     def _wait_at_most(self, seconds: float) -> None:
         """Even with no time, this raises a failure, and turns a fast step into messages."""
@@ -211,6 +204,10 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
+def _actions_of(actions: Any, group: RowGroup) -> object:
+    return actions[group.rows] if type(actions) is np.ndarray else pick(actions, group.row_numbers)
+
+
 def _with_original_types(method: Callable[_P, _T]) -> Callable[_P, _T]:
     @wraps(method)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -222,28 +219,11 @@ def _with_original_types(method: Callable[_P, _T]) -> Callable[_P, _T]:
     return call
 
 
-class Shown:
-    """What each env's latest step or reset returned.
-
-    :ivar infos: by row, with only the envs' own keys. Those in `table`, and some empty ones, are
-        left out.
-    :ivar endings: the final observation and the reset's info, for rows that have reset themselves
-    """
-
-    __slots__ = "endings", "infos", "ob", "rew", "table", "terminated", "truncated"
-
-    def __init__(
-        self, rew: NDArray[np.float64], ob: Any, infos: dict[int, Info], table: Table | None
-    ) -> None:
-        self.rew, self.ob, self.infos, self.table = rew, ob, infos, table
-        self.terminated, self.truncated = np.zeros(len(rew), bool), np.zeros(len(rew), bool)
-        self.endings: dict[int, tuple[object, Info]] = {}
-
-
-class DropIn:
+class DropIn(Driver):
     """Envs in workers, whose results are exactly those that they returned.
 
     :param start_method: only checked, because workers are never forks of the caller
+    :param setter: sets an attribute of an env, as the original would
     """
 
     @_with_original_types
@@ -253,36 +233,34 @@ class DropIn:
         start_method: str | None,
         placement: Placement,
         rules: Verbatim,
+        setter: Callable[[Any, str, object], None],
     ) -> None:
         if start_method is not None:
             multiprocessing.get_context(start_method)
         if not isinstance(env_fns, Iterable) or not (functions := list(env_fns)):
             raise TypeError(f"env_fns must be a list of functions that build envs, got {env_fns!r}")
-        self.num, self._casts_obs = len(functions), rules.casts_obs
+        self.num = len(functions)
+        self._casts_obs, self._setter = rules.casts_obs, setter
         self._batch = launch(DropInBatch, self.num, functions, None, placement, verbatim=rules)
         close_with(self, self._batch)
-        self.ob = self._batch.ob
+        self.ob, self.ac = self._batch.ob, self._batch.ac
         self._processes: list[WorkerHandle] = []
         self.processes()
         self._rew_shape: tuple[int, ...] = ()  # as the envs last gave it
+
+    def take_actions(self, per_env: Callable[[Any], Any], *, as_batches: bool) -> None:
+        """
+        :param per_env: turns what `begin_step` is given into a sequence with each env's action
+        :param as_batches: whether that may also have the rows in each leaf
+        """
+        self._per_env, self._takes_batches = per_env, as_batches
 
     @_with_original_types
     def defer_resets(self) -> None:
         self._batch.defer_resets(enabled=True)
 
-    # `begin_step` and `read` run at every step, so they do without the decorator's call.
-
-    def begin_step(
-        self, actions: object, per_env: Callable[[Any], Any], *, is_batched: bool
-    ) -> None:
-        try:
-            self._batch.begin_step(actions, per_env, is_batched=is_batched)
-        except SubprocError as error:
-            raise also_original_type(error) from None
-
     @_with_original_types
     def begin_reset(self, keywords: Mapping[int, Info]) -> None:
-        """Call `reset(**keywords[row])` in these rows."""
         rows = range(self.num)
         self._batch.begin_reset(
             arguments.ResetArguments(
@@ -292,74 +270,67 @@ class DropIn:
             )
         )
 
-    @_with_original_types
-    def begin_call(self, name: str, functions: Mapping[int, EnvVisitor]) -> None:
-        self._batch.begin_call(name, [functions.get(row) for row in range(self.num)])
+    def finish_reset(self, timeout: float | None = None) -> StepResult:
+        self.finish_call(timeout)
+        return self.finish_step()
 
-    @_with_original_types
-    def finish(self, timeout: float | None = None) -> list[Any]:
-        """Wait for what was begun last. After `begin_call`, return each env's result."""
-        self._wait_at_most(timeout)
-        return self._batch.finish()
+    # These three run at every step, so they do without the decorator's call.
 
-    def _wait_at_most(self, timeout: float | None) -> None:
-        if timeout is not None and not self._batch.has_finished(timeout):
-            raise multiprocessing.TimeoutError(f"the envs did not finish within {timeout} s")
-
-    def call(self, name: str, function: EnvVisitor, rows: Sequence[int]) -> list[Any]:
-        self.begin_call(name, dict.fromkeys(rows, function))
-        results = self.finish()
-        return [results[row] for row in rows]
-
-    def read(self, timeout: float | None = None, *, as_table: bool = False) -> Shown:
-        """Wait for a step, if one is under way."""
+    def begin_step(self, actions: object) -> None:
         try:
-            self._wait_at_most(timeout)
-            shown = Shown(*self._batch.read(as_table=as_table))
+            self._batch.begin_step(actions, self._per_env, is_batched=self._takes_batches)
         except SubprocError as error:
             raise also_original_type(error) from None
-        has_given = False
-        for row, info in shown.infos.items():
-            if "final_ob" in info:  # an env's own is inside GIVEN
-                shown.infos[row] = without_ending(info)
-                shown.terminated[row], shown.truncated[row] = info["terminated"], info["truncated"]
-                if "reset_info" in info:
-                    shown.endings[row] = info["final_ob"], {**info["reset_info"]}
-                    has_given |= GIVEN in info["reset_info"]
-            if GIVEN in info:
-                has_given = True
-        if has_given:
-            self._use_given_values(shown)
-        if self._rew_shape and shown.rew.ndim == 1:  # every env has just been reset
-            shown.rew = np.zeros((self.num, *self._rew_shape))
-        return shown
 
-    def _use_given_values(self, shown: Shown) -> None:
-        obs, rewards = {}, {}
-        for row, info in shown.infos.items():
+    def finish_step(self, timeout: float | None = None) -> StepResult:
+        return self.finish_step_with_table(timeout, as_table=False)[0]
+
+    def finish_step_with_table(
+        self, timeout: float | None = None, *, as_table: bool = True
+    ) -> tuple[StepResult, Table | None]:
+        """The same, but infos that are all numbers may be in a table, and not in the result."""
+        try:
+            if timeout is not None:
+                self._wait_at_most(timeout)
+            result, table = self._batch.read_latest(as_table=as_table)
+        except SubprocError as error:
+            raise also_original_type(error) from None
+        for info in *result.infos.values(), *result.reset_infos.values():
             if GIVEN in info:
-                given = _take_given(info)
-                if "rew" in given:
-                    rewards[row] = given["rew"]
-                if "ending" in given:
-                    shown.terminated[row], shown.truncated[row] = given["ending"]
-                if "ob" in given and row in shown.endings:
-                    shown.endings[row] = given["ob"], shown.endings[row][1]
-                elif "ob" in given and not self._casts_obs:
-                    obs[row] = given["ob"]
-        for row, (_, reset_info) in shown.endings.items():
-            if GIVEN in reset_info and "ob" in (given := _take_given(reset_info)):
+                self._use_given_values(result)
+                break
+        if self._rew_shape and result.rew.ndim == 1:  # every env has just been reset
+            result.rew = np.zeros((self.num, *self._rew_shape))
+        return result, table
+
+    def _wait_at_most(self, timeout: float) -> None:
+        if not self._batch.has_finished(timeout):
+            raise multiprocessing.TimeoutError(f"the envs did not finish within {timeout} s")
+
+    def _use_given_values(self, result: StepResult) -> None:
+        """Take the values that the arrays could not hold out of the infos."""
+        obs, rewards = {}, {}
+        for row, info in result.infos.items():
+            given = info.pop(GIVEN, {})
+            if "rew" in given:
+                rewards[row] = given["rew"]
+            if "ob" in given and row in result.final_obs:
+                result.final_obs[row] = given["ob"]
+            elif "ob" in given and not self._casts_obs:
                 obs[row] = given["ob"]
+        for row, info in result.reset_infos.items():
+            if GIVEN in info:
+                obs[row] = info.pop(GIVEN)["ob"]
         if rewards:
-            shown.rew = self._vector_rewards(shown.rew, rewards)
+            result.rew = self._vector_rewards(result.rew, rewards)
         if obs:
-            shown.ob = self._stacked(shown.ob, obs)
+            result.ob = self._stacked(result.ob, obs)
 
     def _vector_rewards(self, numbers: NDArray[np.float64], vectors: Mapping[int, Any]) -> Any:
         """A row with no vector has taken no step, so its number is 0."""
         self._rew_shape = shape = next(iter(vectors.values())).shape
-        rows = [vectors.get(row, one or np.zeros(shape)) for row, one in enumerate(numbers)]
-        if any(np.shape(one) != shape for one in rows):
+        rows = [vectors.get(row, number or np.zeros(shape)) for row, number in enumerate(numbers)]
+        if any(np.shape(reward) != shape for reward in rows):
             raise ValueError(f"the envs' rewards differ in shape: {rows}")
         return np.array(rows, np.float64)
 
@@ -374,13 +345,32 @@ class DropIn:
         return self.ob.unflatten([np.stack(parts) for parts in zip(*rows, strict=True)])
 
     @_with_original_types
+    def begin_call(self, name: str, functions: Mapping[int, EnvVisitor]) -> None:
+        self._batch.begin_call(name, [functions.get(row) for row in range(self.num)])
+
+    @_with_original_types
+    def finish_call(self, timeout: float | None = None) -> list[Any]:
+        """Wait for what was begun last. After `begin_call`, return each env's result."""
+        if timeout is not None:
+            self._wait_at_most(timeout)
+        return self._batch.finish()
+
+    def apply(self, name: str, functions: Mapping[int, EnvVisitor]) -> list[Any]:
+        self.begin_call(name, functions)
+        return self.finish_call()
+
+    def set_attribute(self, name: str, values: Mapping[int, object]) -> None:
+        setters = {row: partial(_set, self._setter, name, value) for row, value in values.items()}
+        self.apply(f"set_attr({name!r})", setters)
+
+    @_with_original_types
     def get_state(self) -> list[bytes]:
         return self._batch.get_state()
 
     @_with_original_types
-    def set_state(self, states: Sequence[bytes]) -> Shown:
+    def set_state(self, states: Sequence[bytes]) -> StepResult:
         self._batch.set_state(arguments.row_states(states, self.num))
-        return self.read()
+        return self.finish_step()
 
     def processes(self) -> list[WorkerHandle]:
         """Each env's worker. Once the batch has failed or is closed, the last that it had."""
@@ -392,14 +382,11 @@ class DropIn:
         self._batch.close(hurry=hurry)
 
 
-def _take_given(info: Info) -> Info:
-    """Leave the info as the env gave it, and return what else was sent in it."""
-    given: Info = info.pop(GIVEN)
-    info.update(given.get("info", ()))
-    return given
-
-
 # These run in the workers.
+
+
+def _set(setter: Callable[[Any, str, object], None], name: str, value: object, env: object) -> None:
+    setter(env, name, value)
 
 
 def spaces_of(env: Any) -> tuple[Space[Any], Space[Any]]:
@@ -407,8 +394,3 @@ def spaces_of(env: Any) -> tuple[Space[Any], Space[Any]]:
         return env.observation_space, env.action_space
     adapter = adapter_for(env, "each row")(env, None)  # of old gym or dm_env
     return type_to_space(adapter.ob_space), type_to_space(adapter.ac_space)
-
-
-def attribute_of_env(name: str, env: Any) -> Any:
-    is_gymnasium = hasattr(env, "get_wrapper_attr")
-    return env.get_wrapper_attr(name) if is_gymnasium else find_attribute(env, name)

@@ -1,23 +1,80 @@
 """A gymnasium vector env as an Env."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import Bools, Info, Mask, Options, RowOptions, Seed
 from gym3lite._values.copying import detach
 from gym3lite._values.leaves import write_rows
-from gym3lite._values.results import make_room_for_ending
 from gym3lite._values.spaces import space_to_type
 from gym3lite.errors import NotSupportedError
-from gym3lite.interop._masked_resets import WatchedOptions, clearing_autoreset
-from gym3lite.interop._stepped import SteppedEnv
-from gym3lite.interop._vector_infos import split_infos
-from gym3lite.interop.to_gym_vector import ToGymVectorEnv
+from gym3lite.interop._vector_infos import batch_infos, split_infos
+from gym3lite.interop.from_batches import SteppedEnv
+from gym3lite.interop.gymnasium_vector import ToGymVectorEnv
 
 __all__ = ["FromGymVectorEnv"]
+
+
+@contextmanager
+def clearing_autoreset(base: Any) -> Iterator[None]:
+    """Without shared memory, AsyncVectorEnv's workers still reset at the step after a reset().
+
+    So for rows that have ended, make that very step stand in for the reset.
+    """
+    needs_it = isinstance(base, AsyncVectorEnv) and getattr(base, "parent_pipes", None)
+    if not needs_it or base.shared_memory or base.autoreset_mode is not AutoresetMode.NEXT_STEP:
+        yield
+        return
+
+    def reset_by_step(*, seed: None = None, options: Options = None) -> tuple[object, Info]:
+        obs = list(iterate(base.observation_space, base.observations))
+        infos: list[Info] = []
+        for row, chosen in enumerate((options or {}).get("reset_mask", [True])):
+            infos.append({})
+            if chosen:
+                base.parent_pipes[row].send(("step", None))
+                result, succeeded = base.parent_pipes[row].recv()
+                if not succeeded:
+                    raise base.error_queue.get()[2]
+                obs[row], *_, infos[row] = result
+        batch: Any = create_empty_array(base.single_observation_space, base.num_envs)
+        return concatenate(base.single_observation_space, obs, batch), batch_infos(
+            dict(enumerate(infos)), len(infos)
+        )
+
+    vars(base)["reset"] = reset_by_step  # wrappers on top still see a reset
+    try:
+        yield
+    finally:
+        del base.reset
+
+
+class WatchedOptions(dict[str, object]):
+    """Options that notice when a reset looks at its mask."""
+
+    mask_was_read = False
+
+    def _read(self, key: str) -> None:
+        self.mask_was_read |= key == "reset_mask"
+
+    def __getitem__(self, key: str) -> object:
+        self._read(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, *default: Any) -> Any:
+        self._read(key)
+        return super().get(key, *default)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._read(key)
+        return super().pop(key, *default)
+
 
 # gymnasium's wrappers that restart their counts for every row when one row is reset.
 _RESET_ALL_ROWS = ("NormalizeObservation", "NormalizeReward", "RecordEpisodeStatistics")
@@ -114,27 +171,21 @@ class FromGymVectorEnv(SteppedEnv):
         finals = batched.pop("final_obs", None)
         batched.pop("_final_obs", None)
         ended = np.logical_or(terminated, truncated)
-        self._publish(rew, ob, ended, split_infos(batched, self.num))
+        result = self._publish(rew, ob, ended, split_infos(batched, self.num))
+        result.terminated[:], result.truncated[:] = terminated, truncated
         rows = np.flatnonzero(ended).tolist()
-        for row in rows:
-            info = self._infos[row]
-            ending = {"terminated": bool(terminated[row]), "truncated": bool(truncated[row])}
-            if self._mode is AutoresetMode.SAME_STEP:
-                if finals is None:
-                    raise ValueError(
-                        f"{self.vector_env} ended an episode without info['final_obs']"
-                    )
-                final = self._ob.own(finals[row])
-                last_info = make_room_for_ending(info.pop("final_info", {}))
-                self._infos[row] = {**last_info, **ending, "final_ob": final, "reset_info": info}
-            else:
-                final = self._ob.take(self._leaves, row)
-                self._infos[row] = {**make_room_for_ending(info), **ending, "final_ob": final}
-        if rows and self._mode is not AutoresetMode.SAME_STEP:
+        if rows and self._mode is AutoresetMode.SAME_STEP:
+            if finals is None:
+                raise ValueError(f"{self.vector_env} ended an episode without info['final_obs']")
+            for row in rows:
+                result.final_obs[row] = self._ob.own(finals[row])
+                result.reset_infos[row] = result.infos.get(row, {})
+                result.infos[row] = result.reset_infos[row].pop("final_info", {})
+        elif rows:
+            result.final_obs = {row: self._ob.take(self._leaves, row) for row in rows}
             with clearing_autoreset(getattr(self.vector_env, "unwrapped", None)):
                 reset_infos = self._reset_rows(ended, None, None)
-            for row, info in zip(rows, reset_infos, strict=True):
-                self._infos[row]["reset_info"] = info
+            result.reset_infos = dict(zip(rows, reset_infos, strict=True))
 
     def _reset_rows(self, mask: Bools, seed: Seed, options: Options) -> list[Info]:
         """Reset these rows alone, show their observations, and return their infos."""
@@ -181,5 +232,5 @@ class FromGymVectorEnv(SteppedEnv):
             if not self._resets_rows or (is_native and (seed or options)):
                 raise NotSupportedError(f"{self.vector_env} cannot reset only some rows this way")
             infos = self._reset_rows(np.array(chosen), seed, options)
-            for row, info in zip(np.flatnonzero(chosen), infos, strict=True):
-                self._rew[row], self._first[row], self._infos[row] = 0, True, info
+            for row, info in zip(np.flatnonzero(chosen).tolist(), infos, strict=True):
+                self._latest.start_episode(row, info)

@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from gym3lite._engine.launch import check_room
 from gym3lite._engine.recipes import find_spec
-from gym3lite.interop.async_vector_env import AsyncVectorEnv
+from gym3lite.interop.gymnasium_vector import AsyncVectorEnv
 
 __all__ = ["make_vec"]
 

@@ -12,9 +12,10 @@ from gym3lite import types, types_np
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import Array, Bools, Info, Observed
 from gym3lite._values.leaves import Tree, hold_same_numbers
-from gym3lite._values.results import FINAL_OB_REMEDY, checking_final_ob, waiting_rows
-from gym3lite._values.rows import whole_games
-from gym3lite.env import Closing, Env
+from gym3lite._values.results import FINAL_OB_REMEDY, decode
+from gym3lite._values.rows import games_in, whole_games
+from gym3lite._values.wrapper_rule import Ability
+from gym3lite.env import Closing, Env, why_not
 from gym3lite.errors import NotSupportedError
 from gym3lite.wrapper import Wrapper, unwrap
 
@@ -132,8 +133,10 @@ class _Player(Closing):
         self.env.close()  # that must change nothing
 
     def final_leaves(self, info: Info) -> list[Array]:
-        with checking_final_ob(AssertionError):
+        try:
             return Tree(self.env.ob_space, "info['final_ob']").stack([info["final_ob"]])
+        except ValueError as error:
+            raise AssertionError(f"{error}. {FINAL_OB_REMEDY}") from None
 
 
 def _check_steps(player: _Player) -> None:
@@ -184,7 +187,7 @@ def _check_reset(player: _Player) -> None:
         return
     _require_start(player, slice(None), "after reset(), an Env")
     before = player.step(player.plan[0])
-    chosen = whole_games(np.arange(env.num) == 0, env._rows_of_games())  # noqa: SLF001
+    chosen = whole_games(np.arange(env.num) == 0, games_in(env.row_specs))
     try:
         env.reset(mask=chosen)
     except NotSupportedError:  # it may reset only all rows at once
@@ -213,7 +216,7 @@ def _check_states(player: _Player) -> None:
 
 def _check_deferred_resets(player: _Player, seeded_run: list[_Shown]) -> None:
     env, usual = player.env, seeded_run
-    if not env.can_defer_resets or env._rows_of_games():  # noqa: SLF001  (agents come and go)
+    if why_not(env, Ability.DEFERRED_RESETS) or games_in(env.row_specs):  # agents come and go
         return
     env.defer_resets()
     waiting: list[int] = []
@@ -224,7 +227,9 @@ def _check_deferred_resets(player: _Player, seeded_run: list[_Shown]) -> None:
             "while resets are deferred, the step after an info with final_ob, and no other, must "
             "show first, with reward 0",
         )
-        waiting = waiting_rows(shown.first, shown.infos)
+        waiting = np.flatnonzero(
+            decode(player.env.observe(), shown.infos, resets_deferred=True).waiting
+        ).tolist()
         for row in waiting:
             _require(
                 _are_equal(player.final_leaves(shown.infos[row]), _row(shown.leaves, row)),

@@ -10,8 +10,9 @@ import numpy as np
 from gym3lite import types_np
 from gym3lite._values import arguments
 from gym3lite._values.aliases import Array
-from gym3lite._values.rows import names_of
-from gym3lite.env import Env
+from gym3lite._values.results import StepResult
+from gym3lite._values.rows import games_in, names_of
+from gym3lite.env import Env, read_step
 
 
 class FrameSource:
@@ -31,7 +32,7 @@ class FrameSource:
                 self.rows[arguments.whole_number(env_index, "env_index", -env.num, env.num - 1)]
             ]
         elif info_key == "rgb":  # all the rows of a game have the same frame
-            games = env._rows_of_games()  # noqa: SLF001
+            games = games_in(env.row_specs)
             repeats = {row for rows in games for row in range(rows.start + 1, rows.stop)}
             self.rows = [row for row in self.rows if row not in repeats]
             self._labels = {rows.start: f"game {index}" for index, rows in enumerate(games)}
@@ -60,9 +61,8 @@ class FrameSource:
         if self._info_key is None:
             batch = self._pick(self._env.observe()[1])
             return [batch[row] for row in self.rows]
-        infos, key = self._env.get_info(), self._info_key
-        shown = [{**infos[row], **infos[row].get("reset_info", {})} for row in self.rows]
-        return [info.get(key) for info in shown]
+        result = read_step(self._env)
+        return [current_picture(result, row, self._info_key) for row in self.rows]
 
     def _pick(self, ob: object) -> Any:
         if isinstance(ob, dict) and self._ob_key in ob:
@@ -70,6 +70,11 @@ class FrameSource:
         if isinstance(ob, dict | tuple) or self._ob_key is not None:
             raise ValueError(f"ob_key={self._ob_key!r} picks no picture from {self._env.ob_space}")
         return ob
+
+
+def current_picture(result: StepResult, row: int, key: str) -> object:
+    """That of the row's observation or, if a reset gave none, that of the step before it."""
+    return result.current_info(row).get(key, result.infos.get(row, {}).get(key))
 
 
 def _as_rgb(picture: object) -> Array:

@@ -21,14 +21,15 @@ from gym3lite._values.aliases import (
 )
 from gym3lite._values.leaves import Tree
 from gym3lite._values.masks import Side
-from gym3lite._values.rows import Settable
+from gym3lite._values.results import StepResult
+from gym3lite._values.rows import RowSpec
 from gym3lite.env import Env
-from gym3lite.wrappers._guards import GuardingWrapper
+from gym3lite.wrapper import Wrapper
 
 __all__ = ["AsynchronousWrapper"]
 
 
-class AsynchronousWrapper(GuardingWrapper):
+class AsynchronousWrapper(Wrapper):
     """Runs `act` on a thread, in order. If one raises, the next call raises that exception.
 
     Actions that were queued behind the failed one are dropped.
@@ -41,16 +42,12 @@ class AsynchronousWrapper(GuardingWrapper):
         self._last: Future[None] | None = None
         self._membership = Membership()
 
-    def _become_member(self, membership: Membership) -> None:
-        self._membership = membership
-        super()._become_member(membership)
-
     def act(self, ac: Any) -> None:
         actions = self._ac.take(self._ac.actions(ac, self.num), ...)
         with HeldInterrupts():
             if self._last and self._last.done():
                 self._finish()
-            self._last = self._background.submit(_act_after, self._last, self._guarded_env, actions)
+            self._last = self._background.submit(_act_after, self._last, self.env, actions)
 
     def _finish(self) -> None:
         if last := self._last:
@@ -83,10 +80,13 @@ class AsynchronousWrapper(GuardingWrapper):
         self._finish()
         super().replace(row, env_fn, env_kwargs, name=name)
 
-    @Settable
-    def row_names(self) -> list[str]:
+    def _step_result(self) -> StepResult:
         self._finish()
-        return super().row_names
+        return super()._step_result()
+
+    def _describe_rows(self) -> list[RowSpec]:
+        self._finish()
+        return super()._describe_rows()
 
     def _carry_mask(self, side: Side) -> Any:
         self._finish()

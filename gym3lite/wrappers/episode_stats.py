@@ -9,6 +9,7 @@ import numpy as np
 from gym3lite._snapshots import envelope
 from gym3lite._values import arguments
 from gym3lite._values.aliases import Bools, Info
+from gym3lite._values.results import StepResult
 from gym3lite.env import Env
 from gym3lite.wrappers.step_watcher import Step, StepWatcher
 
@@ -39,15 +40,27 @@ class EpisodeStatsWrapper(StepWatcher):
 
     def get_info(self) -> list[Info]:
         infos = list(super().get_info())
-        for row in self._ended.nonzero()[0].tolist():
-            infos[row] = {
-                **infos[row],
+        for row, totals in self._totals().items():
+            infos[row] = {**infos[row], **totals}
+        return infos
+
+    def _step_result(self) -> StepResult:
+        result = super()._step_result()
+        for row, totals in self._totals().items():
+            result.infos[row] = {**result.infos.get(row, {}), **totals}
+        return result
+
+    def _totals(self) -> dict[int, Info]:
+        """For the rows whose episode has just ended."""
+        return {
+            row: {
                 "episode_return": self._returns[row].copy()
                 if self.rew_shape
                 else self._returns.item(row),
                 "episode_length": self._lengths.item(row),
             }
-        return infos
+            for row in self._ended.nonzero()[0].tolist()
+        }
 
     def _state_format(self) -> tuple[str, struct.Struct]:
         """The kind of state, and its counts: the return, the length, and whether it has ended."""

@@ -2,79 +2,24 @@
 
 import warnings
 from collections.abc import Hashable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from gym3lite import types_np
 from gym3lite._values import kinds
-from gym3lite._values.aliases import Array, Info, Observed
-from gym3lite._values.leaves import Leaf, Tree
+from gym3lite._values.aliases import Array
+from gym3lite._values.leaves import Tree
 from gym3lite._values.masks import Side
-from gym3lite._values.results import checking_final_ob
-from gym3lite._values.rows import Settable
+from gym3lite._values.rows import RowSpec, Settable
 from gym3lite._values.spaces import bounded_type, map_type
 from gym3lite._values.trees import map_leaves
 from gym3lite.env import Env
 from gym3lite.types import DictType, TensorType, ValType
-from gym3lite.wrappers._guards import FinalObMapper
+from gym3lite.wrapper import ObservationWrapper
 
-__all__ = ["ChannelsFirstWrapper", "ExtractDictObWrapper", "ObservationWrapper"]
+__all__ = ["ChannelsFirstWrapper", "ExtractDictObWrapper"]
 
 _MOST_COLOURS = 4
-
-
-class ObservationWrapper(FinalObMapper):
-    """Applies `observation` to every observation, `info["final_ob"]` included."""
-
-    def observation(self, ob: Any) -> Any:
-        """Map a batch of any size to the new `ob_space`, without changing `ob` or keeping state."""
-        raise NotImplementedError
-
-    def observe(self) -> Observed:
-        rew, ob, first = super().observe()
-        return rew, self.observation(ob), first
-
-    def get_info(self) -> list[Info]:
-        infos = list(super().get_info())
-        rows = [row for row, info in enumerate(infos) if "final_ob" in info]
-        if rows:
-            inner, outer = self._final_ob_trees
-            with checking_final_ob():
-                finals = inner.unflatten(inner.stack([infos[row]["final_ob"] for row in rows]))
-            mapped = outer.observations(self.observation(finals), len(rows))
-            for index, row in enumerate(rows):
-                infos[row] = {**infos[row], "final_ob": outer.take(mapped, index)}
-        return infos
-
-    def _reshape_mask(self, mask: Any, side: Side) -> Any:
-        """An entry is padding if it follows the observation, but not the real part of that."""
-        if side == "ac":
-            return super()._reshape_mask(mask, side)
-        inner, outer = self._final_ob_trees
-        some = inner.flatten(types_np.sample(inner.type, (self.num,), np.random.default_rng(0)))
-
-        def shown(lit: list[Any]) -> list[Array]:
-            parts = map(_lit_where, inner.leaves, some, lit)
-            return outer.observations(self.observation(inner.unflatten([*parts])), self.num)
-
-        dark, bright = (shown([lit] * len(some)) for lit in (False, True))
-        rows = zip(dark, bright, shown(inner.flatten(mask)), strict=True)
-        return outer.unflatten([(own != none) | (every == none) for none, every, own in rows])
-
-    @cached_property
-    def _final_ob_trees(self) -> tuple[Tree, Tree]:
-        return Tree(self.env.ob_space, "final_ob"), Tree(self.ob_space, "final_ob")
-
-
-def _lit_where(leaf: Leaf, sample: Array, lit: ArrayLike) -> Array:
-    """A batch with a large value where `lit` is true, and else zeros."""
-    if leaf.opaque:
-        return sample
-    value = 1 if leaf.dtype.kind == "f" else leaf.type.eltype.high
-    return np.where(np.broadcast_to(lit, sample.shape), value, 0).astype(leaf.dtype)
 
 
 class ExtractDictObWrapper(ObservationWrapper):
@@ -93,6 +38,10 @@ class ExtractDictObWrapper(ObservationWrapper):
     @Settable
     def ob_mask(self) -> Any:
         return self.env.ob_mask[self._key]
+
+    def _own_space(self, inner: RowSpec, side: Side) -> ValType:
+        own = inner.ob_space
+        return own[self._key] if self._key in own.keys() else self.ob_space  # noqa: SIM118
 
 
 class ChannelsFirstWrapper(ObservationWrapper):
@@ -119,6 +68,9 @@ class ChannelsFirstWrapper(ObservationWrapper):
     @Settable
     def ob_mask(self) -> Any:
         return map_leaves(_channels_first, [self.env.ob_mask])
+
+    def _own_space(self, inner: RowSpec, side: Side) -> ValType:
+        return map_type(_channels_first_type, inner.ob_space)
 
 
 def _looks_channels_first(first: int, middle: int, last: int) -> bool:

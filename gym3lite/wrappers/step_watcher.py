@@ -20,10 +20,12 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._values.results import waiting_rows
-from gym3lite._values.rows import idle_rows
-from gym3lite.env import Env
-from gym3lite.wrappers._guards import GuardingWrapper
+from gym3lite._values.kinds import is_overridden
+from gym3lite._values.results import StepResult
+from gym3lite._values.rows import games_in
+from gym3lite._values.wrapper_rule import Ability
+from gym3lite.env import Env, read_step
+from gym3lite.wrapper import Wrapper
 
 __all__ = ["Step", "StepWatcher"]
 
@@ -43,7 +45,7 @@ class Step(NamedTuple):
     ended: Bools
 
 
-class StepWatcher(GuardingWrapper, WholeCalls):
+class StepWatcher(Wrapper, WholeCalls):
     """Calls `on_step` once for each step, and `on_reset` after each `reset` and `set_state`.
 
     It looks at a step only on the next call, so `act` still does not wait for workers. A subclass
@@ -66,34 +68,40 @@ class StepWatcher(GuardingWrapper, WholeCalls):
     def _catch_up(self) -> None:
         self._refuse_if_cut_short()
         if self._unseen:
-            rew, ob, first = self._guarded_env.observe()
-            first, stepped = np.asarray(first, bool), ~self._sitting_out()
-            waiting = (
-                self._find_waiting(first) if self.resets_deferred else np.zeros(self.num, bool)
-            )
+            if self.resets_deferred or self._games:
+                result = read_step(self.env)
+                rew, ob, first = result.rew, result.ob, result.first
+                waiting, idle = result.waiting, ~result.alive
+            else:  # with no need for infos
+                rew, ob, first = self.env.observe()
+                first, waiting, idle = np.asarray(first, bool), np.zeros(self.num, bool), None
+            stepped = ~self._sitting_out()
             with self._whole("on_step()"):
-                self._unseen, self._waiting = False, waiting
-                if self._has_games and first.any():
-                    self._idle = None
+                self._unseen, self._waiting, self._idle = False, waiting, idle
                 self.on_step(Step(rew, ob, first, stepped, (first | waiting) & stepped))
 
     @cached_property
-    def _has_games(self) -> bool:
-        return bool(self._rows_of_games())
+    def _games(self) -> list[slice]:
+        return games_in(self.env.row_specs)
 
     def _sitting_out(self) -> Bools:
         """The rows whose action is ignored. Ask before the `act`."""
-        if not self._has_games:
+        if not self._games:
             return self._waiting
         if self._idle is None:
-            self._idle = idle_rows(self._guarded_env)
+            self._idle = ~read_step(self.env).alive
         return self._waiting | self._idle
 
-    def _find_waiting(self, first: Bools) -> Bools:
-        waiting = np.zeros(self.num, bool)
-        for row in waiting_rows(first, self._guarded_env.get_info()):
-            waiting[row] = True
-        return waiting
+    def _step_result(self) -> StepResult:
+        self._catch_up()
+        return super()._step_result()
+
+    def _refusal(self, ability: Ability) -> str:
+        """It is told of every reset. Its counts may outlast a restore, unless they shape steps."""
+        changes_steps = is_overridden(self.observe) or is_overridden(self.act)
+        if ability is Ability.FINAL_OB or (ability is Ability.STATES and changes_steps):
+            return super()._refusal(ability)
+        return ""
 
     def act(self, ac: Any) -> None:
         self._catch_up()
@@ -146,6 +154,6 @@ class StepWatcher(GuardingWrapper, WholeCalls):
         self._catch_up()
         with self._whole("set_state()"):
             super().set_state(states)
-            self._waiting = self._find_waiting(self._guarded_env.observe()[2])
+            self._waiting = read_step(self.env).waiting
             self._idle = None
             self.on_reset(np.ones(self.num, bool))

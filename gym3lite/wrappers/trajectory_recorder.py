@@ -10,12 +10,13 @@ import numpy as np
 
 from gym3lite._values.aliases import Bools, Info
 from gym3lite._values.copying import detach
+from gym3lite._values.kinds import is_overridden
 from gym3lite._values.leaves import Tree
 from gym3lite._values.padding import RowPadding, needs_padding
-from gym3lite._values.results import without_ending
-from gym3lite._values.rows import names_of
-from gym3lite.env import Env
+from gym3lite._values.results import StepResult, show_alive
+from gym3lite.env import Env, read_step, walk
 from gym3lite.types import ValType
+from gym3lite.wrapper import Wrapper
 from gym3lite.wrappers._recorder import NumberedFiles, Recorder
 from gym3lite.wrappers.step_watcher import Step
 
@@ -45,12 +46,16 @@ class TrajectoryRecorderWrapper(Recorder):
 
     def act(self, ac: Any) -> None:
         actions = self._ac.actions(ac, self.num)
-        obs = self._ob.observations(self.observe()[1], self.num)
-        # After an automatic reset, the rest of the info belongs to the episode before.
-        infos = [info.get("reset_info", info) for info in self.get_info()]
+        shown = read_step(self)
+        show_alive(shown, self._games)
+        obs = self._ob.observations(shown.ob, self.num)
         self._before = [
-            (self._ob.take(obs, row), self._ac.take(actions, row), self._info_to_keep(info))
-            for row, info in enumerate(infos)
+            (
+                self._ob.take(obs, row),
+                self._ac.take(actions, row),
+                self._info_to_keep(shown.current_info(row)),
+            )
+            for row in range(self.num)
         ]
         if starting := [row for row, steps in enumerate(self._steps) if not steps]:
             tasks = self._current_tasks()
@@ -61,27 +66,37 @@ class TrajectoryRecorderWrapper(Recorder):
         return detach(info)
 
     def _current_tasks(self) -> list[tuple[str, ValType]]:
-        return list(zip(names_of(self, self.num), self.env._own_ac_spaces(), strict=True))  # noqa: SLF001
+        """A wrapper's own `act` may turn an action into any other, so then none is cut."""
+        may_change_actions = any(
+            is_overridden(layer.act) for _, layer in walk(self.env) if isinstance(layer, Wrapper)
+        )
+        return [
+            (spec.name, self.ac_space if may_change_actions else spec.ac_space)
+            for spec in self.row_specs
+        ]
 
     def on_step(self, step: Step) -> None:
         for row in np.flatnonzero(step.stepped):
             self._steps[row].append((*self._before[row], step.rew[row]))
         finished = [(row, self._steps[row]) for row in np.flatnonzero(step.ended)]
         self.on_reset(step.ended)
-        infos = self._guarded_env.get_info() if finished else []
-        for row, steps in finished:
-            self._write(int(row), steps, infos[row])
+        if finished:
+            result = read_step(self.env)
+            show_alive(result, self._games)
+            for row, steps in finished:
+                self._write(int(row), steps, result)
 
     def on_reset(self, rows: Bools) -> None:
         for row in np.flatnonzero(rows):
             self._steps[row] = []
 
-    def _write(self, row: int, steps: list[tuple[Any, ...]], last_info: Info) -> None:
+    def _write(self, row: int, steps: list[tuple[Any, ...]], result: StepResult) -> None:
         obs, actions, infos, rewards = zip(*steps, strict=True)
         name, ac_space = self._tasks.get(row) or self._current_tasks()[row]
         if needs_padding(ac_space, self.ac_space):
             actions = tuple(map(RowPadding(ac_space, self.ac_space, "ac").cut, actions))
         own_ac = Tree(ac_space, "ac")
+        is_told = result.ended[row]
         episode = {
             "version": _VERSION,
             "row": row,
@@ -90,8 +105,10 @@ class TrajectoryRecorderWrapper(Recorder):
             "act": own_ac.unflatten(own_ac.stack(actions)),
             "reward": np.array(rewards, np.float32),
             "info": list(infos),
-            **{key: last_info.get(key) for key in ("terminated", "truncated", "final_ob")},
-            "final_info": self._info_to_keep(without_ending(last_info)),
+            "terminated": result.terminated.item(row) if is_told else None,
+            "truncated": result.truncated.item(row) if is_told else None,
+            "final_ob": result.final_obs.get(row),
+            "final_info": self._info_to_keep(result.infos.get(row, {})),
         }
         draft = self._files.directory / f".{uuid.uuid4().hex}.tmp"
         try:

@@ -101,19 +101,24 @@ def test_a_state_of_any_size_that_was_saved_can_be_loaded(size, monkeypatch):
     assert built.ballast == bytes(size)
 
 
-def as_version_1(state):
-    content = state[:4] + b"\x01" + state[5:-5]
-    return content + struct.pack("<I", zlib.crc32(content))
-
-
-@pytest.mark.parametrize("convert", [bytes, as_version_1])
-def test_states_survive_an_array_which_strips_trailing_zeros(convert):
+def test_states_survive_an_array_which_strips_trailing_zeros():
     env = gym3lite.FromGymEnv(Counter(), seed=0)
     states = []
-    for _ in range(1500):
+    for _ in range(300):
         env.act([1])
-        states += map(convert, env.get_state())
-    assert any(state.endswith(b"\0") for state in states) == (convert is as_version_1)
+        states += env.get_state()
+    assert all(state.endswith(b".") for state in states)
     for steps, state in enumerate(np.array(states), 1):
         env.set_state([state])
         assert env.observe()[1][0, 1] == steps
+
+
+def test_a_state_of_version_1_survives_such_an_array_too():
+    def version_1(body):
+        content = struct.pack("<4sHBH", b"G3LS", 1, envelope.RAW, 4) + b"kind" + body
+        return content + struct.pack("<I", zlib.crc32(content))
+
+    bodies = [str(number).encode() for number in range(1500)]
+    states = list(map(version_1, bodies))
+    assert any(state.endswith(b"\0") for state in states)
+    assert [envelope.unseal(state, "kind") for state in np.array(states)] == bodies

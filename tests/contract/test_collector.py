@@ -52,7 +52,8 @@ def in_lockstep(env, policy, steps):
         columns.append((ob, ac, rew, *flags))
         final_obs += [info["final_ob"] for info in infos if "final_ob" in info]
         returns += [info["episode_return"] for info in infos if "final_ob" in info]
-    return *map(types_np.stack, zip(*columns, strict=True)), final_obs, next_ob, returns
+    alive = np.ones((steps, env.num), bool)
+    return *map(types_np.stack, zip(*columns, strict=True)), final_obs, next_ob, returns, alive
 
 
 ENDINGS = "terminated", "truncated"

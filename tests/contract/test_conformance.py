@@ -237,6 +237,8 @@ def test_what_a_wrapper_sees_while_resets_are_deferred(make):
 
 
 class Logged(gym3lite.Wrapper):
+    can_defer_resets = True
+
     def __init__(self, env):
         super().__init__(env)
         self.calls = []

@@ -164,7 +164,7 @@ def test_names_and_vector_rewards():
         ({"row_names": ["a"]}, "row_names must be a list of 2"),
         ({"policy": None}, "policy must be a function"),
         ({"policy": lambda ob, first: [0] * 3}, "has shape"),
-        ({"env_fn": Tally}, "no reset"),
+        ({"env_fn": Tally}, "not implement reset"),
     ],
 )
 def test_bad_arguments(changes, complaint):

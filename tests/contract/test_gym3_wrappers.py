@@ -1,50 +1,23 @@
-"""Wrappers that know only gym3's calls are right under the adapters, or get a warning."""
+"""A wrapper written for gym3 sees gym3's stream alone. All else is right, absent or refused."""
 
-import itertools
 import pickle
-import warnings
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from envs import Counter, Faulty
-from helpers import needs, play
+from helpers import assert_same, needs, play
 
 import gym3lite
-from gym3lite import FromGymEnv, ToGymEnv, ToGymVectorEnv, Wrapper, types
+from gym3lite import FromGymEnv, NotSupportedError, ToGymEnv, ToGymVectorEnv, Wrapper, types
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def clock(length=3):
+def clock(length=3, seed=None):
     """Observes the steps of its episode in the first entry, and is truncated by the action 1."""
-    return FromGymEnv(Counter(length))
-
-
-class Scaled(Wrapper):
-    def observe(self):
-        rew, ob, first = self.env.observe()
-        return rew, 100 * ob, first
-
-
-class Shortened(Wrapper):
-    def __init__(self, env):
-        super().__init__(env, types.TensorType(types.Real("float64"), (1,)))
-
-    def observe(self):
-        rew, ob, first = self.env.observe()
-        return rew, 100 * ob[:, :1], first
-
-
-class ScaledWithNotes(Scaled):
-    def get_info(self):
-        return [{**info, "note": 1} for info in self.env.get_info()]
-
-
-class ScaledWithoutInfos(Scaled):
-    def get_info(self):
-        return [{} for _ in range(self.num)]
+    return FromGymEnv(Counter(length), seed=seed)
 
 
 class Same(gym3lite.ObservationWrapper):
@@ -55,9 +28,15 @@ class Same(gym3lite.ObservationWrapper):
 PLACES = {
     "on top": lambda wrap: wrap(clock()),
     "under ours": lambda wrap: Same(gym3lite.EpisodeStatsWrapper(wrap(clock()))),
+    "over ours": lambda wrap: wrap(Same(gym3lite.EpisodeStatsWrapper(clock()))),
     "in a ConcatEnv": lambda wrap: gym3lite.ConcatEnv([wrap(clock())], pad=True),
     "in a batch": lambda wrap: gym3lite.vectorize_gym(1, lambda: wrap(clock()), use_subproc=False),
 }
+each_place = pytest.mark.parametrize("place", PLACES)
+
+
+def declaring(wrap, **declarations):
+    return type(wrap.__name__, (wrap,), declarations)
 
 
 def run_single(env, episodes):
@@ -87,66 +66,215 @@ def run_disabled(env, episodes):
     return run_vector(env, episodes, "Disabled")
 
 
-each_adapter = pytest.mark.parametrize("run", [run_single, run_vector, run_disabled])
+def run_same_step(env, episodes):
+    adapter = ToGymVectorEnv(env, "SameStep")
+    shown = [(adapter.reset()[0][0, 0], False)]
+    while sum(ended for _, ended in shown) < episodes:
+        ob, _, terminated, truncated, infos = adapter.step([1])
+        assert not terminated[0]
+        if truncated[0]:
+            shown.append((infos["final_obs"][0][0], True))
+        shown.append((ob[0, 0], False))
+    return shown[:-1]
 
 
-@each_adapter
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("wrap", [Scaled, Shortened, ScaledWithNotes, ScaledWithoutInfos])
-def test_a_wrapper_that_changes_observations(run, place, wrap):
-    episode = [(0, False), (100, False), (200, False), (300, True)]
-    assert run(PLACES[place](wrap), 2) == episode * 2
+def episodes_of(*obs, count=2):
+    return [(ob, ob == obs[-1]) for ob in obs] * count
 
 
-def test_a_wrapper_that_reorders_rows():
-    class Reversed(Wrapper):
-        def observe(self):
-            return tuple(part[::-1] for part in self.env.observe())
-
-        def get_info(self):
-            return self.env.get_info()[::-1]
-
-    env = ToGymVectorEnv(Reversed(gym3lite.ConcatEnv([clock(1), clock(3)])))
-    ob, _, _, truncated, _ = env.step([1, 1])
-    assert (ob[:, 0].tolist(), truncated.tolist()) == ([1, 1], [False, True])
+# Final observations
 
 
-def test_such_a_wrapper_in_a_worker():
-    with gym3lite.SubprocEnv(lambda: Scaled(clock())) as env:
-        assert [ob for ob, _ in run_vector(env, 2)] == [0, 100, 200, 300] * 2
+class Scaled(Wrapper):
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        return rew, 10 * ob, first
 
 
-class CountsBeforeActing(Wrapper):
-    episodes = 0
-
-    def act(self, ac):
-        self.episodes += self.env.observe()[2].sum()
-        self.env.act(ac)
+class ScaledWithNotes(Scaled):
+    def get_info(self):
+        return [{**info, "note": 1} for info in super().get_info()]
 
 
-class CountsAfterActing(Wrapper):
-    episodes = 1
-
-    def act(self, ac):
-        self.env.act(ac)
-        self.episodes += self.env.observe()[2].sum()
+class ScaledWithoutInfos(Scaled):
+    def get_info(self):
+        return [{} for _ in range(self.num)]
 
 
-class CountsWhatItShows(Wrapper):
-    episodes = 0
+class ScalingWatcher(gym3lite.StepWatcher):
+    can_defer_resets = False
 
     def observe(self):
-        shown = self.env.observe()
-        self.episodes += shown[2].sum()
-        return shown
+        rew, ob, first = super().observe()
+        return rew, 10 * ob, first
 
 
-@each_adapter
-@pytest.mark.parametrize("wrap", [CountsBeforeActing, CountsAfterActing, CountsWhatItShows])
-def test_a_wrapper_that_counts_episodes(run, wrap):
+class Shortened(Wrapper):
+    def __init__(self, env):
+        super().__init__(env, types.TensorType(types.Real("float64"), (1,)))
+
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        return rew, 10 * ob[:, :1], first
+
+
+class ClippedInPlace(Wrapper):
+    """It changes no observation but the final one, which it never sees."""
+
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        ob[ob[:, 0] > 2, 0] = 2
+        return rew, ob, first
+
+
+CHANGING_OBS = [
+    Scaled,
+    ScaledWithNotes,
+    ScaledWithoutInfos,
+    ScalingWatcher,
+    Shortened,
+    ClippedInPlace,
+]
+
+
+@each_place
+@pytest.mark.parametrize("wrap", CHANGING_OBS)
+def test_final_ob_is_absent_above_a_wrapper_that_changes_observations(place, wrap):
+    (info,) = play(PLACES[place](wrap), [[1]] * 3)[-1][3]
+    assert "final_ob" not in info
+    assert info.get("truncated") or wrap is ScaledWithoutInfos
+
+
+@each_place
+@pytest.mark.parametrize("wrap", CHANGING_OBS)
+@pytest.mark.parametrize("run", [run_single, run_same_step])
+def test_an_adapter_that_needs_final_ob_names_the_wrapper(place, wrap, run):
+    with pytest.raises(NotSupportedError, match=f"{wrap.__name__} changes .*ObservationWrapper"):
+        run(PLACES[place](wrap), 1)
+
+
+def test_so_do_the_other_front_ends_that_need_final_ob():
+    options = {"env_fn": lambda: Scaled(clock(1)), "use_subproc": False}
+    with gym3lite.Collector(1, **options) as collector:
+        with pytest.raises(NotSupportedError, match="Scaled changes observations"):
+            collector.collect(lambda ob, first: [1], 1)
+    with gym3lite.EnvManager(1, **options) as manager:
+        with pytest.raises(NotSupportedError, match="Scaled changes observations"):
+            manager.step({0: 1})
+
+
+def test_a_wrapper_of_the_script_in_a_worker():
+    class Local(Wrapper):
+        def observe(self):
+            rew, ob, first = self.env.observe()
+            return rew, 10 * ob, first
+
+    with gym3lite.SubprocEnv(lambda: Local(clock())) as env:
+        assert "final_ob" not in play(env, [[1]] * 3)[-1][3][0]
+        with pytest.raises(NotSupportedError, match="env 0: Local changes observations"):
+            run_same_step(env, 1)
+
+
+def test_a_recorder_stores_no_wrong_final_observation():
+    play(gym3lite.TrajectoryRecorderWrapper(Scaled(clock()), "out"), [[1]] * 3)
+    episode = pickle.loads(Path("out/000000000.pickle").read_bytes())
+    assert (episode["truncated"], episode["final_ob"]) == (True, None)
+
+
+class ScaledWithCare(Scaled):
+    def get_info(self):
+        infos = super().get_info()
+        for info in infos:
+            if "final_ob" in info:
+                info["final_ob"] = 10 * info["final_ob"]
+        return infos
+
+
+@each_place
+@pytest.mark.parametrize("run", [run_single, run_same_step])
+def test_a_wrapper_may_replace_final_ob_itself(place, run):
+    assert run(PLACES[place](ScaledWithCare), 2) == episodes_of(0, 10, 20, 30)
+
+
+@each_place
+@pytest.mark.parametrize("run", [run_single, run_vector, run_disabled])
+@pytest.mark.parametrize("wrap", [Scaled, Shortened, ScaledWithNotes, ScaledWithoutInfos])
+def test_with_deferred_resets_a_wrapper_sees_the_final_observation(run, place, wrap):
+    env = PLACES[place](declaring(wrap, can_defer_resets=True))
+    assert run(env, 2) == episodes_of(0, 10, 20, 30)
+
+
+# The manual's stateless wrappers
+
+
+class ClipReward(Wrapper):
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        return np.clip(rew, 0, 0.5), ob, first
+
+
+class ScaleReward(Wrapper):
+    def __init__(self, env, scale=2):
+        super().__init__(env)
+        self.scale = scale
+
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        return self.scale * rew, ob, first
+
+
+class ClipAction(Wrapper):
+    def act(self, ac):
+        self.env.act(np.minimum(ac, 5))
+
+
+class DropsInfos(Wrapper):
+    def get_info(self):
+        return [{} for _ in range(self.num)]
+
+
+STATELESS = [ClipReward, ScaleReward, ClipAction, DropsInfos]
+
+
+@each_place
+@pytest.mark.parametrize("wrap", STATELESS)
+@pytest.mark.parametrize("run", [run_single, run_same_step])
+def test_a_stateless_wrapper_passes_final_ob(run, wrap, place):
+    assert run(PLACES[place](wrap), 2) == episodes_of(0, 1, 2, 3)
+
+
+@pytest.mark.parametrize("wrap", STATELESS)
+def test_a_stateless_wrapper_passes_every_reset(wrap):
+    env, plain = ToGymEnv(wrap(clock(seed=5))), Counter()
+    for seed in 1, 2:
+        assert_same(env.reset(seed=seed)[0], plain.reset(seed=seed)[0])
+        env.step(1)
+    both = wrap(gym3lite.ConcatEnv([clock(), clock()]))
+    both.act([1, 1])
+    both.reset(mask=[False, True])
+    assert both.observe()[2].tolist() == [False, True]
+
+
+@needs("stable_baselines3")
+@pytest.mark.parametrize("wrap", STATELESS)
+def test_a_stateless_wrapper_under_stable_baselines3(wrap):
+    with closing(gym3lite.ToBaselinesVecEnv(wrap(clock(2, seed=5)))) as env:
+        env.seed(1)
+        assert_same(env.reset()[0], Counter().reset(seed=1)[0])
+        env.step([1])
+        (info,) = env.step([1])[3]
+    assert (info["terminal_observation"][0], info["TimeLimit.truncated"]) == (2, True)
+
+
+@pytest.mark.parametrize("wrap", [ClipReward, ClipAction, declaring(ScaleReward, stateless=True)])
+def test_a_wrapper_with_nothing_to_save_passes_states(wrap):
     env = wrap(clock())
-    run(env, 10)
-    assert env.episodes == 10
+    states, expected = env.get_state(), play(env, [[1]] * 4)
+    env.set_state(states)
+    assert_same(play(env, [[1]] * 4), expected)
+
+
+# Wrappers that keep track of steps
 
 
 class RunningSum(Wrapper):
@@ -166,156 +294,72 @@ class RunningSum(Wrapper):
         return rew, self.total, first
 
 
-@each_adapter
-@pytest.mark.parametrize("place", PLACES)
-def test_a_wrapper_with_a_memory(run, place):
-    assert [ob for ob, _ in run(PLACES[place](RunningSum), 3)] == [0, 1, 3, 6] * 3
-
-
-def test_a_wrapper_that_misses_a_reset_gets_one_warning():
-    env = ToGymEnv(RunningSum(clock()))
-    with pytest.warns(UserWarning, match=r"RunningSum .*[Oo]verride reset\(\)") as caught:
-        for seed in range(3):
-            env.reset(seed=seed)
-            env.step(1)
-    assert len(caught) == 1
-
-
-def test_a_wrapper_with_its_own_reset_gets_every_reset():
-    class Starting(CountsBeforeActing):
-        def reset(self, seed=None, options=None, mask=None):
-            super().reset(seed, {"start": 1}, mask)
-
-    assert [ob for ob, _ in run_single(Starting(clock()), 2)] == [0, 1, 2, 3, 1, 2, 3]
-
-
-class ScalingWatcher(gym3lite.StepWatcher):
-    def observe(self):
-        rew, ob, first = super().observe()
-        return rew, 100 * ob, first
-
-
-@pytest.mark.parametrize(
-    ("place", "wrap"),
-    [
-        *itertools.product(PLACES, [Scaled, ScaledWithNotes, ScalingWatcher]),
-        ("on top", Shortened),
-        ("in a batch", Shortened),
-        ("over ours", ScaledWithNotes),
-    ],
-)
-def test_same_step_mode_warns_once_about_final_ob(place, wrap):
-    env = ToGymVectorEnv(PLACES.get(place, lambda wrap: wrap(Same(clock())))(wrap), "SameStep")
-    env.reset()
-    with pytest.warns(UserWarning, match="final_ob.*ObservationWrapper") as caught:
-        shown = [env.step([1]) for _ in range(9)]
-    assert len(caught) == 1
-    assert [step[0][0, 0] for step in shown] == [100, 200, 0] * 3
-    assert shown[2][3][0]
-    assert shown[2][4]["final_obs"][0] in env.single_observation_space
-
-
-@pytest.mark.parametrize("place", ["under ours", "in a ConcatEnv"])
-def test_a_final_ob_that_cannot_be_mapped_names_the_remedy(place):
-    with pytest.raises(ValueError, match=r"shape \(3,\).*ObservationWrapper"):
-        play(PLACES[place](Shortened), [[1]] * 3)
-
-
-def test_a_wrapper_that_seldom_changes_an_observation_is_noticed():
-    class Clipped(Wrapper):
-        def observe(self):
-            rew, ob, first = self.env.observe()
-            return rew, np.minimum(ob, [29, np.inf, np.inf]), first
-
-    env = ToGymVectorEnv(Clipped(clock(32)), "SameStep")
-    with pytest.warns(UserWarning, match="^Clipped changes observations"):
-        for _ in range(32 * 20):
-            env.step([0])
-
-
-def test_a_native_caller_still_gets_final_ob_as_it_is():
-    (info,) = play(gym3lite.EpisodeStatsWrapper(Shortened(clock(1))), [[1]])[-1][3]
-    assert info["final_ob"].shape == (3,)
-
-
-@needs("stable_baselines3")
-def test_the_baselines_adapter_warns_too():
-    with closing(gym3lite.ToBaselinesVecEnv(Scaled(clock(1)))) as env:
-        env.reset()
-        env.set_attr("length", 2)
-        env.step([1])
-        with pytest.warns(UserWarning, match="final_ob"):
-            env.step([1])
-
-
-class ScaledReward(Wrapper):
-    def observe(self):
-        rew, ob, first = self.env.observe()
-        return 2 * rew, ob, first
+class CountsSteps(Wrapper):
+    steps = 0
 
     def act(self, ac):
         self.env.act(ac)
+        self.steps = 0 if self.env.observe()[2][0] else self.steps + 1
 
 
-class ClippedWithCare(Wrapper):
-    """Its final observation happens to stay as it is."""
+@each_place
+@pytest.mark.parametrize("wrap", [RunningSum, CountsSteps])
+def test_a_reset_or_a_restore_that_a_wrapper_would_miss_is_refused(place, wrap):
+    env = PLACES[place](wrap)
+    before = play(env, [[1]])[-1]
+    with pytest.raises(NotSupportedError, match=f"{wrap.__name__} may keep .*`stateless = True`"):
+        env.reset()
+    with pytest.raises(NotSupportedError, match=f"{wrap.__name__} may keep"):
+        ToGymEnv(env).reset(seed=0)
+    with pytest.raises(NotSupportedError, match=f"{wrap.__name__} has attributes .*get_state"):
+        env.get_state()
+    assert_same(play(env, [])[0], before)
 
+
+def test_a_restore_is_refused_too():
+    with pytest.raises(NotSupportedError, match="RunningSum has attributes"):
+        RunningSum(clock()).set_state(clock().get_state())
+
+
+def test_the_first_reset_passes_a_wrapper_that_has_seen_nothing():
+    assert_same(ToGymEnv(CountsSteps(clock())).reset(seed=1)[0], Counter().reset(seed=1)[0])
+
+
+class RestartingSum(RunningSum):
+    can_defer_resets = True
+
+    def reset(self, seed=None, options=None, mask=None):
+        super().reset(seed, options, mask)
+        self.total = self.env.observe()[1]
+
+
+@each_place
+@pytest.mark.parametrize("run", [run_single, run_vector, run_disabled])
+def test_a_wrapper_that_has_heard_of_resets(run, place):
+    assert run(PLACES[place](RestartingSum), 2) == episodes_of(0, 1, 3, 6)
+
+
+def test_a_declaration_does_not_speak_for_a_subclass():
+    class Counting(declaring(ClipAction, stateless=True, can_defer_resets=True), CountsSteps):
+        def act(self, ac):
+            CountsSteps.act(self, ac)
+
+    env = Counting(clock(seed=0))
+    for call in env.reset, env.get_state, env.defer_resets:
+        with pytest.raises(NotSupportedError, match="Counting"):
+            call()
+
+
+# Deferred resets
+
+
+class Penalised(Wrapper):
     def observe(self):
         rew, ob, first = self.env.observe()
-        return rew, np.maximum(ob, [2, 0, 0]), first
-
-    def get_info(self):
-        infos = self.env.get_info()
-        for info in infos:
-            if "final_ob" in info:
-                info["final_ob"] = np.maximum(info["final_ob"], [2, 0, 0])
-        return infos
+        return rew - 10 * first, ob, first
 
 
-class Negated(gym3lite.ObservationWrapper):
-    def observation(self, ob):
-        return -ob
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        ScaledReward,
-        ClippedWithCare,
-        lambda env: Negated(ScaledReward(env)),
-        lambda env: ScaledReward(Negated(env)),
-    ],
-)
-def test_a_correct_wrapper_gets_no_warning(wrap):
-    env = ToGymVectorEnv(wrap(clock()), "SameStep")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        env.reset()
-        env.reset(seed=1)
-        assert sum(env.step([1])[3][0] for _ in range(9)) == 3
-    assert caught == []
-
-
-def test_a_recorder_stores_the_final_observation_that_was_shown():
-    run_vector(gym3lite.TrajectoryRecorderWrapper(Scaled(clock()), "out"), 1)
-    episode = pickle.loads(Path("out/000000000.pickle").read_bytes())
-    assert [*episode["ob"][:, 0], episode["final_ob"][0]] == [0, 100, 200, 300]
-
-
-def test_a_wrapper_that_ends_episodes_itself_needs_same_step_mode():
-    class TwoLives(Wrapper):
-        def observe(self):
-            rew, ob, first = self.env.observe()
-            return rew, ob, first | (ob[:, 0] == 2)
-
-    env = ToGymVectorEnv(TwoLives(clock(9)))
-    env.reset()
-    with pytest.warns(UserWarning, match="SAME_STEP") as caught:
-        assert [env.step([1])[2][0] for _ in range(4)] == [False, True, False, False]
-    assert len(caught) == 1
-
-
-class SkipsFrames(Wrapper):
+class Repeats(Wrapper):
     def act(self, ac):
         for _ in range(2):
             self.env.act(ac)
@@ -323,37 +367,94 @@ class SkipsFrames(Wrapper):
                 break
 
 
-def test_a_wrapper_that_acts_twice_is_told_not_to_defer_resets():
-    with pytest.warns(UserWarning, match="can_defer_resets = False") as caught:
-        env = ToGymEnv(SkipsFrames(clock()))
-        for _ in range(2):
-            env.reset(), env.step(1), env.step(1)
-    assert len(caught) == 1
-
-    class Mended(SkipsFrames):
-        can_defer_resets = False
-
-    assert run_single(Mended(clock()), 2) == [(0, False), (2, False), (3, True)] * 2
+def test_to_gym_env_puts_a_penalty_on_the_last_step():
+    env = ToGymEnv(Penalised(clock(2)))
+    for _ in range(2):
+        env.reset()
+        assert [env.step(1)[1] for _ in range(2)] == [1, -9]
 
 
-def test_a_wrapper_that_never_looks_gets_no_act_but_the_users():
+def test_to_gym_env_over_an_action_repeat():
+    assert run_single(Repeats(clock()), 2) == episodes_of(0, 2, 3)
+
+
+def test_to_gym_env_sends_only_the_users_actions():
     class Logs(Wrapper):
-        acts = 0
+        def __init__(self, env):
+            super().__init__(env)
+            self.seen = []
 
         def act(self, ac):
-            self.acts += 1
             self.env.act(ac)
+            self.seen.append((ac[0], self.env.observe()[2][0]))
 
-    env = Logs(clock())
-    run_single(env, 3)
-    assert env.acts == 9
+    run_single(env := Logs(clock()), 3)
+    assert env.seen == [(1, False), (1, False), (1, True)] * 3
 
 
-@pytest.mark.parametrize("wrap", [CountsAfterActing, RunningSum])
+@each_place
+@pytest.mark.parametrize("wrap", [Penalised, Repeats])
+def test_next_step_mode_needs_a_declaration(place, wrap):
+    with pytest.raises(NotSupportedError, match=f"{wrap.__name__} .*can_defer_resets = True.*SAME"):
+        ToGymVectorEnv(PLACES[place](wrap))
+
+
+def test_a_declaration_cannot_make_an_env_defer():
+    env = declaring(ClipReward, can_defer_resets=True)(gym3lite.testing.FixedSequenceEnv(2, 1))
+    with pytest.raises(NotSupportedError, match=r"FixedSequenceEnv.* cannot defer"):
+        ToGymVectorEnv(env)
+    assert ToGymEnv(env).step(0)[2]
+
+
+def test_a_wrapper_that_ends_episodes_itself():
+    class TwoLives(Wrapper):
+        def observe(self):
+            rew, ob, first = self.env.observe()
+            return rew, ob, first | (ob[:, 0] == 2)
+
+    env = ToGymVectorEnv(TwoLives(clock(9)), "SameStep")
+    env.reset()
+    assert [env.step([1])[2][0] for _ in range(4)] == [False, True, False, False]
+
+
+# Rows
+
+
+class Reversed(Wrapper):
+    def observe(self):
+        return tuple(part[::-1] for part in self.env.observe())
+
+    def act(self, ac):
+        self.env.act(ac[::-1])
+
+    def get_info(self):
+        return self.env.get_info()[::-1]
+
+
+def test_a_call_for_chosen_rows_is_refused_by_a_wrapper_that_may_move_them():
+    env = Reversed(gym3lite.vectorize_gym(2, Counter, use_subproc=False))
+    for call in (
+        lambda: env.reset(mask=[True, False]),
+        lambda: env.reset(options=[{"start": 1}, None]),
+        lambda: env.replace(0, Counter),
+    ):
+        with pytest.raises(NotSupportedError, match=r"Reversed may move rows.*can_reset = True"):
+            call()
+
+
+def test_endings_move_with_their_rows():
+    wrap = declaring(Reversed, can_defer_resets=True)
+    env = ToGymVectorEnv(wrap(gym3lite.ConcatEnv([clock(1), clock(3)])))
+    ob, _, _, truncated, _ = env.step(np.array([1, 1]))
+    assert (ob[:, 0].tolist(), truncated.tolist()) == ([1, 1], [False, True])
+
+
+# Failures
+
+
 @pytest.mark.parametrize("seed", [None, 1])
-@pytest.mark.filterwarnings("ignore:RunningSum")
-def test_reset_recovers_from_an_exception_under_a_wrapper(wrap, seed):
-    env = ToGymEnv(wrap(FromGymEnv(Faulty("raise", "step", at_step=2))))
+def test_reset_recovers_from_an_exception_under_a_wrapper(seed):
+    env = ToGymEnv(RestartingSum(FromGymEnv(Faulty("raise", "step", at_step=2))))
     env.step(1)
     with pytest.raises(KeyError):
         env.step(1)
@@ -361,10 +462,7 @@ def test_reset_recovers_from_an_exception_under_a_wrapper(wrap, seed):
     assert gym3lite.unwrap(env.env).observe()[2].all()
 
 
-def test_a_worker_that_dies_in_a_deferred_reset():
-    kwargs = {"fault": "sigkill", "when": "reset", "length": 2}
-    with gym3lite.SubprocEnv(Faulty, kwargs, max_restarts=1) as env:
-        assert run_single(CountsAfterActing(env), 2) == [(0, False), (1, False), (2, True)] * 2
+# An Env that holds another without being a Wrapper
 
 
 class Holder(gym3lite.Env):

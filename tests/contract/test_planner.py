@@ -63,7 +63,7 @@ def test_every_steps_observation_info_and_state(sim):
     assert [info["seen"][1] for info in result.steps["infos"][1]] == [2, 4, 6, 8, 10]
     assert_same(result.steps["infos"][1][-1], result.infos[1])
     assert sim.step_batch([1] * 5, result.steps["states"][1]).ob[:, 1].tolist() == [3, 5, 7, 9, 10]
-    assert len(result) == 7
+    assert result[-1] is result.steps
     assert sim.rollout([[1]]).steps == {}
     for keep, named in (["obs"], "'obs'"), (True, "True"):
         with pytest.raises(ValueError, match=f"keep takes .* got {named}"):

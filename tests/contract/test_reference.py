@@ -215,6 +215,7 @@ def real_results(rew_shape):
         env.act(actions(num))
         env.act(actions(num))
         found["Env.observe"], found["Step"] = env.observe(), watcher.step
+        found["RowSpec"] = env.row_specs[0]
         found["Env.get_info"] = ending = watcher.get_info()[0]
         found["EpisodeStatsWrapper.get_info"] = {
             key: value for key, value in env.get_info()[0].items() if key not in ending
@@ -250,7 +251,7 @@ def fields_of(result, documented_names):
     if isinstance(result, dict):
         return result
     if hasattr(result, "_fields"):
-        return {**result._asdict(), **getattr(result, "__dict__", {})}
+        return result._asdict()
     return dict(zip(documented_names, result, strict=True))
 
 
@@ -279,11 +280,9 @@ def test_result(name, results):
     assert order(names) == order(fields)
     for field, (_, shape, kind, *meaning) in zip(names, rows, strict=True):
         value, meaning = fields[field], "".join(meaning)
-        if hasattr(found[name], "_fields"):
-            assert ("outside the tuple" in meaning) == (field not in found[name]._fields), field
         if rew_shape and "For vector rewards it is a float64 array" in meaning:
             assert_fits(value, "rew_shape", "float64", sizes)
         elif shape:
             assert_fits(value, *spans(shape), *spans(kind), sizes)
         else:
-            assert type(value).__name__ in spans(kind), field
+            assert type(value).__name__.replace("NoneType", "None") in spans(kind), field

@@ -13,7 +13,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter
+from envs import Counter, Unknown
 from helpers import (
     assert_same,
     before_call,
@@ -210,7 +210,7 @@ def test_an_interrupted_reset_is_not_shown_as_a_step(monkeypatch):
     with closing(gym3lite.SubprocVecEnv([Counter])) as env:
         env.reset()
         env.step_async(np.array([1]))
-        before_call(monkeypatch, DropIn, "read", ctrl_c)
+        before_call(monkeypatch, DropIn, "finish_step", ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             env.reset()
         with pytest.raises(RuntimeError, match="needs a call of step_async"):
@@ -224,16 +224,13 @@ def test_an_interrupt_leaves_no_log_handler_locked(monkeypatch):
             ctrl_c()
             self.release()
 
-    class Alone(Counter):
-        metadata = {"shares_process": False}  # noqa: RUF012
-
     logger, handler = logging.getLogger("gym3lite"), Interrupted()
     monkeypatch.setattr("gym3lite._engine.options.Placement.default_workers", lambda self: 1)
     monkeypatch.setattr(logger, "handlers", [handler])
     logger.setLevel(logging.INFO)
     try:
         with pytest.raises(KeyboardInterrupt):
-            vectorize_gym(2, Alone)
+            vectorize_gym(2, Unknown)
     finally:
         logger.setLevel(logging.NOTSET)
     with ThreadPoolExecutor() as other_thread:

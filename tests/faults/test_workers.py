@@ -281,16 +281,6 @@ def test_an_exception_that_cannot_be_printed():
             env.callmethod("run", [fail])
 
 
-@pytest.mark.parametrize("fault", ["raise", "sys.exit", "sigkill", "hang"])
-@pytest.mark.parametrize("workers", [1, 2])
-def test_an_error_from_a_shared_worker_names_the_remedy(fault, workers):
-    kwargs = [{}, {"fault": fault, "when": "step"}]
-    with vectorize_gym(2, Faulty, kwargs, num_workers=workers, timeout=1) as env:
-        with pytest.raises(SubprocError) as caught:
-            step(env)
-    assert ("pass num_workers=2" in str(caught.value)) == (workers == 1)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("max_restarts", [0, 1])
 @pytest.mark.parametrize("linger", ["thread", "close"])

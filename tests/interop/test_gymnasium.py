@@ -160,6 +160,8 @@ def test_gymnasium_wrappers_on_top():
 
 
 class Doubled(gym3lite.ObservationWrapper):
+    can_defer_resets = True
+
     def observation(self, ob):
         return 2 * ob
 
@@ -291,7 +293,7 @@ def test_a_vector_env_that_ignores_the_mask_is_refused():
             return super().reset(seed=seed)
 
     with pytest.raises(NotSupportedError, match="one row at a time"):
-        FromGymVectorEnv(Deaf([Careful] * 2))
+        FromGymVectorEnv(Deaf([Careful] * 2)).observe()
 
     class Forgetful(SyncVectorEnv):
         def reset(self, *, seed=None, options=None):

@@ -250,7 +250,7 @@ def test_bad_states_change_no_row(use_subproc):
             (b"", "truncated"),
             (good[:-9], "truncated"),
             (good[:200] + bytes([good[200] ^ 1]) + good[201:], "corrupt"),
-            (resealed(good, 4, b"\x03"), "version 3.*upgrade"),
+            (resealed(good, 4, b"\x04"), "version 4.*upgrade"),
             (FromGymEnv(gymnasium.make("Acrobot-v1")).get_state()[0], "another kind.*Acrobot"),
             (FromGymEnv(gymnasium.make(**CARTPOLE).unwrapped).get_state()[0], "another kind"),
         ]:

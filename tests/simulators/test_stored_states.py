@@ -112,7 +112,8 @@ def test_a_state_that_holds_our_own_objects(name):
 
 def test_a_users_own_pickle_may_name_a_module_that_has_moved():
     """As from a subclass of IdentityEnv whose get_state() pickled its attributes."""
-    assert pickle.loads(b"cgym3lite._values\nTree\n.").__name__ == "Tree"
+    tree_class = pickle.loads(b"cgym3lite._values\nTree\n.")
+    assert tree_class(gym3lite.types.discrete_scalar(2), "ac").actions([1], 1) == [[1]]
 
 
 @needs("pettingzoo")

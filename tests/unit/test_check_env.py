@@ -1,5 +1,7 @@
 """check_env finds each kind of breach."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -32,6 +34,11 @@ class NeverFirst(Wrapper):
 
 
 class Scaled(Wrapper):
+    can_defer_resets = True
+
+    def get_info(self):
+        return copy.deepcopy(self.env.get_info())
+
     def observe(self):
         rew, ob, first = self.env.observe()
         return rew, 2 * ob, first
@@ -112,6 +119,8 @@ class OnlyClaimsToDefer(Wrapper):
 
 
 class PaysMoreWhenDeferred(Wrapper):
+    can_defer_resets = True
+
     def observe(self):
         rew, ob, first = self.env.observe()
         return rew * (1 + self.resets_deferred), ob, first

@@ -39,8 +39,8 @@ def exactly(value):
     return type(value), repr(value)
 
 
-def sent(infos):
-    return pickle.loads(pickle.dumps(info_tables.pack(infos)))
+def sent(infos, ended=None):
+    return pickle.loads(pickle.dumps(info_tables.pack(infos, ended or bytes(len(infos)))))
 
 
 @given(batches())
@@ -64,10 +64,9 @@ def test_as_columns(infos, data):
 
 
 def test_only_the_unusual_infos_stay_dicts():
-    ending = {"x": 3.0, "terminated": True, "truncated": False, "final_ob": np.int64(1)}
-    assert sent([{"x": 1.0}, ending, {}, {"x": 2}, {"x": 2.0}])[2] == {
+    ending = {"x": 3.0}
+    assert sent([{"x": 1.0}, ending, {}, {"x": 2}, {"x": 2.0}], [0, 1, 0, 0, 0])[2] == {
         1: ending,
         2: {},
         3: {"x": 2},
     }
-    assert sent([ending]) == [ending]

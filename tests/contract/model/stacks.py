@@ -66,7 +66,9 @@ class Doubled(gym3lite.ObservationWrapper):
 
 
 class Tripled(gym3lite.Wrapper):
-    """As written for gym3, so it is right only while resets are deferred."""
+    """It changes no final_ob, so it is right only while resets are deferred."""
+
+    can_reset = can_defer_resets = True
 
     def observe(self):
         rew, ob, first = self.env.observe()

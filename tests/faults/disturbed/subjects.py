@@ -29,7 +29,9 @@ class Unchanged(gym3lite.ObservationWrapper):
 
 
 class ForGym3(gym3lite.Wrapper):
-    """It gets both guards."""
+    """Its steps are read as those of any user's wrapper."""
+
+    can_reset = can_defer_resets = True
 
     def observe(self):
         return self.env.observe()

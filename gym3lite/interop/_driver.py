@@ -1,0 +1,132 @@
+"""What gymnasium's and stable-baselines3's vector APIs ask of the envs behind them.
+
+Each API is written once, over a Driver. A drop-in's driver has single envs in workers, and an
+adapter's has any Env.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from gym3lite._engine.layers import find_attribute, layers_of
+from gym3lite._interrupts import ignoring
+from gym3lite._values.aliases import EnvVisitor, Info
+from gym3lite._values.leaves import Tree
+from gym3lite._values.results import StepResult
+from gym3lite.errors import SubprocError
+
+
+class Driver(ABC):
+    """Envs that a trainer resets and steps. Every result is the caller's to keep and to change.
+
+    :ivar games: the rows of each multi-agent game
+    """
+
+    num: int
+    ob: Tree
+    games: Sequence[slice] = ()
+
+    @abstractmethod
+    def begin_reset(self, keywords: Mapping[int, Info]) -> None:
+        """Call `reset(**keywords[row])` in these rows."""
+
+    @abstractmethod
+    def finish_reset(self, timeout: float | None = None) -> StepResult: ...
+
+    @abstractmethod
+    def begin_step(self, actions: object) -> None: ...
+
+    @abstractmethod
+    def finish_step(self, timeout: float | None = None) -> StepResult:
+        """In its result, each row that has been reset has ended, and has a final observation."""
+
+    @abstractmethod
+    def apply(self, name: str, functions: Mapping[int, EnvVisitor]) -> list[Any]:
+        """Run each function on the env of its row, and list the results of all rows.
+
+        :param name: what an error calls this
+        """
+
+    def ask(self, name: str, function: EnvVisitor, rows: Sequence[int]) -> list[Any]:
+        results = self.apply(name, dict.fromkeys(rows, function))
+        return [results[row] for row in rows]
+
+    def call_method(
+        self, name: str, rows: Sequence[int], args: Sequence[object], kwargs: Info
+    ) -> list[Any]:
+        return self.ask(f"the method {name!r}", partial(_call, name, args, kwargs), rows)
+
+    @abstractmethod
+    def set_attribute(self, name: str, values: Mapping[int, object]) -> None: ...
+
+    @abstractmethod
+    def get_state(self) -> list[bytes]: ...
+
+    @abstractmethod
+    def set_state(self, states: Sequence[bytes]) -> StepResult: ...
+
+    @abstractmethod
+    def close(self, *, hurry: bool = False) -> None: ...
+
+
+def also_original_type(error: SubprocError) -> SubprocError:
+    """The same error, but also of the env's exception class, or an EOFError for a dead worker.
+
+    A program can then catch it by the class that another vectorizer would raise.
+    """
+    kind = error.remote_type or (None if error.exitcode is None else EOFError)
+    if kind is None or not issubclass(kind, Exception) or isinstance(error, kind):
+        return error
+    try:
+        both_class = _both(type(error), kind)
+        both = both_class.__new__(both_class)  # its own constructor may take other arguments
+    except TypeError:
+        return error
+    both.args = error.args
+    vars(both).update(vars(error))
+    return both
+
+
+def _both(ours: type[SubprocError], theirs: type) -> type[SubprocError]:
+    def reduce(error: SubprocError) -> tuple[object, ...]:
+        return ours, *ours.__reduce__(error)[1:]
+
+    members = {"__module__": ours.__module__, "__reduce__": reduce}
+    return type(ours.__name__, (ours, theirs), members)
+
+
+# These run where the envs are.
+
+
+def attribute_of_env(name: str, env: Any) -> Any:
+    is_gymnasium = hasattr(env, "get_wrapper_attr")
+    return env.get_wrapper_attr(name) if is_gymnasium else find_attribute(env, name)
+
+
+def has_attribute(name: str, env: object) -> bool:
+    try:
+        attribute_of_env(name, env)
+    except AttributeError:
+        return False
+    return True
+
+
+def is_wrapped(wrapper_class: type, env: object) -> bool:
+    return any(isinstance(layer, wrapper_class) for layer in layers_of(env))
+
+
+def _call(name: str, args: Sequence[object], kwargs: Info, env: object) -> object:
+    return attribute_of_env(name, env)(*args, **kwargs)
+
+
+def rendering_of(env: object) -> tuple[str | None, Info]:
+    """Its render mode, and as much of its metadata as can be sent."""
+    metadata = {}
+    for key, value in (getattr(env, "metadata", None) or {}).items():
+        with ignoring(Exception):
+            cloudpickle.dumps(value)
+            metadata[key] = value
+    return getattr(env, "render_mode", None), metadata

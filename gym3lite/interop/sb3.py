@@ -1,0 +1,287 @@
+"""stable-baselines3's VecEnv: the drop-in for its SubprocVecEnv, and the adapter from an Env."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from itertools import compress
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from typing_extensions import Self, Unpack
+
+from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.verbatim import Verbatim
+from gym3lite._values import arguments, kinds
+from gym3lite._values.aliases import Array, Bools, EnvFn, Info
+from gym3lite._values.leaves import Tree
+from gym3lite._values.masks import has_choices
+from gym3lite._values.results import StepResult
+from gym3lite.env import Env, has_masks
+from gym3lite.interop._adapter import Adapter, EnvDriver
+from gym3lite.interop._driver import Driver, attribute_of_env, has_attribute, is_wrapped
+from gym3lite.interop._drop_in import DropIn, spaces_of
+from gym3lite.util import require
+
+__all__ = ["SubprocVecEnv", "ToBaselinesVecEnv"]
+
+Indices: TypeAlias = int | Iterable[int] | None
+_ACTION_MASKS = "action_masks"  # the method that sb3-contrib's MaskablePPO calls on each env
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv as _VecEnv
+else:
+    _VecEnv = object
+
+
+class _VecEnvApi(_VecEnv):
+    """The calls of a VecEnv, over a Driver.
+
+    Its instances are of a subclass that has VecEnv as a base. So stable-baselines3, and with it
+    torch, is not imported before it is needed.
+    """
+
+    _driver: Driver
+    waiting = False
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        instance: Self = object.__new__(_with_vec_env_base(cls))
+        return instance
+
+    def reset(self) -> Any:
+        seeds = list(self._seeds)
+        if self._driver.games and seeds == arguments.row_seeds(seeds[0], self.num_envs):
+            seeds = arguments.row_seeds(seeds[0], self.num_envs, self._driver.games)
+        keywords = [
+            {"seed": seed, "options": options} if options else {"seed": seed}
+            for seed, options in zip(seeds, self._options, strict=True)
+        ]
+        result = self._reset_rows(dict(enumerate(keywords)))
+        self._reset_seeds()
+        self._reset_options()
+        self.reset_infos = [result.current_info(row) for row in range(self.num_envs)]
+        return result.ob
+
+    def _reset_rows(self, keywords: dict[int, Info]) -> StepResult:
+        self.waiting = False
+        self._driver.begin_reset(keywords)
+        return self._driver.finish_reset()
+
+    def step_async(self, actions: object) -> None:
+        self._driver.begin_step(actions)
+        self.waiting = True
+
+    def step_wait(self) -> tuple[Any, Array, Bools, list[Info]]:
+        if not self.waiting:
+            raise RuntimeError("step_wait() needs a call of step_async() first")
+        result = self._driver.finish_step()
+        self.waiting = False
+        infos: list[Info] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
+        for row, info in result.infos.items():
+            infos[row] = info
+            info["TimeLimit.truncated"] = False
+        if result.final_obs:
+            self.reset_infos = list(self.reset_infos)  # the user may have kept the last list
+        for row, final_ob in result.final_obs.items():
+            infos[row]["TimeLimit.truncated"] = not result.terminated[row]
+            infos[row]["terminal_observation"] = final_ob
+            self.reset_infos[row] = result.reset_infos.get(row, {})
+        return result.ob, result.rew, result.ended, infos
+
+    def has_attr(self, attr_name: str) -> bool:
+        has = partial(has_attribute, attr_name)
+        return all(self._driver.ask("has_attr()", has, self._rows(None)))
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        get = partial(attribute_of_env, attr_name)
+        return self._driver.ask(f"get_attr({attr_name!r})", get, self._rows(indices))
+
+    def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
+        self._driver.set_attribute(attr_name, dict.fromkeys(self._rows(indices), value))
+
+    def env_method(
+        self,
+        method_name: str,
+        *method_args: object,
+        indices: Indices = None,
+        **method_kwargs: object,
+    ) -> list[Any]:
+        rows = self._rows(indices)
+        if method_name != "reset" or method_args:
+            return self._driver.call_method(method_name, rows, method_args, method_kwargs)
+        # Through the driver and not around it, so that what the rows show stays true.
+        result, tree = self._reset_rows(dict.fromkeys(rows, method_kwargs)), self._driver.ob
+        leaves = tree.flatten(result.ob)
+        return [(tree.take(leaves, row), result.current_info(row)) for row in rows]
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+        check = partial(is_wrapped, wrapper_class)
+        return self._driver.ask("env_is_wrapped()", check, self._rows(indices))
+
+    def get_state(self) -> list[bytes]:
+        """An exact snapshot of each env, at any step."""
+        return self._driver.get_state()
+
+    def set_state(self, states: Sequence[bytes]) -> Any:
+        """Restore each env, and return the observations to go on from."""
+        result = self._driver.set_state(states)
+        self.waiting = False
+        return result.ob
+
+    def close(self) -> None:
+        self._driver.close()
+        self.closed = True
+
+    def _rows(self, indices: Indices) -> list[int]:
+        rows = range(self.num_envs)
+        if indices is None:
+            return list(rows)
+        return [rows[index] for index in (indices if isinstance(indices, Iterable) else [indices])]
+
+
+@cache
+def _with_vec_env_base(cls: type) -> type:
+    base = require("stable_baselines3.common.vec_env", extra="sb3").VecEnv
+    if issubclass(cls, base):
+        return cls
+    both: type = type(base)(cls.__name__, (cls, base), {"__module__": cls.__module__})
+    return both
+
+
+class SubprocVecEnv(_VecEnvApi):
+    """stable-baselines3's `SubprocVecEnv` on gym3lite's workers, with the same results.
+
+    Each env gets a process, unless `num_workers` is given or the env is known to be able to share
+    one. `start_method` changes nothing.
+    """
+
+    _driver: DropIn
+
+    @takes_worker_options
+    def __init__(
+        self,
+        env_fns: Sequence[EnvFn],
+        start_method: str | None = None,
+        **options: Unpack[WorkerOptions],
+    ) -> None:
+        self.closed = False
+        placement = Placement(options, use_subproc=True)
+        rules = Verbatim(casts_obs=False, autoresets=True)
+        # As in the original, `set_attr` sets it on each env's outermost wrapper.
+        self._driver = DropIn(env_fns, start_method, placement, rules, setattr)
+        try:
+            self._driver.take_actions(_per_env, as_batches=self._driver.ac.is_leaf)
+            super().__init__(self._driver.num, *self._driver.ask("its spaces", spaces_of, [0])[0])
+        except BaseException:
+            self._driver.close(hurry=True)
+            raise
+
+    def get_images(self) -> list[Array | None]:
+        if self.render_mode == "rgb_array":
+            return self.env_method("render")
+        warnings.warn(f"render_mode is {self.render_mode}, which gives no images", stacklevel=2)
+        return [None] * self.num_envs
+
+    @property
+    def processes(self) -> list[Any]:
+        """Each env's worker, with `pid`, `is_alive`, `terminate`, `kill` and `join`."""
+        return self._driver.processes()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(num_envs={self.num_envs})"
+
+
+def _per_env(actions: Any) -> object:
+    if isinstance(actions, dict):
+        raise ValueError("actions must be a list with one for each env, got a dict")
+    return actions if type(actions) is np.ndarray else list(actions)
+
+
+class ToBaselinesVecEnv(Adapter, _VecEnvApi):
+    """`env` as a stable-baselines3 `VecEnv`. A padded batch has `action_masks`, for MaskablePPO."""
+
+    _driver: EnvDriver
+
+    def __init__(self, env: Env) -> None:
+        kinds.require_instance(env, Env, type(self).__name__)
+        self.env = env
+        if env.resets_deferred:
+            env.defer_resets(enabled=False)
+        self._driver = EnvDriver(env)
+        self._ac = Tree(env.ac_space, "ac")
+        self.render_mode, metadata = self._driver.rendering()
+        super().__init__(env.num, *self._driver.spaces())
+        self.metadata = metadata
+
+    def step_async(self, actions: object) -> None:
+        is_leaf = self._ac.is_leaf
+        super().step_async(actions if is_leaf else _as_batch(self._ac, actions, self.num_envs))
+
+    def get_images(self) -> list[Array | None]:
+        return self._driver.render(self.render_mode)
+
+    def has_attr(self, attr_name: str) -> bool:
+        return self._is_our_action_masks(attr_name) or super().has_attr(attr_name)
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        if attr_name == "render_mode":
+            return [self.render_mode for _ in self._rows(indices)]
+        return super().get_attr(attr_name, indices)
+
+    def env_method(
+        self,
+        method_name: str,
+        *method_args: object,
+        indices: Indices = None,
+        **method_kwargs: object,
+    ) -> list[Any]:
+        if not (method_args or method_kwargs) and self._is_our_action_masks(method_name):
+            return self._action_masks(self._rows(indices))
+        self._driver.forget_fresh_starts()
+        return super().env_method(method_name, *method_args, indices=indices, **method_kwargs)
+
+    def _is_our_action_masks(self, name: str) -> bool:
+        return name == _ACTION_MASKS and has_choices(self.env.ac_space) and has_masks(self.env)
+
+    def _action_masks(self, rows: list[int]) -> list[object]:
+        """Each row's `ac_mask` in MaskablePPO's form, less what its env's own method leaves out."""
+        driver, space = self._driver, self.env.ac_space
+        have_own = driver.ask(_ACTION_MASKS, partial(has_attribute, _ACTION_MASKS), rows)
+        own_rows = list(compress(rows, have_own))
+        results = driver.call_method(_ACTION_MASKS, own_rows, (), {}) if own_rows else []
+        own_masks = dict(zip(own_rows, results, strict=True))
+        masks = self.env.ac_mask
+        exists = (
+            np.arange(masks.shape[-1]) < np.broadcast_to(space.eltype.n, space.shape)[..., None]
+        )
+        return [_flat_mask(masks[row], exists, own_masks.get(row)) for row in rows]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.env!r})"
+
+
+def _flat_mask(real: Bools, exists: Bools, own: Any) -> object:
+    mask = real.copy()
+    if own is not None:
+        places = next((where for where in (real, exists) if where.sum() == np.size(own)), None)
+        if places is None:  # in a format of its own
+            return own
+        mask[places] &= np.asarray(own, bool).ravel()
+    mask[..., 0] |= ~real.any(-1)  # even an entry that is padding needs a choice
+    return mask[exists]
+
+
+def _as_batch(tree: Tree, actions: object, num: int) -> object:
+    """stable-baselines3 gives one dict or tuple per env. A dict or a tuple of arrays is a batch."""
+    if not arguments.is_list(actions):
+        return actions
+    if isinstance(actions, tuple) and all(isinstance(one, np.ndarray | dict) for one in actions):
+        with suppress(ValueError):
+            return tree.unflatten(tree.actions(actions, num))
+    try:
+        rows = [tuple(one) if isinstance(one, np.ndarray) else one for one in actions]
+        return tree.unflatten(tree.actions(tree.unflatten(tree.stack(rows)), num))
+    except ValueError as error:
+        with suppress(ValueError):
+            return tree.unflatten(tree.actions(actions, num))
+        raise ValueError(f"actions must be a list of {num}, one for each env: {error}") from None
