@@ -87,6 +87,11 @@ def manager():
     return env, lambda: env.step(dict.fromkeys(env.ready_obs, 0))
 
 
+def collector():
+    env = gym3lite.Collector(16, env_kwargs={"id": "CartPole-v1"}, seed=0)
+    return env, lambda: env.collect(lambda ob, first: (ob[:, 0] > 0).astype(int), 64)
+
+
 def planner(env_fn, *bshape):
     env = gym3lite.BatchSimulator(env_fn)
     env.reset(seed=0)
@@ -99,6 +104,29 @@ def subproc_envs():
         return gym3lite.FromGymEnv(gymnasium.make("CartPole-v1"))
 
     return native(gym3lite.ConcatEnv([gym3lite.SubprocEnv(one) for _ in range(8)]))
+
+
+def drop_in(env_id, num, mode="SameStep"):
+    env = gym3lite.AsyncVectorEnv([partial(gymnasium.make, env_id)] * num, autoreset_mode=mode)
+    return trainers(env, env.single_action_space, num)
+
+
+def sb3_drop_in(env_id, num):
+    env = gym3lite.SubprocVecEnv([partial(gymnasium.make, env_id)] * num)
+    return trainers(env, env.action_space, num)
+
+
+def trainers(env, space, num):
+    env.reset()
+    space.seed(0)
+    actions = itertools.cycle([np.array([space.sample() for _ in range(num)]) for _ in range(211)])
+    return env, lambda: env.step(next(actions))
+
+
+def random_agent(env):
+    """The loop of `gym3lite run`."""
+    rng, sample = np.random.default_rng(0), gym3lite.types_np.sample
+    return env, lambda: (env.act(sample(env.ac_space, (env.num,), rng)), env.observe())
 
 
 def start_and_close():
@@ -116,8 +144,16 @@ WORKLOADS = {
     "Pong x 8": lambda: native(batch("ale_py:ALE/Pong-v5", 8)),
     "Airstriker x 4": lambda: native(batch(retro, 4)),
     "Blackjack x 16 (a tuple)": lambda: native(batch("Blackjack-v1", 16)),
-    "CartPole x 16, nested": lambda: native(batch(nested, 16)),
+    "CartPole x 16, nested": lambda: native(batch(nested, 16, num_workers=2)),
     "MiniGrid x 16 (a dict with text)": lambda: native(batch("minigrid:MiniGrid-Empty-8x8-v0", 16)),
+    "Random agent, CartPole x 64": lambda: random_agent(cartpoles(64)),
+    "AsyncVectorEnv, CartPole x 16": lambda: drop_in("CartPole-v1", 16),
+    "AsyncVectorEnv, CartPole x 64": lambda: drop_in("CartPole-v1", 64),
+    "AsyncVectorEnv, CartPole x 16, next step": lambda: drop_in("CartPole-v1", 16, "NextStep"),
+    "AsyncVectorEnv, FrozenLake x 64": lambda: drop_in("FrozenLake-v1", 64),
+    "AsyncVectorEnv, Hopper x 16": lambda: drop_in("Hopper-v5", 16),
+    "SubprocVecEnv, CartPole x 16": lambda: sb3_drop_in("CartPole-v1", 16),
+    "SubprocVecEnv, Hopper x 16": lambda: sb3_drop_in("Hopper-v5", 16),
     "ToGymVectorEnv, next step": lambda: vector(cartpoles(64)),
     "ToGymVectorEnv, next step, x 8": lambda: vector(cartpoles(8)),
     "ToGymVectorEnv, same step": lambda: vector(cartpoles(64), "SameStep"),
@@ -128,6 +164,7 @@ WORKLOADS = {
     "EnvPool, CartPole x 64": lambda: pool("CartPole-v1", 64),
     "EnvPool, Ant x 16": lambda: pool("Ant-v5", 16),
     "EnvManager": manager,
+    "Collector, CartPole x 16": collector,
     "step_batch, walker": lambda: planner(walker, 64),
     "rollout, CartPole": lambda: planner(partial(gymnasium.make, "CartPole-v1"), 32, 10),
     "Start and close 64 CartPoles": start_and_close,

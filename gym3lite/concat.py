@@ -12,7 +12,7 @@ import numpy as np
 
 from gym3lite import types_np
 from gym3lite._engine import rollback
-from gym3lite._engine.batch_env import LockstepEnv, batches_in, observe_without_copies
+from gym3lite._engine.batch_env import LockstepEnv, batches_in
 from gym3lite._engine.membership import MemberFailed, Membership, shifted
 from gym3lite._engine.padded import Padded
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
@@ -42,7 +42,7 @@ from gym3lite._values.rows import (
     join_specs,
 )
 from gym3lite._values.wrapper_rule import Ability
-from gym3lite.env import Env, read_step, why_not
+from gym3lite.env import Env, observe_without_copies, read_step, why_not
 from gym3lite.errors import NotSupportedError, SubprocError
 from gym3lite.wrapper import unwrap
 from gym3lite.wrappers.asynchronous import AsynchronousWrapper

@@ -206,6 +206,9 @@ class Env(Closing):
         name = type(self).__name__
         return [RowSpec(name, self.ob_space, self.ac_space, row) for row in range(self.num)]
 
+    def _observe_without_copies(self) -> Observed:
+        return self.observe()
+
     def _step_result(self) -> StepResult:
         """What gym3lite's own `observe` and `get_info` of this class would show."""
         return decode_step(self, self.observe())
@@ -226,6 +229,11 @@ class Env(Closing):
     def __repr__(self) -> str:
         spaces = f"ob_space={self.ob_space}, ac_space={self.ac_space}"
         return f"{type(self).__name__}(num={self.num}, {spaces})"
+
+
+def observe_without_copies(env: Env) -> Observed:
+    """For a reader that copies the arrays at once, and does not change them."""
+    return env.observe() if is_overridden(env.observe) else env._observe_without_copies()
 
 
 def read_step(env: Env, observed: Observed | None = None) -> StepResult:

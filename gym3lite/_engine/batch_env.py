@@ -17,7 +17,6 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._values.kinds import is_overridden
 from gym3lite._values.results import StepResult
 from gym3lite._values.rows import RowSpec, Settable, checked_names, is_customised
 from gym3lite._values.wrapper_rule import Ability
@@ -136,6 +135,9 @@ class LockstepEnv(RowsOfBatch, Env):
     def close(self) -> None:
         self._batch.close()
 
+    def _observe_without_copies(self) -> Observed:
+        return self._batch.observe_without_copies()
+
     def _step_result(self) -> StepResult:
         return self._batch.read()
 
@@ -163,10 +165,3 @@ class InProcessEnv(LockstepEnv):
 def batches_in(env: Env) -> list[tuple[int, LockstepBatch]]:
     """Those that run the envs behind an Env, each with its first row."""
     return [(row, layer._batch) for row, layer in walk(env) if isinstance(layer, LockstepEnv)]  # noqa: SLF001
-
-
-def observe_without_copies(env: Env) -> Observed:
-    """For a reader that copies the arrays at once, and does not change them."""
-    if isinstance(env, LockstepEnv) and not is_overridden(env.observe):
-        return env._batch.observe_without_copies()  # noqa: SLF001
-    return env.observe()

@@ -12,7 +12,7 @@ LEAST_BYTES_PER_WORKER = 16 << 20  # an interpreter with numpy
 LEAST_BYTES_PER_ENV = 2048
 CALLERS_BYTES_PER_ENV = 1024  # its share of those: seeds, recipes, rows and infos
 
-_FEWER_WORKERS = (
+FEWER_WORKERS = (
     ". Use fewer envs or, if `gym3lite check` shows that they can share a process, "
     "pass a smaller num_workers"
 )
@@ -46,10 +46,10 @@ def check_workers(count: int, running: list[int], descriptors_each: int) -> None
     """
     purpose, more = f"{count} workers", count - len(running)
     each = max(LEAST_BYTES_PER_WORKER, min(map(_private_bytes, running[:2]), default=0))
-    check_memory(each * count, purpose, _FEWER_WORKERS)
+    check_memory(each * count, purpose, FEWER_WORKERS)
     for limit, used in _cgroup_numbers("", "pids.max", "pids.current"):
         if more > limit - used:
-            text = f"{purpose} would exceed the limit of {limit} processes{_FEWER_WORKERS}"
+            text = f"{purpose} would exceed the limit of {limit} processes{FEWER_WORKERS}"
             raise OSError(errno.EAGAIN, text)
     needed = 16 + descriptors_each * more
     used, most = system.reserve_descriptors(needed)
@@ -57,7 +57,7 @@ def check_workers(count: int, running: list[int], descriptors_each: int) -> None
         raise OSError(
             errno.EMFILE,
             f"{purpose} would need {needed} file descriptors, but only {most - used} of the "
-            f"limit of {most} (`ulimit -n`) are free{_FEWER_WORKERS}",
+            f"limit of {most} (`ulimit -n`) are free{FEWER_WORKERS}",
         )
 
 

@@ -10,7 +10,7 @@ from gym3lite._engine.batch import ALL_ROWS, Batch
 from gym3lite._engine.buffers import pick
 from gym3lite._engine.membership import Membership
 from gym3lite._engine.pickling import Apart
-from gym3lite._engine.protocol import Operation, Request
+from gym3lite._engine.protocol import NO_INFOS, Operation, Request
 from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values.aliases import Array, EnvVisitor, Info, Observed
@@ -126,8 +126,17 @@ class LockstepBatch(Batch):
         with self._transport.lock:
             self._wait_for_rows()
             self._steps_with_infos = _STEPS_WITH_INFOS
+            if self._has_nothing_to_tell():
+                return [{} for _ in range(self.num)]
             result = self._read(self._groups, ALL_ROWS)
         return info_dicts(result, self.games)
+
+    def _has_nothing_to_tell(self) -> bool:
+        """As after most steps of many envs, which makes `get_info` quick."""
+        for group in self._groups:
+            if group.infos != NO_INFOS:
+                return False
+        return not self.games and 1 not in self._buffers.flags.tobytes()
 
     def callmethod(self, name: str, per_slot: list[MethodArguments]) -> list[object]:
         """Each slot's result."""

@@ -10,7 +10,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from gym3lite._engine import protocol, serving
+from gym3lite._engine import limits, protocol, serving
 from gym3lite._engine.buffers import Buffers, Layout, Numbers, RowMap
 from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Failure, Request
 from gym3lite._engine.ray_placement import Installs, NodeChooser, StartLimit, needs
@@ -28,6 +28,7 @@ from gym3lite.util import require
 
 _PLACEMENT_SECONDS = 60
 _PLACEMENT_ATTEMPTS = 3
+_LEAST_BYTES_PER_ACTOR = 64 << 20  # an interpreter with Ray and numpy
 
 
 def _private_buffers(layout: Layout) -> Buffers:
@@ -230,6 +231,12 @@ class RayTransport(RemoteTransport[RayLink]):
 
     def _make_room(self, workers: int) -> None:
         self._chooser.check_room(workers)
+        available = self._ray.cluster_resources().get("memory", math.inf)
+        if workers * _LEAST_BYTES_PER_ACTOR > available:
+            raise MemoryError(
+                f"{workers} Ray actors would need more than the cluster's "
+                f"{available / 2**30:,.1f} GiB of memory{limits.FEWER_WORKERS}"
+            )
 
     def regroup(self, shard_slots: list[Numbers]) -> None:
         old = set(self.links)

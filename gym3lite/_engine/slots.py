@@ -15,7 +15,7 @@ from gym3lite._values.copying import KeptObjects, detach_info
 from gym3lite._values.leaves import Tree, as_reward, write_rows
 from gym3lite._values.results import FINAL_OB_REMEDY, StepResult
 from gym3lite._values.rows import games_in
-from gym3lite.env import Env, read_step
+from gym3lite.env import Env, observe_without_copies, read_step
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
@@ -439,6 +439,9 @@ class EnvSlot(Slot):
     def attach(self, buffers: Buffers, first_row: int) -> None:
         super().attach(buffers, first_row)
         self._final_ob = Tree(self._ob.type, "info['final_ob']")
+        self._first = buffers.first[self.rows]
+        self._flags: Any = buffers.flags[self.rows].reshape(-1).view(np.uint8).data
+        self._no_flags = bytes(len(self._flags))
 
     def start(self, seed: int | None, *, after_loss: bool) -> None:
         try:
@@ -480,12 +483,11 @@ class EnvSlot(Slot):
             self._write(self._with_ending(read_step(self._env)))
             return
         # Infos may be costly, and only those of a row that shows `first` can tell of an ending.
-        observed = rew, ob, first = self._env.observe()
-        if not np.any(first):
-            self._write_stream(rew, ob, first)
-            self._infos = None
-        else:
-            self._write(read_step(self._env, observed))
+        observed = observe_without_copies(self._env)
+        self._write_stream(*observed)
+        self._infos = None
+        if 1 in self._first.tobytes():
+            self._write_details(read_step(self._env, observed))
 
     def _with_ending(self, result: StepResult) -> StepResult:
         if ending := self._ending:
@@ -499,17 +501,20 @@ class EnvSlot(Slot):
 
     def _write_stream(self, rew: object, ob: object, first: object) -> None:
         buffers, rows, size = self._buffers, self.rows, (self.num,)
-        buffers.flags[rows] = False
+        self._flags[:] = self._no_flags
         try:
             buffers.rew[rows] = buffers.layout.rew.convert(rew, size)
-            buffers.first[rows] = buffers.layout.first.convert(first, size)
+            self._first[:] = buffers.layout.first.convert(first, size)
             write_rows(buffers.ob, rows, self._ob.observations(ob, self.num))
         except ValueError as error:
             raise BadResultError(error) from None
 
     def _write(self, result: StepResult) -> None:
-        buffers, rows = self._buffers, self.rows
         self._write_stream(result.rew, result.ob, result.first)
+        self._write_details(result)
+
+    def _write_details(self, result: StepResult) -> None:
+        buffers, rows = self._buffers, self.rows
         buffers.terminated[rows], buffers.truncated[rows] = result.terminated, result.truncated
         buffers.alive[rows] = result.alive
         for place, final_ob in result.final_obs.items():

@@ -16,6 +16,7 @@ def _bytes(count):
 
 class Heavy(gymnasium.Env):
     action_space = spaces.Discrete(2)
+    metadata = {"shares_process": True}  # noqa: RUF012
 
     def __init__(self, ob_bytes, ballast):
         self.observation_space, self.ballast = _bytes(ob_bytes), np.ones(ballast, np.uint8)

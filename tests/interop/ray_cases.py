@@ -15,7 +15,7 @@ from contract.test_evaluate import cartpole, lean, plain_loop
 from contract.test_pool import assert_pool_equals_lockstep
 from contract.test_replace import SWAP, Old, Small, trace
 from contract.test_simulator import check_order_repeats_and_endings
-from envs import Counter, Faulty, Saving, Scripted, count_closed, make_retro
+from envs import Counter, Faulty, Saving, Scripted, Unknown, count_closed, make_retro
 from helpers import (
     actions,
     assert_same,
@@ -183,10 +183,10 @@ def pretend_memory(size):
 
 
 def test_a_node_needs_memory_only_for_its_own_envs():
-    kwargs = {"ob_bytes": 2**17, "ballast": 2**17}  # 32 MiB of each in all
+    kwargs = {"ob_bytes": 2**16, "ballast": 2**17}  # 32 MiB of each, with final observations
     shrink = pretend_memory(26 << 20)
     with vectorize_gym(256, Heavy, kwargs, backend="ray", worker_init=shrink) as env:
-        assert env.observe()[1].nbytes == 32 << 20
+        assert env.observe()[1].nbytes == 16 << 20
         # An actor's arrays hold only its own rows, but errors still count from the batch's first.
         with pytest.raises(gym3lite.NotSupportedError, match=r"^env 255"):
             env.reset(options=[None] * 255 + [{"refuse": True}])
@@ -198,6 +198,11 @@ def test_all_envs_on_a_node_count_against_its_memory(cluster):
     options = {"backend": "ray", "ray_options": one_node, "worker_init": pretend_memory(80 << 20)}
     with pytest.raises(MemoryError, match=f"node {node}: 256 envs would need"):
         vectorize_gym(256, Heavy, {"ob_bytes": 1, "ballast": 2**19}, **options)
+
+
+def test_more_actors_than_the_cluster_can_hold_are_refused():
+    with within(30), pytest.raises(MemoryError, match=r"20000 Ray actors would need.*num_workers"):
+        vectorize_gym(20_000, Unknown, backend="ray")
 
 
 def test_an_absurd_num_is_refused_at_once():

@@ -63,7 +63,10 @@ def test_workers_that_are_split_off_have_their_own_indices(two_cores):
     def note(index):
         builtins.index = index
 
-    envs = gym3lite.AsyncVectorEnv([Scripted] * 4, worker_init=note, worker_env=lambda i: {"I": i})
+    class Unknown(Scripted):
+        metadata = {}  # noqa: RUF012
+
+    envs = gym3lite.AsyncVectorEnv([Unknown] * 4, worker_init=note, worker_env=lambda i: {"I": i})
     found = envs.call("run", lambda: (builtins.index, os.environ["I"]))
     envs.close()
     assert sorted(found) == [(index, str(index)) for index in range(4)]
