@@ -39,7 +39,7 @@ FIXTURES = {
         case("airstriker", modules=["stable_retro"]),
     ],
 )
-@pytest.mark.parametrize("format_version", [1, 2])
+@pytest.mark.parametrize("format_version", [1, 2, 3])
 def test_stored_states_still_open(name, format_version):
     """Each fixture was saved 20 steps into this plan."""
     if name == "hopper" and tuple(map(int, version("mujoco").split(".")[:2])) < (3, 5):
@@ -59,7 +59,7 @@ def test_stored_states_still_open(name, format_version):
 
 
 @needs("mujoco")
-@pytest.mark.parametrize("format_version", [1, 2])
+@pytest.mark.parametrize("format_version", [1, 2, 3])
 def test_a_state_sets_the_physics_of_any_version_of_mujoco(format_version):
     hopper = gym("Hopper-v5")
     with FromGymEnv(hopper, seed=0) as env:
