@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._engine import rollback
+from gym3lite._engine import lockstep
 from gym3lite._engine.batch_env import LockstepEnv, batches_in
 from gym3lite._engine.membership import MemberFailed, Membership, shifted
 from gym3lite._engine.padded import Padded
@@ -29,9 +29,9 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._values.joining import join_rew_shapes, join_types
 from gym3lite._values.leaves import Tree
 from gym3lite._values.masks import Side, full_mask, mask_of, pad_mask, space_of
+from gym3lite._values.padding import join_rew_shapes, join_types
 from gym3lite._values.results import StepResult, join_results
 from gym3lite._values.rows import (
     RowSpec,
@@ -236,15 +236,15 @@ class ConcatEnv(Env):
     def set_state(self, states: Sequence[bytes]) -> None:
         checked = arguments.row_states(states, self.num)
 
-        def part(env: Env, rows: slice) -> rollback.Part:
+        def part(env: Env, rows: slice) -> lockstep.Part:
             restore = partial(self._call_member, env, rows, env.set_state)
-            now = rollback.states_unless_lost(env.get_state)
-            return rollback.Part(restore, checked[rows], now, all_or_nothing=True)
+            now = lockstep.states_unless_lost(env.get_state)
+            return lockstep.Part(restore, checked[rows], now, all_or_nothing=True)
 
         parts = self._each(part)
         with HeldInterrupts():
             cause = "set_state() was refused partway"
-            rollback.set_states(parts, cannot_undo=lambda _: self._fall_out_of_step(cause))
+            lockstep.set_states(parts, cannot_undo=lambda _: self._fall_out_of_step(cause))
             self._out_of_step = None
 
     # What tells the rows apart

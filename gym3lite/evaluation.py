@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from gym3lite._engine.buffers import Buffers, Numbers
-from gym3lite._engine.building import Description
+from gym3lite._engine.descriptions import Description
 from gym3lite._engine.launch import Envs, check_room
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options

@@ -10,7 +10,7 @@ import cloudpickle
 
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Index, Layout, Numbers, pick
-from gym3lite._engine.building import Description
+from gym3lite._engine.descriptions import Description, Tasks, join_spaces
 from gym3lite._engine.protocol import (
     ACT,
     FIRST_RESET,
@@ -23,7 +23,6 @@ from gym3lite._engine.protocol import (
 from gym3lite._engine.row_groups import PackedInfos, RowGroup
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
-from gym3lite._engine.tasks import Tasks, join_spaces
 from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values.arguments import ResetArguments, row_seeds

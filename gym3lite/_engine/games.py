@@ -37,11 +37,10 @@ from gym3lite._values.aliases import (
     Seed,
 )
 from gym3lite._values.copying import KeptObjects, copy_containers, detach, detach_info
-from gym3lite._values.joining import join_types
 from gym3lite._values.kinds import pettingzoo_classes
 from gym3lite._values.leaves import Tree, as_reward
 from gym3lite._values.masks import Side
-from gym3lite._values.padding import RowPadding, needs_padding
+from gym3lite._values.padding import RowPadding, join_types, needs_padding
 from gym3lite._values.results import StepResult, info_dicts
 from gym3lite._values.rows import RowSpec
 from gym3lite._values.spaces import space_to_type

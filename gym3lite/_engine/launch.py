@@ -12,15 +12,14 @@ from typing import TypeVar
 from gym3lite._engine import limits
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.buffers import Numbers, pick
-from gym3lite._engine.building import Description, describe
+from gym3lite._engine.descriptions import Description, describe
 from gym3lite._engine.options import Placement
 from gym3lite._engine.pickling import COPY_WARNING
 from gym3lite._engine.protocol import SETUP
-from gym3lite._engine.recipes import Factory, Recipe, make_recipes, pickle_recipes
+from gym3lite._engine.recipes import Factory, Recipe, SingleEnvWrap, make_recipes, pickle_recipes
 from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.transport import Transport
-from gym3lite._engine.verbatim import Verbatim
 from gym3lite._interrupts import log
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFns, EnvKwargs, RowNames, Seed
@@ -45,11 +44,11 @@ def launch(
     row_names: RowNames = None,
     pad: bool = False,
     max_rows: int | None = 1,
-    verbatim: Verbatim | None = None,
+    wrap: SingleEnvWrap | None = None,
 ) -> _BatchT:
     """Build and start a batch of `num` envs, each of at most `max_rows` rows.
 
-    :param verbatim: for a drop-in, how its original treats envs
+    :param wrap: is applied to each env's adapter, and then only single envs are taken
     """
     num = arguments.whole_number(num, "num")
     placement.workers_for(num)
@@ -58,7 +57,7 @@ def launch(
     if row_names is not None:  # only built envs can tell whether they have more rows
         has_more = max_rows != 1 and arguments.is_list(row_names) and len(row_names) > num
         row_names = checked_names(row_names, len(row_names) if has_more else num)
-    envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, verbatim, pad=bool(pad))
+    envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, wrap, pad=bool(pad))
     blueprint = Blueprint(envs.factory, [*envs.recipes], seeds, row_names=row_names, pad=bool(pad))
     blueprint.seeds_count_up = seed is not None and not arguments.is_list(seed)
     return envs.start(kind, blueprint)
@@ -75,13 +74,13 @@ class Envs:
         placement: Placement,
         render_mode: str | None = None,
         max_rows: int | None = 1,
-        verbatim: Verbatim | None = None,
+        wrap: SingleEnvWrap | None = None,
         *,
         pad: bool = False,
     ) -> None:
-        self._placement, self._verbatim, pickling = placement, verbatim, placement.pickling()
+        self._placement, pickling = placement, placement.pickling()
         self.factory = Factory(
-            render_mode, max_rows, verbatim, placement.worker_init, pickling, pad=pad
+            render_mode, max_rows, wrap, placement.worker_init, pickling, pad=pad
         )
         made = make_recipes(num, env_fn, env_kwargs, render_mode)
         self._ids = list(map(_id_of, made))

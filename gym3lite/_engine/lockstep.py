@@ -1,24 +1,73 @@
 """Wait for all rows at once."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from gym3lite._engine import rollback
 from gym3lite._engine.batch import ALL_ROWS, Batch
 from gym3lite._engine.buffers import pick
 from gym3lite._engine.membership import Membership
 from gym3lite._engine.pickling import Apart
 from gym3lite._engine.protocol import NO_INFOS, Operation, Request
 from gym3lite._engine.shard import Shard
-from gym3lite._interrupts import HeldInterrupts
+from gym3lite._interrupts import HeldInterrupts, is_interrupt
 from gym3lite._values.aliases import Array, EnvVisitor, Info, Observed
 from gym3lite._values.arguments import AdapterCall, MethodArguments
 from gym3lite._values.copying import IMMUTABLE
 from gym3lite._values.leaves import write_rows
 from gym3lite._values.results import StepResult, info_dicts
 from gym3lite.errors import SubprocError
+
+
+class Part(NamedTuple):
+    """Rows that one call restores.
+
+    :param states_now: None if a restart has lost them
+    :param all_or_nothing: whether `set_state` changes no row when it raises
+    """
+
+    set_state: Callable[[list[bytes]], None]
+    new_states: list[bytes]
+    states_now: list[bytes] | None
+    all_or_nothing: bool
+
+
+def states_unless_lost(get_state: Callable[[], list[bytes]]) -> list[bytes] | None:
+    try:
+        return get_state()
+    except SubprocError:  # a row that was just restarted has none
+        return None
+
+
+def set_states(parts: Sequence[Part], cannot_undo: Callable[[BaseException], None]) -> None:
+    """If a part refuses, put back those that may have changed, or else call `cannot_undo`."""
+    changed: list[Part] = []
+    with HeldInterrupts():
+        try:
+            for part in parts:
+                if not part.all_or_nothing:
+                    changed.append(part)
+                part.set_state(part.new_states)
+                if part.all_or_nothing:
+                    changed.append(part)
+        except BaseException as error:
+            if isinstance(error, Exception) and not is_interrupt(error):
+                _undo(changed, partial(cannot_undo, error))
+            elif any(part.all_or_nothing for part in changed):  # going back could hang as well
+                cannot_undo(error)
+            raise
+
+
+def _undo(parts: list[Part], cannot_undo: Callable[[], None]) -> None:
+    with ExitStack() as undo:  # reaches every part, even if one raises
+        for part in parts:
+            if part.states_now is None:
+                undo.callback(cannot_undo)
+            else:
+                undo.callback(part.set_state, part.states_now)
+
 
 _T = TypeVar("_T")
 
@@ -188,9 +237,9 @@ class LockstepBatch(Batch):
             self._call_shards(
                 operation, lambda rows, slots: partial(Shard.check_state, states=pick(states, rows))
             )
-            now = rollback.states_unless_lost(self.get_state)
-            whole = rollback.Part(restore, states, now, all_or_nothing=False)
-            rollback.set_states([whole], cannot_undo=self._transport.fail)
+            now = states_unless_lost(self.get_state)
+            whole = Part(restore, states, now, all_or_nothing=False)
+            set_states([whole], cannot_undo=self._transport.fail)
 
 
 def _own_copies(calls: list[MethodArguments]) -> list[MethodArguments]:

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
-from gym3lite._engine.building import Description, describe
+from gym3lite._engine.descriptions import Description, describe
 from gym3lite._engine.launch import Envs
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.membership import shifted
@@ -27,7 +27,7 @@ from gym3lite._engine.slots import Slot, Successor
 from gym3lite._engine.transport import ShardFunction
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
 from gym3lite._values.aliases import EnvFn, Options
-from gym3lite._values.joining import check_fits
+from gym3lite._values.padding import check_fits
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gym3lite._engine import pickling
 from gym3lite._engine.buffers import Layout, Numbers, first_in, pick
-from gym3lite._engine.building import Description, Factory
+from gym3lite._engine.descriptions import Description, Factory
 from gym3lite._engine.membership import shifted
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup

@@ -11,7 +11,7 @@ import numpy as np
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Index, Layout, Numbers, RowsCopy, as_index, is_opaque
-from gym3lite._engine.building import Description, Factory, describe, make_slot
+from gym3lite._engine.descriptions import Description, Factory, describe, make_slot
 from gym3lite._engine.generators import Seeder
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.slots import RowInfos, SingleEnvSlot, Slot, Successor

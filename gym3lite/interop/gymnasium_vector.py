@@ -20,12 +20,11 @@ from typing_extensions import Unpack
 from gym3lite._engine.info_tables import Table
 from gym3lite._engine.layers import owner_of
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.verbatim import Verbatim
 from gym3lite._interrupts import pass_on_interrupt
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import Array, Bools, EnvFn, Info, Seed
-from gym3lite._values.joining import UnlikeSpacesError
 from gym3lite._values.leaves import Tree
+from gym3lite._values.padding import UnlikeSpacesError
 from gym3lite._values.results import StepResult
 from gym3lite._values.rows import whole_games
 from gym3lite._values.spaces import space_to_type
@@ -33,7 +32,7 @@ from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
 from gym3lite.interop._adapter import Adapter, EnvDriver
 from gym3lite.interop._driver import Driver, attribute_of_env, has_attribute, rendering_of
-from gym3lite.interop._drop_in import DropIn, spaces_of
+from gym3lite.interop._drop_in import DropIn, Verbatim, spaces_of
 from gym3lite.interop._vector_infos import batch_infos, batch_table
 
 __all__ = ["AsyncVectorEnv", "ToGymVectorEnv"]

@@ -11,7 +11,6 @@ import numpy as np
 from typing_extensions import Self, Unpack
 
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.verbatim import Verbatim
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import Array, Bools, EnvFn, Info
 from gym3lite._values.leaves import Tree
@@ -20,7 +19,7 @@ from gym3lite._values.results import StepResult
 from gym3lite.env import Env, has_masks
 from gym3lite.interop._adapter import Adapter, EnvDriver
 from gym3lite.interop._driver import Driver, attribute_of_env, has_attribute, is_wrapped
-from gym3lite.interop._drop_in import DropIn, spaces_of
+from gym3lite.interop._drop_in import DropIn, Verbatim, spaces_of
 from gym3lite.util import require
 
 __all__ = ["SubprocVecEnv", "ToBaselinesVecEnv"]
