@@ -29,7 +29,17 @@ if WINDOWS:
 SHARES = {"shares_process": True}
 
 
-class Counter(gymnasium.Env):
+class Sharing:
+    """Declares for each subclass too that it can share a process, so that tests start few."""
+
+    metadata = SHARES
+
+    def __init_subclass__(cls):
+        super().__init_subclass__()
+        cls.metadata = cls.metadata
+
+
+class Counter(Sharing, gymnasium.Env):
     """Observes [steps in the episode, sum of all actions, a draw]. It reuses its array and dict."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
@@ -182,11 +192,10 @@ def count_closed():
     return len(list(Path().glob("closed-*")))
 
 
-class Scripted(gymnasium.Env):
+class Scripted(Sharing, gymnasium.Env):
     """Its step returns whatever `result()` gives for "ob", "rew", "done" and "info"."""
 
     action_space = spaces.Discrete(2)
-    metadata = SHARES
 
     def __init__(self, space=None, result=dict):
         self.observation_space, self.result = space or spaces.Discrete(2), result
@@ -203,10 +212,8 @@ class Scripted(gymnasium.Env):
         return function(*args)
 
 
-class Echo(gymnasium.Env):
+class Echo(Sharing, gymnasium.Env):
     """Observes its action, and ends an episode at every other step."""
-
-    metadata = SHARES
 
     def __init__(self, space):
         self.observation_space = self.action_space = space
@@ -221,10 +228,8 @@ class Echo(gymnasium.Env):
         return action, 0.0, self.steps % 2 == 0, False, {"action": action}
 
 
-class Tally(gym3lite.Env):
+class Tally(Sharing, gym3lite.Env):
     """A native Env of many rows that observes the sum of each row's actions, in a reused array."""
-
-    metadata = SHARES
 
     def __init__(self, num=1):
         scalar = gym3lite.types.TensorType(gym3lite.types.Real(), ())
@@ -259,7 +264,7 @@ def make_dm(domain, task, **task_kwargs):
     return suite.load(domain, task, task_kwargs)
 
 
-class Traceable(gymnasium.Env):
+class Traceable(Sharing, gymnasium.Env):
     """Observes [row, episode, step, last action, seed], so a stray value shows its source.
 
     A seeded reset forgets everything. Episodes differ in length and in how they end.
@@ -267,7 +272,6 @@ class Traceable(gymnasium.Env):
 
     observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float64)
     action_space = spaces.Discrete(10)
-    metadata = SHARES
 
     def __init__(self, row):
         self.row, self.episode, self.seed, self.bonus = row, 0, -1, 0

@@ -83,14 +83,16 @@ def _all_layers(env: object) -> Iterator[object]:
 def _declaration(layer: object) -> bool | None:
     metadata = getattr(layer, "metadata", None)
     declared = metadata.get("shares_process") if isinstance(metadata, Mapping) else None
-    class_metadata = getattr(type(layer), "metadata", None)
+    if declared is None:
+        return None
+    kind = type(layer)
+    if metadata is getattr(kind, "metadata", None):
+        # A subclass may add any state, so it does not inherit the promise that there is none.
+        return None if declared and "metadata" not in vars(kind) else declared
+    # A wrapper shows the metadata of what it wraps, which does not speak for the wrapper.
     inner_layers = layers_of(layer)[1:]
-    if declared is not None and inner_layers and not isinstance(class_metadata, Mapping):
-        # A wrapper shows the metadata of what it wraps, which does not speak for the wrapper.
-        inner_metadata = getattr(inner_layers[0], "metadata", None) or {}
-        if declared == inner_metadata.get("shares_process"):
-            return None
-    return declared
+    inner_metadata = getattr(inner_layers[0], "metadata", None) if inner_layers else None
+    return None if declared == (inner_metadata or {}).get("shares_process") else declared
 
 
 def _is_known_to_be_safe(layer: object) -> bool:

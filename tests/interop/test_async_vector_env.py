@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 import protocols
 import pytest
-from envs import Counter, Echo, Faulty, Scripted, count_closed
+from envs import Counter, Echo, Faulty, Scripted, Unknown, count_closed
 from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
@@ -184,7 +184,7 @@ def test_a_subclass_and_dropping_it():
     assert count_closed() == 2
 
 
-class Seeding(Counter):
+class Seeding(Unknown):
     """Keeps its randomness in numpy's global generator."""
 
     def __init__(self):

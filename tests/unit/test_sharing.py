@@ -60,3 +60,15 @@ class Declared(Counter):
 )
 def test_every_layer_counts(make, expected):
     assert obstacle(make()) == expected
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_a_subclass_inherits_only_the_need_for_a_process(shares):
+    class Base(gymnasium.Env):
+        metadata = {"shares_process": shares}  # noqa: RUF012
+
+    class Derived(Base):
+        pass
+
+    assert obstacle_to_sharing(Base()) == (None if shares else ("Base", True))
+    assert obstacle_to_sharing(Derived()) == ("Derived", not shares)
