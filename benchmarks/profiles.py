@@ -43,7 +43,7 @@ def keep_steps_fast(transport):
 def split_a_step(workload, seconds):
     with closing(drop_ins.ours(workload._replace(env_fn=lambda: Timed(workload.env_fn())))) as env:
         env.reset()
-        transport, actions = env._envs._batch._transport, plan(env)
+        transport, actions = env._driver._batch._transport, plan(env)
         env.set_attr("seconds", 0.0)
         keep_steps_fast(transport)
         steps = in_workers = in_caller = 0
@@ -132,7 +132,7 @@ def caller_time(options):
                 stack.enter_context(closing(env)).reset()
                 calls[f"{name}, drop-in"] = (
                     env.step_async,
-                    env._envs._batch,
+                    env._driver._batch,
                     env.step_wait,
                     plan(env),
                 )

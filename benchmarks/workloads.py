@@ -32,6 +32,7 @@ class Working(gymnasium.Env):
     """A step is `cost` units of arithmetic, of about 40 µs each."""
 
     observation_space = action_space = gymnasium.spaces.Discrete(2)
+    metadata = {"shares_process": True}  # noqa: RUF012
 
     def __init__(self, cost):
         self.terms = range(round(2000 * cost))

@@ -16,6 +16,7 @@ SAFE_MODULES = (
     "ale_py.env",
     "dm_control.rl.control",
     "dm_control.suite",
+    "gym3lite.interop.single_env",
     "gym3lite.testing",
     "gym3lite.wrapper",
     "gym3lite.wrappers.episode_stats",
@@ -41,6 +42,7 @@ _CALLBACKS = {
     "TransformObservation": ["func"],
     "TransformReward": ["func"],
 }
+_HELD_BY_ADAPTERS = "gym_env", "dm_env", "game", "env"
 _ONE_PER_PROCESS = {"retro.retro_env", "stable_retro.retro_env"}
 
 
@@ -70,12 +72,15 @@ def obstacle_to_sharing(env: object) -> Obstacle | None:
 
 
 def _all_layers(env: object) -> Iterator[object]:
-    """Also through shimmy and dm_control, down to the task."""
+    """Also through our adapters, shimmy and dm_control, down to the task."""
     *wrappers, base = layers_of(env)
     yield from (*wrappers, base)
     module = type(base).__module__
     if module == "shimmy.dm_control_compatibility":  # it has no public name for what it wraps
         yield from _all_layers(getattr(base, "_env", None))
+    elif module == "gym3lite.interop.single_env":
+        inner = next(getattr(base, name) for name in _HELD_BY_ADAPTERS if hasattr(base, name))
+        yield from _all_layers(inner)
     elif module == "dm_control.rl.control":
         yield base.task
 

@@ -8,6 +8,7 @@ import pytest
 from envs import Counter, Unknown
 from gymnasium import wrappers
 
+import gym3lite
 from gym3lite._engine.sharing import obstacle_to_sharing
 
 
@@ -33,6 +34,11 @@ def test_a_function_of_the_users_is_unknown(function, expected):
     assert obstacle(wrappers.TransformReward(cartpole(), function)) == expected
 
 
+def declared(env):
+    env.metadata = {**env.metadata, "shares_process": True}
+    return env
+
+
 class Mine(gymnasium.Wrapper):
     pass
 
@@ -50,6 +56,9 @@ class Declared(Counter):
     [
         (lambda: wrappers.ClipReward(wrappers.FlattenObservation(cartpole()), 0, 1), None),
         (lambda: Mine(cartpole()), "Mine"),
+        (lambda: declared(wrappers.TransformReward(cartpole(), abs)), None),
+        (lambda: gym3lite.EpisodeStatsWrapper(gym3lite.FromGymEnv(cartpole())), None),
+        (lambda: gym3lite.ToGymEnv(gym3lite.FromGymEnv(Mine(cartpole()))), "Mine"),
         (lambda: wrappers.TimeLimit(Declared(), 5), None),
         (lambda: Mine(Declared()), "Mine"),
         (lambda: wrappers.RenderCollection(Mine(Declared(5, "rgb_array"))), "Mine"),
