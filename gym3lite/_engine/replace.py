@@ -1,4 +1,4 @@
-"""In a shard: give a slot another env, from the end of its episode.
+"""Give a slot another env, from the end of its episode.
 
     caller                               shard
       CALL propose(recipe)  ───────────▶ builds the new env beside the old, as a candidate
@@ -50,8 +50,10 @@ def reject(shard: Shard, index: int) -> None:
 def accept(shard: Shard, index: int, task: int, recipe: object, seed: int | None) -> None:
     (slot,) = shard.select(index)
     shard.status[RUNNING_SLOT] = index
-    earlier, slot.successor = slot.successor, Successor(task, recipe, seed, slot.candidate)
-    slot.candidate, shard.stepper = None, _step
+    earlier = slot.successor
+    slot.successor = Successor(task, recipe, seed, slot.candidate)
+    slot.candidate = None
+    shard.stepper = _step
     if earlier and earlier.slot:
         earlier.slot.close()
     if slot.awaits_first_reset:  # it has no episode to finish
@@ -95,7 +97,7 @@ class CurriculumBatch(LockstepBatch):
             raise NotSupportedError(
                 f"row {row} is part of a game or a batch, so it has no env of its own"
             )
-        shard = next(one.shard for one in self._groups if row in one.row_numbers)
+        shard = next(group.shard for group in self._groups if row in group.row_numbers)
         with self._transport.lock:
             self._transport.wait()
             try:
@@ -171,7 +173,9 @@ class Replacements:
     def __init__(
         self, batch: CurriculumBatch, placement: Placement, render_mode: str | None
     ) -> None:
-        self._batch, self._placement, self._render_mode = batch, placement, render_mode
+        self._batch = batch
+        self._placement = placement
+        self._render_mode = render_mode
         self._described: dict[bytes, Description] = {}  # since each costs a new process
 
     def replace(

@@ -53,7 +53,8 @@ class ShardSetup:
     def __init__(
         self, transport: Transport, blueprint: Blueprint, *, seeds_generators: bool
     ) -> None:
-        self._transport, self._blueprint = transport, blueprint
+        self._transport = transport
+        self._blueprint = blueprint
         self._seeds_generators = seeds_generators and transport.is_remote  # not the caller's own
         self.restarts_left = blueprint.max_restarts
         self._replacements: Counter[int] = Counter()  # by slot, since it was last given a seed
@@ -132,7 +133,8 @@ class ShardSetup:
         seeds = pick(self._blueprint.seeds, row_map.shard_slots[shard])
         if restart:
             seeds = [_derive_seed(seed, restart) for seed in seeds]
-        rows, lost = row_map.rows(shard), lost or [False] * len(seeds)
+        rows = row_map.rows(shard)
+        lost = lost or [False] * len(seeds)
         start = partial(
             Shard.start, layout=layout, rows=rows, seeds=seeds, lost=lost, pad=self._blueprint.pad
         )
@@ -167,8 +169,9 @@ class ShardSetup:
         resets_deferred: bool,
         awaits_first_reset: bool,
     ) -> list[Request]:
-        """Spend a restart on the shard of these groups. The new one shows what they last showed."""
-        shard, most = groups[0].shard, self._blueprint.max_restarts
+        """Spend a restart on the shard of these groups. The new one gets their last results."""
+        shard = groups[0].shard
+        most = self._blueprint.max_restarts
         restart = most - self.restarts_left + 1
         cause = str(shifted(error, self._transport.membership.first_row)).partition("\n")[0]
         log.warning("restart %d of %d: %s", restart, most, cause)
@@ -186,13 +189,11 @@ class ShardSetup:
             for slot in row_map.shard_slots[shard]
         ]
         take_over = partial(Shard.take_over, cause=cause, shown=shown)
-        then = (
-            [partial(Shard.defer_resets, enabled=True), take_over]
-            if resets_deferred
-            else [take_over]
-        )
         requests = [self.build(shard, restart=restart), self.start(shard, layout, lost, restart)]
-        requests += [self._transport.call(shard, SETUP, function) for function in then]
+        if resets_deferred:
+            defer = partial(Shard.defer_resets, enabled=True)
+            requests.append(self._transport.call(shard, SETUP, defer))
+        requests.append(self._transport.call(shard, SETUP, take_over))
         self.restarts_left -= 1
         return requests
 
