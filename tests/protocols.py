@@ -57,7 +57,7 @@ def portable(patch):
     patch.setattr(system, "CAN_FORK", False)
     patch.setattr(system, "address_of", lambda file: None)
     if sys.platform == "linux":
-        patch.setattr(system.posix.files, "_find_memfd_create", lambda: None)
+        patch.setattr(system.files_posix, "_find_memfd_create", lambda: None)
         patch.delattr(os, "sched_getaffinity")
     patch.setattr(limits, "_OWN_CGROUPS", Path("/nowhere"))
     patch.setattr(system, "ORDERED_MEMORY", False)

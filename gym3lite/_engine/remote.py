@@ -19,7 +19,7 @@ from gym3lite._engine.protocol import DONE, IN_POLICY, Failure, Operation, Reque
 from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts, ignoring, log, pass_on_interrupt
 from gym3lite._process.script import ScriptSettings
-from gym3lite._process.waiting import Stopwatch
+from gym3lite._process.system import Stopwatch
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 
 HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep

@@ -12,7 +12,7 @@ from gym3lite._engine import protocol
 from gym3lite._engine.protocol import RUNNING_SLOT, WHOLE_SHARD
 from gym3lite._process import control, system
 from gym3lite._process.control import CUT_OFF, ENVS_CLOSED, EXITING, SERVING, STAGE
-from gym3lite._process.waiting import Stopwatch, wait_while
+from gym3lite._process.system import Stopwatch, wait_while
 
 if TYPE_CHECKING:
     from psutil import Process

@@ -1,17 +1,22 @@
-"""Files and pipes that processes share."""
+"""Files, pipes and channels that processes share, on Linux and macOS."""
 
+import array
 import contextlib
 import ctypes
+import errno
 import fcntl
 import functools
 import io
+import json
 import mmap
 import os
 import select
+import socket
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from _typeshed import HasFileno
@@ -155,3 +160,105 @@ class PipeWatcher:
     def hung_up(self, seconds: float = 0) -> bool:
         """Wait in the same way, and return whether a pipe has lost its writer."""
         return any(event & select.POLLHUP for _, event in self._poll.poll(seconds * 1000))
+
+
+_MOST_DESCRIPTORS = 8
+
+
+class Channel:
+    """Carries lines of JSON, and with them open files."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.settimeout(None)
+        self._socket.set_inheritable(False)
+        self._unread = b""
+
+    @classmethod
+    def pair(cls) -> "tuple[Channel, Channel]":
+        one, other = socket.socketpair()
+        return cls(one.detach()), cls(other.detach())
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        """If the other end is gone, `receive` says so."""
+        files = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+        line = json.dumps(message).encode() + b"\n"
+        with contextlib.suppress(ConnectionError):
+            flags = getattr(socket, "MSG_NOSIGNAL", 0)
+            self._socket.sendmsg([line], files if descriptors else [], flags)
+
+    def receive(self, seconds: float) -> tuple[Any, list[int]] | None:
+        """The next message and its descriptors, or None if none came in time.
+
+        :raises EOFError: if the other end is gone
+        """
+        poll, descriptors = select.poll(), []
+        poll.register(self._socket, select.POLLIN)
+        while b"\n" not in self._unread:
+            if not self._unread and not poll.poll(seconds * 1000):
+                return None
+            try:
+                content, more, _, _ = socket.recv_fds(self._socket, 4096, _MOST_DESCRIPTORS)
+            except ConnectionError:
+                raise EOFError from None
+            if not content:
+                raise EOFError
+            self._unread += content
+            descriptors += more
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        line, _, self._unread = self._unread.partition(b"\n")
+        return json.loads(line), descriptors
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+_MOST_MAPPINGS = 20_000  # Linux allows a process about 65,000, which its envs need too
+_FAILED = ctypes.c_void_p(-1).value
+
+_mappings: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+class FileAddress(NamedTuple):
+    """The inode tells the file from a later one that has got the same descriptor."""
+
+    path: str
+    inode: int
+
+
+def address_of(file: io.FileIO) -> FileAddress | None:
+    """Where our descendants can open this file, if they can."""
+    with contextlib.suppress(OSError):
+        folder = f"/proc/{os.readlink('/proc/self')}/fd"
+        if os.stat(folder).st_uid == os.geteuid():  # else we have changed our privileges
+            return FileAddress(f"{folder}/{file.fileno()}", os.fstat(file.fileno()).st_ino)
+    return None
+
+
+def map_privately(address: FileAddress, offset: int, length: int) -> Any:
+    """A writable buffer. It is not an `mmap.mmap`, because each of those holds a descriptor."""
+    with io.FileIO(address.path, "r") as file:
+        if os.fstat(file.fileno()).st_ino != address.inode:
+            raise FileNotFoundError(errno.ENOENT, "the caller has dropped this array")
+        libc, access = _libc(), mmap.PROT_READ | mmap.PROT_WRITE
+        start = _FAILED
+        if len(_mappings) < _MOST_MAPPINGS:
+            start = libc.mmap(None, length, access, mmap.MAP_PRIVATE, file.fileno(), offset)
+        if start is None or start == _FAILED:
+            return bytearray(read_at(file, offset, length))
+    _mappings[start] = memory = (ctypes.c_char * length).from_address(start)
+    weakref.finalize(memory, libc.munmap, start, length).atexit = False
+    return memory
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc, pointer, size, number = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = pointer, size, number, number, number, ctypes.c_long
+    libc.mmap.restype = pointer
+    libc.munmap.argtypes = pointer, size
+    return libc

@@ -1,18 +1,21 @@
-"""Other processes: starting them, signalling them, and learning how they ended."""
+"""Start, signal and wait for processes, and find what they may use, on Linux and macOS."""
 
 import contextlib
+import ctypes
 import functools
 import io
+import math
 import os
+import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import NoReturn
 
-from gym3lite._process.system.common import flush_streams, python_that_boots
-from gym3lite._process.system.posix.files import open_pipe
-from gym3lite._process.waiting import wait_while
+from gym3lite._process.system.common import flush_streams, python_that_boots, wait_while
+from gym3lite._process.system.files_posix import open_pipe
 
 TERMINATED = -int(signal.SIGTERM)  # as an exit code
 _SUPERVISORS_SIGNALS = "SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP"
@@ -159,3 +162,103 @@ def describe_exit(code: int | None) -> str:
         return f"exited with exit code {code}"
     names = {int(one): one.name for one in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def has_ended(pid: int) -> bool:
+    with contextlib.suppress(OSError):  # no descriptor is free
+        import psutil
+
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return True
+    return False
+
+
+CAN_FORK = sys.platform == "linux"  # macOS's own libraries do not survive it
+
+
+def is_safe_to_fork(own_descriptors: Collection[int]) -> bool:
+    """Whether we have no other thread, no child, and no open file or memory that forks would share.
+
+    A GPU context is an open device.
+    """
+    try:
+        names = os.listdir("/proc/self/fd")  # one of them is that of the listing
+        return (
+            len(os.listdir("/proc/self/task")) == 1
+            and len({*map(int, names)} - {0, 1, 2, *own_descriptors}) <= 1
+            and not _has_shared_memory()
+            and not _has_children()
+        )
+    except OSError:
+        return False
+
+
+def _has_shared_memory() -> bool:
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
+    return any(line.split()[1] in (b"rw-s", b"rwxs") for line in lines)
+
+
+def _has_children() -> bool:
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
+
+
+def allowed_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def physical_memory() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def reserve_descriptors(count: int) -> tuple[int, float]:
+    """Raise the soft limit if `count` more need that. Return how many are open, and may be."""
+    used = len(os.listdir("/dev/fd"))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return used, math.inf
+    if used + count > soft:
+        wanted = soft + count  # which leaves the program all the room that it had
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it tells
+            raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            soft = raised
+    return used, soft
+
+
+yield_core: Callable[[], None] = os.sched_yield
+
+
+# The core that this thread is running on, where the system tells.
+current_core: Callable[[], int | None] = (
+    ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: None
+)
+
+
+def core_mover(core: int | None) -> Callable[[], None]:
+    """A function that moves this thread to `core` without pinning it, or its children, there."""
+    if core is None or not hasattr(os, "sched_setaffinity"):
+        return lambda: None
+
+    def move_to_core() -> None:
+        if current_core() != core:
+            allowed = os.sched_getaffinity(0)
+            if core in allowed:
+                os.sched_setaffinity(0, {core})
+                os.sched_setaffinity(0, allowed)
+
+    return move_to_core
+
+
+def after_fork(callback: Callable[[], None]) -> None:
+    os.register_at_fork(after_in_child=callback)
+
+
+def before_fork(callback: Callable[[], object]) -> None:
+    os.register_at_fork(before=callback)

@@ -1,28 +1,28 @@
-"""Other processes: starting them, signalling them, and learning how they ended."""
+"""Start, signal and wait for processes, and find what they may use, on Windows."""
 
 import _winapi
 import contextlib
+import ctypes
 import functools
+import math
 import os
 import queue
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NoReturn
 
-from gym3lite._process.system.common import python_that_boots
-from gym3lite._process.system.windows import jobs, kernel32
-from gym3lite._process.system.windows.files import File
-from gym3lite._process.system.windows.handles import (
+from gym3lite._process.system import kernel32
+from gym3lite._process.system.common import python_that_boots, wait_while
+from gym3lite._process.system.files_windows import File, open_pipe
+from gym3lite._process.system.kernel32 import (
     Handles,
     handles_in,
     is_signalled,
     open_process,
 )
-from gym3lite._process.system.windows.pipes import open_pipe
-from gym3lite._process.waiting import wait_while
 
 TERMINATED = int(signal.SIGTERM)  # as an exit code, which is the one that `os.kill` gives
 
@@ -158,7 +158,7 @@ class Children:
         # With a hidden console, the programs that an env starts open no window either.
         child = _start(command, os.environ, descriptors, subprocess.CREATE_NO_WINDOW)
         # The worker joins it by itself. We keep it open, to end what a crash leaves behind.
-        group = jobs.open_group(child.pid)
+        group = open_group(child.pid)
         threading.Thread(target=self._wait_for, args=(child, group), daemon=True).start()
         return child.pid
 
@@ -211,7 +211,7 @@ def terminate(pid: int) -> None:
 
 
 def kill(pid: int) -> None:
-    _end(pid, jobs.KILLED)
+    _end(pid, KILLED)
 
 
 def _end(pid: int, exit_code: int) -> None:
@@ -231,3 +231,67 @@ def describe_exit(code: int | None) -> str:
     if code in _CRASHES:
         return f"crashed with 0x{code:X} ({_CRASHES[code]})"
     return f"exited with exit code {code}" + (f" (0x{code:X})" if code >= 2**31 else "")
+
+
+KILLED = 9  # as an exit code
+
+
+def open_group(leader: int) -> Handles:
+    """A worker's job, which `kill_group` can find for as long as some process has it open."""
+    return Handles(kernel32.CreateJobObject(None, _group_name(leader)))
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(OSError):  # it has none
+        access, inherit = kernel32.JOB_OBJECT_TERMINATE, False
+        with Handles(kernel32.OpenJobObject(access, inherit, _group_name(leader))) as job:
+            kernel32.TerminateJobObject(job.handle, KILLED)
+
+
+def _group_name(leader: int) -> str:
+    return f"gym3lite-group-{leader}"
+
+
+CAN_FORK = False
+
+yield_core: Callable[[], None] = kernel32.SwitchToThread
+
+
+def allowed_cores() -> list[int]:
+    """A mask covers only 64 cores, so it counts only if it leaves out some of those."""
+    ours, existing = ctypes.c_size_t(), ctypes.c_size_t()
+    process = _winapi.GetCurrentProcess()
+    kernel32.GetProcessAffinityMask(process, ctypes.byref(ours), ctypes.byref(existing))
+    if ours.value == existing.value:
+        return list(range(os.cpu_count() or 1))
+    return [core for core in range(ours.value.bit_length()) if ours.value >> core & 1]
+
+
+def physical_memory() -> float:
+    status = kernel32.MemoryStatus(size=ctypes.sizeof(kernel32.MemoryStatus))
+    kernel32.GlobalMemoryStatus(ctypes.byref(status))
+    return int(status.physical)
+
+
+def reserve_descriptors(count: int) -> tuple[int, float]:
+    """A process may have millions of handles."""
+    return 0, math.inf
+
+
+def current_core() -> int | None:
+    """Windows places the workers by itself."""
+    return None
+
+
+def core_mover(core: int | None) -> Callable[[], None]:
+    return lambda: None
+
+
+def is_safe_to_fork(own_descriptors: Collection[int]) -> bool:
+    return False
+
+
+def after_fork(callback: Callable[[], None]) -> None: ...
+
+
+def before_fork(callback: Callable[[], object]) -> None: ...

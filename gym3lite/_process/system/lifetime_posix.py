@@ -1,0 +1,194 @@
+"""Make sure that no worker, and nothing that it starts, is left behind, on Linux and macOS."""
+
+import contextlib
+import ctypes
+import faulthandler
+import fcntl
+import io
+import os
+import signal
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from gym3lite._process.system.common import Worker, flush_streams, last_acts
+from gym3lite._process.system.files_posix import PipeWatcher, inherited_file, open_pipe
+
+_PR_SET_PDEATHSIG = 1
+
+
+class WorkerLifetime:
+    """Handles a worker's signals, and makes sure that what it starts does not outlive it.
+
+    :param supervisor: its parent. When that dies, the worker is terminated.
+    :param stack_file: gets the Python stack on a crash, and when the caller asks for it
+    """
+
+    def __init__(self, worker: Worker, supervisor: int, stack_file: io.FileIO) -> None:
+        self._worker, self._pid, self._supervisor = worker, os.getpid(), supervisor
+        self.was_terminated = False
+        last_acts.append(self._end_descendants)
+        faulthandler.enable(stack_file, all_threads=False)
+        faulthandler.register(signal.SIGURG, stack_file)
+        signal.signal(signal.SIGINT, lambda number, frame: None)  # children get the default back
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # let a background group use the terminal
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # reading it fails, and does not stop us
+        signal.signal(signal.SIGTERM, self._on_terminate)
+        self._restore_sigterm_in_forks()
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+
+    def _restore_sigterm_in_forks(self) -> None:
+        """With our handler, a fork could miss an early SIGTERM, and hang a Pool that ends it."""
+        masks: dict[int, set[int | signal.Signals]] = {}
+
+        def block() -> None:
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            masks[threading.get_ident()] = mask
+
+        def unblock() -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop(threading.get_ident(), ()))
+
+        def restore() -> None:
+            if signal.getsignal(signal.SIGTERM) == self._on_terminate:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            unblock()
+
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+    def is_orphaned(self) -> bool:
+        return os.getppid() != self._supervisor
+
+    def is_in_fork(self) -> bool:
+        """Whether this is a process that an env forked, which inherits the worker's handlers."""
+        return os.getpid() != self._pid
+
+    def _on_terminate(self, number: int, frame: FrameType | None) -> None:
+        if self.is_in_fork():  # one that native code made
+            _die_by(number)
+        self.was_terminated = True
+        self._worker.on_terminate()
+
+    def _end_descendants(self) -> None:
+        if self.is_in_fork():
+            return
+        self._worker.on_exit()
+        flush_streams()
+        if self.is_orphaned() or not self._worker.was_closed_by_caller():
+            kill_descendants(find_descendants([self._pid])[self._pid])
+            if self.is_orphaned():  # else the supervisor ends the group
+                os.killpg(0, signal.SIGKILL)
+            if self.was_terminated:
+                _die_by(signal.SIGTERM)
+
+
+def _die_by(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+
+def find_descendants(pids: Collection[int]) -> "dict[int, list[Process]]":
+    """The processes below each of these."""
+    children: dict[int, list[Process]] = defaultdict(list)
+    with contextlib.suppress(OSError):  # with no descriptor free, even the import fails
+        children |= _children_by_parent(pids) if pids else {}
+
+    def below(pid: int) -> "list[Process]":
+        return [one for child in children[pid] for one in (child, *below(child.pid))]
+
+    return {pid: below(pid) for pid in pids}
+
+
+def _children_by_parent(pids: Collection[int]) -> "dict[int, list[Process]]":
+    """A search reads every process of the machine, so one serves all that are below this one."""
+    import psutil  # most workers never need it, and start sooner without it
+
+    children, searched = defaultdict(list), set()
+    for root in os.getpid(), *pids:
+        with contextlib.suppress(psutil.Error):
+            for process in (
+                () if root in searched else psutil.Process(root).children(recursive=True)
+            ):
+                searched.add(process.pid)
+                with contextlib.suppress(psutil.Error):
+                    children[process.ppid()].append(process)
+        searched.add(root)
+    return children
+
+
+def kill_descendants(processes: "Iterable[Process]") -> None:
+    """Kill in the order found: a shell that outlives its child reports the kill."""
+    for process in processes:
+        with contextlib.suppress(Exception):  # it has ended, or its id has gone to a stranger
+            process.kill()
+
+
+def open_lifeline() -> tuple[io.FileIO, io.FileIO]:
+    """The supervisor's end, and the caller's."""
+    return open_pipe()
+
+
+class Lifeline:
+    """A pipe that is never written to. On Linux, the kernel kills the process groups that are tied
+    to it when its last writer is gone. It needs no help from them, so they may be stuck.
+
+    The caller has a writer, and gives the supervisor the reader.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._reader = inherited_file(descriptor, "r", owned=True)
+        self._writer: io.FileIO | None = None
+        # One signal goes with each time that the pipe was opened. None is closed before the end,
+        # because before Linux 5.5 that would send them all.
+        self._ties: dict[int, io.FileIO] = {}
+
+    def tie_own_group(self) -> None:
+        _kill_on_hang_up(self._reader, os.getpid())
+
+    def is_cut(self) -> bool:
+        return PipeWatcher([self._reader]).hung_up()
+
+    def hold(self) -> None:
+        """Untie our own group, and keep all others alive for as long as we live."""
+        _kill_on_hang_up(self._reader, 0)
+        self._writer = self._reopen(os.O_WRONLY, "w")
+
+    def open_tie(self, key: int) -> int | None:
+        """A descriptor that a new child must keep open, if the platform has this."""
+        if key not in self._ties and self._writer and (tie := self._reopen(os.O_RDONLY, "r")):
+            self._ties[key] = tie
+        return self._ties[key].fileno() if key in self._ties else None
+
+    def tie(self, key: int, group: int) -> None:
+        if key in self._ties:
+            _kill_on_hang_up(self._ties[key], group)
+
+    def keep_only(self, key: int) -> None:
+        """In a fork of the supervisor."""
+        if key in self._ties:
+            os.dup(self._ties[key].fileno())
+        for file in self._reader, self._writer, *self._ties.values():
+            if file:
+                file.close()
+
+    def _reopen(self, flags: int, mode: str) -> io.FileIO | None:
+        with contextlib.suppress(OSError):
+            path = f"/proc/self/fd/{self._reader.fileno()}"
+            return io.FileIO(os.open(path, flags | os.O_NONBLOCK), mode)
+        return None
+
+
+def _kill_on_hang_up(reader: io.FileIO, group: int) -> None:
+    """Given 0, nothing is killed."""
+    if hasattr(fcntl, "F_SETSIG"):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(reader, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(reader, fcntl.F_SETFL, os.O_NONBLOCK | (os.O_ASYNC if group else 0))
