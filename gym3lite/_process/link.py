@@ -8,7 +8,7 @@ from functools import partial
 from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
 from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, Death, Link
 from gym3lite._interrupts import HeldInterrupts
-from gym3lite._process import control, ring, system
+from gym3lite._process import control, system
 from gym3lite._process.ending import EXIT_SECONDS, Ending, WorkerProcess, note_descendants
 from gym3lite._process.startup import WorkerSettings
 from gym3lite._process.supervisor_link import SupervisorLink
@@ -66,8 +66,8 @@ class ProcessLink(Link):
     def flush(self) -> None:
         requests, answered = self.requests, self.answered
         for request in self.open:
-            if request.number > requests.cells[ring.LATEST]:
-                if request.number > answered + ring.WINDOW:
+            if request.number > requests.cells[control.LATEST]:
+                if request.number > answered + control.WINDOW:
                     return
                 requests.put(request.number, request.code, request.slot, request.payload, answered)
 
@@ -108,7 +108,7 @@ class ProcessLink(Link):
         return self._written_stack()
 
     def _written_stack(self) -> str | None:
-        text = system.read_at(self._stack_file, 0, ring.SPILL_START).rstrip(b"\0")
+        text = system.read_at(self._stack_file, 0, control.SPILL_START).rstrip(b"\0")
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
     def ask_to_close(self, *, is_lost: bool = False) -> Ending:

@@ -15,6 +15,7 @@ from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, RemoteOptions, RemoteT
 from gym3lite._engine.transport import Receiver
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import control, system
+from gym3lite._process.control import READER_ASLEEP
 from gym3lite._process.ending import Ending, note_descendants
 from gym3lite._process.fast_step import (
     COUNT_UNIT,
@@ -26,7 +27,6 @@ from gym3lite._process.fast_step import (
 from gym3lite._process.link import ProcessLink
 from gym3lite._process.output import STAMP, OutputReader
 from gym3lite._process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
-from gym3lite._process.ring import READER_ASLEEP
 from gym3lite._process.startup import WorkerSettings
 from gym3lite._process.supervisor_link import Supervisors
 from gym3lite._process.system import yield_core

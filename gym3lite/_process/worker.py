@@ -14,9 +14,8 @@ from gym3lite._engine.protocol import DONE, FAILED, RECALL, WHOLE_SHARD, Termina
 from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import control, fast_step, output, system
-from gym3lite._process.control import CUT_OFF, SERVING, STAGE
+from gym3lite._process.control import CUT_OFF, READER_ASLEEP, SERVING, STAGE
 from gym3lite._process.polling import Poller
-from gym3lite._process.ring import READER_ASLEEP
 from gym3lite._process.startup import WorkerSettings
 
 _FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0

@@ -19,7 +19,7 @@ from helpers import (
 
 import gym3lite
 from gym3lite import EnvManager, EnvPool, SubprocError
-from gym3lite._process.ring import MessageRing
+from gym3lite._process.control import MessageRing
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

@@ -12,7 +12,7 @@ from helpers import eventually, posix, step, within
 
 from gym3lite import EnvPool, SubprocError, vectorize_gym
 from gym3lite._engine import remote
-from gym3lite._process import link, ring, transport, worker
+from gym3lite._process import control, link, transport, worker
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(40)]
 
@@ -84,7 +84,7 @@ def step_a_long_queue(pool):
 
 
 def test_steps_queued_beyond_the_ring_are_sent_as_it_empties(no_health_checks):
-    num = 3 * ring.WINDOW
+    num = 3 * control.WINDOW
     with EnvPool(num, Counter, num_workers=1) as pool:
         pool.recv()
         assert step_a_long_queue(pool) == [3] * num
@@ -96,7 +96,7 @@ def test_steps_queued_beyond_the_ring_are_sent_despite_interrupts(monkeypatch):
             raise KeyboardInterrupt
         flush(self)
 
-    num = 2 * ring.WINDOW
+    num = 2 * control.WINDOW
     with EnvPool(num, Counter, num_workers=1) as pool:
         pool.recv()
         monkeypatch.setattr(link.ProcessLink, "flush", interrupted_flush)

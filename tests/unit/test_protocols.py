@@ -10,7 +10,7 @@ from helpers import step
 
 from gym3lite import vectorize_gym
 from gym3lite._engine.protocol import RECALL, STEP, WITH_INFOS
-from gym3lite._process import ring
+from gym3lite._process import control
 
 STEPS = 21
 
@@ -25,7 +25,7 @@ def test_the_forced_protocol_is_used(protocol, env_fn, max_restarts):
     with (
         vectorize_gym(1, env_fn, seed=0, max_restarts=max_restarts) as env,
         mock.patch.object(
-            ring.MessageRing, "put", autospec=True, side_effect=ring.MessageRing.put
+            control.MessageRing, "put", autospec=True, side_effect=control.MessageRing.put
         ) as put,
     ):
         for _ in range(STEPS):
