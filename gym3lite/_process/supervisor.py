@@ -10,7 +10,7 @@
 
 When the caller dies, the supervisor closes the workers as the caller would have. When the
 supervisor dies, its workers get SIGTERM and the caller reports them as lost. When both are gone,
-the lifeline kills whatever is left. The caller's half is in supervisor_link.py.
+the lifeline kills whatever is left. The caller's half is in link.py.
 
 Where nothing is forked, the workers would only have to wait for what the supervisor imports. So all
 that needs numpy is imported where it is used.

@@ -24,7 +24,7 @@ from helpers import (
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
-from gym3lite._process.supervisor_link import SupervisorLink
+from gym3lite._process.link import SupervisorLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

@@ -18,7 +18,7 @@ from helpers import (
 from gym3lite import EnvManager, SubprocEnv, SubprocError, vectorize_gym
 from gym3lite._engine import protocol
 from gym3lite._process import system
-from gym3lite._process.supervisor_link import SupervisorLink
+from gym3lite._process.link import SupervisorLink
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

@@ -183,7 +183,7 @@ def test_a_template_that_hangs_in_an_import_ends_with_its_caller(number, write_m
 
 @pytest.mark.slow
 def test_an_import_that_hangs_times_out(write_module, monkeypatch):
-    for module in "_process.supervisor_link", "_engine.remote":
+    for module in "_process.link", "_engine.remote":
         monkeypatch.setattr(f"gym3lite.{module}.IMPORT_SECONDS", 3)
     with pytest.raises(TimeoutError, match="timed out in its constructor"):
         start(__import__(write_module("time.sleep(1000)")).Env, timeout=0.1)
