@@ -150,8 +150,7 @@ class Supervisor:
             memory = system.map_file(self._shared.control)
             _, bytes_read = control.open_output_cells(memory)
             if system.size_of(self._shared.output) > bytes_read:
-                from gym3lite._process import script
-                from gym3lite._process.output import OutputReader
+                from gym3lite._process.script.output import OutputReader, stop_forwarding
 
-                script.stop_forwarding()
+                stop_forwarding()
                 OutputReader(self._shared.output, memory).deliver()

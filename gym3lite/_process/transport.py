@@ -25,8 +25,8 @@ from gym3lite._process.fast_step import (
     NUMBER,
 )
 from gym3lite._process.link import ProcessLink, Supervisors
-from gym3lite._process.output import STAMP, OutputReader
 from gym3lite._process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
+from gym3lite._process.script.output import STAMP, OutputReader
 from gym3lite._process.startup import WorkerSettings
 from gym3lite._process.system import yield_core
 from gym3lite.errors import SubprocError

@@ -13,9 +13,10 @@ from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.protocol import DONE, FAILED, RECALL, WHOLE_SHARD, Terminated
 from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
-from gym3lite._process import control, fast_step, output, system
+from gym3lite._process import control, fast_step, system
 from gym3lite._process.control import CUT_OFF, READER_ASLEEP, SERVING, STAGE
 from gym3lite._process.polling import Poller
+from gym3lite._process.script import output
 from gym3lite._process.startup import WorkerSettings
 
 _FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0

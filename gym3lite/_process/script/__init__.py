@@ -10,7 +10,8 @@ import numpy as np
 
 from gym3lite._engine import pickling
 from gym3lite._interrupts import ignoring
-from gym3lite._process.script import debugger, logs, multiprocess, prints, reducers, warning_filters
+from gym3lite._process.script import interpreter, multiprocess, output
+from gym3lite._process.script.output import deliver as deliver
 
 
 class ScriptSettings:
@@ -22,10 +23,10 @@ class ScriptSettings:
 
     def __init__(self, *, is_local: bool) -> None:
         self._argv = list(map(str, sys.argv))
-        self._filters = warning_filters.describe()
-        self._reducers = reducers.describe()
-        self._loggers = logs.describe()
-        self._redirected_streams = prints.redirected_streams() if is_local else []
+        self._filters = interpreter.describe_warning_filters()
+        self._reducers = interpreter.describe_reducers()
+        self._loggers = output.describe_logging()
+        self._redirected_streams = output.redirected_streams() if is_local else []
         self._multiprocessing = multiprocess.describe(is_local=is_local)
         self.descriptors = [one for one in [self._multiprocessing.tracker] if one is not None]
         self._calls: list[bytes] = []
@@ -48,27 +49,13 @@ class ScriptSettings:
         for call in self._calls:
             with ignoring(Exception):
                 pickle.loads(call)()
-        warning_filters.apply(self._filters)
-        prints.forward(self._redirected_streams, send_call)
-        logs.forward(self._loggers, send_call)
+        interpreter.apply_warning_filters(self._filters)
+        output.forward_prints(self._redirected_streams, send_call)
+        output.forward_logs(self._loggers, send_call)
         multiprocess.apply(self._multiprocessing)
-        debugger.refuse_prompts()
+        interpreter.refuse_prompts()
         with importing():
-            reducers.apply(self._reducers)
-
-
-def stop_forwarding() -> None:
-    prints.stop_forwarding()
-    logs.stop_forwarding()
-
-
-def deliver(message: bytes) -> None:
-    """In the caller: show a worker's log record or its text."""
-    try:
-        show = pickle.loads(message)
-    except Exception:  # its worker was killed as it wrote
-        return
-    show()
+            interpreter.apply_reducers(self._reducers)
 
 
 @contextlib.contextmanager
@@ -77,7 +64,7 @@ def importing() -> Iterator[None]:
     raising = [kind for kind, mode in np.geterr().items() if mode == "raise"]
     np.seterr(**dict.fromkeys(raising, "ignore"))  # type: ignore[arg-type]
     try:
-        with warning_filters.without_errors(), logs.keeping_levels():
+        with interpreter.without_warning_errors(), output.keeping_levels():
             yield
     finally:
         np.seterr(**dict.fromkeys(raising, "raise"))  # type: ignore[arg-type]

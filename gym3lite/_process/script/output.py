@@ -1,16 +1,50 @@
-"""Carry a worker's log records to the caller's handlers."""
+"""Carry what workers log and print to the caller.
 
+A log record goes to the caller's handlers. A print goes to the caller's `sys.stdout` or
+`sys.stderr` if that is not the file that the worker inherits, as in a notebook.
+"""
+
+import base64
+import binascii
 import contextlib
+import io
 import logging
+import mmap
 import pickle
+import struct
+import sys
+import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._process import control, system
 from gym3lite._values.copying import IMMUTABLE
 
 _SENT = "_sent_by_gym3lite"
 _LAST_RESORT = logging.lastResort
+
+
+def deliver(message: bytes) -> None:
+    """In the caller: show a worker's log record or its text."""
+    try:
+        show = pickle.loads(message)
+    except Exception:  # its worker was killed as it wrote
+        return
+    show()
+
+
+def stop_forwarding() -> None:
+    sys.stdout = sys.__stdout__
+    sys.stderr = sys.__stderr__
+    for logger in _loggers():
+        logger.handlers = [one for one in logger.handlers if not isinstance(one, _LogForwarder)]
+    logging.lastResort = _LAST_RESORT
+
+
+# Logs
 
 
 class _LoggerSettings(NamedTuple):
@@ -31,7 +65,7 @@ class LogSettings(NamedTuple):
     captures_warnings: bool
 
 
-def describe() -> LogSettings:
+def describe_logging() -> LogSettings:
     loggers = {
         one.name: _LoggerSettings(
             int(one.level),
@@ -47,24 +81,18 @@ def describe() -> LogSettings:
     return LogSettings(loggers, logging.root.manager.disable, captures_warnings)
 
 
-def forward(settings: LogSettings, send_call: Callable[..., None]) -> None:
+def forward_logs(settings: LogSettings, send_call: Callable[..., None]) -> None:
     """A logger gets our handler only if it has one in the caller, so `basicConfig` acts alike."""
-    forwarder, existing = _Forwarder(send_call), {one.name for one in _loggers()}
+    forwarder, existing = _LogForwarder(send_call), {one.name for one in _loggers()}
     for name, wanted in settings.loggers.items():
         if wanted.is_plain or name in existing:  # else its library has to make it
             logger = logging.getLogger(name)
             logger.level, logger.propagate, logger.disabled, *_ = wanted
             if wanted.has_handlers:
                 logger.addHandler(forwarder)
-    logging.lastResort = _Forwarder(send_call, logging.WARNING)
+    logging.lastResort = _LogForwarder(send_call, logging.WARNING)
     logging.disable(settings.disabled_up_to)  # which also makes the levels take effect
     logging.captureWarnings(settings.captures_warnings)
-
-
-def stop_forwarding() -> None:
-    for logger in _loggers():
-        logger.handlers = [one for one in logger.handlers if not isinstance(one, _Forwarder)]
-    logging.lastResort = _LAST_RESORT
 
 
 @contextlib.contextmanager
@@ -80,7 +108,7 @@ def keeping_levels() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-class _Forwarder(logging.Handler):
+class _LogForwarder(logging.Handler):
     """Stands for all of the caller's handlers."""
 
     def __init__(self, send_call: Callable[..., None], level: int = logging.NOTSET) -> None:
@@ -91,7 +119,9 @@ class _Forwarder(logging.Handler):
         if hasattr(record, _SENT):  # by a logger further down
             return
         try:
-            served = {key for key, one in _handlers(record.name) if not isinstance(one, _Forwarder)}
+            served = {
+                key for key, one in _handlers(record.name) if not isinstance(one, _LogForwarder)
+            }
             self._send_call(_handle, _portable_fields(record), served)
             setattr(record, _SENT, True)
         except Exception:
@@ -154,3 +184,95 @@ def _handlers(name: str) -> Iterator[tuple[object, logging.Handler]]:
 def _loggers() -> list[logging.Logger]:
     known = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(one for one in known if isinstance(one, logging.Logger))]
+
+
+# Prints
+
+_DESCRIPTORS = {"stdout": 1, "stderr": 2}
+
+
+def redirected_streams() -> list[str]:
+    return [name for name in _DESCRIPTORS if getattr(sys, name) is not getattr(sys, f"__{name}__")]
+
+
+def forward_prints(names: list[str], send_call: Callable[..., None]) -> None:
+    for name in names:
+        raw: Any = _PrintForwarder(name, send_call)
+        # The caller's stream chooses how lines end.
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", "\n", line_buffering=True)
+        setattr(sys, name, stream)
+
+
+class _PrintForwarder(io.RawIOBase):
+    """Whatever asks for its descriptor writes to the inherited file."""
+
+    def __init__(self, name: str, send_call: Callable[..., None]) -> None:
+        self.name, self._stream, self._send_call = f"<{name}>", name, send_call
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return _DESCRIPTORS[self._stream]
+
+    def write(self, content: Any) -> int:
+        content = bytes(content)
+        self._send_call(_show_print, self._stream, content.decode(errors="replace"))
+        return len(content)
+
+
+def _show_print(name: str, text: str) -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # it is None, or closed
+        stream = getattr(sys, name)
+        stream.write(text)
+        if isinstance(stream, io.TextIOWrapper):  # a notebook's flushes itself, and slowly
+            stream.flush()
+
+
+# The output file, on this machine
+#
+# All workers append to one unnamed file. So they never wait for the caller, the messages keep their
+# order, and a crash loses none. Each is a line of its own, so a half-written one damages no other.
+
+STAMP, _READ = 0, 1
+_KEPT_BYTES = 1 << 20
+
+
+def send(shared: control.SharedFiles, message: bytes) -> None:
+    shared.output.write(b"\n%b\n" % base64.b64encode(message))
+    stamp = struct.pack("q", time.perf_counter_ns())
+    system.write_mapped(shared.control, control.OUTPUT_STAMP_AT, stamp)
+
+
+class OutputReader:
+    """The end of the caller or, when that is gone, of the supervisor.
+
+    There is something to `deliver` while `cells[STAMP]` differs from `seen`.
+    """
+
+    def __init__(self, file: system.File, memory: mmap.mmap) -> None:
+        system.only_append(file)
+        self._file, self.cells = file, control.open_output_cells(memory)
+        self.seen = self._freed = 0
+        self._lines: deque[bytes] = deque()  # a handler may use the batch, and so call us again
+
+    def deliver(self) -> None:
+        if self._file.closed:
+            return
+        with HeldInterrupts():
+            stamp, start = self.cells
+            content = system.read_at(self._file, start, system.size_of(self._file) - start)
+            *lines, unfinished = content.split(b"\n")
+            self._lines.extend(filter(None, lines))
+            self.cells[_READ] = stop = start + len(content) - len(unfinished)
+            if stop > self._freed + _KEPT_BYTES:
+                system.free_start(self._file, stop)
+                self._freed = stop
+            while self._lines:
+                with contextlib.suppress(binascii.Error):
+                    deliver(base64.b64decode(self._lines.popleft()))
+            self.seen = self.seen if self._file.closed else stamp
+
+    def release(self) -> None:
+        cells, self.cells = self.cells, memoryview(struct.pack("q", self.seen)).cast("q")
+        cells.release()
