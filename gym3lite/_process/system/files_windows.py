@@ -1,6 +1,5 @@
 """Files, pipes and channels that processes share, on Windows."""
 
-import _winapi
 import contextlib
 import ctypes
 import errno
@@ -46,7 +45,7 @@ class File(Handles):
         place, count = kernel32.Overlapped(offset=_END_OF_FILE), ctypes.c_uint32()
         with Handles(kernel32.CreateMutex(None, is_held, name)) as mutex:
             try:
-                _winapi.WaitForSingleObject(mutex.handle, _STUCK_WRITER_MILLISECONDS)
+                kernel32.WaitForSingleObject(mutex.handle, _STUCK_WRITER_MILLISECONDS)
                 kernel32.WriteFile(self.handle, content, len(content), byref(count), byref(place))
             finally:
                 kernel32.ReleaseMutex(mutex.handle)
@@ -174,19 +173,27 @@ class Pipe(Handles):
 
     def write(self, content: bytes) -> None:
         """What does not fit is dropped."""
-        _winapi.WriteFile(self.handle, content)
+        count = ctypes.c_uint32()
+        kernel32.WriteFile(self.handle, content, len(content), byref(count), None)
         kernel32.SetEvent(self.event)
 
     def bytes_waiting(self) -> int | None:
         """None if there are none, and the writer is gone."""
+        waiting = ctypes.c_uint32()
         try:
-            return _winapi.PeekNamedPipe(self.handle)[0]  # type: ignore[return-value]
+            kernel32.PeekPipe(self.handle, None, 0, None, byref(waiting), None)
         except BrokenPipeError:
             return None
+        return waiting.value
 
     def read(self, most: int = _CAPACITY) -> bytes:
         waiting = self.bytes_waiting()
-        return _winapi.ReadFile(self.handle, min(waiting, most))[0] if waiting else b""
+        if not waiting:
+            return b""
+        buffer = ctypes.create_string_buffer(min(waiting, most))
+        count = ctypes.c_uint32()
+        kernel32.ReadFile(self.handle, buffer, len(buffer), byref(count), None)
+        return buffer.raw[: count.value]
 
     def readinto(self, buffer: memoryview) -> int:
         content = self.read(buffer.nbytes)
@@ -198,17 +205,22 @@ class Pipe(Handles):
         handles, self._handles = self._handles, ()
         if handles:
             pipe, event = handles
-            _winapi.CloseHandle(pipe)
+            kernel32.CloseHandle(pipe)
             kernel32.SetEvent(event)
-            _winapi.CloseHandle(event)
+            kernel32.CloseHandle(event)
 
 
 def open_pipe(watched_with: Pipe | None = None) -> tuple[Pipe, Pipe]:
     """The end to read from, and the end to write to."""
-    reader, writer = _winapi.CreatePipe(None, _CAPACITY)
-    _winapi.SetNamedPipeHandleState(writer, kernel32.PIPE_NOWAIT, None, None)
-    event = duplicate(watched_with.event) if watched_with else new_event()
-    return Pipe(reader, event, watched_with and watched_with.group), Pipe(writer, duplicate(event))
+    reading = ctypes.c_size_t()
+    writing = ctypes.c_size_t()
+    kernel32.CreatePipe(byref(reading), byref(writing), None, _CAPACITY)
+    kernel32.SetPipeState(writing.value, byref(ctypes.c_uint32(kernel32.PIPE_NOWAIT)), None, None)
+    if watched_with:
+        reader = Pipe(reading.value, duplicate(watched_with.event), watched_with.group)
+    else:
+        reader = Pipe(reading.value, new_event())
+    return reader, Pipe(writing.value, duplicate(reader.event))
 
 
 def new_event(name: str | None = None) -> int:
@@ -290,7 +302,7 @@ class Channel(Pipe):
         return message, self._copy(sender, descriptors) if descriptors else []
 
     def _copy(self, sender: int, descriptors: list[int]) -> list[int]:
-        with contextlib.suppress(OSError), open_process(sender, _winapi.PROCESS_DUP_HANDLE) as it:
+        with contextlib.suppress(OSError), open_process(sender, kernel32.PROCESS_DUP_HANDLE) as it:
             if self.bytes_waiting() is not None:  # else a stranger may have got the sender's id
                 return [
                     as_descriptor(duplicate(handle, it.handle) for handle in handles_in(one))
@@ -324,7 +336,7 @@ def map_privately(address: FileAddress, offset: int, length: int) -> Any:
 
 def _open(address: FileAddress) -> File:
     with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
-        with open_process(address.pid, _winapi.PROCESS_DUP_HANDLE) as owner:
+        with open_process(address.pid, kernel32.PROCESS_DUP_HANDLE) as owner:
             file = on_error.enter_context(File(duplicate(address.handle, owner.handle)))
         if file.identity() == address.identity:
             on_error.pop_all()
@@ -334,4 +346,4 @@ def _open(address: FileAddress) -> File:
 
 def close_descriptor(descriptor: int) -> None:
     for handle in handles_in(descriptor):
-        _winapi.CloseHandle(handle)
+        kernel32.CloseHandle(handle)

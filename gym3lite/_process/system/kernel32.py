@@ -1,25 +1,36 @@
 """The calls of Windows, and the handles that they take."""
 
-import _winapi
 import contextlib
 import ctypes
+import multiprocessing.connection
 import os
 from collections.abc import Callable, Iterable
-from ctypes import c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, UINT
 from typing import Any
 
 from typing_extensions import Self
 
+# Access rights
 EVENT_MODIFY_STATE = 0x2
 JOB_OBJECT_TERMINATE = 0x8
+PROCESS_DUP_HANDLE = 0x40
 PROCESS_TERMINATE = 0x1
+SYNCHRONIZE = 0x100000
+# Flags
+DIE_ON_UNHANDLED_EXCEPTION = 0x400
+DUPLICATE_SAME_ACCESS = 0x2
+KILL_ON_JOB_CLOSE = 0x2000
 PIPE_NOWAIT = 0x1
-ERROR_HANDLE_EOF = 38
+SEM_FAILCRITICALERRORS = 0x1
+SEM_NOGPFAULTERRORBOX = 0x2
+SEM_NOOPENFILEERRORBOX = 0x8000
+# Kinds of information
 FILE_END_OF_FILE_INFO = 6
 JOB_EXTENDED_LIMITS = 9
-DIE_ON_UNHANDLED_EXCEPTION, KILL_ON_JOB_CLOSE = 0x400, 0x2000
-SEM_FAILCRITICALERRORS, SEM_NOGPFAULTERRORBOX, SEM_NOOPENFILEERRORBOX = 0x1, 0x2, 0x8000
+# Results
+ERROR_HANDLE_EOF = 38
+WAIT_OBJECT_0 = 0
 
 
 class Overlapped(ctypes.Structure):
@@ -77,23 +88,34 @@ def _raise_if_failed(result: Any, function: object, arguments: object) -> Any:
 
 
 AssignProcessToJobObject = _declare("AssignProcessToJobObject", BOOL, HANDLE, HANDLE)
+CloseHandle = _declare("CloseHandle", BOOL, HANDLE)
 CreateEvent = _declare("CreateEventW", HANDLE, c_void_p, BOOL, BOOL, LPCWSTR)
 CreateJobObject = _declare("CreateJobObjectW", HANDLE, c_void_p, LPCWSTR)
 CreateMutex = _declare("CreateMutexW", HANDLE, c_void_p, BOOL, LPCWSTR)
+CreatePipe = _declare("CreatePipe", BOOL, c_void_p, c_void_p, c_void_p, DWORD)
+DuplicateHandle = _declare(
+    "DuplicateHandle", BOOL, HANDLE, HANDLE, HANDLE, c_void_p, DWORD, BOOL, DWORD
+)
 GetConsoleCP = _declare("GetConsoleCP", UINT, can_fail=False)
+GetCurrentProcess = _declare("GetCurrentProcess", HANDLE, can_fail=False)
 GetFileSize = _declare("GetFileSizeEx", BOOL, HANDLE, c_void_p)
 GetProcessAffinityMask = _declare("GetProcessAffinityMask", BOOL, HANDLE, c_void_p, c_void_p)
 GlobalMemoryStatus = _declare("GlobalMemoryStatusEx", BOOL, c_void_p)
 OpenEvent = _declare("OpenEventW", HANDLE, DWORD, BOOL, LPCWSTR)
 OpenJobObject = _declare("OpenJobObjectW", HANDLE, DWORD, BOOL, LPCWSTR)
+OpenProcess = _declare("OpenProcess", HANDLE, DWORD, BOOL, DWORD)
+PeekPipe = _declare("PeekNamedPipe", BOOL, HANDLE, c_void_p, DWORD, c_void_p, c_void_p, c_void_p)
 ReadFile = _declare("ReadFile", BOOL, HANDLE, c_void_p, DWORD, c_void_p, c_void_p)
 ReleaseMutex = _declare("ReleaseMutex", BOOL, HANDLE, can_fail=False)
 SetErrorMode = _declare("SetErrorMode", UINT, UINT, can_fail=False)
 SetEvent = _declare("SetEvent", BOOL, HANDLE)
 SetFileInformation = _declare("SetFileInformationByHandle", BOOL, HANDLE, DWORD, c_void_p, DWORD)
 SetInformationJobObject = _declare("SetInformationJobObject", BOOL, HANDLE, DWORD, c_void_p, DWORD)
+SetPipeState = _declare("SetNamedPipeHandleState", BOOL, HANDLE, c_void_p, c_void_p, c_void_p)
 SwitchToThread = _declare("SwitchToThread", None, can_fail=False)
 TerminateJobObject = _declare("TerminateJobObject", BOOL, HANDLE, UINT)
+TerminateProcess = _declare("TerminateProcess", BOOL, HANDLE, UINT)
+WaitForSingleObject = _declare("WaitForSingleObject", DWORD, HANDLE, DWORD, can_fail=False)
 WriteFile = _declare("WriteFile", BOOL, HANDLE, c_void_p, DWORD, c_void_p, c_void_p)
 
 
@@ -122,9 +144,11 @@ def inherited_handles(descriptor: int) -> list[int]:
 
 def duplicate(handle: int, process: int | None = None) -> int:
     """A handle of our own to the same thing, given one that is ours or that of `process`."""
-    own = _winapi.GetCurrentProcess()
-    inherit, options = False, _winapi.DUPLICATE_SAME_ACCESS
-    return _winapi.DuplicateHandle(process or own, handle, own, 0, inherit, options)
+    own = GetCurrentProcess()
+    copy = c_size_t()
+    inherit = False
+    DuplicateHandle(process or own, handle, own, byref(copy), 0, inherit, DUPLICATE_SAME_ACCESS)
+    return copy.value
 
 
 class Handles:
@@ -156,7 +180,7 @@ class Handles:
     def close(self) -> None:
         handles, self._handles = self._handles, ()
         for handle in handles:
-            _winapi.CloseHandle(handle)
+            CloseHandle(handle)
 
     def __enter__(self) -> Self:
         return self
@@ -168,18 +192,16 @@ class Handles:
 def open_process(pid: int, access: int) -> Handles:
     """:raises OSError: if there is no such process"""
     inherit = False
-    return Handles(_winapi.OpenProcess(access, inherit, pid))
+    return Handles(OpenProcess(access, inherit, pid))
 
 
 def is_signalled(handle: int) -> bool:
     """For a process: whether it has ended."""
-    return _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_OBJECT_0
+    return bool(WaitForSingleObject(handle, 0) == WAIT_OBJECT_0)
 
 
 def wait_for_any(handles: list[int], seconds: float) -> bool:
     """Return whether one of at most 63 was signalled in time. Ctrl-C ends the wait too."""
     with contextlib.suppress(InterruptedError):  # its handler did not raise
-        for_all, milliseconds = False, round(seconds * 1000)
-        found = _winapi.WaitForMultipleObjects(handles, for_all, milliseconds)
-        return found != _winapi.WAIT_TIMEOUT
+        return bool(multiprocessing.connection.wait(handles, seconds))
     return False

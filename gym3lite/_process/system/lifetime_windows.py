@@ -1,10 +1,10 @@
 """Make sure that no worker, and nothing that it starts, is left behind, on Windows."""
 
 import _thread
-import _winapi
 import contextlib
 import ctypes
 import faulthandler
+import multiprocessing.connection
 import os
 import signal
 import sys
@@ -14,7 +14,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from gym3lite._interrupts import log
-from gym3lite._process.system import kernel32, processes_windows
+from gym3lite._process.system import kernel32
 from gym3lite._process.system.common import Worker, flush_streams, last_acts
 from gym3lite._process.system.files_windows import File, new_event
 from gym3lite._process.system.kernel32 import (
@@ -23,6 +23,14 @@ from gym3lite._process.system.kernel32 import (
     inherited_handles,
     is_signalled,
     open_process,
+)
+from gym3lite._process.system.processes_windows import (
+    TERMINATED,
+    event_name,
+    ignore_signal,
+    kill_group,
+    leave_the_desktop_alone,
+    open_group,
 )
 
 
@@ -37,39 +45,40 @@ class WorkerLifetime:
         self._worker, self._pid, self._main_thread = worker, os.getpid(), _thread.get_ident()
         self._supervisor: int | None = None
         with contextlib.suppress(OSError):
-            self._supervisor = open_process(supervisor, _winapi.SYNCHRONIZE).handle
+            self._supervisor = open_process(supervisor, kernel32.SYNCHRONIZE).handle
         self.was_terminated = self._supervisor is None
-        join(processes_windows.open_group(self._pid))
+        join(open_group(self._pid))
         last_acts.append(self._end_descendants)
         self._stack_file = stack_file.open_for_c_library()
         faulthandler.enable(self._stack_file, all_threads=False)
-        processes_windows.leave_the_desktop_alone()
+        leave_the_desktop_alone()
         signal.signal(signal.SIGTERM, self._on_terminate)
-        events = [
-            new_event(processes_windows.event_name(one, self._pid))
-            for one in ("stack", "terminate")
-        ]
-        # Not a `threading.Thread`, which the envs would see.
-        _thread.start_new_thread(self._watch, ([*filter(None, [*events, self._supervisor])],))
+        self._stack_event = new_event(event_name("stack", self._pid))
+        self._terminate_event = new_event(event_name("terminate", self._pid))
+        _thread.start_new_thread(self._watch, ())  # the envs would see a `threading.Thread`
 
-    def _watch(self, handles: list[int]) -> None:
-        for_all = False
+    def _watch(self) -> None:
+        handles = [self._stack_event, self._terminate_event]
+        if self._supervisor is not None:
+            handles.append(self._supervisor)
         while True:
-            index = _winapi.WaitForMultipleObjects(handles, for_all, _winapi.INFINITE)
-            if index == 0:
-                self._write_stack()
-                continue
-            if handles[index] == self._supervisor:
-                del handles[index]
-            _thread.interrupt_main(signal.SIGTERM)
-            if signal.getsignal(signal.SIGINT) is processes_windows.ignore_signal:
-                signal.raise_signal(signal.SIGINT)  # only this one ends a sleep
+            for handle in multiprocessing.connection.wait(handles):
+                if handle == self._stack_event:
+                    self._write_stack()
+                    continue
+                if handle == self._supervisor:
+                    handles.pop()  # it stays signalled
+                _thread.interrupt_main(signal.SIGTERM)
+                if signal.getsignal(signal.SIGINT) is ignore_signal:
+                    signal.raise_signal(signal.SIGINT)  # only this signal ends a sleep
 
     def _write_stack(self) -> None:
         """As `faulthandler` would, which can write only its own thread's or all."""
+        # Documented despite its name. Nothing else gives another thread's frame.
+        innermost = sys._current_frames()[self._main_thread]  # noqa: SLF001
         lines = [
             f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n'
-            for frame, line in traceback.walk_stack(sys._current_frames()[self._main_thread])
+            for frame, line in traceback.walk_stack(innermost)
         ]
         text = "".join(["Stack (most recent call first):\n", *lines])
         os.write(self._stack_file, text.encode(errors="replace"))
@@ -88,9 +97,9 @@ class WorkerLifetime:
         self._worker.on_exit()
         flush_streams()
         if self.is_orphaned():  # else the supervisor ends the group
-            processes_windows.kill_group(self._pid)
+            kill_group(self._pid)
         if self.was_terminated and not self._worker.was_closed_by_caller():
-            os._exit(processes_windows.TERMINATED)
+            os._exit(TERMINATED)
 
 
 # Job objects, which hold a process and all that it starts. Nothing can leave ours.
@@ -103,7 +112,7 @@ if TYPE_CHECKING:
 
 def join(job: Handles) -> None:
     try:
-        kernel32.AssignProcessToJobObject(job.handle, _winapi.GetCurrentProcess())
+        kernel32.AssignProcessToJobObject(job.handle, kernel32.GetCurrentProcess())
     except OSError as error:  # we are in a job that allows none inside it
         log.warning("processes that envs start may outlive them, for lack of a job: %s", error)
 

@@ -1,6 +1,5 @@
 """Start, signal and wait for processes, and find what they may use, on Windows."""
 
-import _winapi
 import contextlib
 import ctypes
 import functools
@@ -81,6 +80,7 @@ def _start(
 
 def _python_behind_launcher() -> str | None:
     """A venv's python.exe only starts the real one. We would get the wrong id and exit code."""
+    # Nothing public names the real one. `multiprocessing` does the same.
     base = getattr(sys, "_base_executable", sys.executable)
     in_venv = sys.prefix != sys.base_prefix
     return base if in_venv and os.path.normcase(base) != os.path.normcase(sys.executable) else None
@@ -216,11 +216,11 @@ def kill(pid: int) -> None:
 
 def _end(pid: int, exit_code: int) -> None:
     with contextlib.suppress(OSError), open_process(pid, kernel32.PROCESS_TERMINATE) as process:
-        _winapi.TerminateProcess(process.handle, exit_code)
+        kernel32.TerminateProcess(process.handle, exit_code)
 
 
 def has_ended(pid: int) -> bool:
-    with contextlib.suppress(OSError), open_process(pid, _winapi.SYNCHRONIZE) as process:
+    with contextlib.suppress(OSError), open_process(pid, kernel32.SYNCHRONIZE) as process:
         return is_signalled(process.handle)
     return True
 
@@ -260,7 +260,7 @@ yield_core: Callable[[], None] = kernel32.SwitchToThread
 def allowed_cores() -> list[int]:
     """A mask covers only 64 cores, so it counts only if it leaves out some of those."""
     ours, existing = ctypes.c_size_t(), ctypes.c_size_t()
-    process = _winapi.GetCurrentProcess()
+    process = kernel32.GetCurrentProcess()
     kernel32.GetProcessAffinityMask(process, ctypes.byref(ours), ctypes.byref(existing))
     if ours.value == existing.value:
         return list(range(os.cpu_count() or 1))
