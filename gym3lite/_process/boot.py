@@ -12,6 +12,7 @@ BARE_PACKAGE = "--bare-package"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
+    from types import FrameType
 
 
 class _SameFileFinder:
@@ -40,10 +41,18 @@ class _SameFileFinder:
 
     def _is_importing(self, name: str) -> bool:
         """OpenCV's package imports another module of its own name, from another folder."""
-        frame = sys._getframe().f_back
+        frame = _callers_frame()
         while frame and frame.f_globals.get("__name__") != name:
             frame = frame.f_back
         return frame is not None
+
+
+def _callers_frame() -> "FrameType | None":
+    """Not with `inspect`, which is slow to import, and whose import would call the finder."""
+    try:
+        raise RuntimeError
+    except RuntimeError as error:
+        return error.__traceback__.tb_frame.f_back if error.__traceback__ else None
 
 
 def boot(path: list[str], callers_variable: str, origins: dict[str, str], script: bytes) -> None:

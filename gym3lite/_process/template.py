@@ -8,6 +8,7 @@ gives up. The caller starts another without that module, which each worker then 
 import contextlib
 import gc
 import importlib
+import inspect
 import os
 import random
 import socket
@@ -15,7 +16,6 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial, partialmethod
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,12 @@ _HARMLESS = {
     "sympy",
 }
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
-# What gives each process another value. numpy's generators get their entropy from `_urandom`.
+# What gives each process another value.
 _WATCHED = (
     (os, "urandom"),
     (os, "getpid"),
-    (random, "_urandom"),
+    # numpy's generators get their entropy through the alias that `random` has for `os.urandom`.
+    *((random, name) for name, value in vars(random).items() if value is os.urandom),
     (random, "seed"),
     (random.Random, "seed"),
     (socket.socket, "bind"),
@@ -132,7 +133,7 @@ class _RandomnessWatch:
                     names[name] = value.keywords["function"]
 
     def _note_use(self) -> None:
-        frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+        frame = inspect.currentframe()
         while frame and frame.f_code.co_name != "<module>":
             if frame.f_globals.get("__name__") == "logging":  # each record notes the time
                 return

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import copyreg
+import inspect
 import pickle
 import sys
 import threading
@@ -55,7 +56,8 @@ def without_warning_errors() -> Iterator[None]:
 
 
 def _filters() -> list[_Filter]:
-    """With Python 3.14's context-aware warnings, `catch_warnings` keeps a list of its own."""
+    """The filters in force."""
+    # With Python 3.14's context-aware warnings, `catch_warnings` keeps a list with no public name.
     in_force: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)
     return in_force()  # type: ignore[no-any-return]
 
@@ -175,7 +177,10 @@ def _guard(pdb: ModuleType) -> None:
     @wraps(set_trace)
     def guarded_set_trace(debugger: Any, frame: FrameType | None = None, **options: Any) -> None:
         _require_input(debugger)
-        set_trace(debugger, frame or sys._getframe(1), **options)  # noqa: SLF001
+        if frame is None and (own_frame := inspect.currentframe()):
+            frame = own_frame.f_back
+            del own_frame  # a frame that holds itself would wait for the garbage collector
+        set_trace(debugger, frame, **options)
 
     @wraps(interaction)
     def guarded_interaction(debugger: Any, *args: Any, **kwargs: Any) -> None:

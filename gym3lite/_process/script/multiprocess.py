@@ -7,7 +7,7 @@ import pickle
 import sys
 import uuid
 import weakref
-from functools import wraps
+from functools import partial, wraps
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -28,19 +28,36 @@ class MultiprocessingSettings(NamedTuple):
 
 
 def describe(*, is_local: bool) -> MultiprocessingSettings:
-    module = sys.modules.get(_TRACKER) if is_local else None
-    tracker = module._resource_tracker._fd if module else None
+    tracker = _running_tracker() if is_local else None
     forks = is_local and multiprocessing.get_start_method(allow_none=True) == "fork"
     return MultiprocessingSettings(bytes(multiprocessing.current_process().authkey), tracker, forks)
+
+
+def _running_tracker() -> int | None:
+    """Without one, a worker starts its own when it needs it."""
+    # Private names, because the module's `getfd` would start a tracker that nobody needs.
+    tracker = getattr(sys.modules.get(_TRACKER), "_resource_tracker", None)
+    return getattr(tracker, "_fd", None)
+
+
+def _use_tracker(descriptor: int, module: ModuleType) -> None:
+    module._resource_tracker._fd = descriptor  # noqa: SLF001 (nothing public sets it)
+
+
+def _make_fork_the_default() -> None:
+    """It was Linux's default until Python 3.14."""
+    if multiprocessing.get_all_start_methods()[0] != "fork":  # the first is the default
+        # Private names, because after `set_start_method` an env could not set another method.
+        context: Any = multiprocessing.context
+        context._default_context._default_context = multiprocessing.get_context("fork")  # noqa: SLF001
 
 
 def apply(settings: MultiprocessingSettings) -> None:
     multiprocessing.current_process().authkey = settings.authkey
     if settings.tracker is not None:  # an env's own children then use it too
-        when_imported(_TRACKER, lambda it: setattr(it._resource_tracker, "_fd", settings.tracker))
-    if settings.forks:  # Linux's default until Python 3.14. An env may still set another method.
-        context: Any = multiprocessing.context
-        context._default_context._default_context = multiprocessing.get_context("fork")
+        when_imported(_TRACKER, partial(_use_tracker, settings.tracker))
+    if settings.forks:
+        _make_fork_the_default()
     if sys.platform != "win32":  # which removes a block with its last user
         when_imported("multiprocessing.shared_memory", _leave_attached_blocks_alone)
     teach_multiprocessing()

@@ -25,6 +25,9 @@ from gym3lite._values.copying import IMMUTABLE
 
 _SENT = "_sent_by_gym3lite"
 _LAST_RESORT = logging.lastResort
+# Undocumented, but nothing else lists the loggers or tells what `logging.disable` was given.
+# Without it, workers get only the root logger's settings.
+_MANAGER = getattr(logging.root, "manager", None)
 
 
 def deliver(message: bytes) -> None:
@@ -78,7 +81,7 @@ def describe_logging() -> LogSettings:
         if one.level or one.handlers or one.disabled or not one.propagate or one is logging.root
     }
     captures_warnings = getattr(warnings.showwarning, "__module__", None) == "logging"
-    return LogSettings(loggers, logging.root.manager.disable, captures_warnings)
+    return LogSettings(loggers, getattr(_MANAGER, "disable", logging.NOTSET), captures_warnings)
 
 
 def forward_logs(settings: LogSettings, send_call: Callable[..., None]) -> None:
@@ -182,7 +185,7 @@ def _handlers(name: str) -> Iterator[tuple[object, logging.Handler]]:
 
 
 def _loggers() -> list[logging.Logger]:
-    known = list(logging.root.manager.loggerDict.values())
+    known = list(getattr(_MANAGER, "loggerDict", {}).values())
     return [logging.root, *(one for one in known if isinstance(one, logging.Logger))]
 
 

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import platform
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -14,6 +13,23 @@ if sys.platform == "win32":  # where `platform.machine` would start a shell
     ORDERED_MEMORY = "AMD64" in sys.version
 else:
     ORDERED_MEMORY = platform.machine().lower() in ("x86_64", "amd64")
+
+# The `sys.flags` that a child should have too, with their options on the command line.
+_FLAG_LETTERS = {
+    "bytes_warning": "b",
+    "debug": "d",
+    "dont_write_bytecode": "B",
+    "ignore_environment": "E",
+    "isolated": "I",
+    "no_site": "S",
+    "no_user_site": "s",
+    "optimize": "O",
+    "quiet": "q",
+    "safe_path": "P",
+    "verbose": "v",
+}
+
+_USUAL_GAP_SECONDS = 0.1
 
 # What a worker does when it exits. This is registered before the template imports anything, so
 # that it runs after what those modules register.
@@ -50,15 +66,24 @@ def python_that_boots(reading: str) -> list[str]:
         f"{reading}; import marshal; code, *arguments = marshal.loads(content); del content; "
         "exec(code, names := {'__name__': 'boot'}); names['boot'](*arguments)"
     )
-    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    for name, value in sys._xoptions.items():  # that gives only some of these
+    return [sys.executable, *_interpreter_flags(), "-c", code]
+
+
+def _interpreter_flags() -> list[str]:
+    """The command-line options that make another Python behave as this one does."""
+    flags = []
+    for name, letter in _FLAG_LETTERS.items():
+        if count := int(getattr(sys.flags, name, 0)):  # `safe_path` is new in Python 3.11
+            flags.append("-" + letter * count)
+    flags += [f"-W{option}" for option in sys.warnoptions]
+    if sys.flags.dev_mode:
+        flags += ["-X", "dev"]
+    # Documented, though as a detail of CPython. Nothing else lists the -X options.
+    for name, value in getattr(sys, "_xoptions", {}).items():
         flags += ["-X", name if value is True else f"{name}={value}"]
     if getattr(sys.__stdout__, "write_through", False):
         flags.append("-u")
-    return [sys.executable, *flags, "-c", code]
-
-
-_USUAL_GAP_SECONDS = 0.1
+    return flags
 
 
 def wait_while(condition: Callable[[], bool], seconds: float) -> None:
