@@ -27,8 +27,11 @@ class _SameFileFinder:
         from importlib.util import spec_from_file_location
         from os.path import isfile
 
-        self._origins, self._spec_for, self._is_file = origins, spec_from_file_location, isfile
-        self._search, self._path = PathFinder.find_spec, path
+        self._origins = origins
+        self._spec_for = spec_from_file_location
+        self._is_file = isfile
+        self._search = PathFinder.find_spec
+        self._path = path
 
     def find_spec(self, name: str, path: object, target: object = None) -> "ModuleSpec | None":
         origin = self._origins.get(name)

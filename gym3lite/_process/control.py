@@ -38,7 +38,8 @@ class MessageRing:
     ) -> None:
         self._memory = memory
         self.cells = memory[:_PAGE].cast("q")
-        self.spill, self.wake_pipe = spill, wake_pipe
+        self.spill = spill
+        self.wake_pipe = wake_pipe
         self._ordered = ordered
         self._latest_in_pipe = memoryview(bytearray(8)).cast("q")
         self._spilled: dict[int, tuple[int, int]] = {}  # each message's part of the spill file
@@ -46,7 +47,9 @@ class MessageRing:
 
     def put(self, number: int, code: int, slot: int, payload: bytes, consumed: int) -> None:
         """Publish a message. The reader is done with all messages up to `consumed`."""
-        page, length, offset = _PAGE * (1 + number % WINDOW), len(payload), 0
+        page = _PAGE * (1 + number % WINDOW)
+        length = len(payload)
+        offset = 0
         if length > _LONGEST_IN_PAGE:
             offset = self._spill_out(number, payload, consumed)
         elif length:

@@ -31,7 +31,9 @@ class WorkerProcess:
     def __init__(
         self, pid: int, cells: memoryview, has_vanished: Callable[[], bool] = lambda: False
     ) -> None:
-        self.pid, self.cells, self._has_vanished = pid, cells, has_vanished
+        self.pid = pid
+        self.cells = cells
+        self._has_vanished = has_vanished
         self.descendants: list[Process] = []  # as of the last search
 
     def exit_code(self) -> int | None:
@@ -80,14 +82,17 @@ class Ending:
     ) -> None:
         # An interpreter with torch takes long to exit, however quickly its envs close.
         self._exit_timeout = max(0 if is_lost else close_timeout, protocol.STUCK_AFTER)
-        self.worker, self._close_timeout = worker, close_timeout
+        self.worker = worker
+        self._close_timeout = close_timeout
         self.cut_off: dict[int, float] = {}
-        self._busy_slot, self._stuck_slot = worker.cells[RUNNING_SLOT], WHOLE_SHARD
+        self._busy_slot = worker.cells[RUNNING_SLOT]
+        self._stuck_slot = WHOLE_SHARD
         self._last_deadline = math.inf
         self._enter(worker.cells[STAGE])
 
     def _enter(self, stage: int) -> None:
-        self._stage, self._terminated = stage, False
+        self._stage = stage
+        self._terminated = False
         if stage == SERVING:
             self._allowed = protocol.STUCK_AFTER
         elif stage in (ENVS_CLOSED, EXITING):
@@ -129,4 +134,5 @@ class Ending:
         note_descendants([worker])
         worker.cells[CUT_OFF] = self._stage
         worker.terminate()
-        self._terminated, self._stopwatch = True, Stopwatch()
+        self._terminated = True
+        self._stopwatch = Stopwatch()

@@ -42,7 +42,9 @@ def serve(
     shard: Shard, step_cell: memoryview, block: ControlBlock, move_to_core: Callable[[], None]
 ) -> tuple[int, tuple[int, bytes]]:
     """Step for as long as the next number comes at once. Return the last, and its RECALL reply."""
-    report, payload, status = block.report, block.report_payload, shard.status
+    report = block.report
+    payload = block.report_payload
+    status = shard.status
     while True:
         number = step_cell[0]
         if number % _CORE_CHECK_PERIOD < COUNT_UNIT:
@@ -53,13 +55,16 @@ def serve(
             shown = serving.what_rows_show(shard, WHOLE_SHARD, number)
         except BaseException as error:
             reply = serving.failure_reply(shard, error)
-            report[LENGTH], report[NUMBER] = NEEDS_RECALL, number
+            report[LENGTH] = NEEDS_RECALL
+            report[NUMBER] = number
             return number, reply
-        status[RUNNING_SLOT], report[NANOSECONDS] = WHOLE_SHARD, perf_counter_ns() - started
+        status[RUNNING_SLOT] = WHOLE_SHARD
+        report[NANOSECONDS] = perf_counter_ns() - started
         if not shown:
             report[LENGTH] = 0
         elif len(shown) <= len(payload):
-            payload[: len(shown)], report[LENGTH] = shown, len(shown)
+            payload[: len(shown)] = shown
+            report[LENGTH] = len(shown)
         else:
             report[LENGTH] = NEEDS_RECALL
         report[NUMBER] = number

@@ -66,7 +66,8 @@ class SupervisorLink:
                 self.end()
                 return
             else:
-                fewer, harmless = [] if is_second_try else harmless, []
+                fewer = [] if is_second_try else harmless
+                harmless = []
                 is_second_try = True
                 left_out = [name for name in self._settings.modules if name not in fewer]
                 log.info("each worker imports these for itself: %s", ", ".join(left_out))
@@ -118,7 +119,8 @@ class Supervisors:
     """A batch's supervisors: one for each set of environment variables that its workers have."""
 
     def __init__(self, shared: SharedFiles, options: RemoteOptions) -> None:
-        self._options, self._environment = options, worker_environment()
+        self._options = options
+        self._environment = worker_environment()
         self._settings = SupervisorSettings(
             command=write_boot_file(shared.boot, options.script),
             modules=list(options.modules) if system.CAN_FORK else [],
@@ -141,7 +143,8 @@ class Supervisors:
 
     def running(self, worker: int) -> SupervisorLink:
         """A restart gets a new one if need be. If one cannot start, its workers are lost."""
-        variables, before = self._variables(worker), self._of_worker.get(worker)
+        variables = self._variables(worker)
+        before = self._of_worker.get(worker)
         if before and not self._latest[variables].process.is_running():
             self._start(variables, self._settings._replace(modules=[]))
             self._latest[variables].wait_until_ready(0)
@@ -185,7 +188,8 @@ class ProcessLink(Link):
         watched_with: system.Pipe | None,
     ) -> None:
         super().__init__()
-        self._close_timeout, self.core = close_timeout, settings.core
+        self._close_timeout = close_timeout
+        self.core = settings.core
         self._supervisor = supervisor.process
         self.released = False
         self.ending: Ending | None = None
@@ -206,11 +210,14 @@ class ProcessLink(Link):
                 memory, settings.block_index, ours, ordered=settings.ordered_memory
             )
             on_error.callback(self.block.release)
-            self.requests, self.replies = self.block.requests, self.block.replies
+            self.requests = self.block.requests
+            self.replies = self.block.replies
             self.requests.clear()
             self.replies.clear()
             cells = self.block.cells
-            cells[RUNNING_SLOT], cells[control.CLOSING], cells[control.EXIT_CODE] = IMPORTING, 0, 0
+            cells[RUNNING_SLOT] = IMPORTING
+            cells[control.CLOSING] = 0
+            cells[control.EXIT_CODE] = 0
             cells[control.STAGE] = cells[control.CUT_OFF] = control.SERVING
             self._reply_pipe = system.PipeWatcher([reply_reader])
             pid = supervisor.start_worker(settings, theirs)
@@ -220,7 +227,8 @@ class ProcessLink(Link):
             on_error.pop_all()
 
     def flush(self) -> None:
-        requests, answered = self.requests, self.answered
+        requests = self.requests
+        answered = self.answered
         for request in self.open:
             if request.number > requests.cells[control.LATEST]:
                 if request.number > answered + control.WINDOW:
@@ -249,7 +257,8 @@ class ProcessLink(Link):
             cause = f"worker {self.process.pid} {system.describe_exit(code)}"
             return Death(cause, code, self._written_stack())
         if not self._supervisor.is_running():
-            pid, code = self._supervisor.pid, self._supervisor.exit_code
+            pid = self._supervisor.pid
+            code = self._supervisor.exit_code
             return Death(f"the workers' supervisor {pid} {system.describe_exit(code)}", code)
         if has_stopped:  # it may take long to close, or have a thread that keeps it from exiting
             return Death(f"worker {self.process.pid} was sent SIGTERM", system.TERMINATED)

@@ -39,7 +39,8 @@ class Poller:
             return False
         while now < started + POLL_SECONDS:
             yield_core()
-            before, now = now, perf_counter()
+            before = now
+            now = perf_counter()
             if ready():
                 if now - before > POLL_SECONDS:
                     self.count_loss(now - before)
@@ -57,5 +58,6 @@ class Poller:
         lost = min(seconds, _TIME_SLICE)
         self.seconds_saved = min(self.seconds_saved, _MOST_SAVINGS) - lost
         if self.seconds_saved < 0:
-            self.seconds_saved, self.resting = 0.0, True
+            self.seconds_saved = 0.0
+            self.resting = True
             self._rest_until = perf_counter() + _REST_PER_SECOND_LOST * lost

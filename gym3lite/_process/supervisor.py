@@ -56,7 +56,8 @@ class Supervisor:
         settings: SupervisorSettings,
         prepare_template: Callable[..., bool] = lambda *arguments: False,
     ) -> None:
-        self._settings, self._parent = settings, system.parent_pid()
+        self._settings = settings
+        self._parent = system.parent_pid()
         self._channel = system.Channel(settings.channel)
         self._lifeline = system.Lifeline(settings.lifeline)
         self._shared = control.SharedFiles.inherit(settings.shared)

@@ -62,7 +62,8 @@ def prepare(
     watch = _RandomnessWatch()
     for name in modules:
         if name not in sys.modules:
-            had_torch, surroundings = "torch" in sys.modules, (dict(os.environ), sys.path[:])
+            had_torch = "torch" in sys.modules
+            surroundings = (dict(os.environ), sys.path[:])
             if not (watch.can_import(name) and system.is_safe_to_fork(own_descriptors)):
                 brought_torch = "torch" in sys.modules and not had_torch
                 is_unprepared = surroundings == (dict(os.environ), sys.path)
@@ -94,7 +95,8 @@ class _RandomnessWatch:
         self._random_state = random.getstate()
 
     def can_import(self, name: str) -> bool:
-        before, numpy_state = set(sys.modules), _numpy_state()
+        before = set(sys.modules)
+        numpy_state = _numpy_state()
         try:
             with script.importing(), self._watching():
                 importlib.import_module(name)

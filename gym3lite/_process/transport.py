@@ -96,7 +96,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             if len(self.row_map.shard_slots) % len(cores) == 0
             else None,
         )
-        supervisor, close_timeout = self._supervisors.running(shard), self._options.close_timeout
+        supervisor = self._supervisors.running(shard)
+        close_timeout = self._options.close_timeout
         pipes = [one.replies.wake_pipe for one in self.links if not one.released]
         link = ProcessLink(
             self._control_maps[-1], supervisor, settings, close_timeout, pipes[0] if pipes else None
@@ -124,8 +125,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def submit(self, requests: Iterable[Request]) -> None:
         self._no_open_requests = False
         if len(requests := list(requests)) > 1:
-            here, links = system.current_core(), self.links  # as in `_wake_sleepers`
-            requests.sort(key=lambda request: links[request.shard].core == here)
+            here = system.current_core()  # as in `_wake_sleepers`
+            requests.sort(key=lambda request: self.links[request.shard].core == here)
         super().submit(requests)
 
     # Fast steps. fast_step.py has the diagram.
@@ -160,7 +161,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         try:
             number = self._step_cell[0]
             if number != self._finished_step:
-                started, spins = perf_counter(), _SPINS
+                started = perf_counter()
+                spins = _SPINS
                 for report, payload, receiver in self._reports:
                     while report[NUMBER] != number and spins and not (enough and enough()):
                         yield_core()
@@ -314,7 +316,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             time.sleep(0.002)
 
     def _log_what_was_cut_off(self, shard: int, link: ProcessLink) -> None:
-        ending, link.ending = link.ending, None
+        ending = link.ending
+        link.ending = None
         if ending and link.answered:  # else it had died before, or had built no env
             for stage, seconds in ending.cut_off.items():
                 self._log_cut_off(shard, stage, seconds)
@@ -322,7 +325,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 self._log_unclosed(shard, link.last_stage)
 
     def _release(self) -> None:
-        self._closed, self.links, self._reports = True, [], []
+        self._closed = True
+        self.links = []
+        self._reports = []
         _live.discard(self)
         for file in self._shared:
             file.close()

@@ -19,7 +19,8 @@ from gym3lite._process.polling import Poller
 from gym3lite._process.script import output
 from gym3lite._process.startup import WorkerSettings
 
-_FIRST_SLEEP, _LATER_SLEEPS = 0.005, 1.0
+_FIRST_SLEEP = 0.005
+_LATER_SLEEPS = 1.0
 
 
 def main(argument: str, script: bytes) -> None:
@@ -54,7 +55,8 @@ class Worker:
         self._block = control.ControlBlock(
             memory, settings.block_index, files, ordered=settings.ordered_memory
         )
-        self._cells, self._step_cell = self._block.cells, control.open_step_cell(memory)
+        self._cells = self._block.cells
+        self._step_cell = control.open_step_cell(memory)
         self._poller = Poller(enabled=settings.polls)
         self._move_to_core = system.core_mover(settings.core)
         self._request_pipe = system.PipeWatcher([files.request_pipe])
@@ -85,7 +87,8 @@ class Worker:
             raise Terminated
 
     def on_exit(self) -> None:
-        self._can_be_interrupted, self._cells[STAGE] = False, control.EXITING
+        self._can_be_interrupted = False
+        self._cells[STAGE] = control.EXITING
         gc.unfreeze()  # else what the template's modules hold, such as a file, is never finalised
         del self._shard  # our signal handler may be kept to the end, and ALE reports that as a leak
 
@@ -95,9 +98,13 @@ class Worker:
     def _serve(self) -> None:
         if self._lifetime.was_terminated:  # while it started
             return
-        shard, step_cell, block = self._shard, self._step_cell, self._block
-        requests, replies = block.requests, block.replies
-        answered, last_fast_step = 0, step_cell[0]  # a replacement starts after some steps
+        shard = self._shard
+        step_cell = self._step_cell
+        block = self._block
+        requests = block.requests
+        replies = block.replies
+        answered = 0
+        last_fast_step = step_cell[0]  # a replacement starts after some steps
         recall_reply = DONE, b""
 
         def has_work() -> bool:
@@ -148,7 +155,8 @@ class Worker:
         while not self._lifetime.is_in_fork():
             if not slots:
                 # What remains is to wait for the envs' threads, and to run their exit handlers.
-                self._cells[STAGE], self._can_be_interrupted = control.ENVS_CLOSED, True
+                self._cells[STAGE] = control.ENVS_CLOSED
+                self._can_be_interrupted = True
                 return
             self._cells[STAGE] = slots[0].index
             try:

@@ -172,7 +172,8 @@ def refuse_prompts() -> None:
 
 
 def _guard(pdb: ModuleType) -> None:
-    set_trace, interaction = pdb.Pdb.set_trace, pdb.Pdb.interaction
+    set_trace = pdb.Pdb.set_trace
+    interaction = pdb.Pdb.interaction
 
     @wraps(set_trace)
     def guarded_set_trace(debugger: Any, frame: FrameType | None = None, **options: Any) -> None:
@@ -187,7 +188,8 @@ def _guard(pdb: ModuleType) -> None:
         _require_input(debugger)
         interaction(debugger, *args, **kwargs)
 
-    pdb.Pdb.set_trace, pdb.Pdb.interaction = guarded_set_trace, guarded_interaction
+    pdb.Pdb.set_trace = guarded_set_trace
+    pdb.Pdb.interaction = guarded_interaction
 
 
 def _require_input(debugger: Any) -> None:

@@ -66,8 +66,11 @@ def apply(settings: MultiprocessingSettings) -> None:
 
 def _leave_attached_blocks_alone(shared_memory: ModuleType) -> None:
     """Else a block is removed when a process ends that has only attached to it."""
-    block, tracker = shared_memory.SharedMemory, shared_memory.resource_tracker
-    initialize, register, unregister = block.__init__, tracker.register, tracker.unregister
+    block = shared_memory.SharedMemory
+    tracker = shared_memory.resource_tracker
+    initialize = block.__init__
+    register = tracker.register
+    unregister = tracker.unregister
     is_attaching = contextvars.ContextVar("is_attaching", default=False)
     created: set[str] = set()
     attached: set[str] = set()
@@ -95,7 +98,8 @@ def _leave_attached_blocks_alone(shared_memory: ModuleType) -> None:
             unregister(name, rtype)
 
     block.__init__ = noting_initialize
-    tracker.register, tracker.unregister = register_unless_attached, unregister_unless_attached
+    tracker.register = register_unless_attached
+    tracker.unregister = unregister_unless_attached
 
 
 # Let an env pass the script's functions and classes to processes of its own.
@@ -140,7 +144,8 @@ def _token(value: object) -> str:
 
 
 def _remember(value: object, token: str) -> None:
-    _tokens[value], _objects[token] = token, value
+    _tokens[value] = token
+    _objects[token] = value
 
 
 def _reduce(pickler: object, value: Any) -> Any:

@@ -86,7 +86,8 @@ def describe_logging() -> LogSettings:
 
 def forward_logs(settings: LogSettings, send_call: Callable[..., None]) -> None:
     """A logger gets our handler only if it has one in the caller, so `basicConfig` acts alike."""
-    forwarder, existing = _LogForwarder(send_call), {one.name for one in _loggers()}
+    forwarder = _LogForwarder(send_call)
+    existing = {one.name for one in _loggers()}
     for name, wanted in settings.loggers.items():
         if wanted.is_plain or name in existing:  # else its library has to make it
             logger = logging.getLogger(name)
@@ -210,7 +211,9 @@ class _PrintForwarder(io.RawIOBase):
     """Whatever asks for its descriptor writes to the inherited file."""
 
     def __init__(self, name: str, send_call: Callable[..., None]) -> None:
-        self.name, self._stream, self._send_call = f"<{name}>", name, send_call
+        self.name = f"<{name}>"
+        self._stream = name
+        self._send_call = send_call
 
     def writable(self) -> bool:
         return True
@@ -255,7 +258,8 @@ class OutputReader:
 
     def __init__(self, file: system.File, memory: mmap.mmap) -> None:
         system.only_append(file)
-        self._file, self.cells = file, control.open_output_cells(memory)
+        self._file = file
+        self.cells = control.open_output_cells(memory)
         self.seen = self._freed = 0
         self._lines: deque[bytes] = deque()  # a handler may use the batch, and so call us again
 
@@ -277,5 +281,6 @@ class OutputReader:
             self.seen = self.seen if self._file.closed else stamp
 
     def release(self) -> None:
-        cells, self.cells = self.cells, memoryview(struct.pack("q", self.seen)).cast("q")
+        cells = self.cells
+        self.cells = memoryview(struct.pack("q", self.seen)).cast("q")
         cells.release()

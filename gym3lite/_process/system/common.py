@@ -100,9 +100,11 @@ class Stopwatch:
     """
 
     def __init__(self) -> None:
-        self._seconds, self._last_look = 0.0, time.perf_counter()
+        self._seconds = 0.0
+        self._last_look = time.perf_counter()
 
     def exceeds(self, limit: float) -> bool:
-        last_look, self._last_look = self._last_look, time.perf_counter()
+        last_look = self._last_look
+        self._last_look = time.perf_counter()
         self._seconds += min(self._last_look - last_look, max(_USUAL_GAP_SECONDS, limit / 10))
         return self._seconds > limit

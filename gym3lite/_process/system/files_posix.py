@@ -98,7 +98,8 @@ def read_at(file: io.FileIO, offset: int, length: int) -> bytes:
 
 
 def write_at(file: io.FileIO, offset: int, content: bytes | memoryview) -> None:
-    view, written = memoryview(content), 0
+    view = memoryview(content)
+    written = 0
     while written < len(view):
         written += os.pwrite(file.fileno(), view[written:], offset + written)
 
@@ -195,7 +196,8 @@ class Channel:
 
         :raises EOFError: if the other end is gone
         """
-        poll, descriptors = select.poll(), []
+        poll = select.poll()
+        descriptors = []
         poll.register(self._socket, select.POLLIN)
         while b"\n" not in self._unread:
             if not self._unread and not poll.poll(seconds * 1000):
@@ -244,7 +246,8 @@ def map_privately(address: FileAddress, offset: int, length: int) -> Any:
     with io.FileIO(address.path, "r") as file:
         if os.fstat(file.fileno()).st_ino != address.inode:
             raise FileNotFoundError(errno.ENOENT, "the caller has dropped this array")
-        libc, access = _libc(), mmap.PROT_READ | mmap.PROT_WRITE
+        libc = _libc()
+        access = mmap.PROT_READ | mmap.PROT_WRITE
         start = _FAILED
         if len(_mappings) < _MOST_MAPPINGS:
             start = libc.mmap(None, length, access, mmap.MAP_PRIVATE, file.fileno(), offset)
@@ -257,7 +260,10 @@ def map_privately(address: FileAddress, offset: int, length: int) -> Any:
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    libc, pointer, size, number = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc = ctypes.CDLL(None)
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    number = ctypes.c_int
     libc.mmap.argtypes = pointer, size, number, number, number, ctypes.c_long
     libc.mmap.restype = pointer
     libc.munmap.argtypes = pointer, size

@@ -41,8 +41,10 @@ class File(Handles):
 
     def write(self, content: bytes) -> None:
         """To the end, in one piece. Windows ensures that by itself, but Wine needs the mutex."""
-        name, is_held = f"gym3lite-file-{self.identity()}", False
-        place, count = kernel32.Overlapped(offset=_END_OF_FILE), ctypes.c_uint32()
+        name = f"gym3lite-file-{self.identity()}"
+        is_held = False
+        place = kernel32.Overlapped(offset=_END_OF_FILE)
+        count = ctypes.c_uint32()
         with Handles(kernel32.CreateMutex(None, is_held, name)) as mutex:
             try:
                 kernel32.WaitForSingleObject(mutex.handle, _STUCK_WRITER_MILLISECONDS)
@@ -100,7 +102,9 @@ def map_file(file: File) -> mmap.mmap:
 
 def read_at(file: File, offset: int, length: int) -> bytes:
     """Up to `length` bytes."""
-    parts, count, stop = [], ctypes.c_uint32(), offset + length
+    parts = []
+    count = ctypes.c_uint32()
+    stop = offset + length
     while offset < stop:
         buffer = ctypes.create_string_buffer(min(stop - offset, _MOST_BYTES_AT_ONCE))
         place = kernel32.Overlapped(offset=offset)
@@ -116,7 +120,9 @@ def read_at(file: File, offset: int, length: int) -> bytes:
 
 
 def write_at(file: File, offset: int, content: bytes | memoryview) -> None:
-    view, written, count = memoryview(content), 0, ctypes.c_uint32()
+    view = memoryview(content)
+    written = 0
+    count = ctypes.c_uint32()
     while written < len(view):
         part = view[written : written + _MOST_BYTES_AT_ONCE].tobytes()
         place = kernel32.Overlapped(offset=offset + written)
@@ -202,7 +208,8 @@ class Pipe(Handles):
 
     def close(self) -> None:
         """This wakes the reader. If its writer is killed, it learns that after its sleep."""
-        handles, self._handles = self._handles, ()
+        handles = self._handles
+        self._handles = ()
         if handles:
             pipe, event = handles
             kernel32.CloseHandle(pipe)
@@ -272,10 +279,11 @@ class Channel(Pipe):
 
     @classmethod
     def pair(cls) -> "tuple[Channel, Channel]":
-        (one_in, other_out), (other_in, one_out) = open_pipe(), open_pipe()
+        first_in, second_out = open_pipe()
+        second_in, first_out = open_pipe()
         return (
-            cls(as_descriptor(one_in.handles + one_out.handles)),
-            cls(as_descriptor(other_in.handles + other_out.handles)),
+            cls(as_descriptor(first_in.handles + first_out.handles)),
+            cls(as_descriptor(second_in.handles + second_out.handles)),
         )
 
     def fileno(self) -> int:

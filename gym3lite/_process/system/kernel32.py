@@ -75,7 +75,8 @@ _library = ctypes.WinDLL("kernel32", use_last_error=True)
 def _declare(name: str, result: Any, *arguments: Any, can_fail: bool = True) -> Callable[..., Any]:
     """One that can fail raises OSError in place of returning 0."""
     function = getattr(_library, name)
-    function.restype, function.argtypes = result, arguments
+    function.restype = result
+    function.argtypes = arguments
     if can_fail:
         function.errcheck = _raise_if_failed
     return function  # type: ignore[no-any-return]
@@ -178,7 +179,8 @@ class Handles:
         return as_descriptor(self.handles)
 
     def close(self) -> None:
-        handles, self._handles = self._handles, ()
+        handles = self._handles
+        self._handles = ()
         for handle in handles:
             CloseHandle(handle)
 

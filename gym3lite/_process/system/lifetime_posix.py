@@ -28,7 +28,9 @@ class WorkerLifetime:
     """
 
     def __init__(self, worker: Worker, supervisor: int, stack_file: io.FileIO) -> None:
-        self._worker, self._pid, self._supervisor = worker, os.getpid(), supervisor
+        self._worker = worker
+        self._pid = os.getpid()
+        self._supervisor = supervisor
         self.was_terminated = False
         last_acts.append(self._end_descendants)
         faulthandler.enable(stack_file, all_threads=False)
@@ -110,7 +112,8 @@ def _children_by_parent(pids: Collection[int]) -> "dict[int, list[Process]]":
     """A search reads every process of the machine, so one serves all that are below this one."""
     import psutil  # most workers never need it, and start sooner without it
 
-    children, searched = defaultdict(list), set()
+    children = defaultdict(list)
+    searched = set()
     for root in os.getpid(), *pids:
         with contextlib.suppress(psutil.Error):
             for process in (

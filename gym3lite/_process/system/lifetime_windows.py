@@ -42,7 +42,9 @@ class WorkerLifetime:
     """
 
     def __init__(self, worker: Worker, supervisor: int, stack_file: File) -> None:
-        self._worker, self._pid, self._main_thread = worker, os.getpid(), _thread.get_ident()
+        self._worker = worker
+        self._pid = os.getpid()
+        self._main_thread = _thread.get_ident()
         self._supervisor: int | None = None
         with contextlib.suppress(OSError):
             self._supervisor = open_process(supervisor, kernel32.SYNCHRONIZE).handle

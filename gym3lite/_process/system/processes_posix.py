@@ -43,7 +43,8 @@ class ChildProcess:
             start = functools.partial(subprocess.Popen)
         process = start(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors)
         process.returncode = 0  # we do the waiting: Popen's takes a lock, which a Ctrl-C can leak
-        self.pid, self._has_ended = process.pid, False
+        self.pid = process.pid
+        self._has_ended = False
         self.exit_code: int | None = None
 
     def is_running(self) -> bool:
@@ -57,7 +58,8 @@ class ChildProcess:
                 if pid and os.WIFSTOPPED(status):
                     _send(self.pid, signal.SIGCONT)
                 elif pid:
-                    self.exit_code, self._has_ended = os.waitstatus_to_exitcode(status), True
+                    self.exit_code = os.waitstatus_to_exitcode(status)
+                    self._has_ended = True
         return not self._has_ended
 
     def end(self, patience: float) -> None:

@@ -60,7 +60,8 @@ def _start(
     python, *arguments = command
     variables = {name.upper(): text for name, text in environment.items()}
     if python == sys.executable and (base := _python_behind_launcher()):
-        python, variables["__PYVENV_LAUNCHER__"] = base, python
+        variables["__PYVENV_LAUNCHER__"] = python
+        python = base
     console = 0 if kernel32.GetConsoleCP() else windowless
     handles = [handle for descriptor in descriptors for handle in handles_in(descriptor)]
     with contextlib.ExitStack() as afterwards:
@@ -126,7 +127,8 @@ class ChildProcess:
 
     def is_running(self) -> bool:
         if self._process and (code := self._process.poll()) is not None:
-            self.exit_code, self._process = code, None  # which closes its handle
+            self.exit_code = code
+            self._process = None  # which closes its handle
         return self._process is not None
 
     def end(self, patience: float) -> None:
@@ -193,7 +195,8 @@ def event_name(purpose: str, pid: int) -> str:
 
 def _set_event(purpose: str, pid: int) -> bool:
     """Return whether the worker has that event."""
-    access, inherit = kernel32.EVENT_MODIFY_STATE, False
+    access = kernel32.EVENT_MODIFY_STATE
+    inherit = False
     with contextlib.suppress(OSError):
         with Handles(kernel32.OpenEvent(access, inherit, event_name(purpose, pid))) as event:
             kernel32.SetEvent(event.handle)
@@ -243,7 +246,8 @@ def open_group(leader: int) -> Handles:
 
 def kill_group(leader: int) -> None:
     with contextlib.suppress(OSError):  # it has none
-        access, inherit = kernel32.JOB_OBJECT_TERMINATE, False
+        access = kernel32.JOB_OBJECT_TERMINATE
+        inherit = False
         with Handles(kernel32.OpenJobObject(access, inherit, _group_name(leader))) as job:
             kernel32.TerminateJobObject(job.handle, KILLED)
 
@@ -259,7 +263,8 @@ yield_core: Callable[[], None] = kernel32.SwitchToThread
 
 def allowed_cores() -> list[int]:
     """A mask covers only 64 cores, so it counts only if it leaves out some of those."""
-    ours, existing = ctypes.c_size_t(), ctypes.c_size_t()
+    ours = ctypes.c_size_t()
+    existing = ctypes.c_size_t()
     process = kernel32.GetCurrentProcess()
     kernel32.GetProcessAffinityMask(process, ctypes.byref(ours), ctypes.byref(existing))
     if ours.value == existing.value:
