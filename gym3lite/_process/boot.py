@@ -37,9 +37,10 @@ class _SameFileFinder:
         origin = self._origins.get(name)
         if not origin or name in sys.modules or self._is_importing(name):
             return None
-        own_start = next((at for at, one in enumerate(sys.path) if one in self._path), None)
-        if (nearer := self._search(name, sys.path[:own_start])) and nearer.loader:
-            return nearer
+        callers_entries = (index for index, entry in enumerate(sys.path) if entry in self._path)
+        put_first = sys.path[: next(callers_entries, None)]
+        if (spec := self._search(name, put_first)) and spec.loader:
+            return spec
         return self._spec_for(name, origin) if self._is_file(origin) else None
 
     def _is_importing(self, name: str) -> bool:
@@ -59,7 +60,7 @@ def _callers_frame() -> "FrameType | None":
 
 
 def boot(path: list[str], callers_variable: str, origins: dict[str, str], script: bytes) -> None:
-    """Then call `main` in the module that the command line names, with the argument after it.
+    """Set up imports, and call `main(argument, script)` in the module on the command line.
 
     :param callers_variable: the caller's PYTHONPATH, to which `worker_env` may have added
     :param script: the pickled ScriptSettings, for `main`
@@ -75,12 +76,12 @@ def boot(path: list[str], callers_variable: str, origins: dict[str, str], script
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _SameFileFinder(origins, path))
     known = "", *callers_variable.split(os.pathsep)
     given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    sys.path[:] = [one for one in given if one not in known] + path
+    sys.path[:] = [entry for entry in given if entry not in known] + path
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(line_buffering=True)  # also into a pipe or a file
     if BARE_PACKAGE in sys.argv and (package := find_spec("gym3lite")):
         sys.modules["gym3lite"] = module_from_spec(package)
-    gc.disable()  # these imports make no garbage, only objects to walk through again and again
+    gc.disable()  # imports make many objects but no garbage, so collections only waste time
     main = import_module(module).main
     gc.freeze()
     gc.enable()

@@ -1,8 +1,8 @@
-"""The control memory: all that the caller and its workers share, but for the batch's arrays.
+"""The control memory: all that the caller and its workers share, except the batch's arrays.
 
-| the fast step's cell, the output's stamp | a block for each worker, by its index |
-
-a block:  | status and close cells | request ring | reply ring | fast step's report |
+memory:  | the fast step's cell, the output's cells | a block for each worker, by its index |
+block:   | status and close cells | request ring | reply ring | fast step's report |
+ring:    | cells | a page for each message that can be under way |
 """
 
 import mmap
@@ -26,10 +26,29 @@ _SPILL_KEPT = 1 << 24
 # A ring's cells. Each side writes one, so each has a cache line to itself.
 LATEST, READER_ASLEEP = 0, 8
 
+# Offsets in a block
+_REQUESTS = _PAGE
+_REPLIES = _REQUESTS + RING_BYTES
+_REPORT = _REPLIES + RING_BYTES
+_REPORT_PAYLOAD = _REPORT + 24
+_BLOCK_BYTES = _REPORT + 16 * _PAGE
+
+OUTPUT_STAMP_AT = 64  # in the memory's first page
+
+# A block's cells start with the shard's status. Then each writer has a cache line to itself.
+STAGE = 2  # written by the worker: the slot that it is closing, or one of these
+SERVING, ENVS_CLOSED, EXITING = -1, -2, -3
+CLOSING = 8  # set to one of these to ask the worker to close
+BY_CALLER, BY_SUPERVISOR = 1, 2
+CUT_OFF = 9  # the stage that the next SIGTERM is to end
+EXIT_CODE = 16  # written by the supervisor: 0 while the worker runs, and then EXITED plus the code
+EXITED = 1000
+
 
 class MessageRing:
-    """One direction: a ring of pages, a file for larger payloads, and a pipe to wake the reader.
+    """Numbered messages from one process to another.
 
+    It has a ring of pages, a spill file for larger payloads, and a pipe to wake the reader.
     Reading consumes nothing and writing can be repeated, so Ctrl-C may cut either short.
     """
 
@@ -86,7 +105,8 @@ class MessageRing:
 
     def _spill_out(self, number: int, payload: bytes, consumed: int) -> int:
         """Write to the first gap among the payloads that the reader still needs."""
-        needed = {key: span for key, span in self._spilled.items() if consumed < key != number}
+        needed = {key: span for key, span in self._spilled.items() if key > consumed}
+        needed.pop(number, None)  # from an earlier try that Ctrl-C cut short
         if not needed and self._largest_spill > max(_SPILL_KEPT, 4 * len(payload)):
             self.free_spill()
         offset = SPILL_START
@@ -111,29 +131,6 @@ class MessageRing:
     def release(self) -> None:
         self.cells.release()
         self._memory.release()
-
-
-# The control memory: all that the caller and its workers share, but for the batch's arrays.
-#
-# | the fast step's cell, the output's stamp | a block for each worker, by its index |
-#
-# a block:  | status and close cells | request ring | reply ring | fast step's report |
-
-_REQUESTS = _PAGE
-_REPLIES = _REQUESTS + RING_BYTES
-_REPORT = _REPLIES + RING_BYTES
-_REPORT_PAYLOAD = _REPORT + 24
-_BLOCK_BYTES = _REPORT + 16 * _PAGE
-OUTPUT_STAMP_AT = 64
-
-# A block's cells start with the shard's status. Then each writer has a cache line to itself.
-STAGE = 2  # the worker's: the slot that it is closing, or one of these
-SERVING, ENVS_CLOSED, EXITING = -1, -2, -3
-CLOSING = 8  # set to one of these to ask the worker to close
-BY_CALLER, BY_SUPERVISOR = 1, 2
-CUT_OFF = 9  # the stage that the next SIGTERM is to end
-EXIT_CODE = 16  # the supervisor's: 0 while the worker runs, and then EXITED plus the code
-EXITED = 1000
 
 
 class SharedFiles(NamedTuple):
@@ -207,6 +204,6 @@ def open_step_cell(memory: mmap.mmap) -> memoryview:
 
 
 def open_output_cells(memory: mmap.mmap) -> memoryview:
-    """The first changes whenever a worker has logged or printed. The second is how much is read."""
+    """A stamp that changes whenever a worker logs or prints, and the number of bytes read."""
     with memoryview(memory) as whole:
         return whole[OUTPUT_STAMP_AT : OUTPUT_STAMP_AT + 16].cast("q")

@@ -1,6 +1,6 @@
 """End a worker: give each of its envs time to close, and leave nothing that it started.
 
-The caller does this or, when that is gone, the supervisor.
+The caller does this. If the caller is gone, the supervisor does.
 """
 
 import math
@@ -12,20 +12,19 @@ from gym3lite._engine import protocol
 from gym3lite._engine.protocol import RUNNING_SLOT, WHOLE_SHARD
 from gym3lite._process import control, system
 from gym3lite._process.control import CUT_OFF, ENVS_CLOSED, EXITING, SERVING, STAGE
-from gym3lite._process.system import Stopwatch, wait_while
 
 if TYPE_CHECKING:
     from psutil import Process
 
-EXIT_SECONDS = 0.3  # for a process to react, before it is given up on
-_KILL_DELAY = 1.0  # for a worker to get on after a SIGTERM
+EXIT_SECONDS = 0.3  # for a process to react, before we stop waiting
+_KILL_DELAY = 1.0  # for a worker to reach its next stage after a SIGTERM
 _STUCK_ENVS_SECONDS = 1.0  # to close an env that was stuck. With the other delays, under 5 s.
 
 
 class WorkerProcess:
     """A worker, as the caller or the supervisor sees it.
 
-    :param has_vanished: tells that it is gone, where no supervisor is left to record that
+    :param has_vanished: whether it is gone, for when no supervisor is left to record that
     """
 
     def __init__(
@@ -42,11 +41,11 @@ class WorkerProcess:
         return recorded - control.EXITED if recorded else None
 
     def is_running(self) -> bool:
-        """Signal it only if so: later, its id may be another's."""
+        """Check this before sending a signal: the id of an ended process may be reused."""
         return bool(self.pid) and self.exit_code() is None and not self._has_vanished()
 
     def wait(self, seconds: float) -> None:
-        wait_while(self.is_running, seconds)
+        system.wait_while(self.is_running, seconds)
 
     def terminate(self) -> None:
         if self.is_running():
@@ -71,10 +70,10 @@ class Ending:
     """Watches a worker that has been asked to close, stage by stage.
 
     A stage that takes too long is ended by SIGTERM, and the worker goes on to the next. If it does
-    not, it is given up on.
+    not, it is killed.
 
-    :param is_lost: an error or a restart must not wait long for a thread that never ends
-    :ivar cut_off: each stage after the serving that was ended, with the seconds that it had
+    :param is_lost: it has failed, and the error or the restart must not wait long for its threads
+    :ivar cut_off: each closing stage that timed out, with the seconds that it had
     """
 
     def __init__(
@@ -101,7 +100,7 @@ class Ending:
             self._allowed = min(self._close_timeout, _STUCK_ENVS_SECONDS)
         else:
             self._allowed = self._close_timeout
-        self._stopwatch = Stopwatch()
+        self._stopwatch = system.Stopwatch()
 
     def hurry(self) -> None:
         if self._stage == SERVING:
@@ -109,7 +108,7 @@ class Ending:
         self._last_deadline = perf_counter() + EXIT_SECONDS + _KILL_DELAY
 
     def advance(self) -> bool:
-        """Return whether the worker is still closing. If it is given up on, kill it."""
+        """Return whether the worker is still closing. Kill it if its time is up."""
         worker = self.worker
         if not worker.is_running():
             return False
@@ -135,4 +134,4 @@ class Ending:
         worker.cells[CUT_OFF] = self._stage
         worker.terminate()
         self._terminated = True
-        self._stopwatch = Stopwatch()
+        self._stopwatch = system.Stopwatch()

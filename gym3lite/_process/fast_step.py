@@ -28,14 +28,20 @@ from gym3lite._engine.shard import Shard
 from gym3lite._process.control import ControlBlock
 from gym3lite._process.system import yield_core
 
-# A step's number is a count, with the request code in the bits below this.
-COUNT_UNIT = 4
+# A step's number holds a count and one of this many request codes.
+_CODES = 4
 # The cells of a report.
 NUMBER, LENGTH, NANOSECONDS = 0, 1, 2
 NEEDS_RECALL = -1  # in place of a length
 
-_CORE_CHECK_PERIOD = 8 * COUNT_UNIT
+_STEPS_PER_CORE_CHECK = 8
 _QUICK_POLLS = range(24)  # before the ordinary poll, which also looks for messages
+
+
+def encode_next_step(last_number: int, code: int) -> int:
+    """The number of the step after `last_number`, with this request code."""
+    count = last_number // _CODES + 1
+    return count * _CODES + code
 
 
 def serve(
@@ -47,12 +53,12 @@ def serve(
     status = shard.status
     while True:
         number = step_cell[0]
-        if number % _CORE_CHECK_PERIOD < COUNT_UNIT:
+        if number // _CODES % _STEPS_PER_CORE_CHECK == 0:
             move_to_core()
         started = perf_counter_ns()
         try:
             shard.step()
-            shown = serving.what_rows_show(shard, WHOLE_SHARD, number)
+            result = serving.what_rows_show(shard, WHOLE_SHARD, number)
         except BaseException as error:
             reply = serving.failure_reply(shard, error)
             report[LENGTH] = NEEDS_RECALL
@@ -60,11 +66,11 @@ def serve(
             return number, reply
         status[RUNNING_SLOT] = WHOLE_SHARD
         report[NANOSECONDS] = perf_counter_ns() - started
-        if not shown:
+        if not result:
             report[LENGTH] = 0
-        elif len(shown) <= len(payload):
-            payload[: len(shown)] = shown
-            report[LENGTH] = len(shown)
+        elif len(result) <= len(payload):
+            payload[: len(result)] = result
+            report[LENGTH] = len(result)
         else:
             report[LENGTH] = NEEDS_RECALL
         report[NUMBER] = number
@@ -73,4 +79,4 @@ def serve(
             if step_cell[0] != number:
                 break
         else:
-            return number, (DONE, shown)
+            return number, (DONE, result)

@@ -50,9 +50,9 @@ class SupervisorLink:
             on_error.pop_all()
 
     def wait_until_ready(self, timeout: float) -> None:
-        """If an import spoils the template, fails or hangs, start again without it.
+        """If an import makes forking unsafe, fails or hangs, start again without that module.
 
-        The workers then import that module themselves, and show what is wrong with it.
+        The workers then import that module themselves, and report any error in it.
         """
         harmless: list[str] = []
         is_second_try = False
@@ -66,14 +66,14 @@ class SupervisorLink:
                 self.end()
                 return
             else:
-                fewer = [] if is_second_try else harmless
+                kept = [] if is_second_try else harmless
                 harmless = []
                 is_second_try = True
-                left_out = [name for name in self._settings.modules if name not in fewer]
+                left_out = [name for name in self._settings.modules if name not in kept]
                 log.info("each worker imports these for itself: %s", ", ".join(left_out))
                 with HeldInterrupts():
                     self.end()
-                    self._start(self._settings._replace(modules=fewer))
+                    self._start(self._settings._replace(modules=kept))
 
     def start_worker(self, settings: WorkerSettings, files: WorkerFiles) -> int:
         """Return its process id, or 0 if the supervisor is gone."""
@@ -93,7 +93,7 @@ class SupervisorLink:
     def _receive(self, seconds: float) -> Any:
         """The next message, or None if the supervisor is gone or takes longer than this."""
         with contextlib.suppress(EOFError):
-            while seconds > 0:  # counted, so that the time passes only while we run
+            while seconds > 0:  # not by the clock, which also runs while the job is paused
                 was_running = self.process.is_running()
                 if received := self._channel.receive(HEALTH_CHECK_SECONDS):
                     return received[0]
@@ -104,13 +104,13 @@ class SupervisorLink:
         self._channel.close()
 
     def end(self) -> None:
-        """Its workers must have ended, or are killed."""
+        """This kills any of its workers that are still running."""
         self.begin_end()
         self.process.end(EXIT_SECONDS)
         self._lifeline.close()
 
     def disown(self) -> None:
-        """In a fork of the caller."""
+        """In a fork of the caller: close our ends, and leave the supervisor running."""
         self._channel.close()
         self._lifeline.close()
 
@@ -134,7 +134,7 @@ class Supervisors:
         self._of_worker: dict[int, SupervisorLink] = {}
 
     def prepare(self, workers: int) -> None:
-        """The wait for the imports can be interrupted here, which in `running` it cannot."""
+        """Start the supervisors and wait for their imports. Unlike `running`, Ctrl-C ends this."""
         for variables in map(self._variables, range(workers)):
             if variables not in self._latest:
                 self._start(variables, self._settings)
@@ -142,16 +142,16 @@ class Supervisors:
             supervisor.wait_until_ready(self._options.timeout)
 
     def running(self, worker: int) -> SupervisorLink:
-        """A restart gets a new one if need be. If one cannot start, its workers are lost."""
+        """The worker's supervisor. A restart replaces a dead one, or else the worker is lost."""
         variables = self._variables(worker)
-        before = self._of_worker.get(worker)
-        if before and not self._latest[variables].process.is_running():
+        previous = self._of_worker.get(worker)
+        if previous and not self._latest[variables].process.is_running():
             self._start(variables, self._settings._replace(modules=[]))
             self._latest[variables].wait_until_ready(0)
         self._of_worker[worker] = self._latest[variables]
-        if before and before not in self._of_worker.values():  # all its workers are replaced
-            self._all.remove(before)
-            before.end()
+        if previous and previous not in self._of_worker.values():  # all its workers are replaced
+            self._all.remove(previous)
+            previous.end()
         return self._of_worker[worker]
 
     def _variables(self, worker: int) -> frozenset[tuple[str, str]]:
@@ -205,7 +205,7 @@ class ProcessLink(Link):
                 request_spill, request_writer, reply_spill, reply_reader, self._stack_file
             )
             theirs = ours._replace(request_pipe=request_reader, reply_pipe=reply_writer)
-            self._files = [*ours, request_reader]  # while we hold that, no write gets SIGPIPE
+            self._files = [*ours, request_reader]  # with a reader open, no write gets SIGPIPE
             self.block = control.ControlBlock(
                 memory, settings.block_index, ours, ordered=settings.ordered_memory
             )
@@ -249,8 +249,11 @@ class ProcessLink(Link):
     def status(self) -> tuple[int, int]:
         return self.block.cells[RUNNING_SLOT], self.block.cells[PROGRESS]
 
+    def _is_serving(self) -> bool:
+        return self.block.cells[control.STAGE] == control.SERVING
+
     def death(self) -> Death | None:
-        has_stopped = self.block.cells[control.STAGE] != control.SERVING
+        has_stopped = not self._is_serving()
         if has_stopped or self._reply_pipe.hung_up():
             self.process.wait(EXIT_SECONDS)  # it is usually gone a moment later
         if (code := self.process.exit_code()) is not None:
@@ -277,7 +280,7 @@ class ProcessLink(Link):
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
     def ask_to_close(self, *, is_lost: bool = False) -> Ending:
-        """Its descendants must have been noted."""
+        """Call `note_descendants` first."""
         self.ending = Ending(self.process, self._close_timeout, is_lost=is_lost)
         self.block.cells[control.CLOSING] = control.BY_CALLER
         self.requests.wake()
@@ -290,11 +293,11 @@ class ProcessLink(Link):
         if self.process.is_running():
             note_descendants([self.process])
             ending = self.ask_to_close(is_lost=True)
-            is_serving = self.block.cells[control.STAGE] == control.SERVING
-            if is_serving and self.status()[0] != WHOLE_SHARD:  # inside an env, it cannot hear us
+            is_in_env = self.status()[0] != WHOLE_SHARD
+            if self._is_serving() and is_in_env:  # so it cannot see the request
                 ending.interrupt()
             self.process.wait(EXIT_SECONDS)
-            if self.process.is_running() and self.block.cells[control.STAGE] != control.SERVING:
+            if self.process.is_running() and not self._is_serving():
                 return
         self.kill()
 
@@ -325,5 +328,5 @@ class ProcessLink(Link):
 def _has_vanished(
     pid: int, reply_pipe: system.PipeWatcher, supervisor: system.ChildProcess
 ) -> bool:
-    """Neither sign is enough: a fork may hold its pipe, and a stranger may have got its id."""
+    """Neither sign is enough: a fork may hold its pipe, and its id may have been reused."""
     return not supervisor.is_running() and (reply_pipe.hung_up() or system.has_ended(pid))

@@ -26,7 +26,8 @@ class Poller:
         self.seconds_saved = 2 * _TIME_SLICE
         self.resting = not enabled
         self._rest_until = 0.0 if enabled else math.inf
-        self._waits_to_skip = self._long_waits = 0
+        self._waits_to_skip = 0
+        self._long_waits = 0
 
     def poll(self, ready: Callable[[], bool]) -> bool:
         """Return whether `ready()` became true in time. If not, the caller should sleep."""
@@ -35,7 +36,8 @@ class Poller:
         started = now = perf_counter()
         self.resting = now < self._rest_until or self._waits_to_skip > 0
         if self.resting:
-            self._waits_to_skip -= self._waits_to_skip > 0
+            if self._waits_to_skip > 0:
+                self._waits_to_skip -= 1
             return False
         while now < started + POLL_SECONDS:
             yield_core()
@@ -54,7 +56,7 @@ class Poller:
         return False
 
     def count_loss(self, seconds: float) -> None:
-        """Another task kept the core for this long, after what we polled for had come."""
+        """Another task kept the core for this long, though what we polled for was ready."""
         lost = min(seconds, _TIME_SLICE)
         self.seconds_saved = min(self.seconds_saved, _MOST_SAVINGS) - lost
         if self.seconds_saved < 0:

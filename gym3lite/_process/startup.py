@@ -1,4 +1,4 @@
-"""What a new interpreter is started with, so that it is like the caller's."""
+"""The settings, environment and command that a supervisor or a worker starts with."""
 
 import marshal
 import os

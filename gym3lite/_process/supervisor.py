@@ -12,8 +12,8 @@ When the caller dies, the supervisor closes the workers as the caller would have
 supervisor dies, its workers get SIGTERM and the caller reports them as lost. When both are gone,
 the lifeline kills whatever is left. The caller's half is in link.py.
 
-Where nothing is forked, the workers would only have to wait for what the supervisor imports. So all
-that needs numpy is imported where it is used.
+A supervisor that cannot fork would only delay its workers by importing much. So every module that
+needs numpy is imported where it is used.
 """
 
 import contextlib
@@ -95,7 +95,7 @@ class Supervisor:
         try:
             cells = self._cells(block)
             cells[control.EXIT_CODE] = 0
-            self._workers.pop(block, None)  # one that is slow to die must not speak for the next
+            self._workers.pop(block, None)  # else a late exit would be blamed on the new worker
             tie = self._lifeline.open_tie(block)
             pid = self._children.fork() if self._forks else self._spawn(settings, tie)
         except OSError as error:
@@ -118,7 +118,9 @@ class Supervisor:
         return control.open_cells(self._memory, block)
 
     def _spawn(self, settings: WorkerSettings, tie: int | None) -> int:
-        others = [*self._settings.inherited, *([] if tie is None else [tie])]
+        others = list(self._settings.inherited)
+        if tie is not None:
+            others.append(tie)
         # The caller's executable may be a launcher, and the worker has to be our own child.
         python = sys.executable, *self._settings.command[1:]
         command = [*python, "gym3lite._process.worker", json.dumps([settings, others])]

@@ -1,6 +1,6 @@
 """Import modules once, in the supervisor, for all the workers that are forked from it.
 
-That must not show: forks may share nothing that each worker would else have had for itself. So
+Envs must not notice: forks may share nothing that each worker would otherwise have for itself. So
 after an import that starts a thread, opens a file or a GPU, or makes something random, this process
 gives up. The caller starts another without that module, which each worker then imports.
 """
@@ -55,7 +55,7 @@ def prepare(
 ) -> bool:
     """Return whether workers can be forked from this process.
 
-    :param report: is told of the modules that were harmless, and given None before we give up
+    :param report: gets the modules that were harmless, and None before this process gives up
     """
     if not system.is_safe_to_fork(own_descriptors):
         return False
@@ -63,11 +63,14 @@ def prepare(
     for name in modules:
         if name not in sys.modules:
             had_torch = "torch" in sys.modules
-            surroundings = (dict(os.environ), sys.path[:])
+            environment = dict(os.environ)
+            path = sys.path[:]
             if not (watch.can_import(name) and system.is_safe_to_fork(own_descriptors)):
                 brought_torch = "torch" in sys.modules and not had_torch
-                is_unprepared = surroundings == (dict(os.environ), sys.path)
-                report(["torch"] * (brought_torch and is_unprepared and _package(name) != "torch"))
+                # The module may have set variables or paths that torch reads when it is imported.
+                is_unchanged = environment == dict(os.environ) and path == sys.path
+                torch_is_safe = brought_torch and is_unchanged and _package(name) != "torch"
+                report(["torch"] if torch_is_safe else [])
                 report(None)  # a thread may keep us from exiting
                 sys.exit()
         report([name])
@@ -102,14 +105,15 @@ class _RandomnessWatch:
                 importlib.import_module(name)
         except BaseException:  # the workers will say why
             return False
-        new = [getattr(sys.modules[one], "__dict__", {}) for one in sys.modules.keys() - before]
-        self._unwatch(new)
+        new_modules = [sys.modules[new_name] for new_name in sys.modules.keys() - before]
+        namespaces = [getattr(module, "__dict__", {}) for module in new_modules]
+        self._unwatch(namespaces)
         return not (
             self._was_used
             or random.getstate() != self._random_state
             or _numpy_state() != numpy_state
             or _torch_generator_was_used()
-            or any(map(_holds_a_generator, new))
+            or any(map(_holds_a_generator, namespaces))
         )
 
     @contextlib.contextmanager
@@ -124,11 +128,12 @@ class _RandomnessWatch:
             yield
 
     def _restore(self, owner: object, name: str, function: object, stand_in: object) -> None:
-        self._was_used |= vars(owner).get(name) is not stand_in  # the module has put its own there
+        if vars(owner).get(name) is not stand_in:  # the module has replaced it
+            self._was_used = True
         setattr(owner, name, function)
 
     def _unwatch(self, namespaces: list[dict[str, Any]]) -> None:
-        """After `from time import time`, a module would else keep our slower stand-in."""
+        """After `from time import time`, a module would keep our slower stand-in."""
         for names in namespaces:
             for name, value in list(names.items()):
                 if type(value) is partial and value.func is _noting:
@@ -157,7 +162,8 @@ def _package(module: str) -> str:
 
 def _numpy_state() -> str:
     state: Any = np.random.get_state(legacy=False)
-    return repr({**state, "state": [np.asarray(one).tobytes() for one in state["state"].values()]})
+    parts = [np.asarray(part).tobytes() for part in state["state"].values()]
+    return repr({**state, "state": parts})
 
 
 def _torch_generator_was_used() -> bool:
@@ -166,16 +172,18 @@ def _torch_generator_was_used() -> bool:
         return False
     seed = torch.initial_seed()
     untouched = torch.Generator().manual_seed(seed).get_state()
-    return seed < 2**32 or not torch.equal(torch.get_rng_state(), untouched)  # its own has 64 bits
+    was_seeded = seed < 2**32  # the seed that torch picks has 64 bits
+    return was_seeded or not torch.equal(torch.get_rng_state(), untouched)
 
 
 def _holds_a_generator(names: dict[str, Any]) -> bool:
-    """In a module's globals or its classes, however it was seeded."""
+    """Whether a module's globals or its classes hold a generator, however it was seeded."""
     module = str(names.get("__name__"))
     if _package(module) in _HARMLESS:
         return False
     values = list(names.values())
-    classes = [one for one in values if issubclass(type(one), type)]
-    values += [one for kind in classes if kind.__module__ == module for one in vars(kind).values()]
+    for value in list(values):
+        if issubclass(type(value), type) and value.__module__ == module:
+            values += vars(value).values()
     kinds = *_GENERATORS, getattr(sys.modules.get("torch"), "Generator", random.Random)
     return any(issubclass(type(value), kinds) for value in values)

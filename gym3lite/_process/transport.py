@@ -18,11 +18,11 @@ from gym3lite._process import control, system
 from gym3lite._process.control import READER_ASLEEP
 from gym3lite._process.ending import Ending, note_descendants
 from gym3lite._process.fast_step import (
-    COUNT_UNIT,
     LENGTH,
     NANOSECONDS,
     NEEDS_RECALL,
     NUMBER,
+    encode_next_step,
 )
 from gym3lite._process.link import ProcessLink, Supervisors
 from gym3lite._process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
@@ -42,7 +42,8 @@ _live: "weakref.WeakSet[ProcessTransport]" = weakref.WeakSet()
 class ProcessTransport(RemoteTransport[ProcessLink]):
     """Starts the workers, shares the batch's arrays with them, waits for them and ends them."""
 
-    polls = is_local = True
+    polls = True
+    is_local = True
 
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map, options)
@@ -61,7 +62,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._finished_step = 0
         self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
         self._no_open_requests = True
-        self._closing = self._closed = False
+        self._closing = False
+        self._closed = False
         _live.add(self)
         try:
             self.regroup(row_map.shard_slots)
@@ -79,7 +81,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._control_maps.append(system.map_file(self._shared.control))
 
     def _make_room(self, workers: int) -> None:
-        if self.links:  # else the constructor has
+        if self.links:  # the constructor has done this for the first workers
             self._refuse_unless_room(workers)
             self._map_control(workers)
         self._supervisors.prepare(workers)
@@ -88,26 +90,22 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         # With a worker per core and the caller as well, the kernel finds two workers on one core
         # as balanced as any other placement, and leaves them there.
         cores = system.allowed_cores()
+        fills_the_cores = len(self.row_map.shard_slots) % len(cores) == 0
         settings = WorkerSettings(
             block_index=shard,
             ordered_memory=self._ordered_memory,
             polls=self.polls,
-            core=cores[shard % len(cores)]
-            if len(self.row_map.shard_slots) % len(cores) == 0
-            else None,
+            core=cores[shard % len(cores)] if fills_the_cores else None,
         )
         supervisor = self._supervisors.running(shard)
         close_timeout = self._options.close_timeout
-        pipes = [one.replies.wake_pipe for one in self.links if not one.released]
+        pipes = [other.replies.wake_pipe for other in self.links if not other.released]
         link = ProcessLink(
             self._control_maps[-1], supervisor, settings, close_timeout, pipes[0] if pipes else None
         )
         if self._reports:
-            self._reports[shard] = (
-                link.block.report,
-                link.block.report_payload,
-                self._reports[shard][2],
-            )
+            _, _, receiver = self._reports[shard]
+            self._reports[shard] = link.block.report, link.block.report_payload, receiver
         self._reply_pipes = system.PipeWatcher([*pipes, link.replies.wake_pipe])
         return link
 
@@ -141,7 +139,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def start_fast_step(self, code: int) -> bool:
         if self._poller.resting or not self._reports:
             return False
-        self._step_cell[0] = (self._finished_step | COUNT_UNIT - 1) + 1 + code
+        self._step_cell[0] = encode_next_step(self._finished_step, code)
         for link in self.links:
             if link.requests.cells[READER_ASLEEP]:
                 self._wake_sleepers()
@@ -191,9 +189,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 self._output.deliver()
 
     def _was_recalled(self, shard: int) -> bool:
-        """Before a Ctrl-C. No other request can be open, since a fast step needs idle workers."""
+        """Whether a wait that Ctrl-C cut short has already sent this shard a RECALL."""
         self._dispatch()
-        return bool(self.links[shard].open)
+        return bool(self.links[shard].open)  # a fast step starts with no other request open
 
     def _recall(self, receiver: Receiver) -> None:
         request = Request(receiver.shard, RECALL, WHOLE_SHARD, b"", ACT, receiver.accept)
@@ -213,23 +211,23 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _pause(self, link: ProcessLink | None) -> None:
         self._deliver_output()
         self.check()  # a log handler may have closed us
-        awaited = [link] if link else [one for one in self.links if one.open]
+        awaited = [link] if link else [other for other in self.links if other.open]
 
         def arrived() -> bool:
-            return any(one.replies.latest() > one.answered for one in awaited)
+            return any(worker.replies.latest() > worker.answered for worker in awaited)
 
         if self._poller.poll(arrived):
             return
-        for one in awaited:
-            one.replies.cells[READER_ASLEEP] = 1
-        yield_core()  # a system call, so that the flags are out before we look again
+        for worker in awaited:
+            worker.replies.cells[READER_ASLEEP] = 1
+        yield_core()  # a system call, so that other cores see the flags before we look again
         readable = [] if arrived() else self._reply_pipes.wait(HEALTH_CHECK_SECONDS)
         self.check()
-        for one in awaited:
-            one.replies.cells[READER_ASLEEP] = 0
-        for one in self.links:
-            if one.replies.wake_pipe in readable:
-                one.replies.drain_pipe()
+        for worker in awaited:
+            worker.replies.cells[READER_ASLEEP] = 0
+        for worker in self.links:
+            if worker.replies.wake_pipe in readable:
+                worker.replies.drain_pipe()
 
     def _deliver_output(self) -> None:
         if self._output.cells[STAMP] != self._output.seen:
@@ -240,14 +238,14 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def _lose(self, shard: int, error: SubprocError) -> None:
         link = self.links[shard]
-        self._output.deliver()  # its last words come before the news of its end
+        self._output.deliver()  # so that its last output comes before the report of its loss
         try:
             super()._lose(shard, error)
         finally:
             with HeldInterrupts():
                 if link.released:
                     self._log_what_was_cut_off(shard, link)
-                if all(one.released for one in self.links):
+                if all(other.released for other in self.links):
                     self._end_supervisors()
 
     # Closing
@@ -256,7 +254,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         if self._closed or self._closing:
             return
         super().begin_close()
-        with self.lock:  # a thread that is waiting soon notices the failure, and lets go
+        with self.lock:  # a thread that is waiting soon notices the failure, and releases it
             links = [link for link in self.links if not (link.released or link.ending)]
             note_descendants(link.process for link in links)
             for link in links:
@@ -269,8 +267,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             with self.lock:
                 if self._closed:
                     return
-                for ending in self._endings() if hurry else ():
-                    ending.hurry()
+                if hurry:
+                    for ending in self._endings():
+                        ending.hurry()
                 try:
                     self._wait_for_workers_to_end()
                 finally:
@@ -287,7 +286,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def _end_supervisors(self) -> None:
         try:
-            self._output.deliver()  # they would take what is unread for that of a dead caller
+            self._output.deliver()  # else they would print what is unread, as if we had died
         finally:
             self._supervisors.end()
 
@@ -296,10 +295,11 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def advance_endings(self) -> bool:
         """Return whether some worker is still closing."""
-        return sum(ending.advance() for ending in self._endings()) > 0
+        still_closing = [ending for ending in self._endings() if ending.advance()]
+        return bool(still_closing)
 
     def kill_workers(self) -> None:
-        """Those that are closing, and without waiting for them to be gone."""
+        """Kill the workers that are closing, and do not wait for them."""
         workers = [ending.worker for ending in self._endings()]
         note_descendants(workers)
         for worker in workers:
@@ -309,9 +309,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         """Other batches that are closing too, as a ConcatEnv's do, must not wait for their turn."""
         while self.advance_endings():
             if HeldInterrupts.is_pending():
-                _for_each_free(ProcessTransport.kill_workers, but=self)
+                _for_other_transports(ProcessTransport.kill_workers, own=self)
                 return
-            _for_each_free(ProcessTransport.advance_endings, but=self)
+            _for_other_transports(ProcessTransport.advance_endings, own=self)
             self._deliver_output()
             time.sleep(0.002)
 
@@ -349,10 +349,12 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._release()
 
 
-def _for_each_free(action: Callable[[ProcessTransport], object], but: ProcessTransport) -> None:
+def _for_other_transports(
+    action: Callable[[ProcessTransport], object], own: ProcessTransport
+) -> None:
     """Skip the transports that another thread is using."""
     for transport in list(_live):
-        if transport is not but and transport.lock.acquire(blocking=False):
+        if transport is not own and transport.lock.acquire(blocking=False):
             try:
                 action(transport)
             finally:

@@ -32,9 +32,9 @@ def main(argument: str, script: bytes) -> None:
 
 
 def set_up_process(script: bytes, shared: Sequence[int], inherited: Sequence[int]) -> None:
-    """What comes before any of the user's modules is imported. A fork has it from its template."""
+    """Call before importing any of the user's modules. A fork inherits this from its template."""
     system.fill_standard_descriptors()
-    system.reserve_last_act()
+    system.register_exit_hooks()
     for descriptor in inherited:
         system.inherited_file(descriptor, "r")
     pickle.loads(script).apply(partial(output.send, control.SharedFiles.inherit(shared)))
@@ -121,9 +121,10 @@ class Worker:
             code, slot, payload, consumed = requests.get(answered)
             if slot != WHOLE_SHARD and block.cells[control.CLOSING]:
                 return  # nobody will read a pool's queued steps
-            code, payload = (
-                recall_reply if code == RECALL else serving.serve(shard, code, slot, payload)
-            )
+            if code == RECALL:
+                code, payload = recall_reply
+            else:
+                code, payload = serving.serve(shard, code, slot, payload)
             replies.put(answered, code, slot, payload, consumed)
             del payload  # it may be large
             if code == FAILED:  # the caller may be asleep on another worker

@@ -28,7 +28,8 @@ class ScriptSettings:
         self._loggers = output.describe_logging()
         self._redirected_streams = output.redirected_streams() if is_local else []
         self._multiprocessing = multiprocess.describe(is_local=is_local)
-        self.descriptors = [one for one in [self._multiprocessing.tracker] if one is not None]
+        tracker = self._multiprocessing.tracker
+        self.descriptors = [] if tracker is None else [tracker]
         self._calls: list[bytes] = []
         for call in (
             partial(sys.setrecursionlimit, sys.getrecursionlimit()),
@@ -60,7 +61,10 @@ class ScriptSettings:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """The script may have done these imports before its set-up. They must not trip or undo that."""
+    """Import modules that the script may have imported before it changed its settings.
+
+    So warnings and numpy errors do not raise, and the script's filters and log levels are kept.
+    """
     raising = [kind for kind, mode in np.geterr().items() if mode == "raise"]
     np.seterr(**dict.fromkeys(raising, "ignore"))  # type: ignore[arg-type]
     try:

@@ -25,7 +25,7 @@ _Filter: TypeAlias = tuple[str, Any, Any, Any, int]  # action, message, category
 
 
 def describe_warning_filters() -> list[_Filter]:
-    """With categories by name: to load torch's, for one, each worker would have to import torch."""
+    """Categories go by name, so that a filter for a warning of torch's does not import torch."""
     return [
         (action, message, [_category_name(kind) for kind in _categories(category)], module, line)
         for action, message, category, module, line in _filters()
@@ -45,14 +45,14 @@ def apply_warning_filters(described: list[_Filter]) -> None:
 def without_warning_errors() -> Iterator[None]:
     """Filters that are added meanwhile are kept, but those that were there keep their order."""
     before = list(_filters())
-    lenient = [("ignore", *one[1:]) if one[0] == "error" else one for one in before]
+    lenient = [("ignore", *entry[1:]) if entry[0] == "error" else entry for entry in before]
     _set_filters(lenient)
     try:
         yield
     finally:
-        added = [one for one in _filters() if one not in lenient]
+        added = [entry for entry in _filters() if entry not in lenient]
         known = set(map(_filter_key, before))
-        _set_filters([*(one for one in added if _filter_key(one) not in known), *before])
+        _set_filters([*(entry for entry in added if _filter_key(entry) not in known), *before])
 
 
 def _filters() -> list[_Filter]:
@@ -113,10 +113,10 @@ _HIDDEN_CLASSES = {
 
 
 class Reducers(NamedTuple):
-    """Each reducer is pickled.
+    """The script's reducers, each pickled.
 
-    :param importable: by module and by name, each with the reducer's own name
-    :param local: with their classes, pickled too, which are the script's own
+    :param importable: the reducer's name and pickle, by the module and the name of its class
+    :param local: the pickles of the class and the reducer, for classes that cannot be imported
     """
 
     importable: dict[str, dict[str, tuple[str, bytes]]]
@@ -149,7 +149,8 @@ def _register_by_name(reducers: dict[str, tuple[str, bytes]], module: ModuleType
         with contextlib.suppress(AttributeError):
             hidden = _HIDDEN_CLASSES.get(f"{module.__name__}.{name}")
             kind: Any = hidden or reduce(getattr, name.split("."), module)
-            if _full_name(copyreg.dispatch_table.get(kind)) != reducer_name:  # else its module has
+            registered = copyreg.dispatch_table.get(kind)
+            if _full_name(registered) != reducer_name:  # else its module has registered it
                 _register(kind, reducer)
 
 

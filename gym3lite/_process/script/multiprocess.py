@@ -20,7 +20,10 @@ _TRACKER = "multiprocessing.resource_tracker"
 
 
 class MultiprocessingSettings(NamedTuple):
-    """:param tracker: the pipe to the process that removes the caller's shared memory at its end"""
+    """What a child of `multiprocessing` would inherit.
+
+    :param tracker: the pipe to the process that removes the caller's shared memory at its end
+    """
 
     authkey: bytes
     tracker: int | None
@@ -60,8 +63,8 @@ def apply(settings: MultiprocessingSettings) -> None:
         _make_fork_the_default()
     if sys.platform != "win32":  # which removes a block with its last user
         when_imported("multiprocessing.shared_memory", _leave_attached_blocks_alone)
-    teach_multiprocessing()
-    name_objects_before_forks()
+    _install_reducer()
+    system.before_fork(_give_tokens_to_all)
 
 
 def _leave_attached_blocks_alone(shared_memory: ModuleType) -> None:
@@ -112,25 +115,27 @@ _NAMESPACE = "__gym3lite_namespace__"
 # A token names an object in all the processes that have it: its forks, and those that got a copy.
 _tokens: "weakref.WeakKeyDictionary[object, str]" = weakref.WeakKeyDictionary()
 _objects: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
-_copies: list[object] = []
+_copies: list[object] = []  # keeps them alive
 _namespaces: dict[str, dict[str, Any]] = {}
 
 
-def teach_multiprocessing() -> None:
+def _install_reducer() -> None:
     ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
 
 
-def name_objects_before_forks() -> None:
-    """A fork then uses its own, with the globals as it has changed them."""
-    system.before_fork(lambda: [_token(one) for one in gc.get_objects() if _is_top_level(one)])
+def _give_tokens_to_all() -> None:
+    """A fork then recognises its own objects, and uses them with the globals that it has set."""
+    for value in gc.get_objects():
+        if _is_top_level(value):
+            _token(value)
 
 
-def _is_of_script(value: object) -> bool:
+def _is_from_script(value: object) -> bool:
     return issubclass(type(value), type | FunctionType) and value.__module__ == "__main__"
 
 
 def _is_top_level(value: Any) -> bool:
-    return _is_of_script(value) and "<" not in value.__qualname__
+    return _is_from_script(value) and "<" not in value.__qualname__
 
 
 def _in_own_script(name: str) -> Any:
@@ -149,7 +154,7 @@ def _remember(value: object, token: str) -> None:
 
 
 def _reduce(pickler: object, value: Any) -> Any:
-    if not _is_of_script(value) or _in_own_script(value.__qualname__) is value:
+    if not _is_from_script(value) or _in_own_script(value.__qualname__) is value:
         return NotImplemented
     if not _is_top_level(value):  # a lambda or a closure, whose cells may have changed
         return pickle.loads, (pickling.dumps(value),)
@@ -159,11 +164,13 @@ def _reduce(pickler: object, value: Any) -> Any:
 
 def _load(token: str, name: str, namespace: str, pickled: bytes) -> Any:
     known = _objects.get(token, _in_own_script(name))
-    if _is_of_script(known):
+    if _is_from_script(known):
         return known
-    teach_multiprocessing()  # a result may be of the script's classes
-    _copies.append(value := pickle.loads(pickled))
+    _install_reducer()  # a result may be of the script's classes
+    value = pickle.loads(pickled)
+    _copies.append(value)
     _remember(value, token)
     if isinstance(value, FunctionType):  # a Pool's task needs the globals that its initializer set
-        value.__globals__.update(_namespaces.setdefault(namespace, value.__globals__))
+        first_globals = _namespaces.setdefault(namespace, value.__globals__)
+        value.__globals__.update(first_globals)
     return value

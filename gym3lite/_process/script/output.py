@@ -43,7 +43,7 @@ def stop_forwarding() -> None:
     sys.stdout = sys.__stdout__
     sys.stderr = sys.__stderr__
     for logger in _loggers():
-        logger.handlers = [one for one in logger.handlers if not isinstance(one, _LogForwarder)]
+        logger.handlers = list(filter(_is_local, logger.handlers))
     logging.lastResort = _LAST_RESORT
 
 
@@ -51,7 +51,7 @@ def stop_forwarding() -> None:
 
 
 class _LoggerSettings(NamedTuple):
-    """Those of one logger."""
+    """The settings of one logger."""
 
     level: int
     propagate: bool
@@ -70,28 +70,34 @@ class LogSettings(NamedTuple):
 
 def describe_logging() -> LogSettings:
     loggers = {
-        one.name: _LoggerSettings(
-            int(one.level),
-            bool(one.propagate),
-            bool(one.disabled),
-            bool(one.handlers),
-            type(one) is logging.Logger,
+        logger.name: _LoggerSettings(
+            level=int(logger.level),
+            propagate=bool(logger.propagate),
+            disabled=bool(logger.disabled),
+            has_handlers=bool(logger.handlers),
+            is_plain=type(logger) is logging.Logger,
         )
-        for one in _loggers()
-        if one.level or one.handlers or one.disabled or not one.propagate or one is logging.root
+        for logger in _loggers()
+        if logger is logging.root or _is_configured(logger)
     }
     captures_warnings = getattr(warnings.showwarning, "__module__", None) == "logging"
     return LogSettings(loggers, getattr(_MANAGER, "disable", logging.NOTSET), captures_warnings)
 
 
+def _is_configured(logger: logging.Logger) -> bool:
+    return bool(logger.level or logger.handlers or logger.disabled or not logger.propagate)
+
+
 def forward_logs(settings: LogSettings, send_call: Callable[..., None]) -> None:
     """A logger gets our handler only if it has one in the caller, so `basicConfig` acts alike."""
     forwarder = _LogForwarder(send_call)
-    existing = {one.name for one in _loggers()}
+    existing = {logger.name for logger in _loggers()}
     for name, wanted in settings.loggers.items():
         if wanted.is_plain or name in existing:  # else its library has to make it
             logger = logging.getLogger(name)
-            logger.level, logger.propagate, logger.disabled, *_ = wanted
+            logger.level = wanted.level
+            logger.propagate = wanted.propagate
+            logger.disabled = wanted.disabled
             if wanted.has_handlers:
                 logger.addHandler(forwarder)
     logging.lastResort = _LogForwarder(send_call, logging.WARNING)
@@ -101,15 +107,19 @@ def forward_logs(settings: LogSettings, send_call: Callable[..., None]) -> None:
 
 @contextlib.contextmanager
 def keeping_levels() -> Iterator[None]:
-    """The root always has a level. With no handler, it is for a module's `basicConfig` to set."""
-    set_up = [one for one in _loggers() if (one.handlers if one is logging.root else one.level)]
-    levels = [(logger, logger.level) for logger in set_up]
+    """Restore the levels that the script has set, in case an import changes them."""
+    levels = [(logger, logger.level) for logger in _loggers() if _has_chosen_level(logger)]
     try:
         yield
     finally:
         for logger, level in levels:
             if logger.level != level:
                 logger.setLevel(level)
+
+
+def _has_chosen_level(logger: logging.Logger) -> bool:
+    """The root always has a level. Until it has a handler, a module's `basicConfig` may set it."""
+    return bool(logger.handlers if logger is logging.root else logger.level)
 
 
 class _LogForwarder(logging.Handler):
@@ -123,13 +133,15 @@ class _LogForwarder(logging.Handler):
         if hasattr(record, _SENT):  # by a logger further down
             return
         try:
-            served = {
-                key for key, one in _handlers(record.name) if not isinstance(one, _LogForwarder)
-            }
+            served = {key for key, handler in _handlers(record.name) if _is_local(handler)}
             self._send_call(_handle, _portable_fields(record), served)
             setattr(record, _SENT, True)
         except Exception:
             self.handleError(record)
+
+
+def _is_local(handler: logging.Handler) -> bool:
+    return not isinstance(handler, _LogForwarder)
 
 
 def _portable_fields(record: logging.LogRecord) -> dict[str, Any]:
@@ -145,7 +157,7 @@ def _portable_fields(record: logging.LogRecord) -> dict[str, Any]:
 
 
 class _ValueOrText:
-    """Pickles as its value or, if that cannot make the trip, as its text."""
+    """Pickles as its value or, if that cannot be pickled or loaded, as its text."""
 
     def __init__(self, value: object) -> None:
         self._value = value
@@ -165,7 +177,10 @@ def _load_or(pickled: bytes, text: str) -> object:
 
 
 def _handle(fields: dict[str, Any], served: set[object]) -> None:
-    """In the caller. A handler that a module adds is in both processes, and has `served` there."""
+    """In the caller: give a worker's record to the handlers.
+
+    :param served: the keys of handlers that are in the worker too, and have handled it there
+    """
     record = logging.makeLogRecord(fields)
     logger = logging.getLogger(record.name)
     if not served:
@@ -177,17 +192,18 @@ def _handle(fields: dict[str, Any], served: set[object]) -> None:
 
 
 def _handlers(name: str) -> Iterator[tuple[object, logging.Handler]]:
-    """Those that get this logger's records, each with a key that is the same in any process."""
+    """The handlers of this logger's records, each with a key that is the same in any process."""
     logger: logging.Logger | None = logging.getLogger(name)
     while logger:
-        for one in logger.handlers:
-            yield (logger.name, type(one).__name__, getattr(one, "baseFilename", None)), one
+        for handler in logger.handlers:
+            key = logger.name, type(handler).__name__, getattr(handler, "baseFilename", None)
+            yield key, handler
         logger = logger.parent if logger.propagate else None
 
 
 def _loggers() -> list[logging.Logger]:
     known = list(getattr(_MANAGER, "loggerDict", {}).values())
-    return [logging.root, *(one for one in known if isinstance(one, logging.Logger))]
+    return [logging.root, *(logger for logger in known if isinstance(logger, logging.Logger))]
 
 
 # Prints
@@ -208,7 +224,7 @@ def forward_prints(names: list[str], send_call: Callable[..., None]) -> None:
 
 
 class _PrintForwarder(io.RawIOBase):
-    """Whatever asks for its descriptor writes to the inherited file."""
+    """Sends text to the caller. Code that uses its descriptor writes to the inherited file."""
 
     def __init__(self, name: str, send_call: Callable[..., None]) -> None:
         self.name = f"<{name}>"
@@ -251,7 +267,7 @@ def send(shared: control.SharedFiles, message: bytes) -> None:
 
 
 class OutputReader:
-    """The end of the caller or, when that is gone, of the supervisor.
+    """Reads the output file in the caller or, if the caller is gone, in the supervisor.
 
     There is something to `deliver` while `cells[STAMP]` differs from `seen`.
     """
@@ -260,7 +276,8 @@ class OutputReader:
         system.only_append(file)
         self._file = file
         self.cells = control.open_output_cells(memory)
-        self.seen = self._freed = 0
+        self.seen = 0
+        self._freed = 0
         self._lines: deque[bytes] = deque()  # a handler may use the batch, and so call us again
 
     def deliver(self) -> None:
@@ -271,16 +288,19 @@ class OutputReader:
             content = system.read_at(self._file, start, system.size_of(self._file) - start)
             *lines, unfinished = content.split(b"\n")
             self._lines.extend(filter(None, lines))
-            self.cells[_READ] = stop = start + len(content) - len(unfinished)
+            stop = start + len(content) - len(unfinished)
+            self.cells[_READ] = stop
             if stop > self._freed + _KEPT_BYTES:
                 system.free_start(self._file, stop)
                 self._freed = stop
             while self._lines:
                 with contextlib.suppress(binascii.Error):
                     deliver(base64.b64decode(self._lines.popleft()))
-            self.seen = self.seen if self._file.closed else stamp
+            if not self._file.closed:  # a handler may have closed the batch
+                self.seen = stamp
 
     def release(self) -> None:
+        """Afterwards `cells[STAMP]` can still be read, and equals `seen`."""
         cells = self.cells
         self.cells = memoryview(struct.pack("q", self.seen)).cast("q")
         cells.release()

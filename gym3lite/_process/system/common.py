@@ -1,4 +1,4 @@
-"""What the POSIX and the Windows files have in common."""
+"""What is the same on POSIX and on Windows: interpreter flags, exit hooks and time limits."""
 
 import atexit
 import contextlib
@@ -31,13 +31,18 @@ _FLAG_LETTERS = {
 
 _USUAL_GAP_SECONDS = 0.1
 
-# What a worker does when it exits. This is registered before the template imports anything, so
-# that it runs after what those modules register.
-last_acts: list[Callable[[], None]] = []
+# What a worker does when it exits. The list is registered before the template imports anything, so
+# that it runs after the exit handlers of those modules.
+exit_hooks: list[Callable[[], None]] = []
 
 
-def reserve_last_act() -> None:
-    atexit.register(lambda: [act() for act in last_acts])
+def register_exit_hooks() -> None:
+    atexit.register(_run_exit_hooks)
+
+
+def _run_exit_hooks() -> None:
+    for hook in exit_hooks:
+        hook()
 
 
 class Worker(Protocol):

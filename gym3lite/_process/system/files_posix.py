@@ -16,6 +16,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_int, c_long, c_size_t, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ def _find_memfd_create() -> Callable[[str], int] | None:
     def from_libc(name: str) -> int:
         descriptor: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
         if descriptor < 0:
-            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+            number = ctypes.get_errno()
+            raise OSError(number, os.strerror(number))
         return descriptor
 
     return from_libc if hasattr(libc, "memfd_create") else None
@@ -105,7 +107,7 @@ def write_at(file: io.FileIO, offset: int, content: bytes | memoryview) -> None:
 
 
 def write_mapped(file: io.FileIO, offset: int, content: bytes) -> None:
-    """To a file that others have mapped. We do not map it, because a template must not."""
+    """Write to a file that others have mapped. A template must not map it too."""
     write_at(file, offset, content)
 
 
@@ -132,6 +134,9 @@ def is_callers_terminal(stream: Any) -> bool:
         return os.tcgetpgrp(stream.fileno()) > 0
     except (AttributeError, OSError, ValueError):
         return False
+
+
+# Pipes, and the channel between the caller and a supervisor
 
 
 def open_pipe(watched_with: io.FileIO | None = None) -> tuple[io.FileIO, io.FileIO]:
@@ -177,8 +182,8 @@ class Channel:
 
     @classmethod
     def pair(cls) -> "tuple[Channel, Channel]":
-        one, other = socket.socketpair()
-        return cls(one.detach()), cls(other.detach())
+        first, second = socket.socketpair()
+        return cls(first.detach()), cls(second.detach())
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -219,14 +224,16 @@ class Channel:
         self._socket.close()
 
 
+# Map a part of another process's open file, copy-on-write. Only Linux can find such a file.
+
 _MOST_MAPPINGS = 20_000  # Linux allows a process about 65,000, which its envs need too
-_FAILED = ctypes.c_void_p(-1).value
+_FAILED = c_void_p(-1).value
 
 _mappings: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class FileAddress(NamedTuple):
-    """The inode tells the file from a later one that has got the same descriptor."""
+    """Where another process can open a file. The inode shows if the descriptor was reused."""
 
     path: str
     inode: int
@@ -253,7 +260,8 @@ def map_privately(address: FileAddress, offset: int, length: int) -> Any:
             start = libc.mmap(None, length, access, mmap.MAP_PRIVATE, file.fileno(), offset)
         if start is None or start == _FAILED:
             return bytearray(read_at(file, offset, length))
-    _mappings[start] = memory = (ctypes.c_char * length).from_address(start)
+    memory = (ctypes.c_char * length).from_address(start)
+    _mappings[start] = memory
     weakref.finalize(memory, libc.munmap, start, length).atexit = False
     return memory
 
@@ -261,10 +269,7 @@ def map_privately(address: FileAddress, offset: int, length: int) -> Any:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None)
-    pointer = ctypes.c_void_p
-    size = ctypes.c_size_t
-    number = ctypes.c_int
-    libc.mmap.argtypes = pointer, size, number, number, number, ctypes.c_long
-    libc.mmap.restype = pointer
-    libc.munmap.argtypes = pointer, size
+    libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
+    libc.mmap.restype = c_void_p
+    libc.munmap.argtypes = c_void_p, c_size_t
     return libc

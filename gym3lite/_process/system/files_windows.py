@@ -30,6 +30,9 @@ _END_OF_FILE = 2**64 - 1  # as an offset
 _STUCK_WRITER_MILLISECONDS = 500
 
 
+# Processes that share a file also share its position, so nothing here relies on that.
+
+
 class File(Handles):
     """The few methods of `io.FileIO` that the engine uses."""
 
@@ -40,7 +43,7 @@ class File(Handles):
         kernel32.SetFileInformation(self.handle, kind, byref(end), ctypes.sizeof(end))
 
     def write(self, content: bytes) -> None:
-        """To the end, in one piece. Windows ensures that by itself, but Wine needs the mutex."""
+        """Append in one piece. Windows ensures that by itself, but Wine needs the mutex."""
         name = f"gym3lite-file-{self.identity()}"
         is_held = False
         place = kernel32.Overlapped(offset=_END_OF_FILE)
@@ -53,7 +56,7 @@ class File(Handles):
                 kernel32.ReleaseMutex(mutex.handle)
 
     def identity(self) -> int:
-        """Tells it from other files, in any process."""
+        """A number for the file that is the same in every process."""
         with self.for_c_library() as descriptor:
             return os.fstat(descriptor).st_ino
 
@@ -87,6 +90,11 @@ def anonymous_file() -> File:
 
 def inherited_file(descriptor: int, mode: str) -> File:
     return File(*inherited_handles(descriptor))
+
+
+def close_descriptor(descriptor: int) -> None:
+    for handle in handles_in(descriptor):
+        kernel32.CloseHandle(handle)
 
 
 def stack_file(spill: File) -> File:
@@ -310,12 +318,10 @@ class Channel(Pipe):
         return message, self._copy(sender, descriptors) if descriptors else []
 
     def _copy(self, sender: int, descriptors: list[int]) -> list[int]:
-        with contextlib.suppress(OSError), open_process(sender, kernel32.PROCESS_DUP_HANDLE) as it:
-            if self.bytes_waiting() is not None:  # else a stranger may have got the sender's id
-                return [
-                    as_descriptor(duplicate(handle, it.handle) for handle in handles_in(one))
-                    for one in descriptors
-                ]
+        access = kernel32.PROCESS_DUP_HANDLE
+        with contextlib.suppress(OSError), open_process(sender, access) as owner:
+            if self.bytes_waiting() is not None:  # else the sender's id may have been reused
+                return [_copy_descriptor(descriptor, owner) for descriptor in descriptors]
         raise EOFError
 
     def close(self) -> None:
@@ -323,8 +329,15 @@ class Channel(Pipe):
         super().close()
 
 
+def _copy_descriptor(descriptor: int, owner: Handles) -> int:
+    return as_descriptor(duplicate(handle, owner.handle) for handle in handles_in(descriptor))
+
+
+# Map a part of another process's open file, copy-on-write.
+
+
 class FileAddress(NamedTuple):
-    """The identity tells the file from a later one that has got the same handle."""
+    """Where another process can open a file. The identity shows if the handle was reused."""
 
     pid: int
     handle: int
@@ -350,8 +363,3 @@ def _open(address: FileAddress) -> File:
             on_error.pop_all()
             return file
     raise FileNotFoundError(errno.ENOENT, "the caller has dropped this array")
-
-
-def close_descriptor(descriptor: int) -> None:
-    for handle in handles_in(descriptor):
-        kernel32.CloseHandle(handle)

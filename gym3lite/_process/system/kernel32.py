@@ -73,7 +73,7 @@ _library = ctypes.WinDLL("kernel32", use_last_error=True)
 
 
 def _declare(name: str, result: Any, *arguments: Any, can_fail: bool = True) -> Callable[..., Any]:
-    """One that can fail raises OSError in place of returning 0."""
+    """A function that can fail raises OSError in place of returning 0."""
     function = getattr(_library, name)
     function.restype = result
     function.argtypes = arguments
@@ -129,7 +129,7 @@ _BITS = 32
 
 
 def as_descriptor(handles: Iterable[int]) -> int:
-    return sum(handle << _BITS * index for index, handle in enumerate(handles))
+    return sum(handle << (_BITS * index) for index, handle in enumerate(handles))
 
 
 def handles_in(descriptor: int) -> list[int]:
@@ -137,8 +137,9 @@ def handles_in(descriptor: int) -> list[int]:
 
 
 def inherited_handles(descriptor: int) -> list[int]:
-    """Those that were passed to this process. An env's children must not get them."""
-    for handle in (handles := handles_in(descriptor)):
+    """Handles that were passed to this process. An env's children must not get them."""
+    handles = handles_in(descriptor)
+    for handle in handles:
         os.set_handle_inheritable(handle, False)
     return handles
 

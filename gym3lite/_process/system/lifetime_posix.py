@@ -14,8 +14,11 @@ from collections.abc import Collection, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from gym3lite._process.system.common import Worker, flush_streams, last_acts
+from gym3lite._process.system.common import Worker, exit_hooks, flush_streams
 from gym3lite._process.system.files_posix import PipeWatcher, inherited_file, open_pipe
+
+if TYPE_CHECKING:
+    from psutil import Process
 
 _PR_SET_PDEATHSIG = 1
 
@@ -32,7 +35,7 @@ class WorkerLifetime:
         self._pid = os.getpid()
         self._supervisor = supervisor
         self.was_terminated = False
-        last_acts.append(self._end_descendants)
+        exit_hooks.append(self._end_descendants)
         faulthandler.enable(stack_file, all_threads=False)
         faulthandler.register(signal.SIGURG, stack_file)
         signal.signal(signal.SIGINT, lambda number, frame: None)  # children get the default back
@@ -69,7 +72,7 @@ class WorkerLifetime:
         return os.getpid() != self._pid
 
     def _on_terminate(self, number: int, frame: FrameType | None) -> None:
-        if self.is_in_fork():  # one that native code made
+        if self.is_in_fork():  # made by native code, so our fork hooks did not run
             _die_by(number)
         self.was_terminated = True
         self._worker.on_terminate()
@@ -92,18 +95,18 @@ def _die_by(number: int) -> None:
     os.kill(os.getpid(), number)
 
 
-if TYPE_CHECKING:
-    from psutil import Process
-
-
 def find_descendants(pids: Collection[int]) -> "dict[int, list[Process]]":
-    """The processes below each of these."""
+    """The processes below each of these, even those that have left its process group."""
     children: dict[int, list[Process]] = defaultdict(list)
-    with contextlib.suppress(OSError):  # with no descriptor free, even the import fails
-        children |= _children_by_parent(pids) if pids else {}
+    if pids:
+        with contextlib.suppress(OSError):  # with no descriptor free, even the import fails
+            children = _children_by_parent(pids)
 
     def below(pid: int) -> "list[Process]":
-        return [one for child in children[pid] for one in (child, *below(child.pid))]
+        found = []
+        for child in children[pid]:
+            found += [child, *below(child.pid)]
+        return found
 
     return {pid: below(pid) for pid in pids}
 
@@ -115,21 +118,21 @@ def _children_by_parent(pids: Collection[int]) -> "dict[int, list[Process]]":
     children = defaultdict(list)
     searched = set()
     for root in os.getpid(), *pids:
+        if root in searched:
+            continue
+        searched.add(root)
         with contextlib.suppress(psutil.Error):
-            for process in (
-                () if root in searched else psutil.Process(root).children(recursive=True)
-            ):
+            for process in psutil.Process(root).children(recursive=True):
                 searched.add(process.pid)
                 with contextlib.suppress(psutil.Error):
                     children[process.ppid()].append(process)
-        searched.add(root)
     return children
 
 
 def kill_descendants(processes: "Iterable[Process]") -> None:
     """Kill in the order found: a shell that outlives its child reports the kill."""
     for process in processes:
-        with contextlib.suppress(Exception):  # it has ended, or its id has gone to a stranger
+        with contextlib.suppress(Exception):  # it has ended, or its id has been reused
             process.kill()
 
 
@@ -139,17 +142,18 @@ def open_lifeline() -> tuple[io.FileIO, io.FileIO]:
 
 
 class Lifeline:
-    """A pipe that is never written to. On Linux, the kernel kills the process groups that are tied
-    to it when its last writer is gone. It needs no help from them, so they may be stuck.
+    """The last resort against orphans, for when the caller and the supervisor are both gone.
 
-    The caller has a writer, and gives the supervisor the reader.
+    It is a pipe that is never written to. When its last writer is gone, Linux kills the process
+    groups that are tied to it, even if they are stuck. The caller has a writer, and gives the
+    supervisor the reader.
     """
 
     def __init__(self, descriptor: int) -> None:
         self._reader = inherited_file(descriptor, "r", owned=True)
         self._writer: io.FileIO | None = None
-        # One signal goes with each time that the pipe was opened. None is closed before the end,
-        # because before Linux 5.5 that would send them all.
+        # Each opening of the pipe can signal one group. None is closed early, because before
+        # Linux 5.5 that would signal them all.
         self._ties: dict[int, io.FileIO] = {}
 
     def tie_own_group(self) -> None:
@@ -174,7 +178,7 @@ class Lifeline:
             _kill_on_hang_up(self._ties[key], group)
 
     def keep_only(self, key: int) -> None:
-        """In a fork of the supervisor."""
+        """In a fork of the supervisor: close all but its own tie."""
         if key in self._ties:
             os.dup(self._ties[key].fileno())
         for file in self._reader, self._writer, *self._ties.values():
@@ -189,7 +193,7 @@ class Lifeline:
 
 
 def _kill_on_hang_up(reader: io.FileIO, group: int) -> None:
-    """Given 0, nothing is killed."""
+    """Have the kernel kill this process group when the writers are gone. 0 cancels that."""
     if hasattr(fcntl, "F_SETSIG"):
         with contextlib.suppress(OSError):
             fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)

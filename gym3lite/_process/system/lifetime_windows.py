@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from gym3lite._interrupts import log
 from gym3lite._process.system import kernel32
-from gym3lite._process.system.common import Worker, flush_streams, last_acts
+from gym3lite._process.system.common import Worker, exit_hooks, flush_streams
 from gym3lite._process.system.files_windows import File, new_event
 from gym3lite._process.system.kernel32 import (
     Handles,
@@ -29,13 +29,19 @@ from gym3lite._process.system.processes_windows import (
     event_name,
     ignore_signal,
     kill_group,
-    leave_the_desktop_alone,
     open_group,
+    silence_dialogs_and_ctrl_c,
 )
+
+if TYPE_CHECKING:
+    from psutil import Process
 
 
 class WorkerLifetime:
     """Handles a worker's signals, and makes sure that what it starts does not outlive it.
+
+    Windows cannot send a signal to another process. So a thread waits for events, and has the main
+    thread run its SIGTERM handler. That ends `time.sleep`, but no other call that blocks.
 
     :param supervisor: its parent. When that dies, the worker is terminated.
     :param stack_file: gets the Python stack on a crash, and when the caller asks for it
@@ -49,11 +55,11 @@ class WorkerLifetime:
         with contextlib.suppress(OSError):
             self._supervisor = open_process(supervisor, kernel32.SYNCHRONIZE).handle
         self.was_terminated = self._supervisor is None
-        join(open_group(self._pid))
-        last_acts.append(self._end_descendants)
+        _join_job(open_group(self._pid))
+        exit_hooks.append(self._end_descendants)
         self._stack_file = stack_file.open_for_c_library()
         faulthandler.enable(self._stack_file, all_threads=False)
-        leave_the_desktop_alone()
+        silence_dialogs_and_ctrl_c()
         signal.signal(signal.SIGTERM, self._on_terminate)
         self._stack_event = new_event(event_name("stack", self._pid))
         self._terminate_event = new_event(event_name("terminate", self._pid))
@@ -108,11 +114,8 @@ class WorkerLifetime:
 #
 # Each worker has one, in place of a process group. The lifeline is one around them all.
 
-if TYPE_CHECKING:
-    from psutil import Process
 
-
-def join(job: Handles) -> None:
+def _join_job(job: Handles) -> None:
     try:
         kernel32.AssignProcessToJobObject(job.handle, kernel32.GetCurrentProcess())
     except OSError as error:  # we are in a job that allows none inside it
@@ -148,7 +151,7 @@ class Lifeline:
         self._job = Handles(*inherited_handles(descriptor))
 
     def tie_own_group(self) -> None:
-        join(self._job)
+        _join_job(self._job)
 
     def is_cut(self) -> bool:
         """Never, since we hold it too. The channel tells that the caller is gone."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import io
 import math
 import os
@@ -12,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gym3lite._process.system.common import flush_streams, python_that_boots, wait_while
 from gym3lite._process.system.files_posix import open_pipe
@@ -37,11 +36,10 @@ class ChildProcess:
     def __init__(
         self, command: list[str], environment: Mapping[str, str], descriptors: Collection[int]
     ) -> None:
-        if sys.version_info >= (3, 11):
-            start = functools.partial(subprocess.Popen, process_group=0)
-        else:
-            start = functools.partial(subprocess.Popen)
-        process = start(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors)
+        options: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {}
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors, **options
+        )
         process.returncode = 0  # we do the waiting: Popen's takes a lock, which a Ctrl-C can leak
         self.pid = process.pid
         self._has_ended = False
@@ -64,7 +62,7 @@ class ChildProcess:
 
     def end(self, patience: float) -> None:
         """Wait at most this long for it to exit, and then kill it and its group."""
-        if self._has_ended:  # perhaps long ago, and its id is now another's
+        if self._has_ended:  # perhaps long ago, and its id may have been reused
             return
         wait_while(self.is_running, patience)
         kill_group(self.pid)
@@ -124,8 +122,11 @@ class Children:
         """The id and the exit code of each that has ended since the last call."""
         self.exit_pipe.readall()
         with contextlib.suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                yield child[0], os.waitstatus_to_exitcode(child[1])
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                yield pid, os.waitstatus_to_exitcode(status)
 
 
 def parent_pid() -> int:
@@ -162,7 +163,7 @@ def describe_exit(code: int | None) -> str:
         return "has ended"
     if code >= 0:
         return f"exited with exit code {code}"
-    names = {int(one): one.name for one in signal.Signals}
+    names = {int(number): number.name for number in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
@@ -177,7 +178,9 @@ def has_ended(pid: int) -> bool:
     return False
 
 
-CAN_FORK = sys.platform == "linux"  # macOS's own libraries do not survive it
+# Whether the forks of this process would be independent of each other
+
+CAN_FORK = sys.platform == "linux"  # macOS's own libraries break in a fork
 
 
 def is_safe_to_fork(own_descriptors: Collection[int]) -> bool:
@@ -207,6 +210,9 @@ def _has_children() -> bool:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return True
     return False
+
+
+# The cores, memory and descriptors that a process may use
 
 
 def allowed_cores() -> list[int]:

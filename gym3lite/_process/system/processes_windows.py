@@ -24,6 +24,8 @@ from gym3lite._process.system.kernel32 import (
 )
 
 TERMINATED = int(signal.SIGTERM)  # as an exit code, which is the one that `os.kill` gives
+KILLED = 9  # as an exit code
+CAN_FORK = False
 
 _CRASHES = {
     0x80000003: "breakpoint",
@@ -53,7 +55,7 @@ def boot_command(file: File, length: int) -> list[str]:
 def _start(
     command: list[str], environment: Mapping[str, str], descriptors: Iterable[int], windowless: int
 ) -> "subprocess.Popen[bytes]":
-    """A child that inherits only these and is deaf to Ctrl-C. It prints to our console.
+    """A child that inherits only these and ignores Ctrl-C. It prints to our console.
 
     :param windowless: the flag for when we have no console, and Windows would open one for it
     """
@@ -95,7 +97,7 @@ def _if_open(descriptor: int) -> int:
     return descriptor
 
 
-def leave_the_desktop_alone() -> None:
+def silence_dialogs_and_ctrl_c() -> None:
     """Show no error dialog, and leave Ctrl-C and Ctrl-Break to the caller."""
     kernel32.SetErrorMode(
         kernel32.SEM_FAILCRITICALERRORS
@@ -151,7 +153,7 @@ class Children:
         self.exit_pipe, self._exit_pipe_writer = open_pipe()
         self._ended: queue.SimpleQueue[tuple[subprocess.Popen[bytes], Handles]]
         self._ended = queue.SimpleQueue()
-        leave_the_desktop_alone()
+        silence_dialogs_and_ctrl_c()
 
     def fork(self) -> int:
         raise OSError("Windows cannot fork")
@@ -233,10 +235,9 @@ def describe_exit(code: int | None) -> str:
         return "has ended"
     if code in _CRASHES:
         return f"crashed with 0x{code:X} ({_CRASHES[code]})"
-    return f"exited with exit code {code}" + (f" (0x{code:X})" if code >= 2**31 else "")
-
-
-KILLED = 9  # as an exit code
+    if code >= 2**31:
+        return f"exited with exit code {code} (0x{code:X})"
+    return f"exited with exit code {code}"
 
 
 def open_group(leader: int) -> Handles:
@@ -256,7 +257,7 @@ def _group_name(leader: int) -> str:
     return f"gym3lite-group-{leader}"
 
 
-CAN_FORK = False
+# The cores, memory and descriptors that a process may use
 
 yield_core: Callable[[], None] = kernel32.SwitchToThread
 
@@ -269,7 +270,11 @@ def allowed_cores() -> list[int]:
     kernel32.GetProcessAffinityMask(process, ctypes.byref(ours), ctypes.byref(existing))
     if ours.value == existing.value:
         return list(range(os.cpu_count() or 1))
-    return [core for core in range(ours.value.bit_length()) if ours.value >> core & 1]
+    return _set_bits(ours.value)
+
+
+def _set_bits(mask: int) -> list[int]:
+    return [bit for bit in range(mask.bit_length()) if mask & (1 << bit)]
 
 
 def physical_memory() -> float:
