@@ -77,8 +77,13 @@ print(flush=True)
 time.sleep(1000)"""
     with start_script(code) as caller:
         caller.stdout.readline()
-        games = [one for one in no_leaks.processes() if one.name() == "vizdoom"]
-        segments = {one.path for game in games for one in game.memory_maps() if "/shm/" in one.path}
+        games = [process for process in no_leaks.processes() if process.name() == "vizdoom"]
+        segments = {
+            mapping.path
+            for game in games
+            for mapping in game.memory_maps()
+            if "/shm/" in mapping.path
+        }
         caller.kill()
     assert len(games) == 2
     assert eventually(lambda: not no_leaks.processes())

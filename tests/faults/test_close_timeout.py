@@ -27,7 +27,7 @@ pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 
 
 def saving(*seconds, **options):
-    kwargs = [{"seconds": one} for one in seconds]
+    kwargs = [{"seconds": duration} for duration in seconds]
     return vectorize_gym(len(kwargs), Saving, kwargs, num_workers=1, **options)
 
 

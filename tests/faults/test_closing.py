@@ -45,8 +45,8 @@ def test_close_ends_a_child_that_left_the_process_group(no_leaks):
 @pytest.mark.parametrize(("fault", "closed"), [("gil", 0), ("hang", 4)])
 def test_hung_members_share_one_time_limit(fault, closed):
     # The first member takes all the time, so the others must be terminated while we wait for it.
-    kwargs = [{"fault": one, "when": "step"} for one in ["gil", *[fault] * 4]]
-    env = gym3lite.ConcatEnv([gym3lite.Wrapper(SubprocEnv(Faulty, one)) for one in kwargs])
+    kwargs = [{"fault": kind, "when": "step"} for kind in ["gil", *[fault] * 4]]
+    env = gym3lite.ConcatEnv([gym3lite.Wrapper(SubprocEnv(Faulty, own)) for own in kwargs])
     env.act([0] * 5)
     with within(5):
         env.close()
@@ -130,7 +130,8 @@ def test_dropping_a_failed_env_closes_it(make):
 
 @pytest.mark.timeout(400)
 def test_many_cycles_with_references_kept(no_leaks):
-    kept, sizes = [], []
+    kept = []
+    sizes = []
     for cycle in range(50):
         env = vectorize_gym(1, Counter) if cycle % 2 else SubprocEnv(Counter)
         kept.append((env, step(env)))

@@ -54,7 +54,8 @@ class Picky(Counter):
     def set_state(self, state):
         if state[1] == 9:
             raise ValueError("not that one")
-        self.ob[:], self.restores = state, self.restores + 1
+        self.ob[:] = state
+        self.restores = self.restores + 1
 
 
 @both
@@ -69,7 +70,8 @@ def test_a_corrupt_state_is_refused_before_any_env_is_touched(options):
 def test_states_that_are_refused_halfway(lost):
     with vectorize_gym(2, Picky, num_workers=1, max_restarts=1) as env:
         env.act([1, 9])
-        states, now = env.get_state(), play(env, [[1, 1]])[-1]
+        states = env.get_state()
+        now = play(env, [[1, 1]])[-1]
         if lost:
             os.kill(env.callmethod("pid")[0], SIGKILL)
         with pytest.raises(ValueError, match="not that one"):

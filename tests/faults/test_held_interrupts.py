@@ -57,7 +57,8 @@ def test_resets_are_deferred_in_all_rows_or_in_none(kind):
 
 
 def test_an_interrupted_close_can_be_repeated():
-    interrupter, was_interrupted = LineInterrupter(turns=2), True
+    interrupter = LineInterrupter(turns=2)
+    was_interrupted = True
     while was_interrupted:
         closed = []
         members = [gym3lite.testing.IdentityEnv() for _ in range(2)]
@@ -80,7 +81,8 @@ def test_an_interrupt_in_the_step_of_a_single_env(monkeypatch):
 @pytest.mark.parametrize("kind", TWO_ROWS)
 def test_an_interrupt_during_set_state(kind, monkeypatch):
     with TWO_ROWS[kind]() as env:
-        states, saved = env.get_state(), env.observe()
+        states = env.get_state()
+        saved = env.observe()
         step(env)
         before_call(monkeypatch, SingleEnvAdapter, "load", ctrl_c, skip=1)
         with pytest.raises(KeyboardInterrupt):

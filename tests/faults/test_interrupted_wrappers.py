@@ -152,7 +152,8 @@ def test_an_adapted_vector_env_shows_the_interrupted_step(monkeypatch):
 
 def run_until_calm(calls, check):
     """Interrupt the calls at each line, those of the standard library's locks included."""
-    interrupter, calm_runs = LineInterrupter(), 0
+    interrupter = LineInterrupter()
+    calm_runs = 0
     while calm_runs < 10:
         calm_runs = 0 if interrupter.interrupts(calls) else calm_runs + 1
         check()
@@ -193,7 +194,9 @@ def test_a_simulators_future_does_not_hang():
 
 
 def test_a_manager_reports_every_episode_of_its_budget():
-    interrupter, budget, reported = LineInterrupter(turns=1), 3, []
+    interrupter = LineInterrupter(turns=1)
+    budget = 3
+    reported = []
 
     def step_and_count():
         reported.append(manager.step({0: 1})[0].done)
@@ -224,7 +227,8 @@ def test_an_interrupt_leaves_no_log_handler_locked(monkeypatch):
             ctrl_c()
             self.release()
 
-    logger, handler = logging.getLogger("gym3lite"), Interrupted()
+    logger = logging.getLogger("gym3lite")
+    handler = Interrupted()
     monkeypatch.setattr("gym3lite._engine.options.Placement.default_workers", lambda self: 1)
     monkeypatch.setattr(logger, "handlers", [handler])
     logger.setLevel(logging.INFO)

@@ -94,7 +94,10 @@ def test_an_interrupt_at_every_line(protocol, spill):
             *result, info = super().step(action)
             return *result, {**info, "padding": padding}
 
-    interrupter, steps, outcomes, calm_runs = LineInterrupter(), 0, set(), 0
+    interrupter = LineInterrupter()
+    steps = 0
+    outcomes = set()
+    calm_runs = 0
     with gym3lite.vectorize_gym(4, Padded, num_workers=2) as env:
         calls = [
             partial(env.act, [1] * 4),

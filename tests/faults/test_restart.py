@@ -80,7 +80,8 @@ def test_a_death_while_idle_shows_at_the_next_step_and_reproduces(kind):
             starts = [env.observe()[1][:, 2].tolist()]
             for _ in range(2):
                 env.act([1, 2])
-                last, infos = env.observe()[1].copy(), env.get_info()
+                last = env.observe()[1].copy()
+                infos = env.get_info()
                 kill(env.callmethod("pid")[0])
                 assert env.callmethod("add", [1, 2]) == [1, 2]
                 assert_same(env.observe()[1], last)
@@ -96,7 +97,8 @@ def test_a_death_while_idle_shows_at_the_next_step_and_reproduces(kind):
 
 def test_restoring_and_resetting_right_after_a_restart():
     with gym3lite.ConcatEnv([SubprocEnv(seeded_counters, max_restarts=1)]) as env:
-        states, expected = env.get_state(), play(env, [[1, 2]])
+        states = env.get_state()
+        expected = play(env, [[1, 2]])
         kill(env.callmethod("pid")[0])
         env.callmethod("pid")
         with pytest.raises(gym3lite.NotSupportedError, match="lost in a restart"):
@@ -134,9 +136,11 @@ def test_opaque_observations_survive():
 @pytest.mark.timeout(300)
 @pytest.mark.slow
 def test_a_hundred_random_kills():
-    rng, kwargs = random.Random(0), {"length": 10**9, "pause": 0.0005}
+    rng = random.Random(0)
+    kwargs = {"length": 10**9, "pause": 0.0005}
     with vectorize_gym(4, Counter, kwargs, seed=0, num_workers=2, max_restarts=100) as env:
-        previous, restarts = env.observe()[1], 0
+        previous = env.observe()[1]
+        restarts = 0
         for _ in range(100):
             pid = rng.choice(env.callmethod("pid"))
             killer = threading.Timer(rng.uniform(0, 0.01), os.kill, (pid, SIGKILL))
@@ -146,7 +150,8 @@ def test_a_hundred_random_kills():
                 ac = [rng.randrange(10) for _ in range(4)]
                 env.act(ac)
                 time.sleep(rng.choice([0, 0.002]))
-                (_, ob, first), infos = env.observe(), env.get_info()
+                (_, ob, first) = env.observe()
+                infos = env.get_info()
                 for index in range(4):
                     if first[index]:
                         assert_same(infos[index]["final_ob"], previous[index])
@@ -260,7 +265,9 @@ class Mine:
         self.row = row
 
     def __reduce__(self):
-        in_publish = any(one.name == "infos_if_they_pickle" for one in traceback.extract_stack())
+        in_publish = any(
+            frame.name == "infos_if_they_pickle" for frame in traceback.extract_stack()
+        )
         if in_publish and Path(f"mine-{self.row}").exists():
             Path(f"mine-{self.row}").unlink()
             os.kill(os.getpid(), SIGKILL)
@@ -270,7 +277,8 @@ class Mine:
 @pytest.mark.parametrize("call", ["reset", "set_state"])
 def test_a_death_between_a_call_and_the_publishing_of_its_rows(call):
     with vectorize_gym(2, Mined, seed=5, num_workers=1, max_restarts=1) as env:
-        states, expected = env.get_state(), env.observe()
+        states = env.get_state()
+        expected = env.observe()
         step(env)
         Path("mine-0").touch()
         env.reset(seed=5) if call == "reset" else env.set_state(states)

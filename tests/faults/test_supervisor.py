@@ -104,7 +104,8 @@ def test_close_just_after_its_death():
 def test_close_after_it_has_died_with_a_worker_whose_fork_lives_on(monkeypatch):
     monkeypatch.setattr("gym3lite._engine.protocol.STUCK_AFTER", 30)
     env = vectorize_gym(1, Faulty, {"child": "fork"})
-    (worker,), supervisor = env.callmethod("pid"), supervisor_of(env)
+    (worker,) = env.callmethod("pid")
+    supervisor = supervisor_of(env)
     os.kill(supervisor, signal.SIGSTOP)
     kill(worker), kill(supervisor)
     with within(0):

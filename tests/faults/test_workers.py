@@ -226,8 +226,10 @@ def test_in_process_exceptions_propagate_and_leave_no_half_step():
 def test_a_killed_vizdoom_worker_takes_the_game_with_it(no_leaks):
     with vectorize_gym(1, env_kwargs={"id": "vizdoom.gymnasium_wrapper:VizdoomBasic-v1"}) as env:
         env.reset()
-        (game,) = [one for one in no_leaks.processes() if one.name() == "vizdoom"]
-        segments = {Path(one.path) for one in game.memory_maps() if "/dev/shm/" in one.path}
+        (game,) = [process for process in no_leaks.processes() if process.name() == "vizdoom"]
+        segments = {
+            Path(mapping.path) for mapping in game.memory_maps() if "/dev/shm/" in mapping.path
+        }
         game.parent().kill()
         with pytest.raises(SubprocError, match=KILLED):
             step(env)

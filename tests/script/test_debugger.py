@@ -30,7 +30,8 @@ def test_breakpoints_can_be_switched_off(monkeypatch):
 
 def test_a_debugger_with_its_own_input_works():
     def debug():
-        secret, shown = 42, io.StringIO()
+        secret = 42
+        shown = io.StringIO()
         pdb.Pdb(stdin=io.StringIO("p secret + 1\ncontinue\n"), stdout=shown).set_trace()
         return secret, shown.getvalue()
 

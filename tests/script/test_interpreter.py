@@ -84,7 +84,8 @@ def test_a_print_into_a_pipe_comes_at_once():
 def test_files_named_like_standard_modules_are_not_run(on_the_path, monkeypatch):
     for name in "json", "types", "enum", "random":
         Path(f"{name}.py").write_text("open('was run', 'w')")
-    monkeypatch.setattr(sys, "path", [""] * on_the_path + list(filter(None, sys.path)))
+    path = list(filter(None, sys.path))
+    monkeypatch.setattr(sys, "path", ["", *path] if on_the_path else path)
     assert in_worker(lambda: 7) == 7
     assert not Path("was run").exists()
 
@@ -124,7 +125,8 @@ def test_a_folder_that_is_put_first_for_the_worker_is_searched_first(by_variable
         return __import__("utils").OWNER
 
     try:
-        assert in_worker(owner, worker_env={"PYTHONPATH": "simulator" * by_variable}) == "simulator"
+        variables = {"PYTHONPATH": "simulator" if by_variable else ""}
+        assert in_worker(owner, worker_env=variables) == "simulator"
     finally:
         del sys.modules["utils"]
 

@@ -83,7 +83,8 @@ def test_an_env_may_make_and_remove_a_block():
 @pytest.mark.parametrize("authkey", [None, b"its own"])
 def test_a_managers_proxies(authkey):
     with SyncManager(authkey=authkey, ctx=CONTEXT) as manager:
-        queue, levels = manager.Queue(), manager.dict(level=3)
+        queue = manager.Queue()
+        levels = manager.dict(level=3)
 
         def make():
             queue.put(levels["level"])

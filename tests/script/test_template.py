@@ -213,7 +213,7 @@ def test_the_module_of_an_id_is_imported_ahead(write_module):
 def test_torch_is_shared_but_not_its_stream(seeded, write_module):
     name = write_module(
         "WAS_THERE = 'torch' in __import__('sys').modules\n"
-        f"import torch\n{'torch.manual_seed(3)' * seeded}\n"
+        f"import torch\n{'torch.manual_seed(3)' if seeded else ''}\n"
         "get = lambda: (WAS_THERE, torch.rand(1).item())"
     )
     (was_there, draw), (_, other) = got(name)

@@ -74,7 +74,7 @@ def test_numpy_errors():
 def test_our_own_casts_do_not_trip_them(tiny):
     kwargs = {"space": Box(-1, 1, (1,)), "result": lambda: {"ob": np.array([1e-60]), "rew": tiny}}
     with np.errstate(all="raise"), vectorize_gym(1, Scripted, kwargs) as env:
-        assert [one.sum() for one in step(env)] == [0, 0, 0]
+        assert [array.sum() for array in step(env)] == [0, 0, 0]
 
 
 def test_print_options_and_the_recursion_limit():

@@ -10,8 +10,10 @@ import os
 import sys
 
 _CACHE = os.path.join(sys.base_prefix, "imports.cache")
-_stat, _read = importing._path_stat, importing.FileLoader.get_data
-_stats, _contents = {}, {}
+_stat = importing._path_stat
+_read = importing.FileLoader.get_data
+_stats = {}
+_contents = {}
 if os.path.exists(_CACHE):
     with open(_CACHE, "rb") as _file:
         _stats, _contents = marshal.loads(_file.read())
@@ -39,7 +41,8 @@ def _cached_read(loader, path):
     return _contents[path]
 
 
-importing._path_stat, importing.FileLoader.get_data = _cached_stat, _cached_read
+importing._path_stat = _cached_stat
+importing.FileLoader.get_data = _cached_read
 
 
 def fill():

@@ -182,8 +182,8 @@ def test_no_handle_is_left_open():
 
 def test_a_child_of_an_env_inherits_no_handle_of_ours():
     def which_are_inheritable():
-        ours = [one for one in gc.get_objects() if isinstance(one, system.File | system.Pipe)]
-        return {os.get_handle_inheritable(handle) for one in ours for handle in one.handles}
+        ours = [value for value in gc.get_objects() if isinstance(value, system.File | system.Pipe)]
+        return {os.get_handle_inheritable(handle) for file in ours for handle in file.handles}
 
     assert in_worker(which_are_inheritable) == {False}
 

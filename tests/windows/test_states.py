@@ -21,7 +21,8 @@ class AsInFirstRelease:
 @pytest.mark.parametrize(("dtype", "letter"), [("i8", "l"), ("u8", "L"), ("i4", "l"), ("f4", "f")])
 @pytest.mark.windows
 def test_an_older_state_has_the_integers_of_the_system_that_saved_it(dtype, letter):
-    array, by_numpy = np.arange(6, dtype=dtype).reshape(2, 3), np.array([None, "l"])
+    array = np.arange(6, dtype=dtype).reshape(2, 3)
+    by_numpy = np.array([None, "l"])
     pickled = pickle.dumps([AsInFirstRelease(array, letter), by_numpy], 5)
     assert_same(Unpickler(io.BytesIO(pickled), {}).load(), [array, by_numpy])
 

@@ -23,10 +23,13 @@ class Interrupter(ExitStack):
 
     def __init__(self):
         super().__init__()
-        self._timers, self._is_calling, self.has_raised = {}, False, False
+        self._timers = {}
+        self._is_calling = False
+        self.has_raised = False
         for number in INTERRUPTS:
             self.callback(signal.signal, number, signal.signal(number, self._handle))
-            event, timer = struct.pack("Pii48x", 0, number, 0), ctypes.c_void_p()
+            event = struct.pack("Pii48x", 0, number, 0)
+            timer = ctypes.c_void_p()
             assert _librt.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) == 0
             self.callback(_librt.timer_delete, timer)
             self._timers[number] = timer
@@ -50,24 +53,27 @@ class Interrupter(ExitStack):
         # And Python ignores an exception in the callback that hypothesis gives the collector.
         is_ignored = frame.f_code is self.call.__code__ or _is_in_gc_callback(frame)
         if self._is_calling and not is_ignored:
-            self._is_calling, self.has_raised = False, True
+            self._is_calling = False
+            self.has_raised = True
             self.place = "".join(traceback.format_stack(frame, 8))
             raise INTERRUPTS[number]
 
 
 def _is_in_gc_callback(frame):
     codes = [getattr(callback, "__code__", None) for callback in gc.callbacks]
-    return any(one.f_code in codes for one, _ in traceback.walk_stack(frame))
+    return any(outer.f_code in codes for outer, _ in traceback.walk_stack(frame))
 
 
 class Worker:
     def __init__(self, owner, shard):
-        self._owner, self._shard, self.deaths = owner, shard, 0
+        self._owner = owner
+        self._shard = shard
+        self.deaths = 0
         self.rows = owner.membership.shift(owner.row_map.rows(shard))
 
     @classmethod
     def all(cls):
-        found = [cls(one, shard) for one in transport._live for shard in range(len(one.links))]
+        found = [cls(live, shard) for live in transport._live for shard in range(len(live.links))]
         return sorted(found, key=lambda worker: worker.rows[0])
 
     @property

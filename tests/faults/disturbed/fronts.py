@@ -42,12 +42,16 @@ class Front:
     loses_rows = True
 
     def __init__(self, env, num, lacks=(), **attributes):
-        self.env, self.num, self.lacks, self.all = env, num, lacks, range(num)
+        self.env = env
+        self.num = num
+        self.lacks = lacks
+        self.all = range(num)
         vars(self).update(attributes)
 
     def choose(self, rng, world):
-        self.rng, self.world = rng, world
-        return getattr(self, rng.choice([one for one in self.calls if one not in self.lacks]))()
+        self.rng = rng
+        self.world = world
+        return getattr(self, rng.choice([name for name in self.calls if name not in self.lacks]))()
 
     def recover(self):
         """What a user has to do after an interrupt. It may give a Call."""
@@ -216,7 +220,8 @@ class Single(Front):
         )
 
     def resetting(self, seed, mask):
-        reset, expect = partial(self.env.reset, seed=seed), each(lambda row: row.ob)
+        reset = partial(self.env.reset, seed=seed)
+        expect = each(lambda row: row.ob)
         return Call("reset", reset, read=lambda result: [plain(result[0])], expect=expect)
 
 
@@ -251,7 +256,7 @@ class Pool(Front):
 
         def accept(world, seen):
             rows = enumerate(world.rows)
-            outstanding = {at: (one.rew, one.ob, one.first) for at, one in rows if not one.received}
+            outstanding = {at: (row.rew, row.ob, row.first) for at, row in rows if not row.received}
             is_complete = len(seen) == min(self.env.batch_size, len(outstanding))
             if is_complete and seen.items() <= outstanding.items():
                 return world.change(seen, lambda _, row: row._replace(received=True))
@@ -297,7 +302,7 @@ class Manager(Front):
             "step",
             partial(self.env.step, actions),
             effect,
-            read=lambda steps: {at: read(one) for at, one in steps.items()},
+            read=lambda steps: {at: read(step) for at, step in steps.items()},
             expect=lambda world: {at: expect(world.rows[at]) for at in actions},
         )
 
@@ -340,7 +345,7 @@ class Simulator(Single):
             "step_batch",
             partial(self.env.step_batch, actions),
             read=lambda result: [*map(plain, result.ob)],
-            expect=lambda world: [self.after(world.rows[0], one).ob for one in actions],
+            expect=lambda world: [self.after(world.rows[0], action).ob for action in actions],
         )
 
     def resetting(self, seed, mask):

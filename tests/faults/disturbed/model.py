@@ -37,7 +37,9 @@ class Row(NamedTuple):
 
     def step(self, action, defers=False):
         if self.lost:
-            ob, rew, ending = self.ob, 0, Ending(False, True, self.ob, restarted=True)
+            ob = self.ob
+            rew = 0
+            ending = Ending(False, True, self.ob, restarted=True)
         elif self.waits:
             return self.reset()
         else:
@@ -92,19 +94,20 @@ class Worlds:
 
     def interrupted(self, call):
         """It has happened for all rows or for none."""
-        self.possible |= {call.effect(one) for one in self.possible if not call.refusal(one)}
+        self.possible |= {call.effect(world) for world in self.possible if not call.refusal(world)}
 
     def returned(self, call, result):
-        seen, allowed = call.read(result), [one for one in self.possible if not call.refusal(one)]
+        seen = call.read(result)
+        allowed = [world for world in self.possible if not call.refusal(world)]
         if call.accept:
-            after = set(filter(None, (call.accept(one, seen) for one in allowed)))
+            after = set(filter(None, (call.accept(world, seen) for world in allowed)))
         else:
-            after = {one for one in map(call.effect, allowed) if call.expect(one) == seen}
+            after = {world for world in map(call.effect, allowed) if call.expect(world) == seen}
         assert after, f"{call.name} gave {seen}, and these were possible:\n{self}"
         self.possible = after
 
     def raised(self, call, error):
-        after = {one for one in self.possible if isinstance(error, call.refusal(one) or ())}
+        after = {world for world in self.possible if isinstance(error, call.refusal(world) or ())}
         if not after:
             raise error
         self.possible = after
@@ -115,15 +118,18 @@ class Worlds:
         :param apart: whether one row may have finished a step that another has not
         """
         sizes = range(1, len(rows) + 1) if apart else [len(rows)]
-        for group in [one for size in sizes for one in itertools.combinations(rows, size)]:
+        groups = [group for size in sizes for group in itertools.combinations(rows, size)]
+        for group in groups:
             alive = [
-                one for one in self.possible if all(one.rows[at].deaths < deaths for at in group)
+                world
+                for world in self.possible
+                if all(world.rows[at].deaths < deaths for at in group)
             ]
-            self.possible |= {one.change(group, lambda _, row: row.die()) for one in alive}
+            self.possible |= {world.change(group, lambda _, row: row.die()) for world in alive}
 
     def have_lost(self, rows, deaths):
         self.possible = {
-            one for one in self.possible if all(one.rows[at].deaths == deaths for at in rows)
+            world for world in self.possible if all(world.rows[at].deaths == deaths for at in rows)
         }
 
     def __str__(self):

@@ -142,7 +142,10 @@ def cases(*subjects):
     modules |= dict.fromkeys(
         [to_baselines, from_baselines, subproc_vec_env], ("stable_baselines3",)
     )
-    return [case(one, modules=modules.get(one, ()), name=one.__name__) for one in subjects]
+    return [
+        case(subject, modules=modules.get(subject, ()), name=subject.__name__)
+        for subject in subjects
+    ]
 
 
 ANYWHERE = (

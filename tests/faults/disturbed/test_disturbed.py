@@ -30,8 +30,11 @@ class Run:
     """Makes random calls, and holds their results against the model."""
 
     def __init__(self, front):
-        self.front, self.worlds, self.rng = front, Worlds(front.num), random.Random(SCALE)
-        self.counts, self.seconds = collections.Counter(), collections.defaultdict(lambda: 1e-4)
+        self.front = front
+        self.worlds = Worlds(front.num)
+        self.rng = random.Random(SCALE)
+        self.counts = collections.Counter()
+        self.seconds = collections.defaultdict(lambda: 1e-4)
         self.history = collections.deque(maxlen=12)
         self.doomed = None
         self.make(front.restart())
@@ -70,7 +73,8 @@ class Run:
             self.worlds.may_lose(self.doomed.rows, self.doomed.deaths, self.front.steps_rows_apart)
 
     def make_one_and_try_to_interrupt(self, interrupter):
-        call, number = self.choose(), self.rng.choice(list(INTERRUPTS))
+        call = self.choose()
+        number = self.rng.choice(list(INTERRUPTS))
         delay = self.rng.uniform(2e-6, 1.5 * self.seconds[call.name])
         was_interrupted = self.make(call, partial(interrupter.call, number=number, delay=delay))
         assert was_interrupted == interrupter.has_raised, f"swallowed at\n{interrupter.place}"
@@ -97,7 +101,8 @@ class Run:
         if isinstance(self.front, fronts.Native):  # the model has no death before an earlier step
             self.make(self.front.observe())
         worker.wait()
-        pid, self.doomed = worker.pid, worker
+        pid = worker.pid
+        self.doomed = worker
         worker.deaths += 1
         self.counts["kills"] += 1
         worker.send((self.delay(), self.rng.choice([signal.SIGKILL] * 3 + [signal.SIGTERM])))
@@ -156,6 +161,7 @@ def test_interrupts_and_stops_and_then_a_kill(subject, start):
 @pytest.mark.parametrize("subject", subjects.RESTARTABLE)
 def test_kills_and_interrupts_with_restarts(subject, start):
     kills = 3 * SCALE
-    run, workers = start(subject, max_restarts=kills), Worker.all()
+    run = start(subject, max_restarts=kills)
+    workers = Worker.all()
     for _ in range(kills):
         run.kill_and_see_a_restart(run.rng.choice(workers))
