@@ -38,7 +38,7 @@ def size(kind):
     ("ending", "status", "last_line"),
     [("", 0, []), ("sys.exit(7)", 7, []), ("1 / 0", 1, ["ZeroDivisionError: division by zero"])],
 )
-def test_exit_without_closing(kind, ending, status, last_line):
+def test_envs_are_closed_when_the_script_exits_without_closing(kind, ending, status, last_line):
     out, err = run_script(script(kind, f"env.act([0] * env.num)\n{ending}"), status)
     assert (out, err.splitlines()[-1:]) == ("", last_line)
     assert count_closed() == size(kind)
@@ -46,7 +46,7 @@ def test_exit_without_closing(kind, ending, status, last_line):
 
 @both
 @pytest.mark.parametrize("fault", [None, "hang", "gil"])
-def test_the_caller_is_killed(kind, fault, no_leaks):
+def test_workers_end_when_the_caller_is_killed(kind, fault, no_leaks):
     rest = """
 env.act([0] * env.num)
 # A fork that outlives the caller must not keep the workers alive.
@@ -108,7 +108,7 @@ def make(request):
     )
 
 
-def test_the_creating_thread_ends(make):
+def test_a_batch_outlives_the_thread_that_created_it(make):
     made = []
     thread = threading.Thread(target=lambda: made.append(make()))
     thread.start()
@@ -119,7 +119,7 @@ def test_the_creating_thread_ends(make):
         assert (env.observe()[0] == 2).all()
 
 
-def test_two_threads_at_once(make):
+def test_several_threads_can_step_one_batch(make):
     def hammer():
         for _ in range(500):
             env.act(np.ones(env.num, int))
@@ -180,7 +180,7 @@ import ctypes; ctypes.pythonapi.Py_IncRef(ctypes.py_object(env))  # never droppe
 
 
 @needs("torch")
-def test_a_data_loader_comes_and_goes(make):
+def test_a_forking_data_loader_leaves_the_batch_usable(make):
     from torch.utils.data import DataLoader
 
     with make() as env:
@@ -191,7 +191,7 @@ def test_a_data_loader_comes_and_goes(make):
 
 
 @posix
-def test_a_caller_that_lets_sigpipe_kill_it():
+def test_a_dead_worker_sends_the_caller_no_sigpipe():
     rest = """
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 os.kill(env.callmethod("pid")[0], signal.SIGKILL)
@@ -206,7 +206,7 @@ except gym3lite.SubprocError as error:
 @pytest.mark.parametrize("closing", ["<&-", ">&- 2>&-", "<&- >&- 2>&-"])
 @pytest.mark.parametrize("opens_files", [False, True])
 @posix
-def test_a_caller_whose_standard_descriptors_are_closed(closing, opens_files):
+def test_closed_standard_descriptors_do_not_corrupt_shared_memory(closing, opens_files):
     code = f"""
         import contextlib, os, numpy, envs, gym3lite
 

@@ -31,12 +31,12 @@ def saving(*seconds, **options):
     return vectorize_gym(len(kwargs), Saving, kwargs, num_workers=1, **options)
 
 
-def test_envs_do_not_share_their_time(caplog):
+def test_each_env_gets_the_whole_close_timeout(caplog):
     saving(*[0.6] * 8, close_timeout=3).close()
     assert (count_closed(), caplog.messages) == (8, [])
 
 
-def test_nor_do_they_when_the_caller_is_killed():
+def test_each_env_gets_the_whole_close_timeout_after_the_caller_is_killed():
     code = """
         import os, envs, gym3lite
         env = gym3lite.vectorize_gym(2, envs.Saving, dict(seconds=2), num_workers=1)
@@ -47,7 +47,7 @@ def test_nor_do_they_when_the_caller_is_killed():
 
 
 @windows
-def test_the_envs_behind_those_that_hang_are_closed(caplog):
+def test_later_envs_are_closed_after_one_hangs_in_close(caplog):
     saving(1000, 0, 1000, 0, close_timeout=0.5).close()
     assert count_closed() == 2
     assert caplog.messages == [
@@ -62,7 +62,7 @@ def test_the_envs_that_end_with_their_worker_are_named(fault, caplog):
     assert caplog.messages[-1].startswith("envs 1 to 2 did not finish close()")
 
 
-def test_an_env_that_is_stuck_in_a_step_has_little_time_but_its_neighbours_have_all(caplog):
+def test_only_the_env_stuck_in_a_step_gets_a_short_close_timeout(caplog):
     kwargs = [{"seconds": 1000, "fault": "hang", "when": "step"}, {"seconds": 1.5}]
     env = vectorize_gym(2, Saving, kwargs, num_workers=1)
     env.act([0, 0])
@@ -81,7 +81,7 @@ def test_a_timed_out_worker_that_cannot_close_is_named(caplog):
 
 @pytest.mark.parametrize("max_restarts", [0, 1])
 @pytest.mark.parametrize("fault", ["sys.exit", "hang"])
-def test_the_neighbours_of_a_lost_env_have_their_time(fault, max_restarts, caplog):
+def test_the_other_envs_of_a_lost_worker_get_time_to_close(fault, max_restarts, caplog):
     kwargs = [{"seconds": 0, "fault": fault, "when": "step"}, *[{"seconds": 0.6}] * 2]
     options = {"num_workers": 1, "timeout": 1, "max_restarts": max_restarts}
     with vectorize_gym(3, Saving, kwargs, **options) as env:
@@ -91,7 +91,7 @@ def test_the_neighbours_of_a_lost_env_have_their_time(fault, max_restarts, caplo
     assert (count_closed(), len(caplog.messages)) == (3 + 3 * max_restarts, max_restarts)
 
 
-def test_a_thread_that_never_ends(caplog):
+def test_a_thread_that_never_ends_is_cut_off_and_logged(caplog):
     def make():
         threading.Thread(target=time.sleep, args=[1000]).start()
         return Counter()
@@ -101,7 +101,7 @@ def test_a_thread_that_never_ends(caplog):
     assert caplog.messages == ["a thread or an exit handler of env 0 was cut off after 2.5 s"]
 
 
-def test_a_thread_that_is_still_at_work(caplog):
+def test_close_waits_for_a_thread_that_is_still_working(caplog):
     class Uploading(Faulty):
         def close(self):
             threading.Thread(target=self.upload).start()
@@ -114,7 +114,7 @@ def test_a_thread_that_is_still_at_work(caplog):
     assert (count_closed(), caplog.messages) == (1, [])
 
 
-def test_ctrl_c_ends_all_at_once(caplog, no_leaks):
+def test_ctrl_c_during_close_ends_all_workers_at_once(caplog, no_leaks):
     def interrupt():
         eventually(Path("saving").exists)
         signal_own_process(signal.SIGINT)

@@ -129,7 +129,7 @@ def test_dropping_a_failed_env_closes_it(make):
 
 
 @pytest.mark.timeout(400)
-def test_many_cycles_with_references_kept(no_leaks):
+def test_closed_envs_that_are_still_referenced_leak_nothing(no_leaks):
     kept = []
     sizes = []
     for cycle in range(50):

@@ -67,7 +67,7 @@ def test_a_corrupt_state_is_refused_before_any_env_is_touched(options):
 
 
 @pytest.mark.parametrize("lost", [False, True])
-def test_states_that_are_refused_halfway(lost):
+def test_set_state_rolls_back_when_one_env_refuses(lost):
     with vectorize_gym(2, Picky, num_workers=1, max_restarts=1) as env:
         env.act([1, 9])
         states = env.get_state()

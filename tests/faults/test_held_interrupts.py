@@ -28,7 +28,7 @@ TWO_ROWS = {
 
 
 @pytest.mark.parametrize("kind", TWO_ROWS)
-def test_an_interrupt_between_two_rows(kind, monkeypatch):
+def test_an_interrupt_between_two_rows_still_steps_both(kind, monkeypatch):
     before_call(monkeypatch, Counter, "step", ctrl_c, skip=1)
     with TWO_ROWS[kind]() as env:
         with pytest.raises(KeyboardInterrupt):
@@ -37,7 +37,7 @@ def test_an_interrupt_between_two_rows(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", TWO_ROWS)
-def test_an_interrupt_between_two_resets(kind, monkeypatch):
+def test_an_interrupt_between_two_resets_still_resets_both(kind, monkeypatch):
     before_call(monkeypatch, Counter, "reset", ctrl_c, skip=2)
     with TWO_ROWS[kind]() as env:
         step(env)
@@ -70,7 +70,7 @@ def test_an_interrupted_close_can_be_repeated():
         assert closed == [0, 1]
 
 
-def test_an_interrupt_in_the_step_of_a_single_env(monkeypatch):
+def test_an_interrupt_lets_a_single_env_finish_its_step(monkeypatch):
     before_call(monkeypatch, Counter, "step", ctrl_c)
     with gym3lite.FromGymEnv(Counter()) as env:
         with pytest.raises(KeyboardInterrupt):
@@ -79,7 +79,7 @@ def test_an_interrupt_in_the_step_of_a_single_env(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", TWO_ROWS)
-def test_an_interrupt_during_set_state(kind, monkeypatch):
+def test_an_interrupted_set_state_restores_every_env(kind, monkeypatch):
     with TWO_ROWS[kind]() as env:
         states = env.get_state()
         saved = env.observe()
@@ -90,7 +90,7 @@ def test_an_interrupt_during_set_state(kind, monkeypatch):
         assert_same(env.observe(), saved)
 
 
-def test_an_interrupt_during_a_restart(monkeypatch):
+def test_an_interrupted_restart_is_completed(monkeypatch):
     with vectorize_gym(1, Counter, max_restarts=1) as env:
         os.kill(env.callmethod("pid")[0], SIGKILL)
         before_call(monkeypatch, ProcessLink, "destroy", ctrl_c)

@@ -54,7 +54,7 @@ def huge():
         ({"env_kwargs": [CARTPOLE, {"id": "Acrobot-v1"}]}, ValueError, r"env 1 has R\[6\]"),
     ],
 )
-def test_quick_refusals(arguments, kind, complaint):
+def test_bad_arguments_are_refused(arguments, kind, complaint):
     with pytest.raises(kind, match=complaint):
         vectorize_gym(**{"num": 2, "env_kwargs": CARTPOLE, **arguments})
 
@@ -119,7 +119,7 @@ def test_a_low_limit_on_descriptors_is_raised_if_it_can_be(hard_limit):
 
 
 @posix
-def test_more_processes_than_the_cgroup_allows(tmp_path, monkeypatch):
+def test_more_workers_than_the_cgroup_allows_are_refused(tmp_path, monkeypatch):
     for name, text in {"own": "0::/", "pids.max": "20", "pids.current": "10"}.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr("gym3lite._engine.limits._OWN_CGROUPS", tmp_path / "own")

@@ -107,7 +107,7 @@ def test_restoring_and_resetting_right_after_a_restart():
         assert_same(play(env, [[1, 2]]), expected)
 
 
-def test_exceptions_still_raise():
+def test_an_exception_is_raised_and_causes_no_restart():
     with SubprocEnv(Faulty, {"fault": "raise", "when": "step"}, max_restarts=5) as env:
         env.act([0])
         with pytest.raises(SubprocError, match="KeyError"):
@@ -135,7 +135,7 @@ def test_opaque_observations_survive():
 
 @pytest.mark.timeout(300)
 @pytest.mark.slow
-def test_a_hundred_random_kills():
+def test_results_stay_exact_through_a_hundred_random_kills():
     rng = random.Random(0)
     kwargs = {"length": 10**9, "pause": 0.0005}
     with vectorize_gym(4, Counter, kwargs, seed=0, num_workers=2, max_restarts=100) as env:
@@ -275,7 +275,7 @@ class Mine:
 
 
 @pytest.mark.parametrize("call", ["reset", "set_state"])
-def test_a_death_between_a_call_and_the_publishing_of_its_rows(call):
+def test_a_reset_or_set_state_survives_a_death_before_its_rows_are_published(call):
     with vectorize_gym(2, Mined, seed=5, num_workers=1, max_restarts=1) as env:
         states = env.get_state()
         expected = env.observe()
@@ -287,7 +287,7 @@ def test_a_death_between_a_call_and_the_publishing_of_its_rows(call):
         assert step(env)[1][:, 0].tolist() == [1, 1]
 
 
-def test_a_death_between_the_publishing_of_two_envs_of_a_pool():
+def test_a_pools_reset_survives_a_death_between_publishing_two_envs():
     kwargs = [{"row": 0}, {"row": 1}]
     with gym3lite.EnvPool(2, Mined, kwargs, seed=5, num_workers=1, max_restarts=1) as pool:
         expected = pool.recv()
@@ -315,7 +315,7 @@ class LoadsAsALock:
     ],
     ids=["does not load", "does not go back", "does not pickle"],
 )
-def test_an_info_that_cannot_make_the_trip_stops_no_restart(make):
+def test_an_unpicklable_info_does_not_stop_a_restart(make):
     kwargs = {"result": lambda: {"info": {"odd": make()}}}
     with vectorize_gym(1, Scripted, kwargs, max_restarts=1) as env:
         env.act([0])

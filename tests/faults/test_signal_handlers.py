@@ -37,7 +37,7 @@ def in_process(env_fn=Counter, **env_kwargs):
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, SPARE_SIGNAL, *([] if WINDOWS else [signal.SIGRTMIN])]
 )
-def test_a_handler_that_raises_between_two_rows(number, handle, monkeypatch):
+def test_a_handler_that_raises_between_two_rows_still_steps_both(number, handle, monkeypatch):
     handle(number, raise_alarm_error)
     before_call(monkeypatch, Counter, "step", lambda: signal.raise_signal(number), skip=1)
     with in_process() as env:

@@ -62,7 +62,7 @@ def test_a_failed_start_does_not_wait_for_the_other_workers(monkeypatch):
         vectorize_gym(2, [Faulty, fail_second], kwargs, num_workers=2)
 
 
-def test_a_second_worker_that_cannot_be_started(monkeypatch, no_leaks):
+def test_a_failure_to_start_the_second_worker_leaks_nothing(monkeypatch, no_leaks):
     def fail():
         raise OSError(errno.EAGAIN, "no more processes")
 
@@ -76,7 +76,7 @@ def test_a_second_worker_that_cannot_be_started(monkeypatch, no_leaks):
 @pytest.mark.parametrize(
     ("owner", "name"), [(system.ChildProcess, "__init__"), (SupervisorLink, "start_worker")]
 )
-def test_an_interrupt_as_a_process_starts(owner, name, monkeypatch, no_leaks):
+def test_an_interrupt_as_a_process_starts_leaves_no_process(owner, name, monkeypatch, no_leaks):
     start = getattr(owner, name)
 
     def start_and_interrupt(*args):
@@ -90,7 +90,7 @@ def test_an_interrupt_as_a_process_starts(owner, name, monkeypatch, no_leaks):
     assert not no_leaks.processes()
 
 
-def test_an_env_fn_that_returns_the_same_object_twice():
+def test_an_env_fn_that_returns_the_same_object_twice_is_refused():
     env = Counter()
     with pytest.raises(ValueError, match="same object twice"):
         vectorize_gym(2, lambda: env, use_subproc=False)

@@ -46,7 +46,7 @@ def kill(pid):
     assert eventually(lambda: not is_running(pid))
 
 
-def test_its_death_is_reported_and_the_envs_are_closed(no_leaks):
+def test_supervisor_death_is_reported_and_the_envs_are_closed(no_leaks):
     with vectorize_gym(3, Faulty, {"child": "session"}, num_workers=2) as env:
         kill(supervisor_of(env))
         assert eventually(lambda: not no_leaks.processes())
@@ -56,7 +56,7 @@ def test_its_death_is_reported_and_the_envs_are_closed(no_leaks):
         assert caught.value.exitcode == KILLED_CODE
 
 
-def test_its_death_is_reported_while_a_worker_is_stuck(no_leaks):
+def test_supervisor_death_is_reported_while_a_worker_is_stuck(no_leaks):
     kwargs = {"fault": "gil", "when": "step", "child": "session"}
     with vectorize_gym(1, Faulty, kwargs) as env:
         supervisor = supervisor_of(env)
@@ -68,7 +68,7 @@ def test_its_death_is_reported_while_a_worker_is_stuck(no_leaks):
         assert eventually(lambda: not no_leaks.processes())
 
 
-def test_it_is_replaced_with_its_workers():
+def test_dead_supervisor_is_replaced_with_its_workers():
     with vectorize_gym(2, Counter, seed=0, num_workers=2, max_restarts=3) as env:
         descriptors = count_descriptors()
         kill(first := supervisor_of(env))
@@ -79,7 +79,7 @@ def test_it_is_replaced_with_its_workers():
         assert KILLED in play(env, [[1, 1]])[-1][3][1]["restarted"]
 
 
-def test_so_is_a_replacement_that_is_killed_as_it_starts(monkeypatch):
+def test_supervisor_killed_during_restart_is_replaced(monkeypatch):
     def kill_new_child():
         for child in psutil.Process().children():
             if child.pid not in older:
@@ -92,7 +92,7 @@ def test_so_is_a_replacement_that_is_killed_as_it_starts(monkeypatch):
         assert step(env)[2].all()
 
 
-def test_close_just_after_its_death():
+def test_close_is_quick_just_after_the_supervisor_dies():
     env = vectorize_gym(2, Faulty, {"child": "fork"}, num_workers=2)
     os.kill(supervisor_of(env), SIGKILL)
     with within(0):
@@ -101,7 +101,7 @@ def test_close_just_after_its_death():
 
 
 @posix
-def test_close_after_it_has_died_with_a_worker_whose_fork_lives_on(monkeypatch):
+def test_close_is_quick_when_a_fork_outlives_its_worker_and_supervisor(monkeypatch):
     monkeypatch.setattr("gym3lite._engine.protocol.STUCK_AFTER", 30)
     env = vectorize_gym(1, Faulty, {"child": "fork"})
     (worker,) = env.callmethod("pid")
@@ -113,7 +113,7 @@ def test_close_after_it_has_died_with_a_worker_whose_fork_lives_on(monkeypatch):
 
 
 @posix
-def test_it_is_continued_if_it_was_stopped():
+def test_stopped_supervisor_is_continued():
     with vectorize_gym(1, Faulty, {"fault": "os._exit", "when": "step", "child": "fork"}) as env:
         os.kill(supervisor_of(env), signal.SIGSTOP)
         with within(1), pytest.raises(SubprocError, match="exit code 4"):
@@ -121,7 +121,7 @@ def test_it_is_continued_if_it_was_stopped():
 
 
 @posix
-def test_it_outlasts_a_sigterm():
+def test_supervisor_survives_sigterm():
     with vectorize_gym(1, Counter) as env:
         os.kill(supervisor := supervisor_of(env), signal.SIGTERM)
         assert step(env)[0] == 1
@@ -139,14 +139,14 @@ def test_an_exit_code_reaches_a_caller_that_ignores_its_children():
         signal.signal(signal.SIGCHLD, before)
 
 
-def test_an_interpreter_that_cannot_start(monkeypatch):
+def test_an_interpreter_that_cannot_start_is_reported(monkeypatch):
     monkeypatch.setenv("PYTHONHOME", os.getcwd())
     with pytest.raises(SubprocError, match=r"in its constructor: .* exit code 1"):
         vectorize_gym(2, Counter, num_workers=2)
 
 
 @pytest.mark.parametrize("first", ["supervisor", "caller"])
-def test_a_stuck_worker_ends_when_both_are_killed(first, no_leaks):
+def test_a_stuck_worker_ends_when_caller_and_supervisor_are_killed(first, no_leaks):
     code = f"""
         import os, time, psutil, envs, gym3lite
         from gym3lite._process import system
@@ -164,7 +164,7 @@ def test_a_stuck_worker_ends_when_both_are_killed(first, no_leaks):
     assert eventually(lambda: not no_leaks.processes())
 
 
-def test_one_that_cannot_fork_keeps_nobody_waiting_for_its_imports(monkeypatch):
+def test_supervisor_that_cannot_fork_does_not_import_numpy(monkeypatch):
     monkeypatch.setattr(system, "CAN_FORK", False)
     Path("numpy.py").write_text("import sys; sys.exit(42)")
     with pytest.raises(SubprocError, match=r"worker \d+ exited with exit code 42"):

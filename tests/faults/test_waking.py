@@ -25,7 +25,7 @@ def no_health_checks(monkeypatch):
         monkeypatch.setattr(module, "HEALTH_CHECK_SECONDS", NEVER)
 
 
-def test_each_side_wakes_a_sleeping_other(protocol, no_health_checks):
+def test_caller_and_worker_wake_each_other(protocol, no_health_checks):
     class Sleepy(Counter):
         def step(self, action):
             worker._LATER_SLEEPS = NEVER

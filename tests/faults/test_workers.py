@@ -61,7 +61,7 @@ DIED = {
 
 
 @pytest.mark.parametrize("fault", ["unpicklable", "sys.exit", "segfault"])
-def test_failure_while_building(make, fault):
+def test_a_failure_in_a_constructor_names_the_env(make, fault):
     with pytest.raises(SubprocError, match=f"^env {make.last} .* in its constructor") as caught:
         make(kwargs={"fault": fault, "when": "build"})
     assert caught.value.env_indices == [make.last]
@@ -78,7 +78,7 @@ def test_a_broken_env_is_not_taken_for_one_that_needs_its_own_process():
 @pytest.mark.parametrize(
     ("fault", "when"), [("raise", "step"), ("unpicklable", "reset"), ("interrupt", "step")]
 )
-def test_exception(make, fault, when):
+def test_an_exception_is_reported_with_its_env_and_traceback(make, fault, when):
     with make(kwargs={"fault": fault, "when": when, "length": 1}) as env:
         env.act([0] * env.num)
         with pytest.raises(SubprocError) as caught:
@@ -95,7 +95,7 @@ def test_exception(make, fault, when):
 
 
 @pytest.mark.parametrize("fault", DIED)
-def test_death_while_busy_with_a_grandchild_holding_the_pipes(make, fault):
+def test_a_death_is_reported_though_a_grandchild_holds_the_pipes(make, fault):
     exitcode, text = DIED[fault]
     with make(kwargs={"fault": fault, "when": "step", "child": "fork"}) as env:
         env.act([0] * env.num)
@@ -108,7 +108,7 @@ def test_death_while_busy_with_a_grandchild_holding_the_pipes(make, fault):
 @pytest.mark.parametrize("fault", ["raise", "segfault"])
 @pytest.mark.parametrize("failing", [0, 1])
 @pytest.mark.slow
-def test_failure_while_another_worker_is_busy(fault, failing):
+def test_a_failure_is_reported_while_another_worker_is_busy(fault, failing):
     kwargs = [{"fault": fault if row == failing else "hang", "when": "step"} for row in (0, 1)]
     with vectorize_gym(2, Faulty, kwargs, num_workers=2) as env:
         env.act([0, 0])
@@ -117,7 +117,7 @@ def test_failure_while_another_worker_is_busy(fault, failing):
 
 
 @pytest.mark.parametrize("child", [None, "fork"])
-def test_death_while_idle(make, child):
+def test_a_death_while_idle_is_reported_by_the_next_call(make, child):
     with make(kwargs={"child": child}) as env:
         pid = env.callmethod("pid")[-1]
         os.kill(pid, SIGKILL)
@@ -150,7 +150,7 @@ def test_methods_that_fail_leave_the_env_usable(make):
 
 
 @pytest.mark.parametrize("value", [threading.Lock, lambda: UnpicklableError("x", None)])
-def test_an_info_that_cannot_make_the_trip(make, value):
+def test_an_unpicklable_info_fails_only_get_info(make, value):
     counter = iter(range(99))
 
     def result():
@@ -166,7 +166,7 @@ def test_an_info_that_cannot_make_the_trip(make, value):
 
 
 @pytest.mark.parametrize("fault", ["hang", "gil"])
-def test_a_step_that_hangs(make, fault):
+def test_a_step_that_hangs_times_out(make, fault):
     with make(kwargs={"fault": fault, "when": "step"}, timeout=1) as env:
         with (
             within(1),
@@ -180,7 +180,7 @@ def test_a_step_that_hangs(make, fault):
 
 
 @pytest.mark.slow
-def test_a_constructor_that_hangs(make):
+def test_a_constructor_that_hangs_times_out(make):
     with pytest.raises(SubprocTimeoutError, match=f"^env {make.last} timed out in its constructor"):
         make(kwargs={"fault": "deaf", "when": "build"}, timeout=1)
 
@@ -270,7 +270,7 @@ def test_a_step_that_was_finished_before_a_death_is_not_lost(monkeypatch):
         assert (env.observe()[0].tolist(), env.observe()[2].tolist()) == ([7], [False])
 
 
-def test_an_exception_that_cannot_be_printed():
+def test_an_exception_that_cannot_be_printed_is_reported_by_its_type():
     class MuteError(Exception):
         def __str__(self):
             raise TypeError
@@ -287,7 +287,7 @@ def test_an_exception_that_cannot_be_printed():
 @pytest.mark.parametrize("max_restarts", [0, 1])
 @pytest.mark.parametrize("linger", ["thread", "close"])
 @posix
-def test_a_terminated_worker_that_is_slow_to_exit(linger, max_restarts):
+def test_a_terminated_worker_is_lost_even_if_it_is_slow_to_exit(linger, max_restarts):
     def make():
         is_first = not Path("built").exists()
         Path("built").touch()

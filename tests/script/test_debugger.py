@@ -18,7 +18,7 @@ def post_mortem():
 
 
 @pytest.mark.parametrize("stop", [lambda: breakpoint(), lambda: pdb.set_trace(), post_mortem])
-def test_a_breakpoint(stop):
+def test_a_breakpoint_raises_with_the_remedy(stop):
     with pytest.raises(SubprocError, match="use_subproc=False"):
         in_worker(stop)
 
@@ -47,7 +47,7 @@ def test_a_debugger_with_its_own_input_works():
     ],
 )
 @posix
-def test_reading_the_terminal(read, complaint):
+def test_reading_the_terminal_raises_and_does_not_hang(read, complaint):
     code = f"""
         import fcntl, pdb, sys, termios, helpers
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)

@@ -14,7 +14,7 @@ from helpers import in_worker, needs, posix, python_environment, run_script, ste
 from gym3lite import vectorize_gym
 
 
-def test_flags():
+def test_a_worker_has_the_callers_interpreter_flags():
     code = """
         import sys, helpers
         def flags():
@@ -28,7 +28,7 @@ def test_flags():
     assert out.endswith("[('own', '1'), ('utf8', True)], True)\n")
 
 
-def test_annotations_that_name_what_only_a_type_checker_imports():
+def test_annotations_may_name_what_only_a_type_checker_imports():
     """From Python 3.14 they need no future import, but reading them raises NameError."""
     future = "from __future__ import annotations" if sys.version_info < (3, 14) else ""
     code = f"""
@@ -57,7 +57,7 @@ def test_annotations_that_name_what_only_a_type_checker_imports():
     assert run_script(code) == ("8 {'base': 'Tensor', 'return': 'Tensor'}\n", "")
 
 
-def test_a_module_that_parses_the_command_line(monkeypatch):
+def test_a_worker_sees_the_callers_command_line(monkeypatch):
     Path("levels.py").write_text(
         "import argparse\n"
         "parser = argparse.ArgumentParser()\n"
@@ -90,7 +90,7 @@ def test_files_named_like_standard_modules_are_not_run(on_the_path, monkeypatch)
     assert not Path("was run").exists()
 
 
-def test_a_module_that_is_not_on_the_path_any_more(monkeypatch):
+def test_a_module_that_is_no_longer_on_the_path_is_found(monkeypatch):
     Path("configs").mkdir()
     Path("configs/loaded_by_hand.py").write_text("def answer():\n    return 42")
     spec = importlib.util.spec_from_file_location("loaded_by_hand", "configs/loaded_by_hand.py")
@@ -101,13 +101,13 @@ def test_a_module_that_is_not_on_the_path_any_more(monkeypatch):
 
 
 @needs("cv2")
-def test_a_package_that_imports_another_module_of_its_name():
+def test_a_package_can_import_another_module_of_its_own_name():
     import cv2
 
     assert in_worker(lambda: __import__("cv2").getBuildInformation()) == cv2.getBuildInformation()
 
 
-def test_an_odd_path(monkeypatch):
+def test_sys_path_may_be_huge_and_hold_non_strings(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, None, Path("a"), *["/long" * 200] * 300])
     assert in_worker(lambda: sys.path[-301]) == "a"
 
@@ -131,7 +131,7 @@ def test_a_folder_that_is_put_first_for_the_worker_is_searched_first(by_variable
         del sys.modules["utils"]
 
 
-def test_a_relative_path_after_a_change_of_directory():
+def test_a_relative_path_entry_survives_a_change_of_directory():
     Path("lib/namespace").mkdir(parents=True)
     for name in "imported", "not_yet", "namespace/module":
         Path(f"lib/{name}.py").write_text(f"def name():\n    return {name!r}")
@@ -149,7 +149,7 @@ def test_a_relative_path_after_a_change_of_directory():
 @pytest.mark.usefixtures("no_leaks")
 @pytest.mark.parametrize("forks", [True, False])
 @posix
-def test_an_executable_that_starts_python_as_its_child(forks, monkeypatch):
+def test_sys_executable_may_be_a_launcher(forks, monkeypatch):
     launcher = Path("launcher").absolute()
     launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit 0\n')
     launcher.chmod(0o755)

@@ -49,7 +49,7 @@ def test_records_come_in_order_by_the_time_a_call_returns(protocol, caplog):
 
 
 @pytest.mark.parametrize("fault", ["segfault", "sigkill", "gil"])
-def test_the_last_records_before_a_loss(fault, caplog):
+def test_records_logged_just_before_a_worker_is_lost_arrive(fault, caplog):
     caplog.set_level(logging.INFO, "game")
     with vectorize_gym(1, Chatty, {"fault": fault}, timeout=1) as env:
         with pytest.raises(SubprocError):
@@ -57,7 +57,7 @@ def test_the_last_records_before_a_loss(fault, caplog):
         assert caplog.messages[:2] == ["built", "line 0"]
 
 
-def test_the_records_of_a_lost_worker_that_closes(caplog, monkeypatch):
+def test_records_logged_while_a_lost_worker_closes_arrive(caplog, monkeypatch):
     monkeypatch.setattr("gym3lite._process.link.EXIT_SECONDS", 5)
     caplog.set_level(logging.INFO, "game")
     with vectorize_gym(1, Chatty, {"fault": "sys.exit"}) as env, pytest.raises(SubprocError):
@@ -65,7 +65,7 @@ def test_the_records_of_a_lost_worker_that_closes(caplog, monkeypatch):
     assert caplog.messages == ["built", "line 0", "closed"]
 
 
-def test_a_restart_is_logged_after_the_last_words(caplog):
+def test_a_restart_is_logged_after_the_lost_workers_records(caplog):
     caplog.set_level(logging.INFO, "game")
     with vectorize_gym(1, Chatty, {"fault": "sigkill"}, max_restarts=1) as env:
         step(env)
@@ -95,7 +95,7 @@ def test_many_workers_log_much_and_it_takes_no_lasting_memory(caplog):
     assert caplog.messages[600:] == ["last"] * 3
 
 
-def test_exceptions_and_values_that_do_not_pickle(caplog):
+def test_records_with_exceptions_and_unpicklable_values_arrive(caplog):
     def log():
         lock = threading.Lock()
         try:
@@ -109,7 +109,7 @@ def test_exceptions_and_values_that_do_not_pickle(caplog):
     assert (record.message, record.speed.tolist()) == (f"with {record.lock}", [1, 1])
 
 
-def test_basic_config_and_modules_that_set_up_logging_themselves():
+def test_a_record_reaches_the_scripts_and_a_modules_handlers_once_each():
     Path("level.py").write_text(
         "import logging, sys, warnings, envs\n"
         "logging.basicConfig(level='DEBUG')\n"
@@ -192,7 +192,7 @@ def test_a_script_with_no_handlers_leaves_logging_to_their_modules():
 
 
 @needs("hydra")
-def test_hydra():
+def test_records_reach_hydras_log_file():
     code = """
         import logging, hydra, helpers
 

@@ -81,7 +81,7 @@ def test_an_env_may_make_and_remove_a_block():
 
 
 @pytest.mark.parametrize("authkey", [None, b"its own"])
-def test_a_managers_proxies(authkey):
+def test_envs_can_use_a_managers_proxies(authkey):
     with SyncManager(authkey=authkey, ctx=CONTEXT) as manager:
         queue = manager.Queue()
         levels = manager.dict(level=3)
@@ -95,7 +95,7 @@ def test_a_managers_proxies(authkey):
         assert [queue.get_nowait() for _ in range(4)] == [3, 3, 4, 4]
 
 
-def test_a_proxy_inside_a_proxy():
+def test_envs_can_use_a_proxy_inside_a_proxy():
     with CONTEXT.Manager() as manager:
         outer = manager.list([inner := manager.list()])
         in_worker(lambda: outer[0].append(1))

@@ -28,7 +28,7 @@ with gym3lite.vectorize_gym(1, envs.Scripted, {"result": result}) as env:
 
 
 @pytest.mark.parametrize("in_module", [0, 1, 2], ids=["nothing", "the class", "the reducer too"])
-def test_each_trip_goes_through_the_reducer(in_module):
+def test_a_reducer_is_used_in_both_directions(in_module):
     parts = CLASS, REDUCER
     Path("handles.py").write_text("".join(parts[:in_module]))
     script = "from handles import *\n" + "".join(parts[in_module:]) + USE
@@ -44,7 +44,7 @@ def test_a_reducer_makes_no_worker_import_its_module():
     assert run_script(code) == ("False\n", "")
 
 
-def test_reducers_of_built_in_classes():
+def test_reducers_of_built_in_classes_reach_workers():
     """Python cannot find the first three by name, and has its own reducer for the last."""
     code = """
         import copyreg, re, threading, helpers

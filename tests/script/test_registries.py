@@ -11,7 +11,7 @@ from helpers import in_worker, needs, run_script
 from gym3lite import SubprocError, vectorize_gym
 
 
-def test_an_entry_point_that_names_the_script():
+def test_an_entry_point_may_name_the_script():
     code = """
         import gymnasium, envs, gym3lite
         class Mine(envs.Counter): pass
@@ -23,7 +23,7 @@ def test_an_entry_point_that_names_the_script():
     assert run_script(code)[0] == "[3]\n[3]\n"
 
 
-def test_an_older_version_of_a_known_id(monkeypatch):
+def test_a_registered_older_version_of_a_known_id_reaches_workers(monkeypatch):
     spec = gymnasium.envs.registration.EnvSpec("Acrobot-v0", Counter)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     with vectorize_gym(1, lambda: gymnasium.make("Acrobot-v0")) as env:
@@ -32,13 +32,13 @@ def test_an_older_version_of_a_known_id(monkeypatch):
         vectorize_gym(1, lambda: gymnasium.make("Nowhere-v0"))
 
 
-def test_gymnasiums_log_level(monkeypatch):
+def test_gymnasiums_log_level_reaches_workers(monkeypatch):
     monkeypatch.setattr(gymnasium.logger, "min_level", 40)
     assert in_worker(lambda: gymnasium.logger.min_level) == 40
 
 
 @needs("gym")
-def test_old_gym():
+def test_old_gyms_registry_reaches_workers():
     code = """
         import gym, gym3lite
 
@@ -70,7 +70,7 @@ def test_old_gym():
         ("add_custom_integration", "stable_retro.data.Integrations.DEFAULT"),
     ],
 )
-def test_a_custom_retro_integration(add, kind):
+def test_a_custom_retro_integration_reaches_workers(add, kind):
     import stable_retro
 
     shutil.copytree(

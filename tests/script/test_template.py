@@ -62,7 +62,7 @@ def test_a_module_is_imported_once_for_all_workers_and_their_replacements(write_
     assert imports(name) == 2  # here, and in the template
 
 
-def test_but_by_each_where_there_are_no_forks(write_module, monkeypatch):
+def test_a_module_is_imported_by_each_worker_where_there_are_no_forks(write_module, monkeypatch):
     protocols.portable(monkeypatch)
     start(__import__(name := write_module()).Env).close()
     assert imports(name) == 3
@@ -109,7 +109,7 @@ def test_what_a_module_makes_for_its_process_is_not_shared(value, write_module):
 
 
 @pytest.mark.parametrize("generator", [random, np.random])
-def test_a_module_that_seeds_a_global_generator_has_its_way(generator, write_module):
+def test_a_modules_seeding_of_a_global_generator_is_kept(generator, write_module):
     name = generator.__name__.replace("numpy", "np")
     expected = (random.Random if generator is random else np.random.RandomState)(3).random()
     assert got(write_module(f"{name}.seed(3)\nget = {name}.random")) == [expected] * 2
@@ -126,7 +126,7 @@ def test_a_module_keeps_the_real_functions_that_it_imports(write_module):
     assert (got(name), imports(name)) == ([True, True], 2)
 
 
-def test_a_module_that_replaces_the_clock_has_its_way(write_module):
+def test_a_modules_replacement_of_the_clock_is_kept(write_module):
     assert got(write_module("time.time = lambda: 7.0\nget = lambda: time.time()")) == [7, 7]
 
 
@@ -143,7 +143,7 @@ OWN_RESOURCES = {
 
 
 @pytest.mark.parametrize("kind", OWN_RESOURCES)
-def test_each_worker_has_its_own(kind, write_module):
+def test_threads_files_memory_and_children_from_an_import_are_not_shared(kind, write_module):
     assert got(write_module(OWN_RESOURCES[kind])) == [True, True]
 
 

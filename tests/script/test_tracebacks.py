@@ -17,14 +17,14 @@ with gym3lite.vectorize_gym(1, Broken) as env:
 """
 
 
-def test_a_class_in_the_script():
+def test_a_traceback_shows_the_source_of_a_class_in_the_script():
     _, err = run_script(BROKEN, returncode=1)
     assert 'script.py", line 6, in step' in err
     assert "# the culprit" in err
 
 
 @needs("ipykernel")
-def test_a_class_in_a_cell():
+def test_a_traceback_shows_the_source_of_a_class_in_a_notebook_cell():
     with notebook() as run:
         shown = run(BROKEN)
     assert ", line 5, in step" in shown  # a cell loses its first, empty line

@@ -13,7 +13,7 @@ from helpers import in_worker, run_script, step
 from gym3lite import SubprocError, vectorize_gym
 
 
-def test_a_filter_that_raises():
+def test_an_error_filter_applies_in_workers():
     class OwnWarning(UserWarning):
         pass
 
@@ -26,7 +26,7 @@ def test_a_filter_that_raises():
         in_worker(lambda: warnings.warn("careful", NarrowerWarning, stacklevel=1))
 
 
-def test_a_filter_that_belongs_to_the_callers_context():
+def test_a_context_aware_filter_applies_in_workers():
     """From Python 3.14 this flag, a free-threaded build's default, keeps it out of `filters`."""
     code = """
         import warnings, gym3lite, helpers
@@ -40,7 +40,7 @@ def test_a_filter_that_belongs_to_the_callers_context():
     assert run_script(code, flags=["-X", "context_aware_warnings=1"]) == ("UserWarning\n", "")
 
 
-def test_a_filter_that_ignores(capfd):
+def test_an_ignore_filter_applies_in_workers(capfd):
     warnings.filterwarnings("ignore", "quiet")
     in_worker(lambda: [warnings.warn(text, stacklevel=1) for text in ("quiet", "loud")])
     err = capfd.readouterr().err
@@ -62,7 +62,7 @@ def test_a_constructors_warning_shows_once_for_each_worker():
     assert run_script(code)[1].count("UserWarning: only once") == 1
 
 
-def test_numpy_errors():
+def test_numpys_error_settings_apply_in_workers():
     with np.errstate(divide="raise"), pytest.raises(SubprocError, match="FloatingPointError"):
         in_worker(lambda: np.ones(1) / 0)
     with np.errstate(divide="call", call=lambda *_: Path("called").touch()):
@@ -71,13 +71,13 @@ def test_numpy_errors():
 
 
 @pytest.mark.parametrize("tiny", [1e-60, np.float64(1e-60), np.array([1e-60])])
-def test_our_own_casts_do_not_trip_them(tiny):
+def test_our_own_casts_raise_no_numpy_errors(tiny):
     kwargs = {"space": Box(-1, 1, (1,)), "result": lambda: {"ob": np.array([1e-60]), "rew": tiny}}
     with np.errstate(all="raise"), vectorize_gym(1, Scripted, kwargs) as env:
         assert [array.sum() for array in step(env)] == [0, 0, 0]
 
 
-def test_print_options_and_the_recursion_limit():
+def test_print_options_and_the_recursion_limit_reach_workers():
     before = sys.getrecursionlimit()
     sys.setrecursionlimit(12345)
     try:
@@ -89,7 +89,7 @@ def test_print_options_and_the_recursion_limit():
 
 
 @pytest.mark.parametrize("num", [1, 2])
-def test_an_import_from_before_the_set_up_neither_fails_by_it_nor_undoes_it(num):
+def test_an_import_neither_trips_nor_undoes_the_scripts_later_settings(num):
     Path("sloppy.py").write_text(
         "import warnings, numpy, envs\n"
         "warnings.warn('old', DeprecationWarning)\n"

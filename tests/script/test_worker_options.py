@@ -36,7 +36,7 @@ def check_set_up_survives_a_restart(**options):
     assert "DEVICE" not in os.environ
 
 
-def test_both_apply_at_the_start_and_after_a_restart():
+def test_worker_env_and_worker_init_apply_at_the_start_and_after_a_restart():
     check_set_up_survives_a_restart()
 
 
@@ -51,7 +51,7 @@ def test_variables_are_there_for_the_first_import(monkeypatch):
         assert len(set(env.callmethod("run", [os.getppid] * 3))) == 2
 
 
-def test_a_dict_lifts_only_the_cap_that_it_names(monkeypatch):
+def test_worker_env_overrides_only_the_thread_limits_that_it_names(monkeypatch):
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
     found = in_worker(
         lambda: dict(os.environ), worker_env={"OMP_NUM_THREADS": "2", "AT": Path("a")}
