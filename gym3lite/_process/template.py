@@ -34,12 +34,15 @@ _HARMLESS = {
     "sympy",
 }
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+# numpy's generators get their entropy through the private alias that `random` has for `os.urandom`.
+_URANDOM_ALIASES = [
+    name for name, value in vars(random).items() if getattr(value, "__name__", None) == "urandom"
+]
 # What gives each process another value.
 _WATCHED = (
     (os, "urandom"),
     (os, "getpid"),
-    # numpy's generators get their entropy through the alias that `random` has for `os.urandom`.
-    *((random, name) for name, value in vars(random).items() if value is os.urandom),
+    *((random, name) for name in _URANDOM_ALIASES),
     (random, "seed"),
     (random.Random, "seed"),
     (socket.socket, "bind"),
