@@ -33,8 +33,9 @@ class SubprocError(Exception):
         self.remote_type = remote_type
 
     def __str__(self) -> str:
-        rows, text = self.env_indices, str(self.args[0])
-        text = f"{_name_envs(rows)} {text}" if rows else text
+        text = str(self.args[0])
+        if self.env_indices:
+            text = f"{_name_envs(self.env_indices)} {text}"
         return f"{text}\n\n{self.remote_traceback}" if self.remote_traceback else text
 
     def __repr__(self) -> str:
@@ -57,9 +58,12 @@ class SubprocTimeoutError(SubprocError, TimeoutError):
 
 
 def _name_envs(rows: Sequence[int]) -> str:
-    """Such as "env 3", or "envs 0 to 3, 8 to 11"."""
+    """Name these rows for a message, as in "env 3" or "envs 0 to 3, 8 to 11"."""
     present = set(rows)
     starts = [row for row in rows if row - 1 not in present]
     ends = [row for row in rows if row + 1 not in present]
-    runs = (str(a) if a == b else f"{a} to {b}" for a, b in zip(starts, ends, strict=True))
+    runs = (
+        str(start) if start == end else f"{start} to {end}"
+        for start, end in zip(starts, ends, strict=True)
+    )
     return f"{'env' if len(rows) == 1 else 'envs'} {', '.join(runs)}"

@@ -76,17 +76,18 @@ class Discrete(ScalarType):
 
     def __init__(self, n: ArrayLike, dtype_name: str = "int64", *, start: ArrayLike = 0) -> None:
         self.dtype_name = _dtype_name(dtype_name, "iub", "Discrete needs an integer or bool dtype")
-        counts, starts = bounds.exact_integers(n, "n"), bounds.exact_integers(start, "start")
+        counts = bounds.exact_integers(n, "n")
+        starts = bounds.exact_integers(start, "start")
         if np.any(counts < 1):
             raise ValueError(f"n must be at least 1, got {n!s}")
-        last = starts + counts - 1
+        highs = starts + counts - 1
         limits = None if self.dtype_name == "bool" else np.iinfo(self.dtype_name)
         least, most = (limits.min, limits.max) if limits else (0, 1)
-        if np.any(starts < least) or np.any(last > most):
+        if np.any(starts < least) or np.any(highs > most):
             raise ValueError(f"{n!s} values from {start!s} do not fit in {self.dtype_name}")
         self.n = bounds.narrow(counts, "int64" if np.all(counts < 2**63) else "object")
         self.start = self.low = bounds.narrow(starts, self.dtype_name)
-        self.high = bounds.narrow(last, self.dtype_name)
+        self.high = bounds.narrow(highs, self.dtype_name)
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -187,9 +188,9 @@ class OpaqueType(ValType):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, OpaqueType):
             return False
-        kind: Any = type(self.space)
-        if kind.__eq__ is object.__eq__:  # such a space would differ from its own copy
-            return kind is type(other.space)
+        space_class: Any = type(self.space)
+        if space_class.__eq__ is object.__eq__:  # such a space would differ from its own copy
+            return space_class is type(other.space)
         return bool(self.space == other.space)
 
     def __str__(self) -> str:
@@ -264,8 +265,8 @@ def multimap(f: Callable[..., Any], *trees: Any) -> Any:
     return map_leaves(f, trees, _SORTED)
 
 
-def _dtype_name(name: str, kinds: str, complaint: str) -> str:
+def _dtype_name(name: str, dtype_kinds: str, message: str) -> str:
     dtype = np.dtype(name)
-    if dtype.kind not in kinds:
-        raise ValueError(f"{complaint}, got {name}")
+    if dtype.kind not in dtype_kinds:
+        raise ValueError(f"{message}, got {name}")
     return dtype.name

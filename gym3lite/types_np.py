@@ -70,7 +70,8 @@ def sample(
     )
 
     def sample_leaf(path: Path, leaf: ValType) -> Array:
-        leaf_dtype, shape = dtype(leaf), (*bshape, *leaf.shape)
+        leaf_dtype = dtype(leaf)
+        shape = (*bshape, *leaf.shape)
         if isinstance(leaf, OpaqueType):
             return _sample_objects(leaf.space, shape, seed=int(integers(2**31 - 1)))
         low, high = leaf.eltype.low, leaf.eltype.high
@@ -81,17 +82,17 @@ def sample(
         generator = np.random.default_rng(integers(2**31 - 1))  # RandomState has no `endpoint`
         return generator.integers(low, high, shape, leaf_dtype, endpoint=True)
 
-    def sample_within(path: Path, leaf: ValType, given: object) -> Array:
+    def sample_within(path: Path, leaf: ValType, leaf_mask: object) -> Array:
         name = Walk("mask").name_of(path)
-        real = _spread_mask(np.asarray(given), bshape, mask_shape(leaf, "ac"), name)
+        is_real = _broadcast_mask(np.asarray(leaf_mask), bshape, mask_shape(leaf, "ac"), name)
         if isinstance(leaf, OpaqueType):
             return sample_leaf(path, leaf)
         low, high = leaf.eltype.low, leaf.eltype.high
         if has_choices(leaf):  # with no real choice, this gives the first
-            values = low + np.where(real, source.random(real.shape), -1).argmax(-1)
+            values = low + np.where(is_real, source.random(is_real.shape), -1).argmax(-1)
         else:
             values = np.where(
-                real, sample_leaf(path, leaf), np.clip(np.zeros((), dtype(leaf)), low, high)
+                is_real, sample_leaf(path, leaf), np.clip(np.zeros((), dtype(leaf)), low, high)
             )
         return np.asarray(values, dtype(leaf))
 
@@ -100,8 +101,10 @@ def sample(
     return Walk("mask", visit_sorted=True).map(sample_within, [vt, mask])
 
 
-def _spread_mask(mask: Array, bshape: tuple[int, ...], shape: tuple[int, ...], name: str) -> Array:
-    """It may lack leading axes of `bshape`, such as that of time."""
+def _broadcast_mask(
+    mask: Array, bshape: tuple[int, ...], shape: tuple[int, ...], name: str
+) -> Array:
+    """Check a mask, and add any leading axes of `bshape` that it lacks, such as time."""
     if mask.dtype != bool:
         raise TypeError(f"{name} must hold bools, got {mask.dtype}")
     wanted = (*bshape, *shape)
@@ -124,16 +127,16 @@ def _sample_reals(
     shape: tuple[int, ...],
     low: Array,
     high: Array,
-    out: np.dtype[np.generic],
+    leaf_dtype: np.dtype[np.generic],
 ) -> Array:
     has_low, has_high = np.isfinite(low), np.isfinite(high)
     values = source.standard_normal(shape)
     with np.errstate(invalid="ignore", over="ignore"):
         if has_low.any() or has_high.any():
-            share = source.random(shape)
+            fraction = source.random(shape)
             values = np.select(
                 [has_low & has_high, has_low, has_high],
-                [low * (1 - share) + high * share, low + abs(values), high - abs(values)],
+                [low * (1 - fraction) + high * fraction, low + abs(values), high - abs(values)],
                 values,
             )
-        return np.asarray(np.clip(values, low, high), out)
+        return np.asarray(np.clip(values, low, high), leaf_dtype)

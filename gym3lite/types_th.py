@@ -32,8 +32,8 @@ def dtype(tt: ValType) -> "torch.dtype":
     """The torch dtype of a tensor type."""
     if not isinstance(tt, TensorType):
         raise TypeError(f"torch can hold only a TensorType, got {tt!r}")
-    found: torch.dtype = getattr(_torch(), tt.eltype.dtype_name)
-    return found
+    torch_dtype: torch.dtype = getattr(_torch(), tt.eltype.dtype_name)
+    return torch_dtype
 
 
 def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:

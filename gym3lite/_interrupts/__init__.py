@@ -1,4 +1,4 @@
-"""Put off interrupts over a stretch of code that must not stop halfway.
+"""Handle interrupts: hold them over code that must not stop halfway, and tell them from errors.
 
 An interrupt is an exception from a signal handler: Ctrl-C's, or that of the user's own time-out.
 Python runs handlers in the main thread, between any two lines. During a hold each handler has a
@@ -30,15 +30,16 @@ from gym3lite._interrupts.signals import SIGINT, SIGTERM, TIMERS, Handler
 
 _INSIST_SECONDS = 1.0
 _LONGEST_HOLD_SECONDS = 5.0
-_NOT_THE_USERS = {"gym3lite", "numpy", "cloudpickle", *sys.stdlib_module_names}
+_LIBRARY_PACKAGES = {"gym3lite", "numpy", "cloudpickle", *sys.stdlib_module_names}
 
-_envs_handlers: dict[int, int] = {}  # ids, because a handler may hold its env
+# By signal, the handler that an env installed. These are ids, because a handler may hold its env.
+_envs_handlers: dict[int, int] = {}
 
 
 class HeldInterrupts:
     """Holds interrupts until the outermost such block ends.
 
-    :param on_break_in: called if one broke in and ended this block, or if a BaseException did
+    :param on_break_in: called if the block ends by an interrupt that broke in, or a BaseException
     """
 
     def __init__(self, on_break_in: Callable[[], object] | None = None) -> None:
@@ -48,29 +49,30 @@ class HeldInterrupts:
 
     @staticmethod
     def is_pending() -> bool:
-        """For a long wait: whether an interrupt is being held. Other handlers get to run now."""
+        """Whether an interrupt is being held. Handlers other than Ctrl-C's get to run now."""
         hold = _Hold.current
         return hold is not None and _in_main_thread() and hold.has_interrupt()
 
     @staticmethod
     def let_through() -> None:
-        """At a point where long work can stop: run the handlers of the signals that have come."""
+        """Run the handlers of the held signals now. Call it where long work can safely stop."""
         if (hold := _Hold.current) and _in_main_thread():
             hold.deliver()
 
     @staticmethod
     def disable() -> None:
-        """For a worker, whose SIGTERM must reach a stuck env at once."""
+        """Stop holding in this process. A worker's SIGTERM must reach a stuck env at once."""
         _Hold.is_enabled = False
 
     def __enter__(self) -> None:
         if _Hold.is_enabled and _in_main_thread():
             self._hold = _Hold.current
             if self._hold is None:
-                self._hold, self._is_outermost = _Hold(), True
+                self._hold = _Hold()
+                self._is_outermost = True
                 self._hold.begin()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         hold = self._hold
         is_break_in = not isinstance(error, Exception) or (hold and hold.was_broken)
         if error is not None and is_break_in and self._on_break_in:
@@ -79,20 +81,46 @@ class HeldInterrupts:
             hold.end()
 
 
+class WholeCalls:
+    """A mixin for a class that keeps a record of an env, and must change the two together.
+
+    If an interrupt breaks into such a change, the two may disagree, and only a reset helps.
+
+    :ivar _cut_short: the name of the call that an interrupt broke into
+    """
+
+    _cut_short: str | None = None
+
+    def _whole(self, call: str) -> HeldInterrupts:
+        return HeldInterrupts(on_break_in=partial(setattr, self, "_cut_short", call))
+
+    def _refuse_if_cut_short(self) -> None:
+        if self._cut_short:
+            raise RuntimeError(
+                f"an interrupt broke into an earlier {self._cut_short} of {type(self).__name__}: "
+                "reset() all rows"
+            )
+
+
 @contextmanager
 def noting_envs_handlers() -> Iterator[None]:
-    """Around calls of envs in this process. Their own signals are not held from them later."""
-    before = {number: _StandIn(signals.handler_of(number)).handler for number in signals.handled()}
+    """Note the handlers that envs install in this block, so that holds let their signals pass."""
+    before = {number: _real_handler(number) for number in signals.handled()}
     try:
         yield
     finally:
         for number in set(signals.handled()) - {SIGINT, SIGTERM}:  # those two are the user's
-            if (handler := _StandIn(signals.handler_of(number)).handler) is not before.get(number):
+            handler = _real_handler(number)
+            if handler is not before.get(number):
                 _envs_handlers[number] = id(handler)
 
 
+def _real_handler(number: int) -> Handler:
+    return _StandIn(signals.handler_of(number)).handler
+
+
 class _StandIn:
-    """Takes a handler's place. With no hold it is that handler, so one left behind does no harm."""
+    """Replaces a handler. Outside a hold it just calls it, so it is safe to leave behind."""
 
     def __init__(self, handler: Handler) -> None:
         self.handler: Handler = handler.handler if type(handler) is _StandIn else handler
@@ -106,7 +134,7 @@ class _StandIn:
 
 
 class _Hold:
-    """The signals that have come during the outermost block."""
+    """Collects the signals that arrive during the outermost HeldInterrupts block."""
 
     current: "_Hold | None" = None
     is_enabled = True
@@ -115,7 +143,8 @@ class _Hold:
     _timers: tuple[_thread.LockType, ...] = ()
 
     def begin(self) -> None:
-        self.pid, self._numbers = os.getpid(), signals.handled()
+        self.pid = os.getpid()
+        self._numbers = signals.handled()
         self._held: dict[int, tuple[Handler, float]] = {}  # with the time when each came
         self._overdue: set[int] = set()
         try:
@@ -147,11 +176,12 @@ class _Hold:
                 signals.swap_handler(number, stand_in.handler)
 
     def deliver(self) -> None:
-        """Run each handler, even if one raises."""
+        """Run the handler of each held signal, even if one of them raises."""
         try:
             for number in list(self._held):
                 if held := self._held.pop(number, None):
-                    held[0](number, inspect.currentframe())
+                    handler, _ = held
+                    handler(number, inspect.currentframe())
             if self._error:
                 raise self._error
         finally:
@@ -164,15 +194,17 @@ class _Hold:
         is_insisting = held is not None and perf_counter() - held[1] > _INSIST_SECONDS
         # An env in this process may limit its own work with an alarm, or wait for a signal.
         if number in TIMERS:
-            may_be_envs = number not in self._callers_timers
+            may_be_for_env = number not in self._callers_timers
         else:
-            may_be_envs = _envs_handlers.get(number) == id(handler)
-        is_envs_own = may_be_envs and _is_in_users_code(frame)
-        may_break_in = frame is None or frame.f_globals is not globals()  # or we might never end
-        if may_break_in and (is_insisting or is_envs_own or number in self._overdue):
+            may_be_for_env = _envs_handlers.get(number) == id(handler)
+        is_for_env = may_be_for_env and _is_in_users_code(frame)
+        # Breaking into this module's own code could leave the hold in place for ever.
+        may_break_in = frame is None or frame.f_globals is not globals()
+        if may_break_in and (is_insisting or is_for_env or number in self._overdue):
             self._held.pop(number, None)
             self._overdue.discard(number)
-            was_broken, self.was_broken = self.was_broken, True
+            was_broken = self.was_broken
+            self.was_broken = True  # and it stays so if the handler raises
             handler(number, frame)
             self.was_broken = was_broken
         elif held is None:
@@ -196,11 +228,12 @@ class _Hold:
             signals.send_to_main_thread(number)
 
     def has_interrupt(self) -> bool:
-        """Only running a handler shows whether it raises. Many just take a note."""
+        """Whether a held signal raises. Many handlers only set a flag, so we run them to see."""
         for number in list(self._held):
             if number != SIGINT and (held := self._held.pop(number, None)):
+                handler, _ = held
                 try:
-                    held[0](number, inspect.currentframe())
+                    handler(number, inspect.currentframe())
                 except BaseException as error:
                     self._error = error
         return SIGINT in self._held or self._error is not None
@@ -211,66 +244,57 @@ def _in_main_thread() -> bool:
 
 
 def _is_in_users_code(frame: FrameType | None) -> bool:
-    """Whether we have called code of the user's, which has not returned yet."""
-    is_users = False
+    """Whether the stack holds user code that gym3lite has called."""
+    has_user_frame = False
     while frame:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if is_users and package == "gym3lite":
+        if has_user_frame and package == "gym3lite":
             return True
-        is_users, frame = is_users or package not in _NOT_THE_USERS, frame.f_back
+        if package not in _LIBRARY_PACKAGES:
+            has_user_frame = True
+        frame = frame.f_back
     return False
 
 
+# Telling interrupts from errors
+#
 # Ctrl-C's exception passes any `except Exception`. That of the user's own time-out does not, so we
 # could swallow it or blame it on something else. What a library might catch needs HeldInterrupts.
 
 
 def is_interrupt(error: BaseException) -> bool:
     """Whether a signal handler raised this."""
-    handlers = [getattr(signals.handler_of(one), "__code__", None) for one in signals.handled()]
+    handler_codes = [
+        getattr(signals.handler_of(number), "__code__", None) for number in signals.handled()
+    ]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(
-        inner.f_code in handlers or _was_given(inner, outer) for outer, inner in pairwise(frames)
+        inner.f_code in handler_codes or _received_frame(inner, outer)
+        for outer, inner in pairwise(frames)
     )
 
 
-def _was_given(callee: FrameType, caller: FrameType) -> bool:
-    """A handler of any kind gets the frame that it has interrupted."""
-    names, more, _, values = inspect.getargvalues(callee)
-    rest = values.get(more or "")
-    given = [*map(values.get, names), *(rest if type(rest) is tuple else ())]
-    return any(one is caller for one in given)
+def _received_frame(callee: FrameType, caller: FrameType) -> bool:
+    """Whether `callee` got `caller` as an argument. A handler gets the frame that it interrupts."""
+    names, varargs_name, _, local_values = inspect.getargvalues(callee)
+    arguments = [local_values.get(name) for name in names]
+    varargs = local_values.get(varargs_name or "")
+    if type(varargs) is tuple:
+        arguments.extend(varargs)
+    return any(argument is caller for argument in arguments)
 
 
 def pass_on_interrupt(error: BaseException) -> None:
+    """Call this first in an `except Exception`, to re-raise what is not an error."""
     if is_interrupt(error):
         raise error
 
 
 @contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """`contextlib.suppress`, but for interrupts."""
+def ignoring(*error_types: type[Exception]) -> Iterator[None]:
+    """Like `contextlib.suppress`, but it never suppresses an interrupt."""
     try:
         yield
-    except kinds as error:
+    except error_types as error:
         if is_interrupt(error):
             raise
-
-
-class WholeCalls:
-    """Holds interrupts while the env and the record change. If one breaks in, only a reset helps.
-
-    :ivar _cut_short: the call that one broke into
-    """
-
-    _cut_short: str | None = None
-
-    def _whole(self, call: str) -> HeldInterrupts:
-        return HeldInterrupts(on_break_in=partial(setattr, self, "_cut_short", call))
-
-    def _refuse_if_cut_short(self) -> None:
-        if self._cut_short:
-            raise RuntimeError(
-                f"an interrupt broke into an earlier {self._cut_short} of {type(self).__name__}: "
-                "reset() all rows"
-            )

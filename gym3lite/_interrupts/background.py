@@ -47,11 +47,12 @@ class Background:
         return threading.current_thread() in self._threads
 
     def stop(self, patience: float) -> None:
-        """End the threads after the tasks that they have, waiting at most `patience` seconds."""
+        """End the threads once the queued tasks are done, waiting at most `patience` seconds."""
         deadline = time.perf_counter() + patience
         with HeldInterrupts():
             self._dismiss()
-            threads, self._threads = self._threads, []
+            threads = self._threads
+            self._threads = []
             for thread in threads:
                 if thread is not threading.current_thread():
                     thread.join(max(0, deadline - time.perf_counter()))
@@ -62,10 +63,13 @@ def wait_for(
     seconds: float | None = None,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
-    """Wait until all are done or cancelled, but at most this long."""
+    """Wait until all the futures are done or cancelled, but for at most `seconds`.
+
+    :param meanwhile: called now and then during the wait
+    """
     deadline = math.inf if seconds is None else time.perf_counter() + seconds
     for future in awaited:
-        pending = threading.Lock()  # which is written in C
+        pending = threading.Lock()  # it is written in C, so an interrupt cannot split its calls
         pending.acquire()
         with HeldInterrupts():
             future.add_done_callback(lambda _, pending=pending: pending.release())  # type: ignore[misc]
@@ -81,7 +85,7 @@ def wait_for(
 
 
 class _InterruptibleFuture(Future[_T]):
-    """For a user, who may be interrupted while asking for the result."""
+    """A Future whose locks are safe from an interrupt while the user waits for it."""
 
     def done(self) -> bool:
         with HeldInterrupts():

@@ -20,7 +20,10 @@ def warning(text: str, *args: object) -> None:
 
 
 def warn(text: str) -> None:
-    frame, level = inspect.currentframe(), 1
+    """Issue a warning that points at the user's line, however deep our own calls are."""
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith("gym3lite."):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(text, stacklevel=level)

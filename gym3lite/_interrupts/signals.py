@@ -40,7 +40,7 @@ def handled() -> list[int]:
 
 
 def swap_handler(number: int, handler: Handler) -> None:
-    """`signal.signal`, but it keeps what a native library or `siginterrupt` has set since."""
+    """Like `signal.signal`, but keep what a native library or `siginterrupt` has set."""
     global _pythons_action
     if _sigaction is None or _current_action(number) == _pythons_action:
         _signal.signal(number, handler)
@@ -54,15 +54,20 @@ def swap_handler(number: int, handler: Handler) -> None:
 
 
 def _current_action(number: int) -> bytes:
-    """The address and the flags, wherever Linux or macOS has them. Other bytes are arbitrary."""
+    """The native handler's address and flags, at the offsets of Linux and macOS.
+
+    The other bytes of a `struct sigaction` are arbitrary, so they are left out.
+    """
     _sigaction(number, None, _action)  # type: ignore[misc]
     action = _action.raw
     return action[:16] + action[136:140]
 
 
 def running_timers(numbers: list[int]) -> list[int]:
-    """Those of these signals for which a timer is set."""
-    return [one for one in numbers if one in TIMERS and _signal.getitimer(TIMERS[one])[0]]
+    """The signals among `numbers` whose timer is running."""
+    return [
+        number for number in numbers if number in TIMERS and _signal.getitimer(TIMERS[number])[0]
+    ]
 
 
 def send_to_main_thread(number: int) -> None:

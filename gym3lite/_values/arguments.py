@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
@@ -22,15 +21,18 @@ from gym3lite._values.aliases import (
 CALL_ON_ENVS = "call_on_envs"
 
 
-class AdapterCall(str):
-    """The name of a method that an adapter calls, which unlike `callmethod` causes no first reset.
+Policy: TypeAlias = Callable[..., object]  # of `ob` and `first`, and perhaps `ac_mask`
 
-    It is the name that carries this, because a wrapper written for gym3 passes on nothing else.
+
+class AdapterCall(str):
+    """The name of a method that an adapter calls. Such a call causes no first reset.
+
+    The name itself carries this flag, because a wrapper written for gym3 passes on nothing else.
     """
 
 
 class ResetArguments(NamedTuple):
-    """Those of `Env.reset`, with one entry per row."""
+    """The arguments of `Env.reset`, with one entry per row."""
 
     seeds: list[int | None]
     options: list[Options]
@@ -47,7 +49,7 @@ class ResetArguments(NamedTuple):
 
 
 class MethodArguments(NamedTuple):
-    """Those of `Env.callmethod`, after the name."""
+    """The arguments of `Env.callmethod` that follow the method's name."""
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -85,18 +87,25 @@ def one_per_row(values: object, num: int, name: str) -> list[Any]:
 
 
 def spread(value: object, num: int, name: str) -> list[Any]:
-    """A list of `num` as it is, and anything else `num` times."""
+    """One value per row: a list must have `num` entries, and anything else is repeated."""
     return one_per_row(value, num, name) if is_list(value) else [value] * num
 
 
 def row_seeds(seed: Seed, num: int, games: Sequence[slice] = ()) -> list[int | None]:
-    """An int counts up through the rows, but those of one game all get the same."""
+    """A seed for each row. An int counts up through the rows, and a game's rows share a seed."""
     if seed is None or is_list(seed):
-        seeds = spread(seed, num, "seed")
-        return [None if one is None else whole_number(one, "seed", least=0) for one in seeds]
-    base = whole_number(seed, "seed", least=0)
-    repeats = {row for rows in games for row in range(rows.start + 1, rows.stop)}
-    return [base + count - 1 for count in accumulate(int(row not in repeats) for row in range(num))]
+        return [
+            None if row_seed is None else whole_number(row_seed, "seed", least=0)
+            for row_seed in spread(seed, num, "seed")
+        ]
+    current = whole_number(seed, "seed", least=0) - 1
+    later_agents = {row for rows in games for row in range(rows.start + 1, rows.stop)}
+    seeds: list[int | None] = []
+    for row in range(num):
+        if row not in later_agents:
+            current += 1
+        seeds.append(current)
+    return seeds
 
 
 def row_mask(mask: Mask, num: int) -> list[bool]:
@@ -114,9 +123,9 @@ def reset_arguments(
     seed: Seed, options: RowOptions, mask: Mask, num: int, games: Sequence[slice] = ()
 ) -> ResetArguments:
     row_options = spread(options, num, "options")
-    for one in row_options:
-        if one is not None and not isinstance(one, Mapping):
-            raise TypeError(f"options must be a dict, got {one!r}")
+    for entry in row_options:
+        if entry is not None and not isinstance(entry, Mapping):
+            raise TypeError(f"options must be a dict, got {entry!r}")
     chosen = row_mask(mask, num)
     for rows in games:
         if any(chosen[rows]) and not all(chosen[rows]):
@@ -149,15 +158,15 @@ def split_call(call: MethodArguments, spans: Sequence[slice]) -> list[MethodArgu
 
 
 def method_results(results: object, num: int, method: str) -> list[Any]:
-    """What one env adds to a joined `callmethod` result. A method may return nothing."""
+    """Check one env's `callmethod` result. If it is None, each of its rows gets None."""
     return [None] * num if results is None else one_per_row(results, num, f"{method}()'s result")
 
 
-Policy: TypeAlias = Callable[..., object]  # of `ob` and `first`, and perhaps `ac_mask`
-
-
 def takes_ac_mask(policy: Policy) -> bool:
-    """Whether it has a parameter of that name with no default. A policy cannot tell its rows."""
+    """Whether the policy has a parameter `ac_mask` with no default.
+
+    It needs to be given the masks, because it cannot tell which rows it is called for.
+    """
     try:
         parameters = inspect.signature(policy).parameters
         if list(parameters) == ["args", "kwargs"]:  # a torch module passes them on

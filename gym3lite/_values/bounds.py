@@ -14,19 +14,19 @@ class Bounded(Protocol):
     high: Any
 
 
-def are_equal(one: Bounded, other: Bounded) -> bool:
-    return np.array_equal(one.low, other.low) and np.array_equal(one.high, other.high)
+def are_equal(first: Bounded, second: Bounded) -> bool:
+    return np.array_equal(first.low, second.low) and np.array_equal(first.high, second.high)
 
 
 def collapse(array: Array) -> Any:
-    """One number in place of an array that repeats it, so that image bounds stay small."""
+    """Replace an array of equal numbers with that number, so that image bounds stay small."""
     if array.size == 0:
         return 1  # valid as a count, a start and either bound
     return array.item(0) if (array == array.flat[0]).all() else array
 
 
 def exact_integers(value: object, name: str) -> Any:
-    """Python ints, because the count of a full 64-bit range overflows every numpy integer."""
+    """Convert to Python ints: the count of a 64-bit range overflows any numpy integer."""
     array = np.asarray(value)
     if array.dtype.kind not in "iubO" and not np.all(array == np.floor(array)):
         raise ValueError(f"{name} must be whole, got {value}")

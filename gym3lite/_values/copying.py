@@ -22,7 +22,8 @@ _NUMPY_NUMBERS = {
 }
 IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), *_NUMPY_NUMBERS})
 # An info may refer to a whole world or history. Built-in containers do not count as objects.
-MOST_OBJECTS, MOST_DEPTH = 1000, 8
+_MOST_OBJECTS = 1000
+_MOST_DEPTH = 8
 
 
 def detach(value: _T) -> _T:
@@ -35,11 +36,11 @@ def detach(value: _T) -> _T:
     plain: Any = value
     if type(plain) is dict and IMMUTABLE.issuperset(map(type, (*plain, *plain.values()))):
         return plain.copy()  # type: ignore[return-value]
-    return Copier(is_data).copy(value)
+    return _Copier(_is_data).copy(value)
 
 
 def detach_info(info: Info) -> Info:
-    """As a plain dict. It runs at every step, and most infos hold only numbers and arrays."""
+    """Like `detach`, but always a plain dict, and quick for an info of numbers and arrays."""
     copied = {**info}
     if not IMMUTABLE.issuperset(map(type, copied.values())):
         for key, value in copied.items():
@@ -51,23 +52,26 @@ def detach_info(info: Info) -> Info:
 
 
 def copy_containers(value: _T) -> _T:
-    """Like `detach`, but for arrays, dicts, lists, tuples and sets alone."""
-    return Copier(lambda _: False).copy(value)
+    """Like `detach`, but copy only arrays, dicts, lists, tuples and sets."""
+    return _Copier(lambda _: False).copy(value)
 
 
-class Copier:
-    """Unlike `deepcopy`, it keeps whatever is not worth a copy, or would be harmed by one.
+class _Copier:
+    """Like `deepcopy`, but it keeps whatever is not worth a copy or would be harmed by one.
 
-    :param copies: whether to copy an object that is no built-in container
-    :param instead: gives what stands for an object that is not copied
+    :param should_copy: whether to copy an object that is not a built-in container
+    :param substitute: gives what takes the place of an object that is not copied
     """
 
     def __init__(
-        self, copies: Callable[[Any], bool], instead: Callable[[Any], Any] = lambda one: one
+        self,
+        should_copy: Callable[[Any], bool],
+        substitute: Callable[[Any], Any] = lambda value: value,
     ) -> None:
-        self._copies, self._instead = copies, instead
-        self._done: dict[int, tuple[object, object]] = {}  # by id, an original and its copy
-        self._objects = self._depth = 0
+        self._should_copy = should_copy
+        self._substitute = substitute
+        self._memo: dict[int, tuple[object, object]] = {}  # by id, an original and its copy
+        self._object_count = self._depth = 0
 
     def copy(self, value: _T) -> _T:
         try:
@@ -76,32 +80,40 @@ class Copier:
             return value
 
     def _copy(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in IMMUTABLE:
+        value_type = type(value)
+        if value_type in IMMUTABLE:
             return value
-        if id(value) in self._done:
-            return self._done[id(value)][1]
-        if kind is dict or kind is list or (kind is np.ndarray and value.dtype.kind == "O"):
-            return self._fill(self._begin(value, value.copy()))
-        if kind is tuple or kind is set or kind is frozenset:
-            return kind(map(self._copy, value))
+        if id(value) in self._memo:
+            return self._memo[id(value)][1]
+        if (
+            value_type is dict
+            or value_type is list
+            or (value_type is np.ndarray and value.dtype.kind == "O")
+        ):
+            return self._copy_items(self._remember(value, value.copy()))
+        if value_type is tuple or value_type is set or value_type is frozenset:
+            return value_type(map(self._copy, value))
         if isinstance(value, np.ndarray | np.void | bytearray):
             return value.copy()
-        if kind is MappingProxyType:
-            return kind(self._copy(dict(value)))
+        if value_type is MappingProxyType:
+            return value_type(self._copy(dict(value)))
         if isinstance(value, dict | set) or (
-            isinstance(value, list | deque) and self._copies(value)
+            isinstance(value, list | deque) and self._should_copy(value)
         ):
             return self._copy_object(value, cost=0)
-        if self._objects < MOST_OBJECTS and self._depth < MOST_DEPTH and self._copies(value):
+        if (
+            self._object_count < _MOST_OBJECTS
+            and self._depth < _MOST_DEPTH
+            and self._should_copy(value)
+        ):
             return self._copy_object(value, cost=1)
-        return self._instead(value)
+        return self._substitute(value)
 
-    def _begin(self, value: object, copied: _T) -> _T:
-        self._done[id(value)] = value, copied
+    def _remember(self, value: object, copied: _T) -> _T:
+        self._memo[id(value)] = value, copied
         return copied
 
-    def _fill(self, copied: Any) -> Any:
+    def _copy_items(self, copied: Any) -> Any:
         """Replace the items of a shallow copy with copies."""
         if isinstance(copied, dict):
             items = list(copied.items())
@@ -121,57 +133,59 @@ class Copier:
         return copied
 
     def _copy_object(self, value: Any, cost: int) -> Any:
-        self._objects, self._depth = self._objects + cost, self._depth + cost
+        """:param cost: what it counts towards the limits on objects and depth"""
+        self._object_count += cost
+        self._depth += cost
         try:
-            if is_tensor(value):
+            if _is_tensor(value):
                 return value.clone()
             if isinstance(value, tuple):
                 return type(value)._make(map(self._copy, value))  # type: ignore[attr-defined]
-            copied = self._begin(value, copy.copy(value))
+            copied = self._remember(value, copy.copy(value))
             if copied is not value:
-                set_attributes(copied, self._fill(attributes_of(copied)))
-                self._fill(copied)
+                _set_attributes(copied, self._copy_items(_attributes_of(copied)))
+                self._copy_items(copied)
             return copied
         except Exception as error:
             pass_on_interrupt(error)
             if isinstance(value, dict):
-                return self._fill(self._begin(value, dict(value)))
-            return self._begin(value, value)
+                return self._copy_items(self._remember(value, dict(value)))
+            return self._remember(value, value)
         finally:
             self._depth -= cost
 
 
-def is_data(value: object) -> bool:
-    """Whether its content is all that tells it from another. If that can change, it has no hash."""
-    kind = type(value)
-    is_record = dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__
-    is_content = is_record or isinstance(value, tuple) or kind.__hash__ is None
-    return is_tensor(value) or (is_content and not must_stay_itself(value))
+def _is_data(value: object) -> bool:
+    """Whether an object compares by content. A mutable one that does so has no hash."""
+    cls = type(value)
+    is_record = dataclasses.is_dataclass(cls) and cls.__eq__ is not object.__eq__
+    compares_by_content = is_record or isinstance(value, tuple) or cls.__hash__ is None
+    return _is_tensor(value) or (compares_by_content and not _must_not_be_copied(value))
 
 
-def must_stay_itself(value: object) -> bool:
-    """Such as a class, or an env or a file, which a copy could close."""
+def _must_not_be_copied(value: object) -> bool:
+    """Whether it is a class or the like, or an env or a file that a copy could close."""
     return isinstance(value, Enum | type | FunctionType | ModuleType) or any(
         callable(getattr(type(value), name, None)) for name in ("close", "__del__", "__exit__")
     )
 
 
-def is_tensor(value: object) -> bool:
+def _is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def attributes_of(value: object) -> dict[str, Any]:
+def _attributes_of(value: object) -> dict[str, Any]:
     slots = {
         name: member.__get__(value)
-        for kind in type(value).__mro__
-        if "__slots__" in vars(kind)
-        for name, member in vars(kind).items()
+        for base in type(value).__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
         if isinstance(member, MemberDescriptorType) and hasattr(value, name)
     }
     return {**getattr(value, "__dict__", {}), **slots}
 
 
-def set_attributes(value: object, attributes: dict[str, Any]) -> None:
+def _set_attributes(value: object, attributes: dict[str, Any]) -> None:
     for name, attribute in attributes.items():
         object.__setattr__(value, name, attribute)
 
@@ -182,7 +196,7 @@ def set_attributes(value: object, attributes: dict[str, Any]) -> None:
 # are noted before the reset, and only if they have changed does a copy take its place.
 
 
-class _Noted(NamedTuple):
+class _ObjectRecord(NamedTuple):
     """An object, a copy of its attributes, and the ids of the kept objects among those."""
 
     original: object
@@ -191,79 +205,83 @@ class _Noted(NamedTuple):
 
 
 class KeptObjects:
-    """Those that a detached info leads to, as they are now."""
+    """A snapshot of the custom objects in a detached info, taken before a reset."""
 
     def __init__(self, info: Info) -> None:
         self._info = info
-        self._keys = [key for key, one in info.items() if type(one) not in IMMUTABLE]
-        self._noted: dict[int, _Noted] = {}
-        found: list[object] = []
+        self._keys = [key for key, value in info.items() if type(value) not in IMMUTABLE]
+        self._records: dict[int, _ObjectRecord] = {}
+        level: list[object] = []
         for key in self._keys:
             if type(info[key]) is not np.ndarray or info[key].dtype.hasobject:
-                found += _copy_and_list_kept(info[key])[1]
-        for _ in range(MOST_DEPTH if found else 0):
-            found = [inner for one in found for inner in self._note(one)]
+                level += _copy_and_list_kept(info[key])[1]
+        for _ in range(_MOST_DEPTH):
+            if not level:
+                break
+            level = [inner for outer in level for inner in self._record(outer)]
 
-    def _note(self, value: object) -> list[object]:
-        """Return the kept objects that it holds."""
-        if id(value) not in self._noted and len(self._noted) < MOST_OBJECTS:
+    def _record(self, value: object) -> list[object]:
+        """Record an object's attributes, and return the kept objects that it holds."""
+        if id(value) not in self._records and len(self._records) < _MOST_OBJECTS:
             with ignoring(Exception):
-                if not must_stay_itself(value) and (attributes := attributes_of(value)):
+                if not _must_not_be_copied(value) and (attributes := _attributes_of(value)):
                     object.__new__(type(value))  # fails if part of its state is native
-                    copied, kept = _copy_and_list_kept(attributes, MOST_OBJECTS)
-                    self._noted[id(value)] = _Noted(value, copied, set(map(id, kept)))
+                    copied, kept = _copy_and_list_kept(attributes, _MOST_OBJECTS)
+                    self._records[id(value)] = _ObjectRecord(value, copied, set(map(id, kept)))
                     return kept
         return []
 
     def undo_changes(self) -> None:
-        """In the info, replace each object that has changed, or leads to one that has."""
-        noted = self._noted
-        changed = {key for key, one in noted.items() if not _is_unchanged(one)}
+        """In the info, replace each object that has changed, or that holds a changed one."""
+        records = self._records
+        changed = {key for key, record in records.items() if not _is_unchanged(record)}
         if not changed:
             return
-        while more := {key for key, one in noted.items() if one.holds & changed} - changed:
-            changed |= more
-        copies = {key: object.__new__(type(noted[key].original)) for key in changed}
+        while holders := {key for key in records if records[key].holds & changed} - changed:
+            changed |= holders
+        copies = {key: object.__new__(type(records[key].original)) for key in changed}
 
         def with_copies(value: Any) -> Any:
-            return Copier(is_data, lambda one: copies.get(id(one), one)).copy(value)
+            return _Copier(_is_data, lambda kept: copies.get(id(kept), kept)).copy(value)
 
         for key, copied in copies.items():
-            set_attributes(copied, with_copies(noted[key].attributes))
+            _set_attributes(copied, with_copies(records[key].attributes))
         self._info.update({key: with_copies(self._info[key]) for key in self._keys})
 
 
 def _copy_and_list_kept(value: Any, most: float = math.inf) -> tuple[Any, list[object]]:
+    """Detach a value, and list the objects that the copy still shares with it."""
     kept: list[object] = []
 
-    def keep(one: object) -> object:
+    def keep(inner: object) -> object:
         if len(kept) == most:
             raise OverflowError
-        kept.append(one)
-        return one
+        kept.append(inner)
+        return inner
 
-    return Copier(is_data, keep).copy(value), kept
+    return _Copier(_is_data, keep).copy(value), kept
 
 
-def _is_unchanged(noted: _Noted) -> bool:
+def _is_unchanged(record: _ObjectRecord) -> bool:
     with ignoring(Exception):
-        return _is_same(attributes_of(noted.original), noted.attributes, set())
+        return _is_same(_attributes_of(record.original), record.attributes, set())
     return False
 
 
 def _is_same(now: Any, before: Any, seen: set[int]) -> bool:
-    """:param seen: the ids of those being compared, since a container may hold itself"""
+    """:param seen: the ids of the containers being compared, since one may hold itself"""
     if now is before or id(before) in seen:
         return True
     if type(now) is not type(before):
         return False
     if isinstance(now, np.ndarray | np.void) and not now.dtype.hasobject:
         return (now.shape, now.tobytes()) == (before.shape, before.tobytes())
-    if is_tensor(now):
+    if _is_tensor(now):
         return bool(now.equal(before))
     if type(now) in IMMUTABLE or (parts := _parts(now)) is None:
         return bool(now == before)
-    earlier, seen = _parts(before) or [], seen | {id(before)}
+    earlier = _parts(before) or []
+    seen = seen | {id(before)}
     pairs = zip(parts, earlier, strict=False)
     return len(parts) == len(earlier) and all(_is_same(*pair, seen) for pair in pairs)
 
@@ -273,4 +291,4 @@ def _parts(value: Any) -> list[object] | None:
         return [*value, *value.values()]
     if isinstance(value, list | tuple | deque | np.ndarray):
         return list(getattr(value, "flat", value))
-    return [attributes] if is_data(value) and (attributes := attributes_of(value)) else None
+    return [attributes] if _is_data(value) and (attributes := _attributes_of(value)) else None

@@ -1,4 +1,4 @@
-"""Tell what kind of object, or whose method, we were given."""
+"""Recognise which library an object is from, and who wrote a method."""
 
 import inspect
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 
 _NOT_LOCKSTEP = "it does not step in lockstep, so wrap each env inside its env_fn"
-# An attribute that gives a kind of object away, and what to do with that kind. The first wins.
+# An attribute that identifies a kind of object, and the remedy for it. The first match wins.
 _REMEDIES = {
     "single_observation_space": "adapt a gymnasium vector env with FromGymVectorEnv",
     "step_async": "adapt a stable-baselines3 VecEnv with FromBaselinesVecEnv",
@@ -40,9 +40,9 @@ def wrong_kind(who: str, wanted: str, value: object) -> TypeError:
     return TypeError(f"{text}: {remedy}" if remedy else text)
 
 
-def require_instance(value: object, kind: type, who: str) -> None:
-    if not isinstance(value, kind):
-        raise wrong_kind(who, f"a gym3lite.{kind.__name__}", value)
+def require_instance(value: object, cls: type, who: str) -> None:
+    if not isinstance(value, cls):
+        raise wrong_kind(who, f"a gym3lite.{cls.__name__}", value)
 
 
 def require_attributes(value: object, names: Iterable[str], who: str, wanted: str) -> None:
@@ -56,21 +56,21 @@ def is_overridden(method: object) -> bool:
 
 
 def pettingzoo_classes(value: object) -> set[str]:
-    """The names of those that it is an instance of. This way PettingZoo need not be imported.
+    """The names of the PettingZoo classes that `value` is an instance of, found without an import.
 
-    There are none for a single env that only builds on them, as one controller of a team does.
+    The set is empty for a single env that only builds on them, as one controller of a team does.
     """
     bases = type(value).__mro__
-    names = {one.__name__ for one in bases if one.__module__.startswith("pettingzoo.")}
+    names = {base.__name__ for base in bases if base.__module__.startswith("pettingzoo.")}
     if names and not isinstance(value, gymnasium.Env):
         return names if callable(getattr(value, "observation_space", None)) else set()
     return set()
 
 
 def inner_game(layer: Any) -> object | None:
-    """What a PettingZoo wrapper wraps."""
+    """The game that a PettingZoo wrapper wraps, or None for anything else."""
     if any("wrapper" in name.lower() for name in pettingzoo_classes(layer)):
-        own = vars(layer)
-        inner: object = own.get("aec_env", own.get("env"))
+        attributes = vars(layer)
+        inner: object = attributes.get("aec_env", attributes.get("env"))
         return inner
     return None

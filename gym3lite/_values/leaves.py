@@ -16,7 +16,10 @@ from gym3lite._values.spaces import LeafType
 from gym3lite._values.trees import Path, Walk, map_leaves
 from gym3lite.types import DictType, Discrete, OpaqueType, TupleType, ValType
 
-_FEW = 64
+Rows: TypeAlias = int | np.integer[Any] | slice | EllipsisType | list[int] | Array
+_Collector: TypeAlias = Callable[[list[object], object], None]  # appends the leaves of a value
+_SEQUENCES = tuple, list
+_FEW = 64  # up to this many choices or rows, a set checks actions faster than numpy
 
 
 class Leaf:
@@ -31,13 +34,13 @@ class Leaf:
         # A value of one of these types always fits, and so needs no check.
         self.scalar_types: frozenset[type] = frozenset()
         if not self.shape and not self.opaque:
-            pythons = {float} if self.dtype == np.float64 else set()
-            self.scalar_types = frozenset({self.dtype.type, *pythons})
+            python_types = {float} if self.dtype == np.float64 else set()
+            self.scalar_types = frozenset({self.dtype.type, *python_types})
         self._range: tuple[Any, Any] | None = None
         if not self.opaque and isinstance(leaf_type.eltype, Discrete) and leaf_type.size:
             self._range = leaf_type.eltype.low, leaf_type.eltype.high
-        self._one_range = self._range and not any(map(np.ndim, self._range))
-        self.choices: frozenset[int] = frozenset()  # all its values, if it is one of a few
+        self._has_scalar_range = self._range and not any(map(np.ndim, self._range))
+        self.choices: frozenset[int] = frozenset()  # all its values, if it is a scalar with few
         if self._range and not self.shape and leaf_type.eltype.n <= _FEW:
             self.choices = frozenset(range(self._range[0], self._range[1] + 1))
 
@@ -48,7 +51,7 @@ class Leaf:
         """
         shape = bshape + self.shape
         if self.opaque:
-            return self._own_objects(value, bshape)  # type: ignore[no-any-return]
+            return self._convert_objects(value, bshape)  # type: ignore[no-any-return]
         if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == shape:
             return value
         if not shape and type(value) in self.scalar_types:
@@ -73,7 +76,7 @@ class Leaf:
         return cast
 
     def convert_actions(self, value: object, bshape: tuple[int, ...]) -> Array:
-        """`convert`, and refuse discrete values that are out of range."""
+        """Like `convert`, but also refuse discrete values that are out of range."""
         if (
             self.choices
             and type(value) is np.ndarray
@@ -92,7 +95,7 @@ class Leaf:
         low, high = self._range
         # On small arrays argmin and argmax are several times quicker than min and max.
         if (
-            self._one_range
+            self._has_scalar_range
             and low <= array.item(array.argmin())
             and array.item(array.argmax()) <= high
         ):
@@ -115,15 +118,17 @@ class Leaf:
         except (TypeError, ValueError, RuntimeError):  # `convert` will say what is wrong
             return False
 
-    def _own_objects(self, value: Any, bshape: tuple[int, ...]) -> Any:
+    def _convert_objects(self, value: Any, bshape: tuple[int, ...]) -> Any:
         if not bshape:
             return value if type(value) in IMMUTABLE else copy.deepcopy(value)
-        sized = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
-        if not sized or len(value) != bshape[0]:
+        is_sequence = isinstance(value, list | tuple) or (
+            isinstance(value, np.ndarray) and value.ndim
+        )
+        if not is_sequence or len(value) != bshape[0]:
             raise ValueError(f"{self.name} must be a list or object array of shape {bshape}")
         objects = np.empty(bshape, object)
-        for index, one in enumerate(value):
-            objects[index] = self._own_objects(one, bshape[1:])
+        for index, item in enumerate(value):
+            objects[index] = self._convert_objects(item, bshape[1:])
         return objects
 
 
@@ -137,8 +142,10 @@ def _as_numbers(value: Any, wanted: np.dtype[np.generic]) -> Array:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"it holds {array.dtype} values")
     # np.asarray rounds ints above 2**53 when a list also holds floats.
-    rounded = wanted.kind in "iu" and array.dtype.kind == "f" and isinstance(value, list | tuple)
-    if rounded and np.isfinite(array).all() and (abs(array) > 2**53).any():
+    may_be_rounded = (
+        wanted.kind in "iu" and array.dtype.kind == "f" and isinstance(value, list | tuple)
+    )
+    if may_be_rounded and np.isfinite(array).all() and (abs(array) > 2**53).any():
         exact = np.array(value, object)
         return exact.astype(wanted) if (exact % 1 == 0).all() else array
     return array
@@ -153,9 +160,7 @@ def as_reward(value: object) -> float:
     return float(array.item())
 
 
-Rows: TypeAlias = int | np.integer[Any] | slice | EllipsisType | list[int] | Array
-_Collector: TypeAlias = Callable[[list[object], object], None]  # appends the leaves of a value
-_SEQUENCES = tuple, list
+# Between trees and flat lists of leaves
 
 
 class _UnusualValueError(Exception):
@@ -163,7 +168,8 @@ class _UnusualValueError(Exception):
 
 
 def _dict_collector(fields: dict[Hashable, _Collector]) -> _Collector:
-    keys, items = fields.keys(), list(fields.items())
+    keys = fields.keys()
+    items = list(fields.items())
 
     def collect(parts: list[object], value: object) -> None:
         if not isinstance(value, dict) or value.keys() != keys:
@@ -197,7 +203,8 @@ class Tree:
     """A ValType with its leaves worked out once. `name` is how error messages refer to it."""
 
     def __init__(self, vt: ValType, name: str) -> None:
-        self.type, self.name = vt, name
+        self.type = vt
+        self.name = name
         self.is_leaf = not isinstance(vt, DictType | TupleType)
         self.leaves: list[Leaf] = []
 
@@ -249,13 +256,13 @@ class Tree:
         )
 
     def own(self, value: object) -> Any:
-        """One env's value, checked, as a tree that shares nothing with it."""
+        """Check one env's value, and return a copy that shares nothing with it."""
         if self.is_leaf and self.leaves[0].shape:
             return self.leaves[0].convert(value, ()).copy()
         return self.take(self.stack([value]), 0)
 
     def empty(self, size: int) -> list[Array]:
-        """The leaves of a batch, to be filled."""
+        """Uninitialised leaves for a batch of `size` rows."""
         return [np.empty((size, *leaf.shape), leaf.dtype) for leaf in self.leaves]
 
     def stack(self, values: Sequence[object]) -> list[Array]:
@@ -268,7 +275,7 @@ class Tree:
 
 
 def _copy_objects(objects: Any) -> Any:
-    """One object, or an array of them. Most are strings, which need no copy."""
+    """Copy one object, or an array of them. Most are strings, which need no copy."""
     if type(objects) is np.ndarray and IMMUTABLE.issuperset(map(type, objects.flat)):
         return objects.copy()
     return objects if type(objects) in IMMUTABLE else copy.deepcopy(objects)
@@ -283,7 +290,7 @@ def write_rows(arrays: list[Array], rows: Rows, values: Sequence[object]) -> Non
         array[rows] = values[index]
 
 
-def hold_same_numbers(one: object, other: object) -> bool:
+def hold_same_numbers(tree: object, other_tree: object) -> bool:
     """Whether two trees are equal, but for opaque leaves, which may not compare at all."""
 
     def require_equal(leaf: object, other_leaf: object) -> None:
@@ -297,7 +304,7 @@ def hold_same_numbers(one: object, other: object) -> bool:
             raise ValueError
 
     try:
-        map_leaves(require_equal, [one, other])
+        map_leaves(require_equal, [tree, other_tree])
     except Exception as error:  # unequal, of another structure, or not even numpy arrays
         pass_on_interrupt(error)
         return False

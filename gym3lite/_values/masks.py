@@ -17,7 +17,7 @@ Side: TypeAlias = Literal["ob", "ac"]
 
 
 class UnknownMaskError(Exception):
-    """Nothing tells where the padding has gone."""
+    """A wrapper has reshaped a padded batch, so its mask cannot be worked out."""
 
 
 def mask_of(env: object, side: Side) -> Any:
@@ -35,19 +35,22 @@ def corner(shape: tuple[int, ...]) -> tuple[slice | EllipsisType, ...]:
 
 
 def has_choices(leaf: ValType, side: Side = "ac") -> bool:
-    """An integer Box is a quantity rather than a choice, and its range may be vast."""
+    """Whether a leaf's mask has an entry for each choice of action.
+
+    That of an integer Box has not: it is a quantity, and its range may be vast.
+    """
     if side == "ob" or not isinstance(leaf, TensorType) or not isinstance(leaf.eltype, Discrete):
         return False
     return "Box" not in (leaf.origin or "")
 
 
 def mask_shape(leaf: ValType, side: Side) -> tuple[int, ...]:
-    """For one row."""
+    """The shape of a leaf's mask for one row."""
     return (*leaf.shape, int(np.max(leaf.eltype.n))) if has_choices(leaf, side) else leaf.shape
 
 
 def full_mask(vt: ValType, num: int, side: Side) -> Any:
-    """That of rows with no padding."""
+    """The mask of `num` rows that have no padding."""
 
     def full_leaf(leaf: ValType) -> Bools:
         mask = np.ones((num, *mask_shape(leaf, side)), bool)
@@ -61,45 +64,50 @@ def full_mask(vt: ValType, num: int, side: Side) -> Any:
 def is_full(mask: object, vt: ValType, side: Side) -> bool:
     equal: list[bool] = []
     map_leaves(
-        lambda full, own: equal.append(bool(np.all(full == own))), [full_mask(vt, 1, side), mask]
+        lambda full, actual: equal.append(bool(np.all(full == actual))),
+        [full_mask(vt, 1, side), mask],
     )
     return all(equal)
 
 
-def pad_mask(mask: Any, own: ValType | None, joined: ValType, num: int, side: Side) -> Any:
-    """A mask for the type `own`, as one for the larger `joined`. None stands for a missing key."""
+def pad_mask(mask: Any, unpadded: ValType | None, joined: ValType, num: int, side: Side) -> Any:
+    """Turn a mask for the type `unpadded` into one for the larger type `joined`.
+
+    :param unpadded: None if the env lacks this key altogether
+    """
     if isinstance(joined, DictType):
-        present = () if own is None else own.keys()
+        present = () if unpadded is None else unpadded.keys()
         return {
-            key: pad_mask(mask[key], own[key], field, num, side)  # type: ignore[index]
+            key: pad_mask(mask[key], unpadded[key], field, num, side)  # type: ignore[index]
             if key in present
             else pad_mask(None, None, field, num, side)
             for key, field in joined.items()
         }
     if isinstance(joined, TupleType):
         nones = [None] * len(joined)
-        fields = zip(nones if own is None else mask, own or nones, joined, strict=True)
+        fields = zip(nones if unpadded is None else mask, unpadded or nones, joined, strict=True)
         return tuple(pad_mask(*field, num, side) for field in fields)
     padded = np.zeros((num, *mask_shape(joined, side)), bool)
-    if own is not None:
-        padded[corner((num, *own.shape))] = _as_in(joined, own, np.asarray(mask, bool), side)
+    if unpadded is not None:
+        renumbered = _renumber_choices(joined, unpadded, np.asarray(mask, bool), side)
+        padded[corner((num, *unpadded.shape))] = renumbered
     return padded
 
 
-def _as_in(joined: ValType, own: ValType, mask: Bools, side: Side) -> Array:
+def _renumber_choices(joined: ValType, unpadded: ValType, mask: Bools, side: Side) -> Array:
     """One leaf's mask, with its choices numbered as `joined` numbers them."""
-    if mask.shape[1:] != mask_shape(own, side):
-        wanted = len(mask), *mask_shape(own, side)
+    if mask.shape[1:] != mask_shape(unpadded, side):
+        wanted = len(mask), *mask_shape(unpadded, side)
         raise ValueError(f"a leaf of {side}_mask has shape {mask.shape}, expected {wanted}")
     if not has_choices(joined, side):
-        return np.asarray(mask.any(-1)) if has_choices(own, side) else mask
-    lows = np.broadcast_to(joined.eltype.low, joined.shape)[corner(own.shape)]
-    offsets = lows.astype(np.int64) - np.asarray(own.eltype.low, np.int64)
+        return np.asarray(mask.any(-1)) if has_choices(unpadded, side) else mask
+    lows = np.broadcast_to(joined.eltype.low, joined.shape)[corner(unpadded.shape)]
+    offsets = lows.astype(np.int64) - np.asarray(unpadded.eltype.low, np.int64)
     choices = np.asarray(offsets)[..., None] + np.arange(np.max(joined.eltype.n))
-    is_own: Bools = (choices >= 0) & (choices < np.asarray(own.eltype.n)[..., None])
-    if not has_choices(own, side):
-        return is_own & mask[..., None]
-    return is_own & np.take_along_axis(mask, np.where(is_own, choices, 0)[None], -1)
+    is_real: Bools = (choices >= 0) & (choices < np.asarray(unpadded.eltype.n)[..., None])
+    if not has_choices(unpadded, side):
+        return is_real & mask[..., None]
+    return is_real & np.take_along_axis(mask, np.where(is_real, choices, 0)[None], -1)
 
 
 def carry_mask(mask: Any, inner: ValType, outer: ValType, num: int, side: Side) -> Any:
@@ -110,7 +118,7 @@ def carry_mask(mask: Any, inner: ValType, outer: ValType, num: int, side: Side) 
     elif isinstance(inner, TupleType) and isinstance(outer, TupleType):
         if len(inner) == len(outer):
             return tuple(
-                carry_mask(*one, num, side) for one in zip(mask, inner, outer, strict=True)
+                carry_mask(*field, num, side) for field in zip(mask, inner, outer, strict=True)
             )
     elif _is_leaf(inner) and _is_leaf(outer) and mask_shape(inner, side) == mask_shape(outer, side):
         return mask

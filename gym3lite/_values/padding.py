@@ -67,8 +67,8 @@ def _can_join(first: ValType, other: ValType, name: str, *, pad: bool) -> bool:
     if isinstance(first, OpaqueType) and isinstance(other, OpaqueType):
         return type(first.space) is type(other.space) if pad else first == other
     if pad:
-        same_kind = type(first.eltype) is type(other.eltype)
-        return first.ndim == other.ndim and (same_kind or name.startswith("ob"))
+        same_eltype = type(first.eltype) is type(other.eltype)
+        return first.ndim == other.ndim and (same_eltype or name.startswith("ob"))
     if isinstance(first.eltype, Real):
         return (first.shape, first.eltype.dtype_name) == (other.shape, other.eltype.dtype_name)
     return first == other
@@ -85,11 +85,9 @@ def _join_tensors(members: Mapping[str, TensorType], name: str) -> ValType:
     if all(identical(tensor, tensors[0]) for tensor in tensors):
         return tensors[0]
     for label, tensor in members.items():
-        largest = (
-            max(-int(np.min(tensor.eltype.low)), np.max(tensor.eltype.high))
-            if tensor.eltype.dtype_name[0] in "iu"
-            else 0
-        )
+        largest = 0
+        if tensor.eltype.dtype_name[0] in "iu":
+            largest = max(-int(np.min(tensor.eltype.low)), np.max(tensor.eltype.high))
         if dtype.kind == "f" and largest > 2**53:
             raise ValueError(f"cannot join {name}: {dtype} cannot hold the values of {label}")
     lows, highs = np.zeros((2, len(tensors), *shape), dtype)
@@ -102,7 +100,7 @@ def _join_tensors(members: Mapping[str, TensorType], name: str) -> ValType:
 
 
 def _with_zeros(vt: LeafType) -> ValType:
-    """The type widened to hold the zeros of the members that lack it."""
+    """Widen a type to include zero, which fills it for the members that lack its key."""
     if isinstance(vt, OpaqueType):
         return vt
     low, high = np.minimum(vt.eltype.low, 0), np.maximum(vt.eltype.high, 0)
@@ -110,64 +108,65 @@ def _with_zeros(vt: LeafType) -> ValType:
 
 
 def check_fits(new: ValType, batch: ValType, name: str, *, pad: bool) -> list[str]:
-    """Raise unless a batch's arrays can hold a new env. List the reals whose bounds are wider."""
+    """Raise unless a batch's arrays can hold a new env's values.
+
+    Return the names of the real-valued leaves whose bounds are wider than the batch's.
+    """
     joined = Tree(join_types({"the batch": batch, "the new env": new}, name, pad=pad), name)
     leaves = {leaf.name: leaf.type for leaf in Tree(batch, name).leaves}
     wider = []
     for leaf in joined.leaves:
-        has = leaves.get(leaf.name)
-        if has is not None and (leaf.opaque or identical(has, leaf.type)):
+        current = leaves.get(leaf.name)
+        if current is not None and (leaf.opaque or identical(current, leaf.type)):
             continue
-        if has is None or not _can_join(has, leaf.type, name, pad=False):
+        if current is None or not _can_join(current, leaf.type, name, pad=False):
+            in_batch = "no such key" if current is None else _describe(current)
             raise UnlikeSpacesError(
                 f"{leaf.name} would have to be {_describe(leaf.type)}, but the batch has "
-                f"{'no such key' if has is None else _describe(has)}. Its spaces stay fixed, so "
-                "build it with one env of each kind"
+                f"{in_batch}. Its spaces stay fixed, so build it with one env of each kind"
             )
         wider.append(leaf.name)
     return wider
 
 
-def _cut(leaf: Leaf, actions: Array) -> Array:
-    actions = actions[corner((len(actions), *leaf.shape))]
-    if not leaf.opaque and isinstance(leaf.type.eltype, Discrete):
-        low, high = leaf.type.eltype.low, leaf.type.eltype.high
-        actions = np.where((low <= actions) & (actions <= high), actions, low)
-    return leaf.convert(actions, (len(actions),))
-
-
-def needs_padding(own: ValType, joined: ValType) -> bool:
-    """Whether they differ in more than real-valued bounds."""
+def needs_padding(unpadded: ValType, joined: ValType) -> bool:
+    """Whether the two types differ in more than real-valued bounds."""
     try:
-        join_types({"own": own, "joined": joined}, "ob")
+        join_types({"own": unpadded, "joined": joined}, "ob")
     except UnlikeSpacesError:
         return True
     return False
 
 
-class RowPadding:
-    """Moves one row's values between an env's own type and the larger one of its batch."""
+# Moving values
 
-    def __init__(self, own: ValType, joined: ValType, name: str) -> None:
-        self._own, self._joined = Tree(own, name), Tree(joined, name)
+
+class RowPadding:
+    """Moves one row's values between an env's own type and the larger type of its batch."""
+
+    def __init__(self, unpadded: ValType, joined: ValType, name: str) -> None:
+        self._unpadded = Tree(unpadded, name)
+        self._joined = Tree(joined, name)
         places = {leaf.name: place for place, leaf in enumerate(self._joined.leaves)}
-        self._places = [places[leaf.name] for leaf in self._own.leaves]
-        self._corners = [corner(leaf.shape) for leaf in self._own.leaves]
+        self._places = [places[leaf.name] for leaf in self._unpadded.leaves]
+        self._corners = [corner(leaf.shape) for leaf in self._unpadded.leaves]
 
     def padder(self) -> Callable[[object], object]:
         """A function that checks an observation and pads it, into arrays that it reuses."""
-        own, joined = self._own, self._joined
+        unpadded = self._unpadded
+        joined = self._joined
         arrays = joined.flatten(types_np.zeros(joined.type, ()))
         parts: list[Any] = [
-            None if leaf.opaque else one for leaf, one in zip(joined.leaves, arrays, strict=True)
+            None if leaf.opaque else array
+            for leaf, array in zip(joined.leaves, arrays, strict=True)
         ]
         targets = [
             (place, None if leaf.opaque else arrays[place][index])
-            for leaf, place, index in zip(own.leaves, self._places, self._corners, strict=True)
+            for leaf, place, index in zip(unpadded.leaves, self._places, self._corners, strict=True)
         ]
 
         def pad(ob: object) -> object:
-            for (place, target), part in zip(targets, own.observations(ob)):  # noqa: B905
+            for (place, target), part in zip(targets, unpadded.observations(ob)):  # noqa: B905
                 if target is None:
                     parts[place] = part
                 else:
@@ -177,50 +176,62 @@ class RowPadding:
         return pad
 
     def pad_batch(self, ob: object) -> object:
-        size = len(self._own.flatten(ob, lenient=True)[0])
+        size = len(self._unpadded.flatten(ob, lenient=True)[0])
         padded = self._joined.flatten(types_np.zeros(self._joined.type, (size,)))
-        for place, part in zip(self._places, self._own.observations(ob, size), strict=True):
+        for place, part in zip(self._places, self._unpadded.observations(ob, size), strict=True):
             padded[place][corner(part.shape)] = part
         return self._joined.unflatten(padded)
 
     def cut_batch(self, ac: object) -> object:
         parts = self._joined.flatten(ac)
-        pairs = zip(self._own.leaves, self._places, strict=True)
-        return self._own.unflatten([_cut(leaf, parts[place]) for leaf, place in pairs])
+        pairs = zip(self._unpadded.leaves, self._places, strict=True)
+        return self._unpadded.unflatten(
+            [_cut_leaf_batch(leaf, parts[place]) for leaf, place in pairs]
+        )
 
     def pad_anew(self, ob: object) -> object:
+        """Pad one observation into new arrays."""
         return self._joined.own(self.padder()(ob))
 
     def unpad(self, ob: object) -> object:
         parts = self._joined.flatten(ob)
-        return self._own.own(
-            self._own.unflatten(
+        return self._unpadded.own(
+            self._unpadded.unflatten(
                 [
                     parts[place] if leaf.opaque else np.asarray(parts[place])[index]
                     for leaf, place, index in zip(
-                        self._own.leaves, self._places, self._corners, strict=True
+                        self._unpadded.leaves, self._places, self._corners, strict=True
                     )
                 ]
             )
         )
 
     def cut(self, action: object) -> object:
-        """The action that the env takes, given one of the batch."""
+        """Cut one action in the batch's space down to the env's own space."""
         parts = [action] if self._joined.is_leaf else self._joined.flatten(action)
-        return self._own.unflatten(
+        return self._unpadded.unflatten(
             [
-                _cut_one(leaf, parts[place], index)
-                for leaf, place, index in zip(self._own.leaves, self._places, self._corners)  # noqa: B905
+                _cut_leaf(leaf, parts[place], index)
+                for leaf, place, index in zip(self._unpadded.leaves, self._places, self._corners)  # noqa: B905
             ]
         )
 
 
-def _cut_one(leaf: Leaf, action: Any, index: object) -> object:
-    """As `_cut`, which would take as long as a cheap env's step."""
+def _cut_leaf_batch(leaf: Leaf, actions: Array) -> Array:
+    """Cut padded actions down to `leaf`. A choice that it lacks becomes its first."""
+    actions = actions[corner((len(actions), *leaf.shape))]
+    if not leaf.opaque and isinstance(leaf.type.eltype, Discrete):
+        low, high = leaf.type.eltype.low, leaf.type.eltype.high
+        actions = np.where((low <= actions) & (actions <= high), actions, low)
+    return leaf.convert(actions, (len(actions),))
+
+
+def _cut_leaf(leaf: Leaf, action: Any, index: object) -> object:
+    """Cut one action. This avoids `_cut_leaf_batch`, which takes as long as a cheap step."""
     if leaf.opaque:
         return action
     if leaf.choices:
         return leaf.dtype.type(action if action in leaf.choices else leaf.type.eltype.low)
     if leaf.dtype.kind == "f" and action.dtype == leaf.dtype and leaf.shape:
         return action[index].copy()
-    return _cut(leaf, np.asarray(action)[None])[0].copy()
+    return _cut_leaf_batch(leaf, np.asarray(action)[None])[0].copy()

@@ -1,4 +1,4 @@
-"""What tells the rows of a batch apart."""
+"""What tells the rows of a batch apart, and the settable properties that expose it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import groupby
@@ -10,7 +10,9 @@ from gym3lite._values.aliases import Bools
 from gym3lite._values.masks import Side, full_mask, pad_mask, space_of
 from gym3lite.types import ValType
 
-_MOST_NAMES_SHOWN = 3
+_MOST_NAMES_IN_MESSAGE = 3
+_T = TypeVar("_T")
+_UNSET = object()
 
 
 class RowSpec(NamedTuple):
@@ -30,7 +32,7 @@ class RowSpec(NamedTuple):
 
 
 def join_specs(parts: Iterable[Sequence[RowSpec]]) -> list[RowSpec]:
-    """The rows of several batches, with their envs counted through."""
+    """Join the row specs of several batches, numbering their envs consecutively."""
     joined: list[RowSpec] = []
     for specs in parts:
         start = joined[-1].env_index + 1 if joined else 0
@@ -53,7 +55,7 @@ def games_in(specs: Sequence[RowSpec]) -> list[slice]:
 
 
 def mask_for(specs: Sequence[RowSpec], joined: ValType, side: Side) -> Any:
-    """Where each row's own space lies in the `joined` one."""
+    """The mask that marks where each row's own space lies in the `joined` one."""
     parts = []
     for _, run in groupby((space_of(spec, side) for spec in specs), key=id):
         spaces = list(run)
@@ -65,7 +67,7 @@ def mask_for(specs: Sequence[RowSpec], joined: ValType, side: Side) -> Any:
 
 
 def checked_names(names: object, num: int) -> list[str]:
-    """One string for all rows, or a list with one for each."""
+    """A name for each row, from one string for all or a list with one for each."""
     checked = arguments.spread(names, num, "row_names")
     for name in checked:
         if not isinstance(name, str):
@@ -74,43 +76,43 @@ def checked_names(names: object, num: int) -> list[str]:
 
 
 def names_of(env: Any, num: int) -> list[str]:
-    """Those of an env or a batch from any library: its own, or else its id or its class's name."""
+    """The row names of an env or batch from any library: its own, or its id, or its class name."""
     base = getattr(env, "unwrapped", env)
     for layer in env, base:
-        own = getattr(layer, "row_names", None)
-        if arguments.is_list(own) and len(own) == num:
-            return list(map(str, own))
-    # Retro's envs have a game and no spec.
-    ids = getattr(getattr(base, "spec", None), "id", None), getattr(base, "gamename", None)
-    return [next((one for one in ids if isinstance(one, str)), type(base).__name__)] * num
+        names = getattr(layer, "row_names", None)
+        if arguments.is_list(names) and len(names) == num:
+            return list(map(str, names))
+    spec_id = getattr(getattr(base, "spec", None), "id", None)
+    game_name = getattr(base, "gamename", None)  # Retro's envs have this and no spec
+    for name in spec_id, game_name:
+        if isinstance(name, str):
+            return [name] * num
+    return [type(base).__name__] * num
 
 
 def with_names(message: str, names: Sequence[str]) -> str:
     """The message, with the distinct names at the end of its first line."""
     distinct = [name for name in dict.fromkeys(names) if name]
-    if len(distinct) > _MOST_NAMES_SHOWN:
-        distinct[_MOST_NAMES_SHOWN:] = ["..."]
+    if len(distinct) > _MOST_NAMES_IN_MESSAGE:
+        distinct[_MOST_NAMES_IN_MESSAGE:] = ["..."]
     line, newline, rest = message.partition("\n")
     return f"{line} [{', '.join(distinct)}]{newline}{rest}" if distinct else message
 
 
 def whole_games(rows: Bools, games: Sequence[slice]) -> Bools:
-    """These rows, and all that share a game with one."""
+    """Widen a choice of rows to all the rows that share a game with one of them."""
     widened = rows.copy()
-    for own in games:
-        widened[own] = rows[own].any()
+    for game in games:
+        widened[game] = rows[game].any()
     return widened
-
-
-_T = TypeVar("_T")
-_UNSET = object()
 
 
 class Settable(Generic[_T]):
     """A property whose value is computed on each read, until one is assigned."""
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
+        self._compute = compute
+        self.__doc__ = compute.__doc__
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = f"_assigned_{name}"
@@ -131,7 +133,7 @@ class Settable(Generic[_T]):
 
 def is_customised(instance: object, name: str) -> bool:
     """Whether this Settable has been assigned to, or a subclass has put something in its place."""
-    found = getattr(type(instance), name)
-    if isinstance(found, Settable):
+    member = getattr(type(instance), name)
+    if isinstance(member, Settable):
         return getattr(instance, f"_assigned_{name}") is not _UNSET
-    return not callable(found)  # a method of that name means something else
+    return not callable(member)  # a method of that name means something else

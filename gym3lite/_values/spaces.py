@@ -34,15 +34,15 @@ def map_type(change: Callable[[LeafType], ValType], vt: ValType) -> ValType:
     return changed
 
 
-def identical(one: ValType, other: ValType) -> bool:
-    """Equal, and with equal bounds even where one side has none."""
-    if one != other:
+def identical(first: ValType, second: ValType) -> bool:
+    """Whether two types are equal and have equal bounds, even where one declares none."""
+    if first != second:
         return False
     pairs: list[tuple[LeafType, LeafType]] = []
-    map_leaves(lambda own, theirs: pairs.append((own, theirs)), [one, other])
+    map_leaves(lambda leaf, other_leaf: pairs.append((leaf, other_leaf)), [first, second])
     return all(
-        isinstance(own, OpaqueType) or bounds.are_equal(own.eltype, theirs.eltype)
-        for own, theirs in pairs
+        isinstance(leaf, OpaqueType) or bounds.are_equal(leaf.eltype, other_leaf.eltype)
+        for leaf, other_leaf in pairs
     )
 
 
@@ -53,31 +53,33 @@ def space_to_type(space: object) -> ValType:
 
 def _space_to_type(space: Any, depth: int) -> ValType:
     # By name, so that old gym's classes count too without importing gym.
-    kinds = {
-        kind.__name__
-        for kind in type(space).__mro__
-        if kind.__module__.startswith(("gym.spaces", "gymnasium.spaces"))
+    class_names = {
+        base.__name__
+        for base in type(space).__mro__
+        if base.__module__.startswith(("gym.spaces", "gymnasium.spaces"))
     }
-    if "Dict" in kinds:
-        below = check_depth(depth) + 1
-        return DictType({key: _space_to_type(one, below) for key, one in space.spaces.items()})
-    if "Tuple" in kinds:
-        below = check_depth(depth) + 1
-        return TupleType(*(_space_to_type(one, below) for one in space.spaces))
-    if "Box" in kinds:
+    if "Dict" in class_names:
+        field_depth = check_depth(depth) + 1
+        return DictType(
+            {key: _space_to_type(field, field_depth) for key, field in space.spaces.items()}
+        )
+    if "Tuple" in class_names:
+        field_depth = check_depth(depth) + 1
+        return TupleType(*(_space_to_type(field, field_depth) for field in space.spaces))
+    if "Box" in class_names:
         # An integer Box stores infinite bounds as the limits of its dtype.
-        unbounded = space.dtype.kind == "i" and not getattr(space, "is_bounded", bool)()
+        unbounded = space.dtype.kind == "i" and not getattr(space, "is_bounded", lambda: False)()
         origin = "unbounded Box" if unbounded else "Box"
         return bounded_type(space.low, space.high, space.dtype, tuple(space.shape), origin)
-    if "MultiBinary" in kinds:
+    if "MultiBinary" in class_names:
         origin = "MultiBinary" if np.ndim(space.n) == 0 else "shaped MultiBinary"
         return TensorType(Discrete(2, space.dtype.name), tuple(space.shape), origin=origin)
     for origin, count in ("Discrete", "n"), ("MultiDiscrete", "nvec"):
-        if origin in kinds:
+        if origin in class_names:
             start = getattr(space, "start", 0)
             eltype = Discrete(getattr(space, count), space.dtype.name, start=start)
             return TensorType(eltype, tuple(space.shape), origin=origin)
-    if not kinds:
+    if not class_names:
         raise TypeError(f"expected a gymnasium or gym space, got {space!r}")
     return OpaqueType(space)
 
@@ -92,7 +94,8 @@ def type_to_space(vt: ValType) -> spaces.Space[Any]:
         return vt.space  # type: ignore[no-any-return]
     if not isinstance(vt, TensorType):
         raise TypeError(f"expected a ValType, such as an Env's ob_space, got {vt!r}")
-    eltype, dtype = vt.eltype, np.dtype(vt.eltype.dtype_name)
+    eltype = vt.eltype
+    dtype = np.dtype(vt.eltype.dtype_name)
     low, high = (np.full(vt.shape, bound, dtype) for bound in (eltype.low, eltype.high))
     origin = vt.origin or "Box"
     if origin.endswith("MultiBinary"):
@@ -122,12 +125,13 @@ def is_discrete_space(vt: ValType) -> bool:
 def spec_to_type(spec: Any, depth: int = 1) -> ValType:
     """The type of a dm_env spec."""
     if isinstance(spec, Mapping):
-        below = check_depth(depth) + 1
-        return DictType({key: spec_to_type(one, below) for key, one in spec.items()})
+        field_depth = check_depth(depth) + 1
+        return DictType({key: spec_to_type(field, field_depth) for key, field in spec.items()})
     if isinstance(spec, tuple | list):
-        below = check_depth(depth) + 1
-        return TupleType(*(spec_to_type(one, below) for one in spec))
-    dtype, shape = np.dtype(spec.dtype), tuple(spec.shape)
+        field_depth = check_depth(depth) + 1
+        return TupleType(*(spec_to_type(field, field_depth) for field in spec))
+    dtype = np.dtype(spec.dtype)
+    shape = tuple(spec.shape)
     if hasattr(spec, "num_values"):
         return TensorType(Discrete(spec.num_values, dtype.name), ())
     if dtype.kind not in "biuf":

@@ -64,7 +64,9 @@ class Walk:
             for other in trees[1:]:
                 self._check_length(len(first), other, path)
             columns = enumerate(zip(*trees, strict=True))
-            return self.make_tuple([self.map(visit, own, (*path, key)) for key, own in columns])
+            return self.make_tuple(
+                [self.map(visit, branches, (*path, key)) for key, branches in columns]
+            )
         return visit(path, *trees)
 
     def name_of(self, path: Path) -> str:
