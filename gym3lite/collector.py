@@ -14,8 +14,8 @@ from typing_extensions import Unpack
 
 from gym3lite._engine import limits
 from gym3lite._engine.batch import Batch
-from gym3lite._engine.batch_env import RowsOfBatch
-from gym3lite._engine.launch import close_with, launch
+from gym3lite._engine.batch_env import BatchOwner
+from gym3lite._engine.launch import launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import (
@@ -27,7 +27,7 @@ from gym3lite._engine.protocol import (
     Operation,
 )
 from gym3lite._engine.shard import Shard
-from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
+from gym3lite._interrupts import HeldInterrupts
 from gym3lite._interrupts.background import Background
 from gym3lite._process.script import importing
 from gym3lite._values import arguments
@@ -36,241 +36,10 @@ from gym3lite._values.arguments import Policy, takes_ac_mask
 from gym3lite._values.leaves import Tree, read_rows, write_rows
 from gym3lite._values.trees import map_leaves
 from gym3lite._values.wrapper_rule import Ability
-from gym3lite.env import Closing, Env, why_not
+from gym3lite.env import Env, why_not
 
 __all__ = ["Collector", "Experience"]
-
-
-class Steps(NamedTuple):
-    """What some rows did. `ob`, `ac`, `final_ob` and `next_ob` have an array for each leaf.
-
-    `final_ob` and `episode_returns` have an entry for each step that ended an episode, in the order
-    of `np.nonzero`. The arrays before those have time in front.
-    """
-
-    ob: list[Array]
-    ac: list[Array]
-    rew: Array
-    terminated: Bools
-    truncated: Bools
-    alive: Bools
-    final_ob: list[Array]
-    episode_returns: Array
-    next_ob: list[Array]
-    returns_so_far: Array
-
-
-def collect(
-    shard: Shard,
-    pickled_policy: bytes,
-    steps: int,
-    returns_so_far: Array,
-    before_step: Callable[[], None] | None,
-    ac_mask: object,
-) -> Steps:
-    """
-    :param returns_so_far: for a new shard. An old one knows better, as a result can get lost.
-    :param ac_mask: that of this shard's rows, if the policy takes one
-    :param before_step: may raise, to stop where the envs are in order
-    """
-    policy = _load(shard, pickled_policy)
-    if ac_mask is not None:
-        policy = partial(policy, ac_mask=ac_mask)
-    status, buffers, rows = shard.status, shard.buffers, shard.rows
-    if shard.episode_returns is None:
-        shard.episode_returns = returns_so_far
-    record = _Record(shard, steps, shard.episode_returns)
-    ob_tree, ac_tree = buffers.layout.ob, Tree(buffers.layout.ac.type, "the policy's action")
-    num = len(returns_so_far)
-    for time in range(steps):
-        record.keep_ob(time)
-        status[RUNNING_SLOT] = IN_POLICY
-        status[PROGRESS] += 1
-        if before_step:
-            before_step()
-        try:
-            ac = policy(ob_tree.take(buffers.ob, rows), buffers.first[rows].copy())
-            write_rows(buffers.ac, rows, ac_tree.actions(ac, num))
-        except Exception:
-            shard.task = f"at step {time}"
-            raise
-        shard.step()
-        record.keep_step(time)
-    status[RUNNING_SLOT] = WHOLE_SHARD
-    return record.finish()
-
-
-def _load(shard: Shard, pickled_policy: bytes) -> Policy:
-    shard.status[RUNNING_SLOT] = IMPORTING
-    try:
-        with shard.seeder.overriding_imports() if shard.seeder else nullcontext(), importing():
-            policy: Policy = pickle.loads(pickled_policy)
-    except Exception:
-        shard.status[RUNNING_SLOT], shard.task = IN_POLICY, "before the first step"
-        raise
-    return policy
-
-
-class _Record:
-    """Copies each step out of a shard's rows, and keeps `returns` up to date."""
-
-    def __init__(self, shard: Shard, steps: int, returns: Array) -> None:
-        self._shard, self._buffers, self._returns = shard, shard.buffers, returns
-        self._tree = shard.buffers.layout.ob
-        shape = steps, len(returns)
-
-        def over_time(array: Array) -> Array:
-            return np.empty(shape + array.shape[1:], array.dtype)
-
-        self._ob = list(map(over_time, self._buffers.ob))
-        self._ac = list(map(over_time, self._buffers.ac))
-        self._rew = over_time(self._buffers.rew)
-        self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
-        self._alive = np.ones(shape, bool)
-        self._has_envs = any(isinstance(slot.env, Env) for slot in shard.slots)
-        self._final_obs: list[object] = []
-        self._episode_returns: list[object] = []
-
-    def keep_ob(self, time: int) -> None:
-        for kept, current in zip(self._ob, self._buffers.ob):  # noqa: B905
-            kept[time] = current[self._shard.rows]
-        if self._has_envs:  # only those can be games
-            self._alive[time] = self._buffers.alive[self._shard.rows]
-
-    def keep_step(self, time: int) -> None:
-        buffers, rows = self._buffers, self._shard.rows
-        for kept, current in zip(self._ac, buffers.ac):  # noqa: B905
-            kept[time] = current[rows]
-        self._rew[time] = rew = buffers.rew[rows]
-        self._returns += rew
-        if starting := buffers.first[rows].nonzero()[0].tolist():
-            self._end_episodes(time, [row for row in starting if self._alive[time, row]])
-            for row in starting:
-                self._returns[row] = 0.0
-
-    def _end_episodes(self, time: int, rows: list[int]) -> None:
-        result = self._buffers.read(self._shard.rows)
-        result.fill_in_endings(
-            rows, lambda row: self._tree.take([leaf[time] for leaf in self._ob], row), self._refusal
-        )
-        for row in rows:
-            self._terminated[time, row] = result.terminated[row]
-            self._truncated[time, row] = result.truncated[row]
-            self._final_obs.append(result.final_obs[row])
-            self._episode_returns.append(self._returns[row].copy())
-
-    def _refusal(self) -> str:
-        envs = (slot.env for slot in self._shard.slots if isinstance(slot.env, Env))
-        return next(filter(None, (why_not(env, Ability.FINAL_OB) for env in envs)), "")
-
-    def finish(self) -> Steps:
-        return Steps(
-            self._ob,
-            self._ac,
-            self._rew,
-            self._terminated,
-            self._truncated,
-            self._alive,
-            self._tree.stack(self._final_obs),
-            np.array(self._episode_returns, float).reshape(-1, *self._returns.shape[1:]),
-            read_rows(self._buffers.ob, self._shard.rows),
-            self._returns.copy(),
-        )
-
-
 _COLLECT = Operation("collect()", fatal=True, remedy="make a new Collector")
-
-
-class Order(NamedTuple):
-    """What to collect. The policy is as it was when the order was made."""
-
-    pickled_policy: bytes
-    steps: int
-    keeps: object  # what the pickle refers to
-    takes_ac_mask: bool
-
-
-class CollectorBatch(Batch):
-    """A batch whose slots are stepped by a policy in their shard."""
-
-    _SEEDS_GENERATORS = True
-
-    def _start(self) -> None:
-        super()._start()
-        self._returns_so_far = np.zeros((self.num, *self.rew_shape))
-
-    def order(self, policy: Policy, steps: int) -> Order:
-        self.check()
-        limits.check_memory(steps * self._layout.step_size, f"{steps} steps of {self.num} envs")
-        pickling = Pickling(maps_arrays=self._transport.is_local)
-        try:
-            return Order(pickling.dumps(policy), steps, pickling.array_file, takes_ac_mask(policy))
-        except Exception as error:
-            pass_on_interrupt(error)
-            raise TypeError(f"the policy must be picklable: {error}") from error
-
-    def collect(self, order: Order) -> Steps:
-        transport, (pickled_policy, steps, keeps, is_masked) = self._transport, order
-        before_step = None if transport.is_remote else self._stop_if_asked
-        collect_steps = partial(
-            collect, pickled_policy=pickled_policy, steps=steps, before_step=before_step
-        )
-        with transport.lock:
-            transport.wait()
-            self._ensure_reset()
-            rows = [group.rows for group in self._groups]
-            mask = self.mask("ac") if is_masked else None
-            functions = [
-                partial(
-                    collect_steps,
-                    returns_so_far=self._returns_so_far[own].copy(),
-                    ac_mask=map_leaves(itemgetter(own), [mask]) if is_masked else None,
-                )
-                for own in rows
-            ]
-            calls = transport.call_each(_COLLECT, functions)
-            for call, slots in zip(calls, transport.row_map.shard_slots, strict=True):
-                call.env_calls, call.keeps = steps * (len(slots) + 1), (*call.keeps, keeps)
-            parts = self._results(self._submit(calls, self._groups, _COLLECT.name))
-            joined = parts[0] if len(parts) == 1 else _join(parts, rows, self.num)
-            self._returns_so_far = joined.returns_so_far
-        return joined
-
-    def _stop_if_asked(self) -> None:
-        HeldInterrupts.let_through()
-        self.check()
-
-
-def _join(parts: list[Steps], rows: Sequence[slice | Array], num: int) -> Steps:
-    def by_row(arrays: Sequence[Array], axis: int = 1) -> Array:
-        shape = arrays[0].shape
-        joined = np.empty((*shape[:axis], num, *shape[axis + 1 :]), arrays[0].dtype)
-        for array, own in zip(arrays, rows, strict=True):
-            joined[(slice(None),) * axis + (own,)] = array
-        return joined
-
-    # Number the batch's steps as `np.nonzero` orders them, to sort the shards' endings.
-    numbers = np.arange(len(parts[0].rew) * num).reshape(-1, num)
-    ends = [
-        numbers[:, own][one.terminated | one.truncated]
-        for one, own in zip(parts, rows, strict=True)
-    ]
-    order = np.concatenate(ends).argsort()
-    ob, ac, rew, terminated, truncated, alive, final_ob, returns, next_ob, so_far = zip(
-        *parts, strict=True
-    )
-    return Steps(
-        [by_row(leaves) for leaves in zip(*ob, strict=True)],
-        [by_row(leaves) for leaves in zip(*ac, strict=True)],
-        by_row(rew),
-        by_row(terminated),
-        by_row(truncated),
-        by_row(alive),
-        [np.concatenate(leaves)[order] for leaves in zip(*final_ob, strict=True)],
-        np.concatenate(returns)[order],
-        [by_row(leaves, axis=0) for leaves in zip(*next_ob, strict=True)],
-        by_row(so_far, axis=0),
-    )
 
 
 class Experience(NamedTuple):
@@ -292,14 +61,14 @@ class Experience(NamedTuple):
     alive: Bools
 
 
-class Collector(RowsOfBatch, Closing):
+class Collector(BatchOwner):
     """`num` envs whose episodes run on from one `collect` to the next.
 
     `seed` also seeds each worker's global generators: those of numpy, `random` and torch. The
     arguments are otherwise as in `vectorize_gym`.
     """
 
-    _batch: CollectorBatch
+    _batch: "CollectorBatch"
 
     @takes_worker_options
     def __init__(
@@ -315,7 +84,7 @@ class Collector(RowsOfBatch, Closing):
         **options: Unpack[WorkerOptions],
     ) -> None:
         placement = Placement(options, use_subproc=use_subproc)
-        self._batch = launch(
+        batch = launch(
             CollectorBatch,
             num,
             env_fn,
@@ -326,9 +95,7 @@ class Collector(RowsOfBatch, Closing):
             pad=pad,
             max_rows=None,
         )
-        close_with(self, self._batch)
-        self.num = self._batch.num
-        self.ob_space, self.ac_space = self._batch.ob.type, self._batch.ac.type
+        super().__init__(batch)
         self._background: Background | None = None
 
     @overload
@@ -365,25 +132,262 @@ class Collector(RowsOfBatch, Closing):
         future = self._background.submit(self._collect, order)
         return future.result() if blocking else future
 
-    def _collect(self, order: Order) -> Experience:
-        found, as_ob = self._batch.collect(order), self._batch.ob.unflatten
+    def _collect(self, order: "_Order") -> Experience:
+        steps = self._batch.collect(order)
+        unflatten_ob = self._batch.ob.unflatten
         return Experience(
-            as_ob(found.ob),
-            self._batch.ac.unflatten(found.ac),
-            found.rew,
-            found.terminated,
-            found.truncated,
-            as_ob(found.final_ob),
-            as_ob(found.next_ob),
-            found.episode_returns,
-            found.alive,
+            unflatten_ob(steps.ob),
+            self._batch.ac.unflatten(steps.ac),
+            steps.rew,
+            steps.terminated,
+            steps.truncated,
+            unflatten_ob(steps.final_ob),
+            unflatten_ob(steps.next_ob),
+            steps.episode_returns,
+            steps.alive,
         )
 
     def close(self) -> None:
-        self._batch.close()
+        super().close()
         if self._background:
             self._background.stop(patience=1.0)
 
-    def __repr__(self) -> str:
-        sizes = f"num={self.num}, num_workers={self._batch.num_workers}"
-        return f"{type(self).__name__}({sizes}, ob_space={self.ob_space}, ac_space={self.ac_space})"
+
+# In the caller
+
+
+class _Steps(NamedTuple):
+    """The steps of some rows. `ob`, `ac`, `final_ob` and `next_ob` have an array for each leaf.
+
+    `final_ob` and `episode_returns` have an entry for each step that ended an episode, in the order
+    of `np.nonzero`. The arrays before those have time in front.
+    """
+
+    ob: list[Array]
+    ac: list[Array]
+    rew: Array
+    terminated: Bools
+    truncated: Bools
+    alive: Bools
+    final_ob: list[Array]
+    episode_returns: Array
+    next_ob: list[Array]
+    returns_so_far: Array
+
+
+class _Order(NamedTuple):
+    """One call of `collect`, with the policy pickled as it was at that time."""
+
+    pickled_policy: bytes
+    steps: int
+    keeps: object  # what the pickle refers to
+    takes_ac_mask: bool
+
+
+class CollectorBatch(Batch):
+    """A batch whose slots are stepped by a policy in their shard."""
+
+    _SEEDS_GENERATORS = True
+
+    def _start(self) -> None:
+        super()._start()
+        self._returns_so_far = np.zeros((self.num, *self.rew_shape))
+
+    def order(self, policy: Policy, steps: int) -> _Order:
+        self.check()
+        limits.check_memory(steps * self._layout.step_size, f"{steps} steps of {self.num} envs")
+        pickling = Pickling(maps_arrays=self._transport.is_local)
+        pickled_policy = pickling.dumps(policy, "the policy must be picklable")
+        return _Order(pickled_policy, steps, pickling.array_file, takes_ac_mask(policy))
+
+    def collect(self, order: _Order) -> _Steps:
+        transport = self._transport
+        with transport.lock:
+            transport.wait()
+            self._ensure_reset()
+            shard_rows = [group.rows for group in self._groups]
+            mask = self.mask("ac") if order.takes_ac_mask else None
+            functions = [
+                partial(
+                    _collect_in_shard,
+                    pickled_policy=order.pickled_policy,
+                    steps=order.steps,
+                    returns_so_far=self._returns_so_far[rows].copy(),
+                    before_step=None if transport.is_remote else self._stop_if_asked,
+                    ac_mask=map_leaves(itemgetter(rows), [mask]) if order.takes_ac_mask else None,
+                )
+                for rows in shard_rows
+            ]
+            calls = transport.call_each(_COLLECT, functions)
+            for call, slots in zip(calls, transport.row_map.shard_slots, strict=True):
+                call.env_calls = order.steps * (len(slots) + 1)  # the policy counts as one more
+                call.keeps += (order.keeps,)
+            parts = self._results(self._submit(calls, self._groups, _COLLECT.name))
+            joined = parts[0] if len(parts) == 1 else _join(parts, shard_rows, self.num)
+            self._returns_so_far = joined.returns_so_far
+        return joined
+
+    def _stop_if_asked(self) -> None:
+        HeldInterrupts.let_through()
+        self.check()
+
+
+def _join(parts: list[_Steps], shard_rows: Sequence[slice | Array], num: int) -> _Steps:
+    def by_row(arrays: Sequence[Array], axis: int = 1) -> Array:
+        shape = arrays[0].shape
+        joined = np.empty((*shape[:axis], num, *shape[axis + 1 :]), arrays[0].dtype)
+        for array, rows in zip(arrays, shard_rows, strict=True):
+            joined[(slice(None),) * axis + (rows,)] = array
+        return joined
+
+    # Number the batch's steps as `np.nonzero` orders them, to sort the shards' endings.
+    numbers = np.arange(len(parts[0].rew) * num).reshape(-1, num)
+    ends = [
+        numbers[:, rows][part.terminated | part.truncated]
+        for part, rows in zip(parts, shard_rows, strict=True)
+    ]
+    order = np.concatenate(ends).argsort()
+    ob, ac, rew, terminated, truncated, alive, final_ob, returns, next_ob, so_far = zip(
+        *parts, strict=True
+    )
+    return _Steps(
+        [by_row(leaves) for leaves in zip(*ob, strict=True)],
+        [by_row(leaves) for leaves in zip(*ac, strict=True)],
+        by_row(rew),
+        by_row(terminated),
+        by_row(truncated),
+        by_row(alive),
+        [np.concatenate(leaves)[order] for leaves in zip(*final_ob, strict=True)],
+        np.concatenate(returns)[order],
+        [by_row(leaves, axis=0) for leaves in zip(*next_ob, strict=True)],
+        by_row(so_far, axis=0),
+    )
+
+
+# In the worker
+
+
+def _collect_in_shard(
+    shard: Shard,
+    pickled_policy: bytes,
+    steps: int,
+    returns_so_far: Array,
+    before_step: Callable[[], None] | None,
+    ac_mask: object,
+) -> _Steps:
+    """Let the policy step a shard's envs `steps` times.
+
+    :param returns_so_far: used only by a new shard. An old one has its own, as a reply can be lost.
+    :param before_step: may raise, to stop at a point where no env is in the middle of a step
+    :param ac_mask: the mask of this shard's rows, if the policy takes one
+    """
+    policy = _load_policy(shard, pickled_policy)
+    if ac_mask is not None:
+        policy = partial(policy, ac_mask=ac_mask)
+    status = shard.status
+    buffers = shard.buffers
+    rows = shard.rows
+    if shard.episode_returns is None:
+        shard.episode_returns = returns_so_far
+    log = _StepLog(shard, steps, shard.episode_returns)
+    ob_tree = buffers.layout.ob
+    ac_tree = Tree(buffers.layout.ac.type, "the policy's action")
+    num = len(returns_so_far)
+    for time in range(steps):
+        log.record_ob(time)
+        status[RUNNING_SLOT] = IN_POLICY
+        status[PROGRESS] += 1
+        if before_step:
+            before_step()
+        try:
+            ac = policy(ob_tree.take(buffers.ob, rows), buffers.first[rows].copy())
+            write_rows(buffers.ac, rows, ac_tree.actions(ac, num))
+        except Exception:
+            shard.task = f"at step {time}"
+            raise
+        shard.step()
+        log.record_step(time)
+    status[RUNNING_SLOT] = WHOLE_SHARD
+    return log.finish()
+
+
+def _load_policy(shard: Shard, pickled_policy: bytes) -> Policy:
+    shard.status[RUNNING_SLOT] = IMPORTING
+    try:
+        with shard.seeder.overriding_imports() if shard.seeder else nullcontext(), importing():
+            policy: Policy = pickle.loads(pickled_policy)
+    except Exception:
+        shard.status[RUNNING_SLOT] = IN_POLICY
+        shard.task = "before the first step"
+        raise
+    return policy
+
+
+class _StepLog:
+    """Copies each step out of a shard's rows, and keeps `returns` up to date."""
+
+    def __init__(self, shard: Shard, steps: int, returns: Array) -> None:
+        self._shard = shard
+        self._buffers = shard.buffers
+        self._returns = returns
+        self._tree = shard.buffers.layout.ob
+        shape = steps, len(returns)
+
+        def over_time(array: Array) -> Array:
+            return np.empty(shape + array.shape[1:], array.dtype)
+
+        self._ob = list(map(over_time, self._buffers.ob))
+        self._ac = list(map(over_time, self._buffers.ac))
+        self._rew = over_time(self._buffers.rew)
+        self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
+        self._alive = np.ones(shape, bool)
+        self._has_envs = any(isinstance(slot.env, Env) for slot in shard.slots)
+        self._final_obs: list[object] = []
+        self._episode_returns: list[object] = []
+
+    def record_ob(self, time: int) -> None:
+        for recorded, current in zip(self._ob, self._buffers.ob):  # noqa: B905
+            recorded[time] = current[self._shard.rows]
+        if self._has_envs:  # only those can be games
+            self._alive[time] = self._buffers.alive[self._shard.rows]
+
+    def record_step(self, time: int) -> None:
+        buffers = self._buffers
+        rows = self._shard.rows
+        for recorded, current in zip(self._ac, buffers.ac):  # noqa: B905
+            recorded[time] = current[rows]
+        self._rew[time] = rew = buffers.rew[rows]
+        self._returns += rew
+        if starting := buffers.first[rows].nonzero()[0].tolist():
+            self._end_episodes(time, [row for row in starting if self._alive[time, row]])
+            for row in starting:
+                self._returns[row] = 0.0
+
+    def _end_episodes(self, time: int, rows: list[int]) -> None:
+        result = self._buffers.read(self._shard.rows)
+        result.fill_in_endings(
+            rows, lambda row: self._tree.take([leaf[time] for leaf in self._ob], row), self._refusal
+        )
+        for row in rows:
+            self._terminated[time, row] = result.terminated[row]
+            self._truncated[time, row] = result.truncated[row]
+            self._final_obs.append(result.final_obs[row])
+            self._episode_returns.append(self._returns[row].copy())
+
+    def _refusal(self) -> str:
+        envs = (slot.env for slot in self._shard.slots if isinstance(slot.env, Env))
+        return next(filter(None, (why_not(env, Ability.FINAL_OB) for env in envs)), "")
+
+    def finish(self) -> _Steps:
+        return _Steps(
+            self._ob,
+            self._ac,
+            self._rew,
+            self._terminated,
+            self._truncated,
+            self._alive,
+            self._tree.stack(self._final_obs),
+            np.array(self._episode_returns, float).reshape(-1, *self._returns.shape[1:]),
+            read_rows(self._buffers.ob, self._shard.rows),
+            self._returns.copy(),
+        )

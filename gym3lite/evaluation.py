@@ -1,4 +1,4 @@
-"""Score a policy on exactly one episode for each seed."""
+"""_Score a policy on exactly one episode for each seed."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -30,259 +30,11 @@ from gym3lite.errors import NotSupportedError, SubprocError
 
 __all__ = ["Evaluation", "evaluate"]
 
-# A row's `task` is the number of the episode that it plays, or this.
-IDLE = -1
-
-
-class Episode(NamedTuple):
-    """One to be played. Episodes of one `kind` have the same recipe."""
-
-    number: int  # from 1
-    seed: int
-    kind: int
-
-
-class Score(NamedTuple):
-    """How an episode has gone."""
-
-    number: int
-    total: Any
-    length: int
-    info: Info
-
-
-class Playlist:
-    """Takes a shard's steps. A slot with no episode begins the next, or else stays as it is.
-
-    :param kinds: by slot, that of the env that it has now
-    """
-
-    def __init__(
-        self, episodes: Sequence[Episode], recipes: Mapping[int, object], kinds: dict[int, int]
-    ) -> None:
-        self._recipes, self._kinds = recipes, kinds
-        self._queues: dict[int, deque[Episode]] = {}  # by kind; none is empty
-        for episode in episodes:
-            self._queues.setdefault(episode.kind, deque()).append(episode)
-        self._playing: dict[int, tuple[int, int]] = {}  # by slot: its episode, and when it began
-        self._rows = np.zeros(0, int)  # of those slots
-        self._time = 0
-        self.finished: list[Score] = []
-
-    def __call__(self, shard: Shard) -> None:
-        buffers = shard.buffers
-        if not self._time:
-            self._totals = np.zeros_like(buffers.rew)
-        self._time += 1
-        if self._playing:
-            shard.step_several([*self._playing], self._rows)
-            self._totals[self._rows] += buffers.rew[self._rows]
-        if free := [slot for slot in shard.slots if self._is_free(slot, buffers)]:
-            for slot in free:
-                shard.status[RUNNING_SLOT] = slot.index
-                self._go_on(shard, slot)
-            self._playing = dict(sorted(self._playing.items()))
-            self._rows = shard.rows_of_several([*self._playing])
-
-    def _is_free(self, slot: Slot, buffers: Buffers) -> bool:
-        if slot.index in self._playing:
-            return slot.episode_is_over() or buffers.first.item(slot.rows.start)
-        return self._time == 1
-
-    def _go_on(self, shard: Shard, slot: Slot) -> None:
-        row, kept = slot.rows.start, None
-        if slot.index in self._playing:
-            number, began = self._playing.pop(slot.index)
-            total, info = self._totals[row].copy(), {**slot.infos()[0][0]}
-            self.finished.append(Score(number, total, self._time - began, info))
-            self._totals[row], kept = 0, KeptObjects(info)
-        if self._queues:
-            self._begin(shard, slot, self._next_for(slot))
-        else:
-            shard.buffers.task[row] = IDLE
-            shard.buffers.first[row] = False
-        if kept:
-            kept.undo_changes()
-
-    def _next_for(self, slot: Slot) -> Episode:
-        """To build few envs, a slot stays with its kind, and then takes one that no other has."""
-        kind, queues = self._kinds[slot.index], self._queues
-        if kind not in queues:
-            taken = set(self._kinds.values())
-            free = next((one for one in queues if one not in taken), None)
-            kind = max(queues, key=lambda one: len(queues[one])) if free is None else free
-        episode = queues[kind].popleft()
-        if not queues[kind]:
-            del queues[kind]
-        return episode
-
-    def _begin(self, shard: Shard, slot: Slot, episode: Episode) -> None:
-        has_memory = not slot.awaits_first_reset and shard.factory.remembers_episodes(slot.env)
-        if has_memory or episode.kind != self._kinds[slot.index]:
-            successor = Successor(episode.number, self._recipes[episode.kind], None, None)
-            slot, self._kinds[slot.index] = shard.hand_over(slot, successor), episode.kind
-            slot.start(None, after_loss=False)
-        shard.buffers.task[slot.rows] = episode.number
-        slot.reset(ResetArguments([episode.seed], [None], [True]))
-        with suppress(NotSupportedError):  # then it begins an episode that nobody plays
-            slot.defer_resets(enabled=True)
-        self._playing[slot.index] = episode.number, self._time
-
-
-def install(shard: Shard, playlist: Playlist) -> None:
-    shard.stepper = playlist
-
-
-def take_finished(shard: Shard) -> list[Score]:
-    own: Any = shard.stepper
-    finished: list[Score] = own.finished
-    own.finished = []
-    return finished
-
-
+_ROWS_PER_WORKER = 16
 _FETCH = Operation("sending an episode's last info")
 _SECONDS_BETWEEN_FETCHES = 0.2
-
-
-class Plan(NamedTuple):
-    """What to play. Row `i` was built from the recipe of episode `i`, if there is one.
-
-    :param recipes, descriptions: by kind
-    :param names: one for each episode, in place of those of its env
-    """
-
-    episodes: list[Episode]
-    row_kinds: list[int]
-    recipes: Mapping[int, object]
-    descriptions: dict[int, Description]
-    names: Sequence[str] | None
-    keeps: object  # what the recipes refer to
-
-
-class EvaluationBatch(LockstepBatch):
-    """Each shard has its own share of the episodes, so no step waits for a word from the caller."""
-
-    _REW_DTYPE = "float64"
-    _plan: Plan | None = None
-
-    def play(
-        self, policy: Policy, plan: Plan, on_scores: Callable[[int], object]
-    ) -> list[tuple[str, Score]]:
-        """Each episode's name and score. `on_scores` is told how many more have come in."""
-        with self._transport.lock:
-            self._begin(plan)
-            seen, next_fetch, is_masked = self._buffers.task.copy(), 0.0, takes_ac_mask(policy)
-            self._step(self._groups)  # which begins the first episodes
-            while True:
-                self._wait_for_rows()
-                if self._buffers.task.tobytes() != seen.tobytes():
-                    self._note_changes(plan, seen)
-                    # What a lost worker had not sent would be played again.
-                    if (
-                        self._setup.restarts_left
-                        or perf_counter() > next_fetch
-                        or seen.max() == IDLE
-                    ):
-                        on_scores(self._fetch_scores())
-                        next_fetch = perf_counter() + _SECONDS_BETWEEN_FETCHES
-                    if len(scores := self._scores) == len(plan.episodes):
-                        return [
-                            (self._name(plan, one), scores[one.number]) for one in plan.episodes
-                        ]
-                masks = {"ac_mask": self.mask("ac")} if is_masked else {}
-                self.act(policy(self._copy_ob(), self._buffers.first.copy(), **masks))
-
-    def _begin(self, plan: Plan) -> None:
-        for kind, description in zip(plan.row_kinds, self._tasks.descriptions, strict=True):
-            plan.descriptions.setdefault(kind, description)
-        for description in plan.descriptions.values():
-            if reason := description.lacking.get(Ability.RESET):
-                raise NotSupportedError(f"{reason}, so it cannot take a seed")
-        self._plan, self.awaits_first_reset = plan, False
-        self._scores: dict[int, Score] = {}
-        self._transport.names_of = partial(self._names_of, plan)
-        self._results(self._submit([self._install(plan, shard) for shard in self._shards]))
-
-    def _install(self, plan: Plan, shard: int) -> Request:
-        kinds = {slot: plan.row_kinds[slot] for slot in self._transport.row_map.shard_slots[shard]}
-        episodes = [
-            one
-            for index, one in enumerate(plan.episodes)
-            if index % self.num in kinds and one.number not in self._scores
-        ]
-        own = Playlist(episodes, {one.kind: plan.recipes[one.kind] for one in episodes}, kinds)
-        return self._transport.call(shard, SETUP, partial(install, playlist=own))
-
-    def _note_changes(self, plan: Plan, seen: Array) -> None:
-        task = self._buffers.task
-        for row in (task != seen).nonzero()[0].tolist():
-            if task[row] > 0 and len(plan.descriptions) > 1:
-                self._tasks.change(row, plan.descriptions[plan.episodes[task[row] - 1].kind])
-        seen[:] = task
-
-    def _fetch_scores(self) -> int:
-        per_shard = self._call_shards(_FETCH, lambda *_: take_finished)
-        self._scores.update({score.number: score for own in per_shard for score in own})
-        return sum(map(len, per_shard))
-
-    def _name(self, plan: Plan, episode: Episode) -> str:
-        if plan.names:
-            return plan.names[episode.number - 1]
-        return plan.descriptions[episode.kind].name
-
-    def _names_of(self, plan: Plan, rows: Numbers) -> list[str]:
-        episodes = [plan.episodes[one - 1] for one in self._buffers.task[list(rows)] if one > 0]
-        return [f"{self._name(plan, one)} with seed {one.seed}" for one in episodes]
-
-    def _restart(self, shard: int, error: SubprocError) -> list[Request] | None:
-        setup = super()._restart(shard, error)
-        return [*setup, self._install(self._plan, shard)] if setup and self._plan else setup
-
-
-def launch_evaluation(
-    seeds: list[int],
-    num: int,
-    env_fn: EnvFns,
-    env_kwargs: EnvKwargs,
-    placement: Placement,
-    *,
-    names: list[str] | None,
-    render_mode: str | None,
-    pad: bool,
-) -> tuple[EvaluationBatch, Plan]:
-    # Rows beyond the last seed get an env too, which is never reset.
-    places = [place % len(seeds) for place in range(max(num, len(seeds)))]
-    functions = arguments.spread(env_fn, len(seeds), "env_fn")
-    kwargs = arguments.spread(env_kwargs, len(seeds), "env_kwargs")
-    envs = Envs(
-        len(places),
-        [functions[place] for place in places],
-        [kwargs[place] for place in places],
-        placement,
-        render_mode,
-    )
-    # A kind is the place of the first seed that has its recipe.
-    first_places: dict[Hashable, int] = {}
-    kinds = [
-        first_places.setdefault(recipe if isinstance(recipe, bytes) else id(recipe), place)
-        for place, recipe in enumerate(envs.recipes)
-    ]
-    distinct, descriptions = [*first_places.values()], {}
-    if len(distinct) > 1 and len(seeds) > num:  # any row may come to play any kind
-        found = envs.survey(distinct)
-        descriptions = dict(zip(distinct, found, strict=True))
-        if placement.isolates and any(description.obstacle for description in found):
-            placement.num_workers = num
-    blueprint = Blueprint(
-        envs.factory, envs.recipes[:num], [None] * num, pad=pad, later_envs=dict(descriptions)
-    )
-    episodes = [Episode(place + 1, seed, kinds[place]) for place, seed in enumerate(seeds)]
-    recipes = {kind: envs.recipes[kind] for kind in distinct}
-    plan = Plan(episodes, kinds[:num], recipes, descriptions, names, envs)
-    return envs.start(EvaluationBatch, blueprint), plan
-
-
-_ROWS_PER_WORKER = 16
+# A row's `task` is the number of the episode that it plays, or this if it has none.
+_IDLE = -1
 
 
 class Evaluation(NamedTuple):
@@ -297,20 +49,24 @@ class Evaluation(NamedTuple):
         table = [["Task", "Episodes", "Mean return", "Standard error", "Mean length"]]
         names = np.array(self.names)
         for name in dict.fromkeys(self.names):
-            returns, lengths = self.returns[names == name], self.lengths[names == name]
+            returns = self.returns[names == name]
+            lengths = self.lengths[names == name]
             count = len(returns)
             error = _rounded(returns.std(0, ddof=1) / count**0.5) if count > 1 else "-"
             table.append(
                 [name, str(count), _rounded(returns.mean(0)), error, f"{lengths.mean():.1f}"]
             )
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+        name_width, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
         return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
+            "  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)])
+            for name, *cells in table
         )
 
 
 def _rounded(values: Array) -> str:
-    return ", ".join(f"{one:.3g}" if abs(one) < 1 else f"{one:.2f}" for one in np.ravel(values))
+    return ", ".join(
+        f"{value:.3g}" if abs(value) < 1 else f"{value:.2f}" for value in np.ravel(values)
+    )
 
 
 @takes_worker_options
@@ -349,11 +105,12 @@ def evaluate(
         workers = placement.num_workers or placement.default_workers()
         num = min(len(checked), _ROWS_PER_WORKER * workers)
         placement.num_workers = placement.num_workers and min(workers, num)
-    check_room(num := arguments.whole_number(num, "num"))
-    batch, plan = launch_evaluation(
+    num = arguments.whole_number(num, "num")
+    check_room(num)
+    batch, plan = _launch(
         checked, num, env_fn, env_kwargs, placement, names=names, render_mode=render_mode, pad=pad
     )
-    # With disable=None the bar shows only on a terminal.
+    # With disable=None the bar appears only on a terminal.
     with closing(batch), tqdm(total=len(checked), unit="episode", leave=False, disable=None) as bar:
         played = batch.play(policy, plan, bar.update)
     return Evaluation(
@@ -372,3 +129,276 @@ def _checked_seeds(seeds: Iterable[int]) -> list[int]:
     if not (checked := [arguments.whole_number(seed, "a seed", least=0) for seed in seeds]):
         raise ValueError("seeds is empty")
     return checked
+
+
+# In the caller
+
+
+class _Episode(NamedTuple):
+    """An episode to be played. Episodes with the same `recipe_id` can use the same env."""
+
+    number: int  # from 1
+    seed: int
+    recipe_id: int
+
+
+class _Score(NamedTuple):
+    """The result of a finished episode."""
+
+    number: int
+    total: Any
+    length: int
+    info: Info
+
+
+class _Plan(NamedTuple):
+    """What to play. Row `i` was built from the recipe of episode `i`, if there is one.
+
+    :param recipes, descriptions: by recipe id
+    :param names: one for each episode, in place of those of its env
+    """
+
+    episodes: list[_Episode]
+    row_recipe_ids: list[int]
+    recipes: Mapping[int, object]
+    descriptions: dict[int, Description]
+    names: Sequence[str] | None
+    keeps: object  # what the recipes refer to
+
+
+def _launch(
+    seeds: list[int],
+    num: int,
+    env_fn: EnvFns,
+    env_kwargs: EnvKwargs,
+    placement: Placement,
+    *,
+    names: list[str] | None,
+    render_mode: str | None,
+    pad: bool,
+) -> tuple["_EvaluationBatch", _Plan]:
+    # Rows beyond the last seed get an env too, which is never reset.
+    places = [place % len(seeds) for place in range(max(num, len(seeds)))]
+    functions = arguments.spread(env_fn, len(seeds), "env_fn")
+    kwargs = arguments.spread(env_kwargs, len(seeds), "env_kwargs")
+    envs = Envs(
+        len(places),
+        [functions[place] for place in places],
+        [kwargs[place] for place in places],
+        placement,
+        render_mode,
+    )
+    # A recipe's id is the place of the first seed that has it.
+    first_places: dict[Hashable, int] = {}
+    recipe_ids = [
+        first_places.setdefault(recipe if isinstance(recipe, bytes) else id(recipe), place)
+        for place, recipe in enumerate(envs.recipes)
+    ]
+    distinct = [*first_places.values()]
+    descriptions = {}
+    if len(distinct) > 1 and len(seeds) > num:  # any row may come to use any recipe
+        surveyed = envs.survey(distinct)
+        descriptions = dict(zip(distinct, surveyed, strict=True))
+        if placement.isolates and any(description.obstacle for description in surveyed):
+            placement.num_workers = num
+    blueprint = Blueprint(
+        envs.factory, envs.recipes[:num], [None] * num, pad=pad, later_envs=dict(descriptions)
+    )
+    episodes = [_Episode(place + 1, seed, recipe_ids[place]) for place, seed in enumerate(seeds)]
+    recipes = {recipe_id: envs.recipes[recipe_id] for recipe_id in distinct}
+    plan = _Plan(episodes, recipe_ids[:num], recipes, descriptions, names, envs)
+    return envs.start(_EvaluationBatch, blueprint), plan
+
+
+class _EvaluationBatch(LockstepBatch):
+    """A batch whose shards each own some episodes, and begin them without the caller."""
+
+    _REW_DTYPE = "float64"
+    _plan: _Plan | None = None
+
+    def play(
+        self, policy: Policy, plan: _Plan, on_scores: Callable[[int], object]
+    ) -> list[tuple[str, _Score]]:
+        """Return each episode's name and score. `on_scores` is told how many more have come in."""
+        with self._transport.lock:
+            self._begin(plan)
+            seen = self._buffers.task.copy()
+            next_fetch = 0.0
+            is_masked = takes_ac_mask(policy)
+            self._step(self._groups)  # which begins the first episodes
+            while True:
+                self._wait_for_rows()
+                if self._buffers.task.tobytes() != seen.tobytes():
+                    self._note_changes(plan, seen)
+                    # With restarts, fetch at once: episodes whose scores are lost are played again.
+                    is_due = self._setup.restarts_left or perf_counter() > next_fetch
+                    if is_due or seen.max() == _IDLE:
+                        on_scores(self._fetch_scores())
+                        next_fetch = perf_counter() + _SECONDS_BETWEEN_FETCHES
+                    if len(self._scores) == len(plan.episodes):
+                        return [
+                            (self._name(plan, episode), self._scores[episode.number])
+                            for episode in plan.episodes
+                        ]
+                masks = {"ac_mask": self.mask("ac")} if is_masked else {}
+                self.act(policy(self._copy_ob(), self._buffers.first.copy(), **masks))
+
+    def _begin(self, plan: _Plan) -> None:
+        for recipe_id, description in zip(
+            plan.row_recipe_ids, self._tasks.descriptions, strict=True
+        ):
+            plan.descriptions.setdefault(recipe_id, description)
+        for description in plan.descriptions.values():
+            if reason := description.lacking.get(Ability.RESET):
+                raise NotSupportedError(f"{reason}, so it cannot take a seed")
+        self._plan = plan
+        self.awaits_first_reset = False
+        self._scores: dict[int, _Score] = {}
+        self._transport.names_of = partial(self._names_of, plan)
+        self._results(self._submit([self._install(plan, shard) for shard in self._shards]))
+
+    def _install(self, plan: _Plan, shard: int) -> Request:
+        """The request that gives a shard those of its episodes that have no score yet."""
+        slots = self._transport.row_map.shard_slots[shard]
+        recipe_ids = {slot: plan.row_recipe_ids[slot] for slot in slots}
+        episodes = [
+            episode
+            for index, episode in enumerate(plan.episodes)
+            if index % self.num in recipe_ids and episode.number not in self._scores
+        ]
+        recipes = {episode.recipe_id: plan.recipes[episode.recipe_id] for episode in episodes}
+        runner = _EpisodeRunner(episodes, recipes, recipe_ids)
+        return self._transport.call(shard, SETUP, partial(_install_runner, runner=runner))
+
+    def _note_changes(self, plan: _Plan, seen: Array) -> None:
+        task = self._buffers.task
+        for row in (task != seen).nonzero()[0].tolist():
+            if task[row] > 0 and len(plan.descriptions) > 1:
+                self._tasks.change(row, plan.descriptions[plan.episodes[task[row] - 1].recipe_id])
+        seen[:] = task
+
+    def _fetch_scores(self) -> int:
+        per_shard = self._call_shards(_FETCH, lambda *_: _take_finished)
+        self._scores.update({score.number: score for scores in per_shard for score in scores})
+        return sum(map(len, per_shard))
+
+    def _name(self, plan: _Plan, episode: _Episode) -> str:
+        if plan.names:
+            return plan.names[episode.number - 1]
+        return plan.descriptions[episode.recipe_id].name
+
+    def _names_of(self, plan: _Plan, rows: Numbers) -> list[str]:
+        numbers = self._buffers.task[list(rows)]
+        episodes = [plan.episodes[number - 1] for number in numbers if number > 0]
+        return [f"{self._name(plan, episode)} with seed {episode.seed}" for episode in episodes]
+
+    def _restart(self, shard: int, error: SubprocError) -> list[Request] | None:
+        setup = super()._restart(shard, error)
+        return [*setup, self._install(self._plan, shard)] if setup and self._plan else setup
+
+
+# In the worker
+
+
+class _EpisodeRunner:
+    """Takes a shard's steps. A slot whose episode ends begins the next, or else idles.
+
+    :param recipe_ids: for each slot, the recipe of the env that it has now
+    """
+
+    def __init__(
+        self,
+        episodes: Sequence[_Episode],
+        recipes: Mapping[int, object],
+        recipe_ids: dict[int, int],
+    ) -> None:
+        self._recipes = recipes
+        self._recipe_ids = recipe_ids
+        self._queues: dict[int, deque[_Episode]] = {}  # by recipe id; none is empty
+        for episode in episodes:
+            self._queues.setdefault(episode.recipe_id, deque()).append(episode)
+        self._playing: dict[int, tuple[int, int]] = {}  # by slot: its episode, and when it began
+        self._rows = np.zeros(0, int)  # of those slots
+        self._time = 0
+        self.finished: list[_Score] = []
+
+    def __call__(self, shard: Shard) -> None:
+        buffers = shard.buffers
+        if not self._time:
+            self._totals = np.zeros_like(buffers.rew)
+        self._time += 1
+        if self._playing:
+            shard.step_several([*self._playing], self._rows)
+            self._totals[self._rows] += buffers.rew[self._rows]
+        if free := [slot for slot in shard.slots if self._is_free(slot, buffers)]:
+            for slot in free:
+                shard.status[RUNNING_SLOT] = slot.index
+                self._advance(shard, slot)
+            self._playing = dict(sorted(self._playing.items()))
+            self._rows = shard.rows_of_several([*self._playing])
+
+    def _is_free(self, slot: Slot, buffers: Buffers) -> bool:
+        if slot.index in self._playing:
+            return slot.episode_is_over() or buffers.first.item(slot.rows.start)
+        return self._time == 1
+
+    def _advance(self, shard: Shard, slot: Slot) -> None:
+        row = slot.rows.start
+        kept = None
+        if slot.index in self._playing:
+            number, began = self._playing.pop(slot.index)
+            total = self._totals[row].copy()
+            info = {**slot.infos()[0][0]}
+            self.finished.append(_Score(number, total, self._time - began, info))
+            self._totals[row] = 0
+            kept = KeptObjects(info)
+        if self._queues:
+            self._begin(shard, slot, self._next_for(slot))
+        else:
+            shard.buffers.task[row] = _IDLE
+            shard.buffers.first[row] = False
+        if kept:
+            kept.undo_changes()
+
+    def _next_for(self, slot: Slot) -> _Episode:
+        """Choose a slot's next episode.
+
+        To build few envs, a slot stays with its recipe, and then takes one that no other slot has.
+        """
+        recipe_id = self._recipe_ids[slot.index]
+        queues = self._queues
+        if recipe_id not in queues:
+            taken = set(self._recipe_ids.values())
+            unused = next((other for other in queues if other not in taken), None)
+            recipe_id = (
+                max(queues, key=lambda other: len(queues[other])) if unused is None else unused
+            )
+        episode = queues[recipe_id].popleft()
+        if not queues[recipe_id]:
+            del queues[recipe_id]
+        return episode
+
+    def _begin(self, shard: Shard, slot: Slot, episode: _Episode) -> None:
+        has_memory = not slot.awaits_first_reset and shard.factory.remembers_episodes(slot.env)
+        if has_memory or episode.recipe_id != self._recipe_ids[slot.index]:
+            successor = Successor(episode.number, self._recipes[episode.recipe_id], None, None)
+            slot = shard.hand_over(slot, successor)
+            self._recipe_ids[slot.index] = episode.recipe_id
+            slot.start(None, after_loss=False)
+        shard.buffers.task[slot.rows] = episode.number
+        slot.reset(ResetArguments([episode.seed], [None], [True]))
+        # An env that cannot defer its resets begins an extra episode, which nobody plays.
+        with suppress(NotSupportedError):
+            slot.defer_resets(enabled=True)
+        self._playing[slot.index] = episode.number, self._time
+
+
+def _install_runner(shard: Shard, runner: _EpisodeRunner) -> None:
+    shard.stepper = runner
+
+
+def _take_finished(shard: Shard) -> list[_Score]:
+    runner: Any = shard.stepper
+    finished: list[_Score] = runner.finished
+    runner.finished = []
+    return finished

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import Unpack
 
-from gym3lite._engine.batch_env import RowsOfBatch
-from gym3lite._engine.launch import check_room, close_with, launch
+from gym3lite._engine.batch_env import BatchOwner
+from gym3lite._engine.launch import check_room, launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values import arguments
@@ -17,7 +17,6 @@ from gym3lite._values.aliases import EnvFns, EnvKwargs, Info, RowNames, Seed
 from gym3lite._values.leaves import Tree
 from gym3lite._values.results import info_dicts
 from gym3lite._values.wrapper_rule import Ability
-from gym3lite.env import Closing
 from gym3lite.pool import PoolBatch
 
 __all__ = ["EnvManager", "Timestep"]
@@ -32,7 +31,7 @@ class Timestep(NamedTuple):
     info: Info
 
 
-class EnvManager(RowsOfBatch, Closing):
+class EnvManager(BatchOwner):
     """`num` envs that each run `episode_num` episodes (default: without end).
 
     A budget per env keeps an evaluation from favouring short episodes. The other arguments are as
@@ -66,7 +65,7 @@ class EnvManager(RowsOfBatch, Closing):
         self._episodes: dict[int, int]
         self.seed(seed)
         placement = Placement(options, use_subproc=use_subproc)
-        self._batch = launch(
+        batch = launch(
             PoolBatch,
             num,
             env_fn,
@@ -77,9 +76,9 @@ class EnvManager(RowsOfBatch, Closing):
             row_names=row_names,
             pad=pad,
         )
-        close_with(self, self._batch)
-        self._ob, self._ac = self._batch.ob, Tree(self._batch.ac.type, "action")
-        self.ob_space, self.ac_space = self._ob.type, self._ac.type
+        super().__init__(batch)
+        self._ob = batch.ob
+        self._ac = Tree(batch.ac.type, "action")
         self._seeds = [None] * self.num
         self._has_begun = False
 
@@ -107,13 +106,12 @@ class EnvManager(RowsOfBatch, Closing):
         try:
             leaves = self._ac.stack(list(actions.values()))
         except ValueError:
-            leaves = self._ac.stack([self._squeezed(one) for one in actions.values()])
+            leaves = self._ac.stack([self._squeezed(action) for action in actions.values()])
         batch = self._ac.unflatten(leaves)
         with HeldInterrupts():
             self._used = True
-            self._batch.send(
-                batch, [arguments.whole_number(one, "an env id", 0) for one in actions]
-            )
+            ids = [arguments.whole_number(env_id, "an env id", 0) for env_id in actions]
+            self._batch.send(batch, ids)
             self._stepping = bool(actions)
         steps = self._collect()
         return self._spend_budget({int(env_id): steps[env_id] for env_id in actions})
@@ -122,7 +120,7 @@ class EnvManager(RowsOfBatch, Closing):
         return self._episodes[env_id] < self._budget
 
     def _spend_budget(self, steps: dict[int, Timestep]) -> dict[int, Timestep]:
-        """This comes last: an episode whose end is lost to an interrupt must not count."""
+        """Count the episodes that ended. It comes last: one lost to an interrupt must not count."""
         before = self._episodes
         try:
             ended = {env_id: before[env_id] + 1 for env_id, step in steps.items() if step.done}
@@ -146,19 +144,16 @@ class EnvManager(RowsOfBatch, Closing):
             # Envs that have not been used keep the first reset, and so the constructor's seeds.
             if self._used or any(seed is not None for seed in self._seeds):
                 self._batch.reset(arguments.reset_arguments(self._seeds, None, None, self.num))
-                self._seeds, self._has_begun = [None] * self.num, False
+                self._seeds = [None] * self.num
+                self._has_begun = False
             self._used = True
         self._collect()
 
-    def close(self) -> None:
-        self._batch.close()
-
-    def __repr__(self) -> str:
-        sizes = f"num={self.num}, episode_num={self._budget}, num_workers={self._batch.num_workers}"
-        return f"{type(self).__name__}({sizes}, ob_space={self.ob_space}, ac_space={self.ac_space})"
+    def _settings(self) -> dict[str, object]:
+        return {"episode_num": self._budget}
 
     def _squeezed(self, action: object) -> object:
-        """Policies often give a Discrete action the shape (1,)."""
+        """Drop the extra axis of a scalar action. Policies often give those the shape (1,)."""
         parts = [
             part[0] if not (leaf.shape or leaf.opaque) and np.shape(part) == (1,) else part
             for leaf, part in zip(self._ac.leaves, self._ac.flatten(action), strict=True)
@@ -171,8 +166,10 @@ class EnvManager(RowsOfBatch, Closing):
             ids, _, ob, _ = self._batch.receive(self.num)
             leaves = self._ob.flatten(ob)
             self._obs = {int(ids[index]): self._ob.take(leaves, index) for index in ids.argsort()}
-            self._returns, self._episodes = [0.0] * self.num, dict.fromkeys(self._obs, 0)
-            self._stepping, self._has_begun = False, True
+            self._returns = [0.0] * self.num
+            self._episodes = dict.fromkeys(self._obs, 0)
+            self._stepping = False
+            self._has_begun = True
 
     def _collect(self) -> dict[int, Timestep]:
         """Take in the step that is under way, even one whose call was interrupted."""

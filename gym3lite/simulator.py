@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from gym3lite._engine.launch import close_with, launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.simulation import STEP_PARTS, Job, Played, SimulatorBatch, Trails
+from gym3lite._engine.simulation import STEP_PARTS, Job, JobResults, ReplayPaths, SimulatorBatch
 from gym3lite._interrupts.background import Background
 from gym3lite._snapshots import reseed
 from gym3lite._values import arguments
@@ -27,7 +27,7 @@ __all__ = ["BatchSimulator", "BatchStep", "Rollout"]
 
 
 class BatchStep(NamedTuple):
-    """Where each pair led. `rew` is float64."""
+    """The result of each pair of an action and a state. `rew` is float64."""
 
     states: list[bytes]
     ob: Any
@@ -38,7 +38,7 @@ class BatchStep(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """Where each sequence led. `rew` is float64 of shape (batch, time), and 0 past `lengths`.
+    """The result of each sequence. `rew` is float64 of shape (batch, time), and 0 past `lengths`.
 
     For each name in `keep`, `steps` has a list with each sequence's values after each of its steps.
     """
@@ -82,8 +82,9 @@ class BatchSimulator(Closing):
         close_with(self, self._batch)
         self._ob, self._ac = self._batch.ob, self._batch.ac
         self.ob_space, self.ac_space = self._ob.type, self._ac.type
-        self._state, self._state_lock = b"", threading.RLock()
-        self._batch.trails = Trails() if check_replay else None
+        self._state = b""
+        self._state_lock = threading.RLock()
+        self._batch.replay_paths = ReplayPaths() if check_replay else None
         try:
             if self._batch.rew_shape:
                 raise NotSupportedError("BatchSimulator needs one reward per step: scalarise it")
@@ -176,15 +177,15 @@ class BatchSimulator(Closing):
         add up. With `blocking=False` the result is a `concurrent.futures.Future`.
 
         :param seeds: one for each pair, or an int that counts up. Each reseeds the env after its
-            restore, so that pairs from one state meet different chances.
+            restore, so that pairs from one state get different random outcomes.
         """
-        size = batch_size(self._ac, actions)
+        size = _batch_size(self._ac, actions)
         leaves = self._ac.actions(actions, size)
         sequences = [[leaf[index : index + 1] for leaf in leaves] for index in range(size)]
         jobs = self._jobs(sequences, states, seeds, n_repeat_action)
-        return (
-            self._step_batch(jobs) if blocking else self._background.submit(self._step_batch, jobs)
-        )
+        if blocking:
+            return self._step_batch(jobs)
+        return self._background.submit(self._step_batch, jobs)
 
     def rollout(
         self,
@@ -201,11 +202,11 @@ class BatchSimulator(Closing):
         :param keep: any of "ob", "infos" and "states", for every step in the result's `steps`
         """
         keep = _step_parts(keep)
-        sequences, horizon = split_sequences(self._ac, action_sequences)
-        played = self._batch.play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
-        result = self._gather(played, horizon)
+        sequences, horizon = _split_sequences(self._ac, action_sequences)
+        results = self._batch.play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
+        result = self._gather(results, horizon)
         for name in keep:
-            result.steps[name] = [outcome.steps[name] for outcome in played.outcomes]
+            result.steps[name] = [outcome.steps[name] for outcome in results.outcomes]
         if "ob" in keep:
             result.steps["ob"] = list(map(self._stack_obs, result.steps["ob"]))
         return result
@@ -222,8 +223,8 @@ class BatchSimulator(Closing):
         with self._changing_state():
             starts = self._states(states, len(states) if arguments.is_list(states) else 1)
             spans = [slice(index, index + 1) for index in range(len(starts))]
-            given = arguments.MethodArguments(args, kwargs)
-            calls = arguments.split_call(given, spans) if spans else []
+            method_args = arguments.MethodArguments(args, kwargs)
+            calls = arguments.split_call(method_args, spans) if spans else []
             jobs = [
                 Job(index, state, [], call=(method, calls[index]))
                 for index, state in enumerate(starts)
@@ -231,7 +232,7 @@ class BatchSimulator(Closing):
             outcomes = self._batch.play(f"callmethod({method!r})", jobs).outcomes
             if states is None:
                 self._state = outcomes[0].state
-        return [arguments.method_results(one.result, 1, method)[0] for one in outcomes]
+        return [arguments.method_results(outcome.result, 1, method)[0] for outcome in outcomes]
 
     def close(self) -> None:
         self._batch.close()
@@ -252,9 +253,9 @@ class BatchSimulator(Closing):
         return Background(1)
 
     def _step_batch(self, jobs: list[Job]) -> BatchStep:
-        one = self._gather(self._batch.play("step_batch()", jobs), 1)
+        step = self._gather(self._batch.play("step_batch()", jobs), 1)
         return BatchStep(
-            one.states, one.ob, one.rew[:, 0], one.terminated, one.truncated, one.infos
+            step.states, step.ob, step.rew[:, 0], step.terminated, step.truncated, step.infos
         )
 
     def _states(self, states: Sequence[bytes] | None, size: int) -> list[bytes]:
@@ -279,7 +280,8 @@ class BatchSimulator(Closing):
     ) -> list[Job]:
         size = len(sequences)
         counts = arguments.spread(repeats, size, "n_repeat_action")
-        each_seed = arguments.row_seeds(seeds, size)
+        job_seeds = arguments.row_seeds(seeds, size)
+        starts = self._states(states, size)
         return [
             Job(
                 index,
@@ -289,30 +291,28 @@ class BatchSimulator(Closing):
                 keep,
                 None if seed is None else partial(reseed, seed=seed),
             )
-            for index, (state, seed) in enumerate(
-                zip(self._states(states, size), each_seed, strict=True)
-            )
+            for index, (state, seed) in enumerate(zip(starts, job_seeds, strict=True))
         ]
 
-    def _stack_obs(self, each: list[list[Array]]) -> Any:
-        obs = self._ob.empty(len(each))
-        for index, ob in enumerate(each):
+    def _stack_obs(self, per_step: list[list[Array]]) -> Any:
+        obs = self._ob.empty(len(per_step))
+        for index, ob in enumerate(per_step):
             write_rows(obs, slice(index, index + 1), ob)
         return self._ob.unflatten(obs)
 
-    def _gather(self, played: Played, horizon: int) -> Rollout:
-        outcomes = played.outcomes
+    def _gather(self, results: JobResults, horizon: int) -> Rollout:
+        outcomes = results.outcomes
         rew = np.zeros((len(outcomes), horizon))
         for index, outcome in enumerate(outcomes):
             rew[index, : len(outcome.rewards)] = outcome.rewards
         return Rollout(
-            [one.state for one in outcomes],
-            self._ob.unflatten(played.ob),
+            [outcome.state for outcome in outcomes],
+            self._ob.unflatten(results.ob),
             rew,
-            np.array([len(one.rewards) for one in outcomes], np.int64),
-            np.array([one.terminated for one in outcomes], bool),
-            np.array([one.truncated for one in outcomes], bool),
-            [one.info for one in outcomes],
+            np.array([len(outcome.rewards) for outcome in outcomes], np.int64),
+            np.array([outcome.terminated for outcome in outcomes], bool),
+            np.array([outcome.truncated for outcome in outcomes], bool),
+            [outcome.info for outcome in outcomes],
             {},
         )
 
@@ -324,15 +324,15 @@ def _step_parts(keep: Any) -> list[str]:
     return names
 
 
-def batch_size(ac: Tree, actions: object) -> int:
+def _batch_size(ac: Tree, actions: object) -> int:
     return _length(ac.flatten(actions)[0], "a batch axis")
 
 
-def split_sequences(ac: Tree, sequences: object) -> tuple[list[list[Array]], int]:
+def _split_sequences(ac: Tree, sequences: object) -> tuple[list[list[Array]], int]:
     """Each sequence's checked leaves, and the longest length."""
     parts = ac.flatten(sequences)
     size = _length(parts[0], "batch and time axes")
-    lengths = [_length(one, "batch and time axes") for one in parts[0]]
+    lengths = [_length(sequence, "batch and time axes") for sequence in parts[0]]
     shape: Any = getattr(parts[0], "shape", ())  # only this tells an empty batch's horizon
     horizon: int = max(lengths, default=shape[1] if len(shape) > 1 else 0)
     if (horizon or not size) and all(length == horizon for length in lengths):
@@ -341,9 +341,8 @@ def split_sequences(ac: Tree, sequences: object) -> tuple[list[list[Array]], int
     for leaf, part in zip(ac.leaves, parts, strict=True):
         if _length(part, "batch and time axes") != size:
             raise ValueError(f"{leaf.name} has {len(part)} sequences, not {size}")
-    return [
-        _one_sequence(ac, parts, index, length) for index, length in enumerate(lengths)
-    ], horizon
+    ragged = [_one_sequence(ac, parts, index, length) for index, length in enumerate(lengths)]
+    return ragged, horizon
 
 
 def _one_sequence(ac: Tree, parts: list[Any], index: int, length: int) -> list[Array]:

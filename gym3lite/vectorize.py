@@ -51,7 +51,7 @@ def vectorize_gym(
         pad=pad,
         max_rows=None,  # an env may have any number of rows
     )
-    kind = LockstepEnv if use_subproc else InProcessEnv
-    env = kind(batch, copy=copy, replacements=Replacements(batch, placement, render_mode))
+    env_class = LockstepEnv if use_subproc else InProcessEnv
+    env = env_class(batch, copy=copy, replacements=Replacements(batch, placement, render_mode))
     close_with(env, batch)
     return env

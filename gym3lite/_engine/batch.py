@@ -1,4 +1,4 @@
-"""What every way of waiting on a batch shares: its start, its calls, its infos and its end."""
+"""The base class of all batches: starting the envs, calling them, reading infos, and closing."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -6,11 +6,10 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-import cloudpickle
-
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Index, Layout, Numbers, pick
 from gym3lite._engine.descriptions import Description, Tasks, join_spaces
+from gym3lite._engine.pickling import dumps_each
 from gym3lite._engine.protocol import (
     ACT,
     FIRST_RESET,
@@ -57,10 +56,10 @@ class Batch:
         self._groups: list[RowGroup] = []
         self._tasks = Tasks([], [])
         self._steps_with_infos = 0
-        self._pads, self._isolates = blueprint.pad, blueprint.isolates
-        self._lacking: dict[Ability, dict[int, str]] = {
-            ability: {} for ability in Ability
-        }  # by slot
+        self._pads = blueprint.pad
+        self._isolates = blueprint.isolates
+        # For each ability, the slots that lack it, and why.
+        self._lacking: dict[Ability, dict[int, str]] = {ability: {} for ability in Ability}
         self.resets_deferred = self.awaits_first_reset = False
         try:
             self._build(blueprint)
@@ -70,14 +69,16 @@ class Batch:
             raise
 
     def _build(self, blueprint: Blueprint) -> None:
-        found, row_map = self._setup.build_all(), self._transport.row_map
+        descriptions = self._setup.build_all()
+        row_map = self._transport.row_map
         self.num_workers = len(row_map.shard_slots)
         self._shards = range(self.num_workers)
-        self.obstacles = [description.obstacle for description in found]
-        row_map.set_sizes(len(description.rows) for description in found)
-        self.num, self.slot_rows = row_map.num_rows, row_map.of_each_slot()
-        self.render_mode = found[0].render_mode
-        self._tasks = Tasks(found, self.slot_rows)
+        self.obstacles = [description.obstacle for description in descriptions]
+        row_map.set_sizes(len(description.rows) for description in descriptions)
+        self.num = row_map.num_rows
+        self.slot_rows = row_map.of_each_slot()
+        self.render_mode = descriptions[0].render_mode
+        self._tasks = Tasks(descriptions, self.slot_rows)
         self.games = games_in(self._tasks.specs)
         if blueprint.row_names is not None:
             self._tasks.rename(self._name_each_row(blueprint.row_names))
@@ -85,8 +86,8 @@ class Batch:
             seeds = row_seeds(blueprint.seeds[0], self.num, self.games)
             self._setup.note_seeds([seeds[rows.start] for rows in self.slot_rows])
         self._transport.names_of = self._tasks.names_of
-        for slot, one in enumerate(found):
-            self._note_inabilities(slot, one)
+        for slot, description in enumerate(descriptions):
+            self._note_inabilities(slot, description)
         ob_space, ac_space, self.rew_shape = join_spaces(
             dict(enumerate(self._tasks.descriptions)) | blueprint.later_envs,
             pad=self._pads or self._JOINS_UNLIKE_SPACES,
@@ -97,7 +98,7 @@ class Batch:
         self.ob, self.ac = self._layout.ob, self._layout.ac
         self._buffers = self._transport.allocate(self._layout)
         self._buffers.alive[:] = True
-        self._tasks.shown = self._buffers.task
+        self._tasks.task_numbers = self._buffers.task
 
     def _spare_rows(self) -> int:
         """How many rows the arrays need after those of the envs."""
@@ -119,7 +120,7 @@ class Batch:
             self._lacking[ability][slot] = reason
 
     def why_not(self, ability: Ability) -> str:
-        """Empty if every env has the ability."""
+        """Why some env lacks the ability, or an empty string if every env has it."""
         for slot, reason in self._lacking[ability].items():
             return f"env {self.slot_rows[slot].start}: {reason}"
         return ""
@@ -168,8 +169,8 @@ class Batch:
 
     @property
     def has_masks(self) -> bool:
-        expected = self._tasks.expected.values()
-        return self._pads or self._tasks.have_masks or any(one.has_masks for _, one in expected)
+        replacements = (description for _, description in self._tasks.expected.values())
+        return self._pads or self._tasks.have_masks or any(env.has_masks for env in replacements)
 
     def mask(self, side: Side) -> Any:
         with self._transport.lock:
@@ -181,31 +182,33 @@ class Batch:
                 own_masks = self._transport.row_map.by_slot(per_shard)
             return self._tasks.mask(side, (self.ob if side == "ob" else self.ac).type, own_masks)
 
-    def reset(self, given: ResetArguments) -> None:
+    def reset(self, reset_args: ResetArguments) -> None:
         for slot, reason in self._lacking[Ability.RESET].items():
-            if given.concerns(rows := self.slot_rows[slot]):
+            if reset_args.concerns(rows := self.slot_rows[slot]):
                 raise NotSupportedError(f"env {rows.start}: {reason}")
-        # A failure must not be forgotten unless the reset that mends it follows.
+        # Once a failure has been cleared, nothing may stop the reset that repairs it.
         with self._transport.lock, HeldInterrupts() if self._transport.failure else nullcontext():
-            if all(given.mask):
+            if all(reset_args.mask):
                 self._transport.recover()
             self._transport.wait()
-            self._reset(given)
-            if all(given.mask):
+            self._reset(reset_args)
+            if all(reset_args.mask):
                 self._ensure_reset()
 
-    def _reset(self, given: ResetArguments) -> None:
-        self._results(self._submit_reset(given))
+    def _reset(self, reset_args: ResetArguments) -> None:
+        self._results(self._submit_reset(reset_args))
 
-    def _submit_reset(self, given: ResetArguments) -> list[Request]:
+    def _submit_reset(self, reset_args: ResetArguments) -> list[Request]:
         calls = self._submit_to_shards(
             Operation("reset()", fatal=True),
-            lambda rows, slots: partial(Shard.reset, given=given.of_rows(rows)),
-            changes=[group for group in self._groups if any(pick(given.mask, group.row_numbers))],
+            lambda rows, slots: partial(Shard.reset, reset_args=reset_args.of_rows(rows)),
+            changes=[
+                group for group in self._groups if any(pick(reset_args.mask, group.row_numbers))
+            ],
         )
         first_rows = (rows.start for rows in self.slot_rows)
         self._setup.note_seeds(
-            [given.seeds[row] if given.mask[row] else None for row in first_rows]
+            [reset_args.seeds[row] if reset_args.mask[row] else None for row in first_rows]
         )
         return calls
 
@@ -270,7 +273,7 @@ class Batch:
     def _submit(
         self, calls: list[Request], changes: Sequence[RowGroup] = (), name: str = ""
     ) -> list[Request]:
-        """The calls may change the rows of the groups in `changes`."""
+        """Submit calls that may change the rows of the groups in `changes`."""
         code = protocol.PUBLISH | (protocol.WITH_INFOS if self._setup.restarts_left else 0)
         operation = Operation(name, fatal=True)
         publishes = [
@@ -293,31 +296,29 @@ class Batch:
             self._transport.submit(self._step_requests(groups, code))
 
     def _count_step(self) -> int:
-        """Return its request code."""
-        # A dead worker cannot be asked for its infos, so a restart needs them from every step.
-        if self._steps_with_infos or self._setup.restarts_left:
-            if self._steps_with_infos:
-                self._steps_with_infos -= 1
+        """Count a step, and return its request code."""
+        if self._steps_with_infos:
+            self._steps_with_infos -= 1
             return _STEP_WITH_INFOS
-        return STEP
+        # A dead worker cannot be asked for its infos, so a restart needs them from every step.
+        return _STEP_WITH_INFOS if self._setup.restarts_left else STEP
 
     def _step_requests(self, groups: Sequence[RowGroup], code: int) -> list[Request]:
-        requests = [Request(one.shard, code, one.slot, b"", ACT, one.accept) for one in groups]
-        if self._buffers.pickled_actions:
-            for group, request in zip(groups, requests, strict=True):
-                actions = read_rows(self._buffers.pickled_actions, group.rows)
-                with HeldInterrupts():
-                    request.payload = cloudpickle.dumps((None, actions, None))
+        requests = [
+            Request(group.shard, code, group.slot, b"", ACT, group.accept) for group in groups
+        ]
+        if actions := self._buffers.pickled_actions:
+            orders = [(None, read_rows(actions, group.rows), None) for group in groups]
+            for request, payload in zip(requests, dumps_each(orders), strict=True):
+                request.payload = payload
         return requests
 
     def _read(self, groups: Sequence[RowGroup], rows: Index, ob: object = None) -> StepResult:
-        """What these groups, which must be idle, show in these rows. It is the caller's to keep."""
+        """A copy of the current result of these rows, whose groups must be idle."""
         result = self._buffers.read(rows, ob)
-        places = (
-            {}
-            if isinstance(rows, slice)
-            else {row: place for place, row in enumerate(rows.tolist())}
-        )
+        places: dict[int, int] = {}  # where each row is in the result, if not at its own number
+        if not isinstance(rows, slice):
+            places = {row: place for place, row in enumerate(rows.tolist())}
         for group in groups:
             if group.infos != NO_INFOS:
                 self._load_infos(group, groups)
@@ -331,7 +332,7 @@ class Batch:
 
     def _load_infos(self, group: RowGroup, also_wanted: Sequence[RowGroup]) -> PackedInfos:
         if not group.infos:
-            self._fetch_infos([one for one in also_wanted if not one.infos], verify=False)
+            self._fetch_infos([other for other in also_wanted if not other.infos], verify=False)
         try:
             return group.load_packed_infos()
         except SubprocError:
@@ -340,7 +341,9 @@ class Batch:
 
     def _fetch_infos(self, groups: list[RowGroup], *, verify: bool) -> None:
         transport = self._transport
-        calls = [transport.call_for_infos(one.shard, one.slot, verify=verify) for one in groups]
+        calls = [
+            transport.call_for_infos(group.shard, group.slot, verify=verify) for group in groups
+        ]
         transport.submit(calls)
         transport.wait(lambda: all(call.finished for call in calls))
         for group, call in zip(groups, calls, strict=True):
@@ -362,5 +365,6 @@ class Batch:
         if not self._setup.restarts_left:
             self._setup.drop_recipes()
             for group in self._groups:
-                group.keeps_copy, group.last_good = False, None
+                group.keeps_copy = False
+                group.last_good = None
         return setup

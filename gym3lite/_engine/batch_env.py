@@ -1,9 +1,10 @@
-"""The Env over a batch whose rows all step together."""
+"""What front ends share on top of a batch, and the Env over a lockstep batch."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from gym3lite._engine.batch import Batch
+from gym3lite._engine.launch import close_with
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.replace import Replacements
 from gym3lite._values import arguments
@@ -20,7 +21,7 @@ from gym3lite._values.aliases import (
 from gym3lite._values.results import StepResult
 from gym3lite._values.rows import RowSpec, Settable, checked_names, is_customised
 from gym3lite._values.wrapper_rule import Ability
-from gym3lite.env import Env, walk
+from gym3lite.env import Closing, Env, walk
 
 
 class RowsOfBatch:
@@ -53,6 +54,34 @@ class RowsOfBatch:
         return self._batch.mask("ac")
 
 
+class BatchOwner(RowsOfBatch, Closing):
+    """The base of a front end that is not an Env. It closes its batch when it is dropped."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        close_with(self, batch)
+        self.num = batch.num
+        self.ob_space, self.ac_space = batch.ob.type, batch.ac.type
+
+    def close(self) -> None:
+        self._batch.close()
+
+    def _settings(self) -> dict[str, object]:
+        """What a subclass adds to the repr."""
+        return {}
+
+    def __repr__(self) -> str:
+        fields = {
+            "num": self.num,
+            **self._settings(),
+            "num_workers": self._batch.num_workers,
+            "ob_space": self.ob_space,
+            "ac_space": self.ac_space,
+        }
+        text = ", ".join(f"{name}={value}" for name, value in fields.items())
+        return f"{type(self).__name__}({text})"
+
+
 class LockstepEnv(RowsOfBatch, Env):
     """Checks the arguments of each call, and passes it on to the batch."""
 
@@ -62,7 +91,9 @@ class LockstepEnv(RowsOfBatch, Env):
         self, batch: LockstepBatch, *, copy: bool = True, replacements: Replacements | None = None
     ) -> None:
         super().__init__(batch.ob.type, batch.ac.type, batch.num)
-        self._batch, self._copy, self.rew_shape = batch, copy, batch.rew_shape
+        self._batch = batch
+        self._copy = copy
+        self.rew_shape = batch.rew_shape
         self._replacements = replacements
         self.render_mode = batch.render_mode
 
@@ -163,5 +194,5 @@ class InProcessEnv(LockstepEnv):
 
 
 def batches_in(env: Env) -> list[tuple[int, LockstepBatch]]:
-    """Those that run the envs behind an Env, each with its first row."""
+    """The batches that run the envs behind an Env, each with its first row."""
     return [(row, layer._batch) for row, layer in walk(env) if isinstance(layer, LockstepEnv)]  # noqa: SLF001

@@ -20,10 +20,13 @@ _CACHE_LINE = 64
 # The columns of `Buffers.flags`. They are one array, so that one store clears them before a step.
 FIRST, TERMINATED, TRUNCATED, HAS_FINAL_OB = range(4)
 _BOOL = Discrete(2, "bool")
+# The arrays that make up a step's result, apart from the final observations.
+_RESULTS = "flags", "rew", "alive", "task", "ob"
 
-Numbers: TypeAlias = Sequence[int]  # of slots or of rows, rising
+Numbers: TypeAlias = Sequence[int]  # of slots or of rows, in increasing order
 Index: TypeAlias = slice | Array
-# Some rows of each array of results; the places among them that have a final observation; those.
+# A copy of some rows: their part of each result array, the places among them that have a final
+# observation, and those final observations.
 RowsCopy: TypeAlias = tuple[list[Array], list[int], list[Array]]
 _T = TypeVar("_T")
 
@@ -103,28 +106,35 @@ class Buffers:
                 if is_pickled(leaf):
                     pickled[name].append(array)
 
-        (self.rew,), (self.flags,) = arrays["rew"], arrays["flags"]
-        (self.alive,), (self.task,) = arrays["alive"], arrays["task"]
+        (self.rew,) = arrays["rew"]
+        (self.flags,) = arrays["flags"]
+        (self.alive,) = arrays["alive"]
+        (self.task,) = arrays["task"]
         self.first, self.terminated, self.truncated, self.has_final_ob = self.flags.T
-        self.ob, self.final_ob, self.ac = arrays["ob"], arrays["final_ob"], arrays["ac"]
+        self.ob = arrays["ob"]
+        self.final_ob = arrays["final_ob"]
+        self.ac = arrays["ac"]
         self._results = [array for name in _RESULTS for array in arrays[name]]
         self.pickled_results = [array for name in _RESULTS for array in pickled[name]]
-        self._pickled_final_ob, self.pickled_actions = pickled["final_ob"], pickled["ac"]
+        self._pickled_final_ob = pickled["final_ob"]
+        self.pickled_actions = pickled["ac"]
         self._row_numbers = np.arange(layout.num)
         if memory is None:
             self.alive[:] = True
 
     def read(self, rows: Index, ob: object = None) -> StepResult:
-        """A copy of what these rows show, but for infos. Its rows count from 0.
+        """A copy of the result of these rows, without infos. In the copy, rows count from 0.
 
         :param ob: their observations, which are the costly part, if the caller wants them
         """
         first, terminated, truncated, has_final_ob = self.flags[rows].T.copy()
         final_obs = {}
         if places := has_final_ob.nonzero()[0].tolist():
-            numbers, take = self._row_numbers[rows], self.layout.ob.take
+            numbers = self._row_numbers[rows]
+            take = self.layout.ob.take
             final_obs = {place: take(self.final_ob, numbers.item(place)) for place in places}
-        rew, alive = self.rew[rows].copy(), self.alive[rows].copy()
+        rew = self.rew[rows].copy()
+        alive = self.alive[rows].copy()
         return StepResult(rew, ob, first, terminated, truncated, alive, final_obs, {}, {})
 
     def copy_rows(self, rows: Index, *, only_pickled: bool) -> RowsCopy:
@@ -146,11 +156,8 @@ class Buffers:
         return self._results, self.final_ob
 
 
-_RESULTS = "flags", "rew", "alive", "task", "ob"
-
-
 def first_in(copied: RowsCopy) -> Array:
-    """The `first` of a copy of all arrays."""
+    """The `first` flags in a copy that was made with `only_pickled=False`."""
     return copied[0][_RESULTS.index("flags")][:, FIRST]
 
 
@@ -180,7 +187,7 @@ class RowMap:
         return [slice(*pair) for pair in pairwise(self._first_rows)]
 
     def rows(self, shard: int, slot: int = WHOLE_SHARD) -> Numbers:
-        """The rows of a slot or, given anything in place of one, of its whole shard."""
+        """The rows of a slot or, for any negative slot number, of the whole shard."""
         return self.rows_of(self.shard_slots[shard] if slot < 0 else [slot])
 
     def rows_of(self, slots: Numbers) -> Numbers:
@@ -192,12 +199,12 @@ class RowMap:
     def by_slot(self, per_shard: Iterable[Iterable[_T]]) -> list[_T]:
         """Join lists that have an entry for each slot of their shard."""
         entries: dict[int, _T] = {}
-        for slots, own in zip(self.shard_slots, per_shard, strict=True):
-            entries.update(zip(slots, own, strict=True))
+        for slots, shard_entries in zip(self.shard_slots, per_shard, strict=True):
+            entries.update(zip(slots, shard_entries, strict=True))
         return [entries[slot] for slot in range(self.num_slots)]
 
     def row_order(self) -> list[int] | None:
-        """Where each row is when the shards' rows are joined, unless that is its own place."""
+        """Where each row is when the shards' rows are joined. None if they are in order."""
         joined = [row for shard in range(len(self.shard_slots)) for row in self.rows(shard)]
         return None if joined == sorted(joined) else np.argsort(joined).tolist()
 

@@ -1,6 +1,7 @@
-"""What a shard tells the caller about each env, and the caller's record of that."""
+"""Describe each built env to the caller, make its slot, and track which env is in each slot."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,7 +22,7 @@ from gym3lite.types import ValType
 
 
 class Factory(Protocol):
-    """Builds envs. What a recipe is, is its own business."""
+    """Builds envs from recipes. Only the factory knows what is in a recipe."""
 
     def set_up_worker(self, index: int) -> None: ...
 
@@ -41,7 +42,7 @@ class Description(NamedTuple):
     :param obstacle: what keeps it from sharing a process
     :param has_masks: it is an Env whose masks do not follow from `rows`, so only it can tell them
     :param lacking: why it cannot do each of these things
-    :param render_mode: that which an Env declares
+    :param render_mode: the mode that an Env declares
     """
 
     ob_space: ValType
@@ -74,10 +75,9 @@ def describe(env: SingleEnv | Env, factory: Factory, previous: Description | Non
     if not isinstance(env, Env):
         (name,) = names_of(env.env, 1)
         return Description(*spaces, env.rew_shape, [RowSpec(name, *spaces, 0)], obstacle)
+    has_no_reset = lacks_reset(env) and not env.can_reset
     reasons = {
-        Ability.RESET: f"{env} does not implement reset()"
-        if lacks_reset(env) and not env.can_reset
-        else "",
+        Ability.RESET: f"{env} does not implement reset()" if has_no_reset else "",
         Ability.DEFERRED_RESETS: why_not(env, Ability.DEFERRED_RESETS),
         Ability.FINAL_OB: why_not(env, Ability.FINAL_OB),
     }
@@ -94,12 +94,12 @@ def describe(env: SingleEnv | Env, factory: Factory, previous: Description | Non
 
 
 def make_slot(index: int, env: SingleEnv | Env, pad_to: Layout | None = None) -> Slot:
-    shown = env
+    padded = env
     if pad_to:
         spaces = pad_to.ob.type, pad_to.ac.type
         if any(map(needs_padding, (env.ob_space, env.ac_space), spaces)):
-            shown = Padded(env, *spaces) if isinstance(env, Env) else PaddedSingleEnv(env, *spaces)
-    slot = EnvSlot(index, shown) if isinstance(shown, Env) else SingleEnvSlot(index, shown)
+            padded = Padded(env, *spaces) if isinstance(env, Env) else PaddedSingleEnv(env, *spaces)
+    slot = EnvSlot(index, padded) if isinstance(padded, Env) else SingleEnvSlot(index, padded)
     slot.env = env
     return slot
 
@@ -107,32 +107,34 @@ def make_slot(index: int, env: SingleEnv | Env, pad_to: Layout | None = None) ->
 class Tasks:
     """Tracks which env is in each slot, including pending replacements.
 
-    A replacement gets a number, which its rows show in the `task` array once it has taken over.
+    A replacement gets a number, which it writes to the `task` array once it has taken over.
     """
 
     def __init__(self, descriptions: list[Description], slot_rows: list[slice]) -> None:
-        self._descriptions, self._slot_rows = descriptions, slot_rows
+        self._descriptions = descriptions
+        self._slot_rows = slot_rows
         self._masks: dict[Side, object] = {}
         self.expected: dict[int, tuple[int, Description]] = {}  # by slot
-        self.shown: Array | None = None  # the batch's `task` array, until it closes
-        self._count = 0
+        self.task_numbers: Array | None = None  # the batch's `task` array, until it closes
+        self._last_number = 0
         self._specs: list[RowSpec] | None = None
 
     def expect(self, slot: int, description: Description) -> int:
-        """Return the number that the slot's rows will show when this has come."""
+        """Register a replacement for a slot, and return its task number."""
         self._catch_up()
-        self._count += 1
-        self.expected[slot] = self._count, description
-        return self._count
+        self._last_number += 1
+        self.expected[slot] = self._last_number, description
+        return self._last_number
 
     def present_and_expected(self, slot: int) -> list[Description]:
         present = self.descriptions[slot]
         return [present, self.expected[slot][1]] if slot in self.expected else [present]
 
     def _catch_up(self) -> None:
-        if self.shown is not None:
+        """Take in the replacements that have taken over since the last look."""
+        if self.task_numbers is not None:
             for slot, (number, _) in list(self.expected.items()):
-                if self.shown[self._slot_rows[slot].start] == number:
+                if self.task_numbers[self._slot_rows[slot].start] == number:
                     self.take_expected(slot)
 
     def take_expected(self, slot: int) -> None:
@@ -141,12 +143,13 @@ class Tasks:
             self.expected.pop(slot, None)
 
     def change(self, slot: int, description: Description) -> None:
-        self._masks, self._specs = {}, None
+        self._masks = {}
+        self._specs = None
         self._descriptions[slot] = description
 
     def release(self) -> None:
         self._catch_up()
-        self.shown = None
+        self.task_numbers = None
 
     @property
     def descriptions(self) -> list[Description]:
@@ -169,10 +172,8 @@ class Tasks:
         return [spec.name for spec in pick(self.specs, rows)]
 
     def rename(self, names: list[str]) -> None:
-        for slot, (description, rows) in enumerate(
-            zip(self.descriptions, self._slot_rows, strict=True)
-        ):
-            self.change(slot, description.named(names[rows]))
+        for slot, description in enumerate(self.descriptions):
+            self.change(slot, description.named(names[self._slot_rows[slot]]))
 
     @property
     def have_masks(self) -> bool:
@@ -185,30 +186,31 @@ class Tasks:
         if side not in self._masks:
             self._masks[side] = mask_for(specs, joined, side)
         mask = map_leaves(lambda leaf: leaf.copy(), [self._masks[side]])
-        for slot, own in enumerate(own_masks or ()):
-            if own is not None:
-                description, rows = self._descriptions[slot], self._slot_rows[slot]
-                padded = pad_mask(
-                    own, space_of(description, side), joined, len(description.rows), side
-                )
-                map_leaves(
-                    lambda whole, part, rows=rows: np.copyto(whole[rows], part), [mask, padded]
-                )
+        for slot, env_mask in enumerate(own_masks or ()):
+            if env_mask is not None:
+                description = self._descriptions[slot]
+                space = space_of(description, side)
+                padded = pad_mask(env_mask, space, joined, len(description.rows), side)
+                map_leaves(partial(_write_part, self._slot_rows[slot]), [mask, padded])
         return mask
+
+
+def _write_part(rows: slice, whole: Array, part: Array) -> None:
+    np.copyto(whole[rows], part)
 
 
 def join_spaces(
     descriptions: Mapping[int, Description], *, pad: bool
 ) -> tuple[ValType, ValType, tuple[int, ...]]:
     """The batch's observation space, action space and reward shape."""
-    # An env that has the very spaces of an earlier one adds nothing.
+    # An env whose spaces are the same objects as an earlier env's adds nothing.
     distinct: dict[object, tuple[str, Description]] = {}
-    for slot, one in descriptions.items():
-        key = id(one.ob_space), id(one.ac_space), one.rew_shape
-        distinct.setdefault(key, (f"env {slot}", one))
+    for slot, env in descriptions.items():
+        key = id(env.ob_space), id(env.ac_space), env.rew_shape
+        distinct.setdefault(key, (f"env {slot}", env))
     labelled = dict(distinct.values())
     return (
-        join_types({label: one.ob_space for label, one in labelled.items()}, "ob", pad=pad),
-        join_types({label: one.ac_space for label, one in labelled.items()}, "ac", pad=pad),
-        join_rew_shapes({label: one.rew_shape for label, one in labelled.items()}),
+        join_types({label: env.ob_space for label, env in labelled.items()}, "ob", pad=pad),
+        join_types({label: env.ac_space for label, env in labelled.items()}, "ac", pad=pad),
+        join_rew_shapes({label: env.rew_shape for label, env in labelled.items()}),
     )

@@ -9,8 +9,8 @@ This is a row whose agent leaves after two steps, in a game that lasts for four:
     0     -    False   False
     0     0    True    True    reset_info
 
-While resets are deferred, an ending shows its final observation, and `first` comes a step later.
-When the game ends, idle rows then show an ending too, since they wait for the reset as all do.
+While resets are deferred, an ending has its final observation as `ob`, and `first` comes a step
+later. When the game ends, idle rows then report an ending too, since they also wait for the reset.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -47,7 +47,7 @@ from gym3lite._values.spaces import space_to_type
 from gym3lite.env import Env
 from gym3lite.types import ValType
 
-# Of its latest StepResult. The names are part of the state format.
+# The fields of the latest StepResult that a state holds. The names are part of the state format.
 _SAVED_FIELDS = "rew", "first", "terminated", "truncated", "alive", "final_obs", "reset_infos"
 
 
@@ -56,11 +56,11 @@ def is_game(value: object) -> bool:
 
 
 class GameEnv(Env):
-    """Only a slot calls this. That checks the actions, and copies the results."""
+    """A game as an Env. Only a slot calls it, and the slot checks actions and copies results."""
 
     def __init__(self, game: Any, render_mode: str | None, *, pad: bool) -> None:
         self.game = game
-        self._agents = Agents(game, pad=pad)
+        self._agents = _Agents(game, pad=pad)
         super().__init__(self._agents.ob.type, self._agents.ac.type, len(self._agents.ids))
         self._render_mode = render_mode
         if render_mode is not None:
@@ -88,12 +88,13 @@ class GameEnv(Env):
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         """The game gets the first seed and the first options that one of its rows has."""
-        given = arguments.reset_arguments(seed, options, mask, self.num, [slice(0, self.num)])
-        if any(given.mask):
-            self._start_game(_first_given(given.seeds), _first_given(given.options))
+        reset_args = arguments.reset_arguments(seed, options, mask, self.num, [slice(0, self.num)])
+        if any(reset_args.mask):
+            self._start_game(_first_not_none(reset_args.seeds), _first_not_none(reset_args.options))
 
     def _new_result(self) -> StepResult:
-        rew, first = np.zeros(self.num, np.float32), np.zeros(self.num, bool)
+        rew = np.zeros(self.num, np.float32)
+        first = np.zeros(self.num, bool)
         result = StepResult.without_endings((rew, self._agents.ob.unflatten(self._ob), first))
         result.alive[:] = [row in self._alive for row in range(self.num)]
         return result
@@ -101,7 +102,8 @@ class GameEnv(Env):
     def _start_game(self, seed: int | None, options: Options) -> StepResult:
         infos = self._reset_game(seed, options)
         self._latest = self._new_result()
-        self._latest.first[:], self._latest.infos = True, infos
+        self._latest.first[:] = True
+        self._latest.infos = infos
         return self._latest
 
     def _reset_game(self, seed: int | None, options: Options) -> dict[int, Info]:
@@ -118,7 +120,7 @@ class GameEnv(Env):
         if not self._alive:
             raise ValueError("the game has no agents after its reset()")
         for row in range(self.num):
-            self._show(row, obs)
+            self._write_ob(row, obs)
         frame = self._frame()
         return {row: self._info(row, infos, frame) for row in range(self.num)}
 
@@ -126,13 +128,15 @@ class GameEnv(Env):
         if not self._alive:
             self._start_game(None, None)
             return
-        agents, leaves = self._agents, self._agents.ac.flatten(ac)
+        agents = self._agents
+        leaves = self._agents.ac.flatten(ac)
         rows = {agent: agents.row_of(agent) for agent in self.game.agents}
         actions = {  # some games list the dead too
             agent: agents.action(leaves, row) for agent, row in rows.items() if row in self._alive
         }
         obs, rewards, terminated, truncated, infos = self.game.step(actions)
-        was_alive, was_waiting = self._alive, (self._latest or self._step_result()).waiting.tolist()
+        was_alive = self._alive
+        was_waiting = (self._latest or self._step_result()).waiting.tolist()
         frame = self._frame()
         self._alive = {
             agents.row_of(agent)
@@ -141,7 +145,8 @@ class GameEnv(Env):
         }
         result = self._latest = self._new_result()
         for row, agent in enumerate(agents.ids):
-            is_alive, has_acted = row in self._alive, row in was_alive
+            is_alive = row in self._alive
+            has_acted = row in was_alive
             if is_alive or has_acted:
                 result.rew[row] = as_reward(rewards.get(agent, 0))
             if is_alive != has_acted or was_waiting[row]:
@@ -149,12 +154,12 @@ class GameEnv(Env):
             if has_acted and not is_alive:
                 if agent in obs:  # else it ends on the observation before
                     agents.write_ob(self._ob, row, obs[agent])
-                result.truncated[row] = is_cut_short = bool(truncated.get(agent))
-                result.terminated[row] = bool(terminated.get(agent)) or not is_cut_short
-                result.infos[row] = {**_own_info(infos, agent), **frame}
+                result.truncated[row] = is_truncated = bool(truncated.get(agent))
+                result.terminated[row] = bool(terminated.get(agent)) or not is_truncated
+                result.infos[row] = {**_agent_info(infos, agent), **frame}
                 self._end_episode(result, row)
             else:
-                self._show(row, obs)
+                self._write_ob(row, obs)
                 result.infos[row] = self._info(row, infos, frame)
         if not self._alive:
             self._end_game(result)
@@ -182,7 +187,7 @@ class GameEnv(Env):
         for objects in kept:
             objects.undo_changes()
 
-    def _show(self, row: int, obs: Mapping[Hashable, object]) -> None:
+    def _write_ob(self, row: int, obs: Mapping[Hashable, object]) -> None:
         agent = self._agents.ids[row]
         if row not in self._alive:
             self._agents.clear_ob(self._ob, row)
@@ -192,8 +197,8 @@ class GameEnv(Env):
             raise ValueError(f"{agent!r} is in the game's agents, but got no observation")
 
     def _info(self, row: int, infos: Mapping[Hashable, Info], frame: Info) -> Info:
-        own = _own_info(infos, self._agents.ids[row]) if row in self._alive else {}
-        return {**own, **frame}
+        info = _agent_info(infos, self._agents.ids[row]) if row in self._alive else {}
+        return {**info, **frame}
 
     def _frame(self) -> Info:
         """What rendering adds to each row's info."""
@@ -212,14 +217,15 @@ class GameEnv(Env):
             raise ValueError(f"observe() would not show this {method}(): use act() or reset()")
         function = find_attribute(self.game, method)
         lists = [
-            arguments.one_per_row(one, self.num, "an argument") for one in (*args, *kwargs.values())
+            arguments.one_per_row(values, self.num, "an argument")
+            for values in (*args, *kwargs.values())
         ]
 
         def call(row: int) -> object:
             named = {name: values[row] for name, values in kwargs.items()}
             return function(*(values[row] for values in args), **named)
 
-        if all(_are_equal(one, values[0]) for values in lists for one in values):
+        if all(_are_equal(value, values[0]) for values in lists for value in values):
             result = call(0)
             return [detach(result) for _ in range(self.num)]
         return [detach(call(row)) for row in range(self.num)]
@@ -237,15 +243,15 @@ class GameEnv(Env):
 
     def get_state(self) -> list[bytes]:
         result = self._step_result()
-        shown = {name: getattr(result, name) for name in _SAVED_FIELDS}
-        return self._snapshotter.save({**shown, "ob": self._ob, "info": result.infos})
+        fields = {name: getattr(result, name) for name in _SAVED_FIELDS}
+        return self._snapshotter.save({**fields, "ob": self._ob, "info": result.infos})
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        shown = self._snapshotter.load(states)
-        self._ob = list(map(np.array, shown["ob"]))
-        fields = {name: shown[name] for name in _SAVED_FIELDS}
+        saved = self._snapshotter.load(states)
+        self._ob = list(map(np.array, saved["ob"]))
+        fields = {name: saved[name] for name in _SAVED_FIELDS}
         ob = self._agents.ob.unflatten(self._ob)
-        self._latest = StepResult(ob=ob, infos=shown["info"], **fields)
+        self._latest = StepResult(ob=ob, infos=saved["info"], **fields)
         self._alive = set(self._latest.alive.nonzero()[0].tolist())
 
     def close(self) -> None:
@@ -262,56 +268,61 @@ def _set_render_mode(game: Any, mode: str) -> None:
     layers: list[Any] = layers_of(game)
     *wrappers, base = layers
     inner: Any = getattr(base, "env", None)  # pursuit and its kin keep the simulation apart
-    holders = [one for one in (*wrappers, inner) if "render_mode" in getattr(one, "__dict__", ())]
+    holders = [
+        layer for layer in (*wrappers, inner) if "render_mode" in getattr(layer, "__dict__", ())
+    ]
     for layer in base, *holders:
         with suppress(AttributeError):
             layer.render_mode = mode
 
 
-def _own_info(infos: Mapping[Hashable, Info], agent: Hashable) -> Info:
-    own = infos.get(agent)
-    return detach_info(own) if own else {}
+def _agent_info(infos: Mapping[Hashable, Info], agent: Hashable) -> Info:
+    info = infos.get(agent)
+    return detach_info(info) if info else {}
 
 
-def _first_given(values: Sequence[Any]) -> Any:
-    return next((one for one in values if one is not None), None)
+def _first_not_none(values: Sequence[Any]) -> Any:
+    return next((value for value in values if value is not None), None)
 
 
-def _are_equal(one: object, other: object) -> bool:
+def _are_equal(first: object, second: object) -> bool:
     with ignoring(Exception):
-        return one is other or data_equivalence(one, other, exact=True)
+        return first is second or data_equivalence(first, second, exact=True)
     return False
 
 
-class Agents:
-    """:ivar ids: the game's `possible_agents`"""
+class _Agents:
+    """Maps a game's agents to rows, and their values to and from the joined spaces.
+
+    :ivar ids: the game's `possible_agents`
+    """
 
     def __init__(self, game: Any, *, pad: bool) -> None:
         self.ids: list[Hashable] = list(getattr(game, "possible_agents", None) or ())
         if not self.ids:
             raise TypeError(f"{game} needs a list of possible_agents, since each has a fixed row")
         self._rows = {agent: row for row, agent in enumerate(self.ids)}
-        self.own_spaces: dict[Side, list[ValType]] = {
+        self._spaces: dict[Side, list[ValType]] = {
             "ob": [space_to_type(game.observation_space(agent)) for agent in self.ids],
             "ac": [space_to_type(game.action_space(agent)) for agent in self.ids],
         }
         labels = [f"agent {agent!r}" for agent in self.ids]
         self.ob, self.ac = (
             Tree(join_types(dict(zip(labels, spaces, strict=True)), side, pad=pad), side)
-            for side, spaces in self.own_spaces.items()
+            for side, spaces in self._spaces.items()
         )
         self._padders: dict[int, Callable[[object], object]] = {
-            row: RowPadding(own, self.ob.type, "ob").padder()
-            for row, own in enumerate(self.own_spaces["ob"])
-            if needs_padding(own, self.ob.type)
+            row: RowPadding(space, self.ob.type, "ob").padder()
+            for row, space in enumerate(self._spaces["ob"])
+            if needs_padding(space, self.ob.type)
         }
         self._cutters = {
-            row: RowPadding(own, self.ac.type, "ac").cut
-            for row, own in enumerate(self.own_spaces["ac"])
-            if needs_padding(own, self.ac.type)
+            row: RowPadding(space, self.ac.type, "ac").cut
+            for row, space in enumerate(self._spaces["ac"])
+            if needs_padding(space, self.ac.type)
         }
-        own = zip(self.ids, self.own_spaces["ob"], self.own_spaces["ac"], strict=True)
-        self.specs = [RowSpec(str(agent), ob, ac, 0, agent) for agent, ob, ac in own]
+        per_agent = zip(self.ids, self._spaces["ob"], self._spaces["ac"], strict=True)
+        self.specs = [RowSpec(str(agent), ob, ac, 0, agent) for agent, ob, ac in per_agent]
 
     def row_of(self, agent: Hashable) -> int:
         if agent not in self._rows:

@@ -1,4 +1,4 @@
-"""A process's global random generators."""
+"""Save, restore and seed a process's global random generators."""
 
 import pickle
 import random
@@ -17,14 +17,14 @@ _TORCH = "torch's global generator"
 
 
 def states() -> dict[str, object]:
-    """Each one's state, by a name that a message can use."""
-    found: dict[str, object] = {
+    """The state of each global generator, under a name that a message can use."""
+    by_name: dict[str, object] = {
         _NUMPY: pickle.dumps(np.random.get_state(legacy=False)),
         _RANDOM: random.getstate(),
     }
     with suppress(KeyError, AttributeError):  # torch is absent, or still importing
-        found[_TORCH] = sys.modules["torch"].get_rng_state().tolist()
-    return found
+        by_name[_TORCH] = sys.modules["torch"].get_rng_state().tolist()
+    return by_name
 
 
 def restore(saved: dict[str, Any]) -> None:
@@ -37,7 +37,7 @@ def restore(saved: dict[str, Any]) -> None:
 
 
 class Seeder:
-    """Seeds them all, and keeps them apart from those of other workers."""
+    """Seeds all the global generators, with streams that differ from other workers'."""
 
     def __init__(self, seeds: np.random.SeedSequence) -> None:
         self._seeds = seeds
@@ -58,8 +58,12 @@ class Seeder:
 
     @contextmanager
     def overriding_imports(self) -> Iterator[None]:
-        """A module that seeds at its top level would give every worker the same stream."""
-        before, modules = states(), len(sys.modules)
+        """Seed again whichever generators an import in this block has changed.
+
+        A module that seeds at its top level would give every worker the same stream.
+        """
+        before = states()
+        module_count = len(sys.modules)
         yield
-        if len(sys.modules) > modules:
+        if len(sys.modules) > module_count:
             self._seed({name for name, state in states().items() if state != before.get(name)})

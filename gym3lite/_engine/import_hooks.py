@@ -15,10 +15,11 @@ def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
 
 
 class _Hook:
-    """Lets the finders after it find its module, and calls back when that has run."""
+    """An import finder that lets the later ones find its module, and calls back once it has run."""
 
     def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
-        self._name, self._callback = name, callback
+        self._name = name
+        self._callback = callback
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -28,11 +29,11 @@ class _Hook:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if spec.loader:
-                    self._follow(spec.loader)
+                    self._patch_loader(spec.loader)
                 return spec
         return None
 
-    def _follow(self, loader: Any) -> None:
+    def _patch_loader(self, loader: Any) -> None:
         execute = loader.exec_module
 
         def execute_and_call_back(module: ModuleType) -> None:

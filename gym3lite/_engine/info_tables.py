@@ -23,7 +23,7 @@ _CODES: dict[type, str] = {
     np.int64: "q",
     np.int32: "i",
 }
-_PYTHONS = frozenset({float, int, bool})
+_PYTHON_TYPES = frozenset({float, int, bool})
 _DTYPES = {"d": "<f8", "f": "<f4", "q": "<i8", "i": "<i4", "?": "?"}
 
 # The pickled keys and types; a record for each row; and by position, the infos that do not fit.
@@ -34,24 +34,24 @@ class _Schema(NamedTuple):
     """The keys and the types that the records have."""
 
     keys: tuple[str, ...]
-    kinds: tuple[type, ...]
+    types: tuple[type, ...]
     pickled: bytes
     record: struct.Struct
     dtype: np.dtype[np.void]
 
 
 @lru_cache(maxsize=64)
-def _schema(keys: tuple[str, ...], kinds: tuple[type, ...]) -> _Schema | None:
+def _schema(keys: tuple[str, ...], types: tuple[type, ...]) -> _Schema | None:
     # gymnasium's batched infos give the other keys a meaning.
     is_plain = all(
         type(key) is str and key and not key.startswith(("_", "final_ob")) for key in keys
     )
-    if not (is_plain and _CODES.keys() >= set(kinds)):
+    if not (is_plain and _CODES.keys() >= set(types)):
         return None
-    codes = [_CODES[kind] for kind in kinds]
+    codes = [_CODES[value_type] for value_type in types]
     dtype = np.dtype([(key, _DTYPES[code]) for key, code in zip(keys, codes, strict=True)])
     return _Schema(
-        keys, kinds, pickle.dumps((keys, kinds)), struct.Struct("<" + "".join(codes)), dtype
+        keys, types, pickle.dumps((keys, types)), struct.Struct("<" + "".join(codes)), dtype
     )
 
 
@@ -61,20 +61,21 @@ def _load_schema(pickled: bytes) -> _Schema:
 
 
 def pack(infos: list[Info], ended: bytes) -> Packed | list[Info]:
-    """As a table, if the first info or the last is all numbers.
+    """Pack infos as a table if the first or the last is all numbers, and else return them.
 
-    :param ended: a flag for each. An episode's last info stays a dict, as trainers want it.
+    :param ended: a flag for each info. An episode's last info stays a dict, as trainers want it.
     """
-    for model in infos[0], infos[-1]:
-        if model and (schema := _schema((*model,), (*map(type, model.values()),))):
+    for example in infos[0], infos[-1]:
+        if example and (schema := _schema((*example,), (*map(type, example.values()),))):
             break
     else:
         return infos
-    keys, kinds, pickled, record, _ = schema
-    records, others = [], {}
+    keys, types, pickled, record, _ = schema
+    records = []
+    others = {}
     try:
         for position, info in enumerate(infos):
-            fits = (*info,) == keys and (*map(type, info.values()),) == kinds
+            fits = (*info,) == keys and (*map(type, info.values()),) == types
             if fits and not ended[position]:
                 records.append(record.pack(*info.values()))
             else:
@@ -88,11 +89,11 @@ def pack(infos: list[Info], ended: bytes) -> Packed | list[Info]:
 def unpack(packed: Packed) -> list[Info]:
     schema = _load_schema(packed[0])
     rows: Iterable[Iterable[object]] = schema.record.iter_unpack(packed[1])
-    if not _PYTHONS.issuperset(schema.kinds):
+    if not _PYTHON_TYPES.issuperset(schema.types):
         records = np.frombuffer(packed[1], schema.dtype)
         columns = [
-            records[key].tolist() if kind in _PYTHONS else records[key]
-            for key, kind in zip(schema.keys, schema.kinds, strict=True)
+            records[key].tolist() if value_type in _PYTHON_TYPES else records[key]
+            for key, value_type in zip(schema.keys, schema.types, strict=True)
         ]
         rows = zip(*columns, strict=True)
     infos = [dict(zip(schema.keys, values)) for values in rows]  # noqa: B905
@@ -116,18 +117,22 @@ class Table(NamedTuple):
 def join(
     parts: Sequence[Packed | list[Info]], pickled: bytes, order: list[int] | None
 ) -> tuple[dict[int, Info], Table]:
-    """The shards' infos as one table of the `pickled` schema, after copies of those that it lacks.
+    """Join the shards' infos. Return copies of those that do not fit the schema, and the table.
 
+    :param pickled: the table's schema
     :param order: where each row is among the shards' joined rows
     """
-    dtype, start, chunks, others = _load_schema(pickled).dtype, 0, [], {}
+    dtype = _load_schema(pickled).dtype
+    start = 0
+    chunks = []
+    others = {}
     for part in parts:
         if isinstance(part, tuple) and part[0] == pickled:
-            _, chunk, own = part
+            _, chunk, unpacked = part
         else:
-            own = dict(enumerate(unpack(part) if isinstance(part, tuple) else part))
-            chunk = bytes(len(own) * dtype.itemsize)
-        for position, info in own.items():
+            unpacked = dict(enumerate(unpack(part) if isinstance(part, tuple) else part))
+            chunk = bytes(len(unpacked) * dtype.itemsize)
+        for position, info in unpacked.items():
             others[start + position] = info.copy()
         chunks.append(chunk)
         start += len(chunk) // dtype.itemsize

@@ -28,12 +28,11 @@ from gym3lite.errors import SubprocError
 
 _BatchT = TypeVar("_BatchT", bound=Batch)
 
-
 _unclosed: dict[Batch, int] = {}  # each with the process that made it
 
 
 def launch(
-    kind: type[_BatchT],
+    batch_class: type[_BatchT],
     num: int,
     env_fn: EnvFns,
     env_kwargs: EnvKwargs,
@@ -60,7 +59,7 @@ def launch(
     envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, wrap, pad=bool(pad))
     blueprint = Blueprint(envs.factory, [*envs.recipes], seeds, row_names=row_names, pad=bool(pad))
     blueprint.seeds_count_up = seed is not None and not arguments.is_list(seed)
-    return envs.start(kind, blueprint)
+    return envs.start(batch_class, blueprint)
 
 
 class Envs:
@@ -78,31 +77,36 @@ class Envs:
         *,
         pad: bool = False,
     ) -> None:
-        self._placement, pickling = placement, placement.pickling()
+        self._placement = placement
+        pickling = placement.pickling()
         self.factory = Factory(
             render_mode, max_rows, wrap, placement.worker_init, pickling, pad=pad
         )
-        made = make_recipes(num, env_fn, env_kwargs, render_mode)
-        self._ids = list(map(_id_of, made))
-        self.recipes: list[object] = [*made]
+        recipes = make_recipes(num, env_fn, env_kwargs, render_mode)
+        self._ids = list(map(_id_of, recipes))
+        self.recipes: list[object] = [*recipes]
         self._modules: list[str] = []
-        self._keeps = pickling and pickling.array_file
+        self._array_file = pickling and pickling.array_file
         if pickling:
-            self.recipes[:], self._modules = pickle_recipes(made, pickling, placement.worker_init)
+            self.recipes[:], self._modules = pickle_recipes(
+                recipes, pickling, placement.worker_init
+            )
             if pickling.copies_shared_memory:
                 warnings.warn(COPY_WARNING, stacklevel=4)
 
-    def start(self, kind: type[_BatchT], blueprint: Blueprint) -> _BatchT:
-        """:param blueprint: for the first of these envs. What the placement decides is added."""
-        placement, given_names = self._placement, blueprint.row_names
-        blueprint.keeps, blueprint.max_restarts = self._keeps, placement.max_restarts
+    def start(self, batch_class: type[_BatchT], blueprint: Blueprint) -> _BatchT:
+        """Start a batch from a blueprint of the first envs, adding what the placement decides."""
+        placement = self._placement
+        row_names = blueprint.row_names
+        blueprint.keeps = self._array_file
+        blueprint.max_restarts = placement.max_restarts
         blueprint.isolates = placement.isolates
         num = len(blueprint.recipes)
         planned = placement.workers_for(num)
         transport = placement.transport(blueprint.recipes, planned, self._modules)
-        names = given_names if given_names and len(given_names) == num else self._ids
+        names = row_names if row_names and len(row_names) == num else self._ids
         transport.names_of = partial(pick, names)  # for errors in constructors
-        batch = kind(transport, blueprint)
+        batch = batch_class(transport, blueprint)
         try:
             if placement.use_subproc:
                 _report_sharing(batch, planned)
@@ -112,20 +116,50 @@ class Envs:
         return batch
 
     def survey(self, envs: Sequence[int]) -> list[Description]:
-        """Describe these of the envs, each of which is built and closed again."""
+        """Build, describe and close each of these envs."""
         recipes = pick(self.recipes, envs)
         workers = min(len(envs), self._placement.num_workers or self._placement.default_workers())
         transport = self._placement.transport(recipes, workers, self._modules)
         transport.names_of = partial(pick, pick(self._ids, envs))
         try:
-            return survey(transport, self.factory, recipes)
+            return _survey(transport, self.factory, recipes)
         except SubprocError as error:
             error.env_indices = pick(envs, error.env_indices)
             raise
 
 
+def _survey(transport: Transport, factory: Factory, recipes: Sequence[object]) -> list[Description]:
+    """Build, describe and close each env in turn. It closes the transport."""
+    try:
+        with transport.lock:
+            functions = [
+                partial(_survey_shard, factory, pick(recipes, slots), slots, shard)
+                for shard, slots in enumerate(transport.row_map.shard_slots)
+            ]
+            calls = transport.call_each(SETUP, functions)
+            transport.submit(calls)
+            transport.wait()
+            return transport.row_map.by_slot(map(transport.result, calls))
+    finally:
+        transport.close()
+
+
+def _survey_shard(
+    factory: Factory, recipes: list[object], indices: Numbers, worker_index: int, shard: Shard
+) -> list[Description]:
+    shard.set_up(factory, worker_index)
+    descriptions: list[Description] = []
+    for index, recipe in zip(indices, recipes, strict=True):
+        slot = shard.build_slot(index, recipe)
+        shard.slots.append(slot)  # so that it is closed if describing it fails
+        previous = descriptions[-1] if descriptions else None
+        descriptions.append(describe(slot.env, factory, previous))
+        shard.slots.pop().close()
+    return descriptions
+
+
 def _report_sharing(batch: Batch, planned_workers: int) -> None:
-    """The one hint on speed, and a warning if the user's `num_workers` is known to do harm."""
+    """Log a hint if sharing might be faster, or warn if `num_workers` is known to do harm."""
     obstacles = {slot: obstacle for slot, obstacle in enumerate(batch.obstacles) if obstacle}
     num = len(batch.obstacles)
     if batch.num_workers > planned_workers:
@@ -149,9 +183,12 @@ def _id_of(recipe: Recipe) -> str:
 
 
 def check_room(num: int, *, in_own_workers: bool = False) -> None:
-    """For a front end that makes something for each env before it calls `launch`."""
-    each = limits.LEAST_BYTES_PER_WORKER if in_own_workers else limits.CALLERS_BYTES_PER_ENV
-    limits.check_memory(num * each, f"{num} envs")
+    """Refuse too many envs early, for a front end that allocates per env before `launch`."""
+    bytes_each = limits.LEAST_BYTES_PER_WORKER if in_own_workers else limits.CALLERS_BYTES_PER_ENV
+    limits.check_memory(num * bytes_each, f"{num} envs")
+
+
+# Closing
 
 
 def close_with(owner: object, batch: Batch) -> None:
@@ -172,30 +209,3 @@ def _close_all() -> None:
         for batch in ours:
             batch.begin_close()  # all are asked before any is waited for
             closing.callback(batch.close)
-
-
-def survey(transport: Transport, factory: Factory, recipes: Sequence[object]) -> list[Description]:
-    """Build, describe and close each env in turn. It closes the transport."""
-    try:
-        with transport.lock:
-            functions = [
-                partial(_survey, factory, pick(recipes, slots), slots, shard)
-                for shard, slots in enumerate(transport.row_map.shard_slots)
-            ]
-            transport.submit(calls := transport.call_each(SETUP, functions))
-            transport.wait()
-            return transport.row_map.by_slot(map(transport.result, calls))
-    finally:
-        transport.close()
-
-
-def _survey(
-    factory: Factory, recipes: list[object], indices: Numbers, worker_index: int, shard: Shard
-) -> list[Description]:
-    shard.set_up(factory, worker_index)
-    found: list[Description] = []
-    for index, recipe in zip(indices, recipes, strict=True):
-        shard.slots.append(slot := shard.build_slot(index, recipe))
-        found.append(describe(slot.env, factory, found[-1] if found else None))
-        shard.slots.pop().close()
-    return found

@@ -36,8 +36,8 @@ def reward_shape(env: object) -> tuple[int, ...]:
     return ()
 
 
-def _keeps_reward_shape(kind: type) -> bool:
-    if kind.__module__.startswith(("gymnasium.", "mo_gymnasium.")):
-        return kind.__name__ not in ("LinearReward", "TransformReward")
-    passing_on = gymnasium.Wrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper
-    return any(getattr(kind, "step", None) is base.step for base in passing_on)
+def _keeps_reward_shape(cls: type) -> bool:
+    if cls.__module__.startswith(("gymnasium.", "mo_gymnasium.")):
+        return cls.__name__ not in ("LinearReward", "TransformReward")
+    plain_bases = gymnasium.Wrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper
+    return any(getattr(cls, "step", None) is base.step for base in plain_bases)

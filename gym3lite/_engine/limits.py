@@ -44,14 +44,15 @@ def check_workers(count: int, running: list[int], descriptors_each: int) -> None
 
     :param running: the ids of those that have been started
     """
-    purpose, more = f"{count} workers", count - len(running)
-    each = max(LEAST_BYTES_PER_WORKER, min(map(_private_bytes, running[:2]), default=0))
-    check_memory(each * count, purpose, FEWER_WORKERS)
+    purpose = f"{count} workers"
+    new_workers = count - len(running)
+    bytes_each = max(LEAST_BYTES_PER_WORKER, min(map(_private_bytes, running[:2]), default=0))
+    check_memory(bytes_each * count, purpose, FEWER_WORKERS)
     for limit, used in _cgroup_numbers("", "pids.max", "pids.current"):
-        if more > limit - used:
+        if new_workers > limit - used:
             text = f"{purpose} would exceed the limit of {limit} processes{FEWER_WORKERS}"
             raise OSError(errno.EAGAIN, text)
-    needed = 16 + descriptors_each * more
+    needed = 16 + descriptors_each * new_workers
     used, most = system.reserve_descriptors(needed)
     if needed > most - used:
         raise OSError(
@@ -71,23 +72,28 @@ def _private_bytes(pid: int) -> int:
 
 
 class MemoryGauge:
-    """Refuses early when the memory that the first envs took would not do for all `total`."""
+    """Measures the memory that the first envs take, and refuses if `total` would not fit."""
 
-    _FROM, _TO = 32, 128  # the first few also pay for imports and caches
+    _FIRST_MEASURED = 32  # the envs before it also pay for imports and caches
+    _LAST_MEASURED = 128
 
     def __init__(self, total: int, built_here: int) -> None:
-        self._total, self._count, self._before = total, 0, 0
-        self._enabled = built_here >= self._TO
+        self._total = total
+        self._count = 0
+        self._before = 0
+        self._enabled = built_here >= self._LAST_MEASURED
 
     def count_env(self) -> None:
         self._count += 1
         if self._count == 1:
             check_memory(LEAST_BYTES_PER_ENV * self._total, f"{self._total} envs")
-        elif self._enabled and self._count == self._FROM:
+        elif self._enabled and self._count == self._FIRST_MEASURED:
             self._before = _resident_bytes()
-        elif self._enabled and self._count == self._TO:
-            each = (_resident_bytes() - self._before) / (self._TO - self._FROM)
-            check_memory(each * self._total, f"{self._total} envs")
+        elif self._enabled and self._count == self._LAST_MEASURED:
+            bytes_each = (_resident_bytes() - self._before) / (
+                self._LAST_MEASURED - self._FIRST_MEASURED
+            )
+            check_memory(bytes_each * self._total, f"{self._total} envs")
 
 
 def _resident_bytes() -> int:
@@ -100,10 +106,10 @@ def _cgroup_numbers(controller: str, *names: str) -> Iterator[list[int]]:
     """The limits in these files, for our cgroup and each one above it."""
     with contextlib.suppress(OSError):
         for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, own = line.split(":", 2)
+            _, controllers, our_group = line.split(":", 2)
             if controller not in controllers.split(","):
                 continue
-            for group in (Path(own), *Path(own).parents):
+            for group in (Path(our_group), *Path(our_group).parents):
                 folder = _CGROUP_ROOT / controller / str(group).lstrip("/")
                 with contextlib.suppress(OSError, ValueError):  # absent, or "max"
                     words = " ".join((folder / name).read_text() for name in names).split()

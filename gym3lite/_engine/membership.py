@@ -13,28 +13,31 @@ _CHECK_SECONDS = 0.2
 class MemberFailed(BaseException):
     """Ends the wait for one member, because another has failed.
 
-    It passes through wrappers and inner ConcatEnvs as an interrupt does, up to `membership`'s own.
+    Like an interrupt, it passes through wrappers and inner ConcatEnvs. The ConcatEnv that owns
+    `membership` catches it.
     """
 
     def __init__(self, membership: "Membership", error: SubprocError) -> None:
         super().__init__()
-        self.membership, self.error = membership, error
+        self.membership = membership
+        self.error = error
 
 
 class Membership:
     """A place in a ConcatEnv, which may itself be a member of another.
 
-    :param offset: its first row, as the `outer` one counts
-    :ivar checks: by thread, while a ConcatEnv calls its members: raises if one of them has failed
+    :param offset: its first row in the `outer` ConcatEnv
+    :ivar checks: for each thread that is calling the members, a function that raises if one failed
     """
 
     def __init__(self, offset: int = 0, outer: "Membership | None" = None) -> None:
-        self._offset, self.outer = offset, outer
+        self._offset = offset
+        self.outer = outer
         self.checks: dict[int, Callable[[], None]] = {}
         self._last_check = 0.0
 
     def check_other_members(self, waiting_since: float) -> None:
-        """Call this now and then during a wait, which would else hide their failures."""
+        """Call this now and then during a wait, so that other members' failures surface."""
         if self.outer:
             self.outer.check_other_members(waiting_since)
         check = self.checks.get(get_ident())
@@ -47,7 +50,7 @@ class Membership:
 
     @property
     def first_row(self) -> int:
-        """As the user counts, who calls the outermost."""
+        """The first row's number in the outermost ConcatEnv, which is what the user sees."""
         return self._offset + (self.outer.first_row if self.outer else 0)
 
     def shift(self, rows: Iterable[int]) -> list[int]:

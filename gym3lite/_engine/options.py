@@ -66,7 +66,7 @@ _DEFAULTS = WorkerOptions(
 def takes_worker_options(function: _FunctionT) -> _FunctionT:
     """Spell `**options` out in the function's signature and docstring, for `help()`."""
     signature = inspect.signature(function)
-    *own, _ = signature.parameters.values()
+    *parameters, _ = signature.parameters.values()
     options = [
         inspect.Parameter(
             name,
@@ -76,8 +76,8 @@ def takes_worker_options(function: _FunctionT) -> _FunctionT:
         )
         for name, default in _DEFAULTS.items()
     ]
-    vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
-    texts = (inspect.cleandoc(one.__doc__ or "") for one in (function, WorkerOptions))
+    vars(function)["__signature__"] = signature.replace(parameters=[*parameters, *options])
+    texts = (inspect.cleandoc(owner.__doc__ or "") for owner in (function, WorkerOptions))
     function.__doc__ = "\n".join(texts).strip()
     return function
 
@@ -92,24 +92,28 @@ class Placement:
             guesses = difflib.get_close_matches(name, _DEFAULTS, n=1)
             hint = f": did you mean {guesses[0]!r}?" if guesses else ""
             raise TypeError(f"got an unexpected keyword argument {name!r}{hint}")
-        given: WorkerOptions = {**_DEFAULTS, **options}
-        self.use_subproc, self._most_by_default = use_subproc, most_by_default
-        self.num_workers, self._timeout = given["num_workers"], given["timeout"]
-        self.max_restarts = arguments.whole_number(given["max_restarts"], "max_restarts", least=0)
-        self._on_ray, self._ray_options = given["backend"] == "ray", given["ray_options"]
+        chosen: WorkerOptions = {**_DEFAULTS, **options}
+        self.use_subproc = use_subproc
+        self._most_by_default = most_by_default
+        self.num_workers = chosen["num_workers"]
+        self._timeout = chosen["timeout"]
+        self.max_restarts = arguments.whole_number(chosen["max_restarts"], "max_restarts", least=0)
+        self._on_ray = chosen["backend"] == "ray"
+        self._ray_options = chosen["ray_options"]
         if self.num_workers is not None:
             self.num_workers = arguments.whole_number(self.num_workers, "num_workers")
         if self._timeout is not None:
             self._timeout = arguments.positive_number(self._timeout, "timeout")
-        self._close_timeout = arguments.positive_number(given["close_timeout"], "close_timeout")
-        if given["backend"] not in ("process", "ray"):
-            raise ValueError(f"backend must be 'process' or 'ray', got {given['backend']!r}")
+        self._close_timeout = arguments.positive_number(chosen["close_timeout"], "close_timeout")
+        if chosen["backend"] not in ("process", "ray"):
+            raise ValueError(f"backend must be 'process' or 'ray', got {chosen['backend']!r}")
         if self._ray_options is not None and not self._on_ray:
             raise ValueError("ray_options needs backend='ray'")
-        self.worker_init, self._variables = given["worker_init"], _per_worker(given["worker_env"])
+        self.worker_init = chosen["worker_init"]
+        self._variables = _variables_by_worker(chosen["worker_env"])
         if not (self.worker_init is None or callable(self.worker_init)):
             raise TypeError(f"worker_init must be a function, got {self.worker_init!r}")
-        sets_up_workers = given["worker_env"] or self.worker_init
+        sets_up_workers = chosen["worker_env"] or self.worker_init
         if not use_subproc and (
             self._timeout or self.max_restarts or sets_up_workers or self._on_ray
         ):
@@ -138,7 +142,7 @@ class Placement:
         return limits.CALLERS_BYTES_PER_ENV if self._on_ray else limits.LEAST_BYTES_PER_ENV
 
     def pickling(self) -> Pickling | None:
-        """For the recipes, unless they stay in this process."""
+        """How to pickle the recipes, or None if they stay in this process."""
         return Pickling(maps_arrays=not self._on_ray) if self.use_subproc else None
 
     def transport(
@@ -147,29 +151,31 @@ class Placement:
         num_workers: int,
         modules: Sequence[str] = (),
     ) -> Transport:
-        """:param modules: those that the envs need"""
+        """:param modules: the modules that the envs need"""
         if not self.use_subproc:
             return InlineTransport(len(recipes))
         row_map = RowMap(assign_to_workers(recipes, num_workers))
         with HeldInterrupts():  # it pickles, and takes locks of the standard library
             script = ScriptSettings(is_local=not self._on_ray)
-        shared = modules if len(recipes) > 1 else ()
+        preloaded = modules if len(recipes) > 1 else ()
         timeouts = self._timeout or math.inf, self._close_timeout
-        options = RemoteOptions(*timeouts, script, self._variables, shared)
+        options = RemoteOptions(*timeouts, script, self._variables, preloaded)
         if self._on_ray:
             return RayTransport(row_map, options, self._ray_options)
         return ProcessTransport(row_map, options)
 
 
-def _per_worker(worker_env: object) -> Callable[[int], dict[str, str]]:
+def _variables_by_worker(worker_env: object) -> Callable[[int], dict[str, str]]:
     """The user's function is asked once for each worker, and not again after a restart."""
     if callable(worker_env):
-        return functools.cache(lambda index: _checked(worker_env(index), f"worker_env({index})"))
-    variables = _checked({} if worker_env is None else worker_env, "worker_env")
+        return functools.cache(
+            lambda index: _checked_variables(worker_env(index), f"worker_env({index})")
+        )
+    variables = _checked_variables({} if worker_env is None else worker_env, "worker_env")
     return lambda index: variables
 
 
-def _checked(variables: object, name: str) -> dict[str, str]:
+def _checked_variables(variables: object, name: str) -> dict[str, str]:
     if not isinstance(variables, Mapping):
         raise TypeError(f"{name} must be a dict of environment variables, got {variables!r}")
     checked = {}
@@ -182,24 +188,24 @@ def _checked(variables: object, name: str) -> dict[str, str]:
     return checked
 
 
-def assign_to_workers(kinds: Sequence[Hashable], workers: int) -> list[Sequence[int]]:
-    """Each worker's envs: a block of neighbours, unless that would share some kind out unevenly.
+def assign_to_workers(recipes: Sequence[Hashable], workers: int) -> list[Sequence[int]]:
+    """List each worker's envs: consecutive blocks, unless they spread a recipe unevenly.
 
-    Envs that have no twin count as one kind. They usually differ only in a seed.
+    Recipes that occur only once count as the same. They usually differ only in a seed.
     """
-    edges = (len(kinds) * worker // workers for worker in range(workers + 1))
+    edges = (len(recipes) * worker // workers for worker in range(workers + 1))
     blocks: list[Sequence[int]] = [range(*pair) for pair in pairwise(edges)]
-    totals = Counter(kinds)
-    kinds = [kind if totals[kind] > 1 else None for kind in kinds]
-    mixes = [Counter(kinds[env] for env in block) for block in blocks]
-    members: dict[Hashable, list[int]] = {}
-    for env, kind in enumerate(kinds):
-        members.setdefault(kind, []).append(env)
-    if all(_is_even([mix[kind] for mix in mixes]) for kind in members):
+    totals = Counter(recipes)
+    recipes = [recipe if totals[recipe] > 1 else None for recipe in recipes]
+    mixes = [Counter(recipes[env] for env in block) for block in blocks]
+    envs_by_recipe: dict[Hashable, list[int]] = {}
+    for env, recipe in enumerate(recipes):
+        envs_by_recipe.setdefault(recipe, []).append(env)
+    if all(_is_even([mix[recipe] for mix in mixes]) for recipe in envs_by_recipe):
         return blocks
     envs_by_worker: list[list[int]] = [[] for _ in range(workers)]
     assigned = 0
-    for envs in members.values():
+    for envs in envs_by_recipe.values():
         # Count as if each worker took one in turn, but give it neighbours, which share cache lines.
         counts = Counter(turn % workers for turn in range(assigned, assigned + len(envs)))
         remaining = iter(envs)

@@ -27,11 +27,13 @@ class Padded(ObservationWrapper):
 
 
 class PaddedSingleEnv:
-    """Its saved states hold no padding, so they fit the same env in any batch."""
+    """Pads a single env. Its states hold no padding, so they fit that env in any batch."""
 
     def __init__(self, inner: SingleEnv, ob_space: ValType, ac_space: ValType) -> None:
         self.ob_space, self.ac_space = ob_space, ac_space
-        self.env, self.rew_shape, self.autoresets = inner.env, inner.rew_shape, inner.autoresets
+        self.env = inner.env
+        self.rew_shape = inner.rew_shape
+        self.autoresets = inner.autoresets
         self._inner = inner
         self._inner_step = inner.step
         self._ob = RowPadding(inner.ob_space, ob_space, "ob")
@@ -56,8 +58,8 @@ class PaddedSingleEnv:
     def method(self, name: str) -> Callable[..., object]:
         return self._inner.method(name)
 
-    def save(self, shown: Info) -> bytes:
-        return self._inner.save(_with_obs(shown, self._ob.unpad))
+    def save(self, result: Info) -> bytes:
+        return self._inner.save(_with_obs(result, self._ob.unpad))
 
     def check_saveable(self) -> None:
         self._inner.check_saveable()
@@ -72,6 +74,6 @@ class PaddedSingleEnv:
         self._inner.close()
 
 
-def _with_obs(shown: Info, change: Callable[[object], object]) -> Info:
-    """What a slot shows, with its observation and any final one changed."""
-    return {**shown, **{key: change(shown[key]) for key in ("ob", "final_ob") if key in shown}}
+def _with_obs(result: Info, change: Callable[[object], object]) -> Info:
+    """A slot's saved result, with `change` applied to its observation and any final one."""
+    return {**result, **{key: change(result[key]) for key in ("ob", "final_ob") if key in result}}

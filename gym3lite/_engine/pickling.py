@@ -1,9 +1,13 @@
-"""Pickle what the caller sends to its workers."""
+"""Pickle what the caller sends to its workers.
+
+Large arrays go through a file that workers map, and what cannot work in a worker is refused.
+"""
 
 import importlib
 import io
 import linecache
 import marshal
+import math
 import mmap
 import pickle
 import sys
@@ -15,14 +19,48 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 
-from gym3lite._interrupts import HeldInterrupts, ignoring
+from gym3lite._interrupts import HeldInterrupts, ignoring, pass_on_interrupt
 from gym3lite._process import system
 from gym3lite._values.aliases import Array
 
 _T = TypeVar("_T")
+_LARGE_BYTES = 1 << 20
+_ONLY_INHERITED = frozenset(
+    f"multiprocessing.{name}"
+    for name in ("connection", "heap", "pool", "queues", "sharedctypes", "synchronize")
+)
+_REMEDY = (
+    "use the Queue, Lock, Event or Value of a multiprocessing.Manager(), or pass a SharedMemory "
+    "block and make the array in the env"
+)
+COPY_WARNING = (
+    "env_fn or env_kwargs holds an array or a tensor in shared memory, but each env gets a copy, "
+    f"and sees no later change. To share it, {_REMEDY}"
+)
 
 
-class Apart(list[_T]):
+def dumps(value: object) -> bytes:
+    return Pickling().dumps(value)
+
+
+def dumps_each(
+    values: Iterable[object], refusal: str = "", dump: Callable[[object], bytes] = cloudpickle.dumps
+) -> list[bytes]:
+    """Pickle each value, safely from interrupts. The default `dump` is quick enough for actions.
+
+    :param refusal: if given, a failure becomes a TypeError whose message starts with this
+    """
+    try:
+        with HeldInterrupts():  # pickle and cloudpickle catch any Exception in places
+            return [dump(value) for value in values]
+    except Exception as error:
+        if not refusal:
+            raise
+        pass_on_interrupt(error)
+        raise TypeError(f"{refusal}: {error}") from error
+
+
+class SeparateCopies(list[_T]):
     """A list whose items share nothing once it has been pickled: each env gets its own copy.
 
     :param key: equal for items that would pickle alike, so that it is done once
@@ -36,52 +74,51 @@ class Apart(list[_T]):
 class Pickling:
     """Makes pickles that belong together. A large array that several hold is written once.
 
-    :param maps_arrays: whether they are for this machine
+    :param maps_arrays: whether they are for this machine, so that large arrays can go in a file
     :ivar array_file: to be kept until the last of the pickles has been loaded
-    :ivar modules: those that loading the pickles imports, in that order
+    :ivar modules: the modules that loading the pickles imports, in that order
     """
 
     def __init__(self, *, maps_arrays: bool = False) -> None:
-        self.array_file = ArrayFile() if maps_arrays else None
+        self.array_file = _ArrayFile() if maps_arrays else None
         self.modules: list[str] = []
         self.copies_shared_memory = False
-        # With each array, so that its address cannot go to another.
+        # Each entry keeps its array alive, so that no other array can get the same address.
         self._written: dict[object, tuple[Array, tuple[Any, ...] | None]] = {}
 
-    def dumps(self, value: object) -> bytes:
-        with HeldInterrupts():  # pickle and cloudpickle catch any Exception in places
-            _Pickler(file := io.BytesIO(), self).dump(value)
+    def dumps(self, value: object, refusal: str = "") -> bytes:
+        return self.dumps_each([value], refusal)[0]
+
+    def dumps_each(self, values: Iterable[object], refusal: str = "") -> list[bytes]:
+        return dumps_each(values, refusal, self._dump)
+
+    def _dump(self, value: object) -> bytes:
+        file = io.BytesIO()
+        _Pickler(file, self).dump(value)
         return file.getvalue()
 
     def reduce(self, value: Any) -> tuple[Any, ...] | None:
         """How to rebuild a value, if not in cloudpickle's way."""
-        kind = type(value)
-        if kind is CodeType:
+        cls = type(value)
+        if cls is CodeType:
             return _load_code, (marshal.dumps(value), _lines_without_file(value.co_filename))
-        if kind is Apart:
+        if cls is SeparateCopies:
             keys = list(map(value.key, value))
-            pickles = {
-                key: self.dumps(item) for key, item in dict(zip(keys, value, strict=True)).items()
-            }
+            distinct = dict(zip(keys, value, strict=True))
+            pickles = {key: self._dump(item) for key, item in distinct.items()}
             return _load_each, ([pickles[key] for key in keys],)
-        self.copies_shared_memory |= is_in_shared_memory(value)
-        if self.array_file and is_large(value):
-            key = (
-                kind,
-                value.ctypes.data,
-                value.shape,
-                value.strides,
-                value.dtype,
-                value.flags.writeable,
-            )
+        self.copies_shared_memory |= _is_in_shared_memory(value)
+        if self.array_file and _is_large(value):
+            geometry = value.shape, value.strides, value.dtype
+            key = cls, value.ctypes.data, geometry, value.flags.writeable
             if key not in self._written:
                 self._written[key] = value, self.array_file.append(value)
             return self._written[key][1]
-        return reduce(value)
+        return _reduce_multiprocessing(value)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Asks its Pickling first."""
+    """cloudpickle's pickler, with the reductions of a Pickling. It notes the modules needed."""
 
     def __init__(self, file: io.BytesIO, pickling: Pickling) -> None:
         super().__init__(file)
@@ -101,12 +138,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def dumps(value: object) -> bytes:
-    return Pickling().dumps(value)
-
-
 def _annotated_with_text(function: FunctionType) -> FunctionType:
-    """A copy. Python 3.14 evaluates annotations only as cloudpickle reads them, which may fail."""
+    """A copy of a function, with its annotations as strings.
+
+    Python 3.14 evaluates annotations only when cloudpickle reads them, which may fail.
+    """
     annotationlib = importlib.import_module("annotationlib")
     copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     for name in "name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict":
@@ -128,24 +164,24 @@ def _lines_without_file(filename: str) -> list[str]:
 
 
 def _load_code(marshalled: bytes, lines: list[str]) -> CodeType:
-    """cloudpickle's own copy of a code object would not name its file."""
+    """Rebuild a code object. cloudpickle's own copy would not name its file."""
     code: CodeType = marshal.loads(marshalled)
     if lines:
         linecache.cache[code.co_filename] = sum(map(len, lines)), None, lines, code.co_filename
     return code
 
 
-_LARGE_BYTES = 1 << 20
+# Large arrays
 
 
-def is_large(value: object) -> bool:
+def _is_large(value: object) -> bool:
     if type(value) is np.ndarray or type(value) is np.memmap:
         return value.nbytes >= _LARGE_BYTES and not value.dtype.hasobject
     return False
 
 
-class ArrayFile:
-    """Workers can map from it for as long as this object lives. Their mappings outlive that."""
+class _ArrayFile:
+    """A file of arrays that workers can map while this object lives. Mappings outlive it."""
 
     def __init__(self) -> None:
         self._file: system.File | None = None
@@ -165,9 +201,11 @@ class ArrayFile:
 
     def _write(self, file: system.File, array: Array) -> tuple[Any, ...]:
         order: Any = "F" if array.flags.fnc else "C"
-        content, offset = array.ravel(order).view(np.uint8), self._size
+        content = array.ravel(order).view(np.uint8)
+        offset = self._size
         system.write_at(file, offset, content.data)
-        self._size += -(-array.nbytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+        pages = math.ceil(array.nbytes / mmap.ALLOCATIONGRANULARITY)
+        self._size += pages * mmap.ALLOCATIONGRANULARITY
         layout = {"shape": array.shape, "dtype": array.dtype, "order": order}
         # As with pickle, only a contiguous array stays read-only.
         flags = {"write": array.flags.writeable or not array.flags.forc or type(array) is np.memmap}
@@ -178,34 +216,26 @@ def _map(
     address: system.FileAddress,
     offset: int,
     length: int,
-    kind: type[Array],
+    array_class: type[Array],
     layout: dict[str, Any],
     flags: dict[str, bool],
 ) -> Array:
     array: Array = np.ndarray(buffer=system.map_privately(address, offset, length), **layout)
     array.setflags(**flags)
-    return array if kind is np.ndarray else array.view(kind)
+    return array if array_class is np.ndarray else array.view(array_class)
 
 
-_ONLY_INHERITED = frozenset(
-    f"multiprocessing.{name}"
-    for name in ("connection", "heap", "pool", "queues", "sharedctypes", "synchronize")
-)
-_REMEDY = (
-    "use the Queue, Lock, Event or Value of a multiprocessing.Manager(), or pass a SharedMemory "
-    "block and make the array in the env"
-)
-COPY_WARNING = (
-    "env_fn or env_kwargs holds an array or a tensor in shared memory, but each env gets a copy, "
-    f"and sees no later change. To share it, {_REMEDY}"
-)
+# Objects that are meant to be shared between processes
 
 
-def reduce(value: Any) -> tuple[Any, ...] | None:
-    """Refuse what cannot work. A Connection would else arrive as the number of another file."""
-    kind = type(value)
-    if kind.__module__ in _ONLY_INHERITED and not isinstance(value, BaseException):
-        raise TypeError(f"a multiprocessing {kind.__name__} cannot reach a worker: {_REMEDY}")
+def _reduce_multiprocessing(value: Any) -> tuple[Any, ...] | None:
+    """Let a manager's proxy through, and refuse the objects that only a fork can inherit.
+
+    A Connection, for one, would arrive as the number of some other file.
+    """
+    cls = type(value)
+    if cls.__module__ in _ONLY_INHERITED and not isinstance(value, BaseException):
+        raise TypeError(f"a multiprocessing {cls.__name__} cannot reach a worker: {_REMEDY}")
     if _is_a(value, "multiprocessing.managers", "BaseProxy"):
         rebuild, (function, token, serializer, options) = value.__reduce__()
         authkey = bytes(value._authkey)  # noqa: SLF001
@@ -213,7 +243,7 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def is_in_shared_memory(value: Any) -> bool:
+def _is_in_shared_memory(value: Any) -> bool:
     if _is_a(value, "torch", "Tensor"):
         is_cpu = value.device.type == "cpu"  # `value.is_cpu` needs torch 1.13
         return bool(is_cpu and str(value.layout) == "torch.strided" and value.is_shared())
@@ -225,5 +255,5 @@ def is_in_shared_memory(value: Any) -> bool:
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
-    """Without importing the module."""
+    """`isinstance`, without importing the class's module."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

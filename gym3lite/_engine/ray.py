@@ -45,7 +45,7 @@ class ShardActor:
         self._shard = Shard([WHOLE_SHARD, 0], _private_buffers)
 
     def note_neighbours(self, envs_by_node: dict[str | None, int]) -> None:
-        """:param envs_by_node: those of the batch's other actors"""
+        """:param envs_by_node: how many envs the batch's other actors have on each node"""
         self._shard.slots_nearby = envs_by_node.get(self.node(), 0)
 
     def serve(self, code: int, slot: int, payload: bytes) -> tuple[int, bytes, list[bytes]]:
@@ -85,10 +85,15 @@ class RayLink(Link):
         suspect_node: str | None,
     ) -> None:
         super().__init__()
-        self._arguments, self._delivered = arguments, 0
-        self._ray, self._options, self.size = ray, options, size
+        self._arguments = arguments
+        self._delivered = 0
+        self._ray = ray
+        self._options = options
+        self.size = size
         self._death: Death | None = None
-        self._chooser, self._installs, self.is_placed = chooser, installs, False
+        self._chooser = chooser
+        self._installs = installs
+        self.is_placed = False
         self._failed_nodes: list[str | None] = []
         self.ready: set[object] = set()
         # The calls that close it: a ping that answers when it is free, and then one for each env.
@@ -109,7 +114,7 @@ class RayLink(Link):
             self.note_neighbours(self._neighbours)
 
     def note_neighbours(self, envs_by_node: dict[str | None, int]) -> None:
-        """Before it builds its envs, which it holds against its node's memory along with these."""
+        """Tell the actor how many other envs each node has, for its memory check."""
         self._neighbours = envs_by_node
         self._actor.note_neighbours.remote(envs_by_node)
 
@@ -119,11 +124,12 @@ class RayLink(Link):
             return
         with HeldInterrupts():
             if not self._ray.wait([self.arrival], timeout=0)[0]:
-                if complaint := self._limit.complaint(self._options):
-                    self._death = Death(complaint)
+                if reason := self._limit.reason_to_give_up(self._options):
+                    self._death = Death(reason)
                 return
             try:
-                self.claim.node, self.is_placed = self._ray.get(self.arrival), True
+                self.claim.node = self._ray.get(self.arrival)
+                self.is_placed = True
             except self._ray.exceptions.RayError as error:
                 self._failed_nodes.append(self.claim.node)
                 if len(self._failed_nodes) == _PLACEMENT_ATTEMPTS:
@@ -226,8 +232,8 @@ class RayTransport(RemoteTransport[RayLink]):
     def capacity(options: dict[str, Any] | None) -> int:
         """How many actors the cluster has room for, with a core for each."""
         totals = _connected_ray().cluster_resources()
-        each = {"CPU": 1, **needs(options or {})}
-        return max(1, min(int(totals.get(name, 0) / amount) for name, amount in each.items()))
+        per_actor = {"CPU": 1, **needs(options or {})}
+        return max(1, min(int(totals.get(name, 0) / amount) for name, amount in per_actor.items()))
 
     def _make_room(self, workers: int) -> None:
         self._chooser.check_room(workers)
@@ -247,7 +253,7 @@ class RayTransport(RemoteTransport[RayLink]):
         self._note_neighbours([link for link in self.links if link not in old])
 
     def _wait_for_actors(self) -> None:
-        """Until all have started, or one never will. The next `wait` reports that."""
+        """Wait until all have started, or one never will. The next `wait` reports that."""
         while not any(link.death() for link in self.links):
             arrivals = [link.arrival for link in self.links if not link.is_placed]
             if not arrivals:
@@ -265,11 +271,12 @@ class RayTransport(RemoteTransport[RayLink]):
             link.note_neighbours({**envs, link.claim.node: envs[link.claim.node] - link.size})
 
     def _connect(self, shard: int) -> RayLink:
-        options, variables = self._ray_options, self._options.variables(shard)
+        options = self._ray_options
+        variables = self._options.variables(shard)
         if variables:
-            given = dict(options.get("runtime_env") or {})
-            merged = {**(given.get("env_vars") or {}), **variables}
-            options = {**options, "runtime_env": {**given, "env_vars": merged}}
+            runtime_env = dict(options.get("runtime_env") or {})
+            merged = {**(runtime_env.get("env_vars") or {}), **variables}
+            options = {**options, "runtime_env": {**runtime_env, "env_vars": merged}}
         size = len(self.row_map.shard_slots[shard])
         arguments = self._options.script, variables
         lost_on = self.links[shard].claim.node if self.restarter else None
@@ -297,7 +304,7 @@ class RayTransport(RemoteTransport[RayLink]):
 
     def _pause(self, link: RayLink | None) -> None:
         self._check_connected()
-        busy = {one.awaited(): one for one in self.links if one.open}
+        busy = {other.awaited(): other for other in self.links if other.open}
         with HeldInterrupts():
             ready, _ = self._ray.wait(list(busy), timeout=HEALTH_CHECK_SECONDS)
             if ready and len(busy) > 1 and link is None:  # else the first in the list always wins
@@ -316,23 +323,23 @@ class RayTransport(RemoteTransport[RayLink]):
     def close(self, *, hurry: bool = False) -> None:
         self.begin_close()
         with self.lock, HeldInterrupts():
-            links, self.links = self.links, []
+            links = self.links
+            self.links = []
             if not self._ray.is_initialized():
                 return
             deadline = time.perf_counter() + (protocol.STUCK_AFTER if hurry else math.inf)
             closing = links
             while closing := [
-                one for one in closing if one.is_closing(self._options.close_timeout)
+                link for link in closing if link.is_closing(self._options.close_timeout)
             ]:
                 if HeldInterrupts.is_pending() or time.perf_counter() > deadline:
                     break
-                self._ray.wait([one.closing[0] for one in closing], timeout=HEALTH_CHECK_SECONDS)
+                self._ray.wait([link.closing[0] for link in closing], timeout=HEALTH_CHECK_SECONDS)
             for shard, link in enumerate(links):
                 link.destroy()
                 if link.closing and link.answered:
-                    self._log_unclosed(
-                        shard, self.row_map.shard_slots[shard][-len(link.closing) :][0]
-                    )
+                    unclosed = self.row_map.shard_slots[shard][-len(link.closing) :]
+                    self._log_unclosed(shard, unclosed[0])
 
 
 def _connected_ray() -> ModuleType:

@@ -16,6 +16,10 @@ from weakref import WeakSet
 
 Node: TypeAlias = dict[str, Any]  # an entry of ray.nodes()
 
+_RAYS_INSTALL_SECONDS = 600
+_PROBE_AFTER = 0.25  # as a share of the time for finding room. Most actors start before that.
+_CHECKS = 60  # during the time for finding room. Each one asks the cluster for its nodes.
+
 _random = random.SystemRandom()  # programs with the same seed must not choose the same nodes
 
 
@@ -23,7 +27,8 @@ class Claim:
     """An actor's place on a node. `node` is None until Ray has chosen, if we did not."""
 
     def __init__(self, node: str | None) -> None:
-        self.node, self.is_held = node, True
+        self.node = node
+        self.is_held = True
 
 
 _all_claims: WeakSet[Claim] = WeakSet()  # of every batch in this process
@@ -34,7 +39,9 @@ class NodeChooser:
     """Shares out one batch's actors in proportion to CPUs, within the user's `ray_options`."""
 
     def __init__(self, ray: ModuleType, options: dict[str, Any]) -> None:
-        self._ray, self._options, self._needs = ray, options, needs(options)
+        self._ray = ray
+        self._options = options
+        self._needs = needs(options)
         self._claims: WeakSet[Claim] = WeakSet()
         self._offsets: dict[str, float] = {}
         has_group = options.get("placement_group") not in (None, "default")
@@ -56,13 +63,14 @@ class NodeChooser:
         suitable = [] if self._user_has_strategy else self._suitable_nodes(self._options)
         nodes = [node for node in suitable if node["NodeID"] not in avoid]
         with _claims_lock:
-            ours, each = _count(self._claims), self._needs.get("CPU", 1)
+            ours = _count(self._claims)
+            cpus_each = self._needs.get("CPU", 1)
             cpus = {
                 node["NodeID"]: node["Resources"].get("CPU", 0)
                 for node in nodes
                 if ours[node["NodeID"]] < self._room(node)
             }
-            if any((ours[node] + 1) * each <= cpus[node] for node in cpus.keys() - {suspect}):
+            if any((ours[node] + 1) * cpus_each <= cpus[node] for node in cpus.keys() - {suspect}):
                 cpus.pop(suspect, None)
             claim = Claim(self._least_loaded(cpus))
             self._claims.add(claim)
@@ -98,7 +106,8 @@ class NodeChooser:
         return [node["NodeID"] for rule in rules for node in self._suitable_nodes(rule)]
 
     def _least_loaded(self, cpus: dict[str, float]) -> str | None:
-        ours, everyones = _count(self._claims), _count(_all_claims)
+        ours = _count(self._claims)
+        everyones = _count(_all_claims)
         weights = {node: count for node, count in cpus.items() if count} or dict.fromkeys(cpus, 1)
 
         def load(node: str) -> tuple[float, float]:
@@ -126,8 +135,10 @@ class NodeChooser:
 
     def _room(self, node: Node) -> float:
         """How many of these actors the node could hold, if it held nothing else."""
-        has = node["Resources"]
-        counts = (int(has.get(name, 0) / amount + 1e-6) for name, amount in self._needs.items())
+        resources = node["Resources"]
+        counts = (
+            int(resources.get(name, 0) / amount + 1e-6) for name, amount in self._needs.items()
+        )
         return min(counts, default=math.inf)
 
 
@@ -149,13 +160,11 @@ def _matches(label: str | None, rule: str) -> bool:
     return (label in values.replace(" ", "").split(",")) != rule.startswith("!")
 
 
+# How long to wait for an actor
+#
 # Ray does not say whether an actor is waiting for room or for its `runtime_env`, which may take
 # many minutes to install. So if one is slow, we send its possible nodes a probe: an empty task
 # with the same `runtime_env`. That reserves nothing, so only the install can hold it up.
-
-_RAYS_INSTALL_SECONDS = 600
-_PROBE_AFTER = 0.25  # of the time for finding room. Most actors start before that, and need none.
-_CHECKS = 60  # in the time for finding room. Each asks the cluster for its nodes.
 
 
 class Installs:
@@ -165,11 +174,19 @@ class Installs:
     """
 
     def __init__(self, ray: ModuleType, runtime_env: dict[str, Any] | None) -> None:
-        self._ray, self._runtime_env = ray, runtime_env
+        self._ray = ray
+        self._runtime_env = runtime_env
         self._probes: dict[str, object | None] = {}  # by node; None once it is over
-        whole = {**ray.get_runtime_context().runtime_env, **(runtime_env or {})}  # actors inherit
-        self.are_needed = any(whole[field] for field in whole.keys() - {"env_vars", "config"})
-        seconds = (whole.get("config") or {}).get("setup_timeout_seconds", _RAYS_INSTALL_SECONDS)
+        effective = {
+            **ray.get_runtime_context().runtime_env,
+            **(runtime_env or {}),
+        }  # actors inherit
+        self.are_needed = any(
+            effective[field] for field in effective.keys() - {"env_vars", "config"}
+        )
+        seconds = (effective.get("config") or {}).get(
+            "setup_timeout_seconds", _RAYS_INSTALL_SECONDS
+        )
         self.seconds: float = math.inf if seconds == -1 else seconds
 
     def is_running(self, node: str) -> bool:
@@ -184,9 +201,11 @@ class Installs:
 
     def _send_probe(self, node: str) -> object:
         strategies = self._ray.util.scheduling_strategies
-        there = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        on_node = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         options = {"num_cpus": 0, "max_retries": 0, "runtime_env": self._runtime_env}
-        return self._ray.remote(lambda: None).options(**options, scheduling_strategy=there).remote()
+        return (
+            self._ray.remote(lambda: None).options(**options, scheduling_strategy=on_node).remote()
+        )
 
 
 class StartLimit:
@@ -195,14 +214,16 @@ class StartLimit:
     def __init__(
         self, seconds: float, installs: Installs, possible_nodes: Callable[[], list[str]]
     ) -> None:
-        self._seconds, self._installs, self._possible_nodes = seconds, installs, possible_nodes
+        self._seconds = seconds
+        self._installs = installs
+        self._possible_nodes = possible_nodes
         now = perf_counter()
         self._next_check = now + seconds * _PROBE_AFTER
         self._room_deadline = now + seconds
         self._install_deadline = now + seconds + installs.seconds
 
-    def complaint(self, options: dict[str, Any]) -> str | None:
-        """Why to give up on the actor, if it is time to."""
+    def reason_to_give_up(self, options: dict[str, Any]) -> str | None:
+        """Why to give up on the actor, or None while there is still time."""
         now = perf_counter()
         if now < self._next_check:
             return None

@@ -26,13 +26,14 @@ HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and s
 _HANG_UP_CHECK_SECONDS = 0.001
 _LARGEST_KEPT_CALL = 4 << 20  # in bytes. Reusing the room of smaller ones makes them faster.
 IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
+LinkT = TypeVar("LinkT", bound="Link")
 
 
 class RemoteOptions(NamedTuple):
     """The worker options that every remote transport follows.
 
     :param variables: gives the environment variables for a worker's index
-    :param modules: those that the envs need, where importing them ahead saves time
+    :param modules: the modules that the envs need, where importing them ahead saves time
     """
 
     timeout: float
@@ -89,7 +90,7 @@ class Link(ABC):
         self.destroy()
 
     def free_space(self) -> None:
-        """Only while no request is open."""
+        """Give back the room that a large call took. No request may be open."""
         self.has_spent_space = False
 
     def calls_unseen(self) -> int:
@@ -97,17 +98,15 @@ class Link(ABC):
         return 1
 
     def stack(self) -> str | None:
-        """Where a hung shard is."""
+        """The stack of a hung shard, if it can be had."""
         return None
 
     def is_stuck(self, allowed_seconds: float) -> bool:
         progress = self.answered, *self.status()
         if progress != self._progress:
-            self._since_progress, self._progress = Stopwatch(), progress
+            self._since_progress = Stopwatch()
+            self._progress = progress  # last, so that after a Ctrl-C both are set again
         return self._since_progress.exceeds(allowed_seconds)
-
-
-LinkT = TypeVar("LinkT", bound=Link)
 
 
 class RemoteTransport(Transport, Generic[LinkT]):
@@ -118,7 +117,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map)
         self.links: list[LinkT] = []
-        self._options, self._timeout = options, options.timeout
+        self._options = options
+        self._timeout = options.timeout
         self._outbox: deque[Request] = deque()
         self._next_hang_up_check = self._next_health_check = 0.0
 
@@ -148,27 +148,21 @@ class RemoteTransport(Transport, Generic[LinkT]):
     # Sending
 
     def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
-        return self._call(shard, operation, function, Pickling(maps_arrays=self.is_local))
+        return self._calls(operation, {shard: function})[0]
 
     def call_each(self, operation: Operation, functions: Sequence[ShardFunction]) -> list[Request]:
-        pickling = Pickling(maps_arrays=self.is_local)
-        with HeldInterrupts():  # once, and not for each pickle
-            return [
-                self._call(shard, operation, one, pickling) for shard, one in enumerate(functions)
-            ]
+        return self._calls(operation, dict(enumerate(functions)))
 
-    def _call(
-        self, shard: int, operation: Operation, function: ShardFunction, pickling: Pickling
-    ) -> Request:
-        try:
-            payload = pickling.dumps(function)
-        except Exception as error:
-            pass_on_interrupt(error)
-            text = f"the arguments of {operation.name} cannot be pickled: {error}"
-            raise TypeError(text) from error
-        request = Request(shard, protocol.CALL, protocol.WHOLE_SHARD, payload, operation)
-        request.keeps = (pickling.array_file,)
-        return request
+    def _calls(self, operation: Operation, by_shard: dict[int, ShardFunction]) -> list[Request]:
+        pickling = Pickling(maps_arrays=self.is_local)
+        refusal = f"the arguments of {operation.name} cannot be pickled"
+        payloads = pickling.dumps_each(by_shard.values(), refusal)
+        requests = []
+        for shard, payload in zip(by_shard, payloads, strict=True):
+            request = Request(shard, protocol.CALL, protocol.WHOLE_SHARD, payload, operation)
+            request.keeps = (pickling.array_file,)
+            requests.append(request)
+        return requests
 
     def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
         function = partial(serving.pickled_infos, which=which, verify=verify)
@@ -182,10 +176,12 @@ class RemoteTransport(Transport, Generic[LinkT]):
         return request.number > 0 or request in self._outbox
 
     def submit_with_publishes(self, calls: list[Request], publishes: list[Request]) -> None:
-        latest = {call.shard: call for call in calls} if self.restarter else {}
-        for publish in publishes if latest else ():
-            publish.follows, latest[publish.shard] = latest[publish.shard], publish
-            publish.follows.is_followed = True
+        if self.restarter and calls:  # chain each shard's requests, to be repeated as one
+            latest = {call.shard: call for call in calls}
+            for publish in publishes:
+                publish.follows = latest[publish.shard]
+                publish.follows.is_followed = True
+                latest[publish.shard] = publish
         super().submit_with_publishes(calls, publishes)
 
     def _dispatch(self) -> None:
@@ -250,7 +246,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
                 size = max(len(request.payload), len(payload))
                 link.has_spent_space |= request.operation.is_setup or size > _LARGEST_KEPT_CALL
                 if not request.is_followed:
-                    request.payload, request.keeps = b"", ()
+                    request.payload = b""
+                    request.keeps = ()
             if queue:
                 link.flush()
             elif link.has_spent_space:
@@ -266,7 +263,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
     # Failures
 
     def _take_failure(self, request: Request, failure: Failure) -> None:
-        shard, slot = request.shard, failure.slot
+        shard = request.shard
+        slot = failure.slot
         place = ", ".join(filter(None, [_place(request, slot), failure.task]))
         request.failed_row = self.row_map.rows(shard, slot)[0]
         if failure.refusal:
@@ -325,7 +323,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
             old = self.links[shard]
             setup = self.restarter(shard, error) if self.restarter else None
             # From here until the replacement stands, any exception leaves the batch failed.
-            earlier, self.failure = self.failure, self.failure or error
+            earlier = self.failure
+            self.failure = earlier or error
             if setup is None or earlier:
                 old.abandon()
                 self.check()
@@ -337,14 +336,14 @@ class RemoteTransport(Transport, Generic[LinkT]):
                 self.failure = None
 
     def _log_cut_off(self, shard: int, slot: int, seconds: float) -> None:
-        """Given no slot, it was the threads or the exit handlers of the shard's envs."""
+        """Log that a close timed out. A negative slot means a thread or an exit handler."""
         what = "close()" if slot >= 0 else "a thread or an exit handler"
         remedy = ": raise close_timeout" if seconds == self._options.close_timeout else ""
         envs = self.name_envs(self.row_map.rows(shard, slot))
         log.warning("%s of %s was cut off after %g s%s", what, envs, seconds, remedy)
 
     def _log_unclosed(self, shard: int, first_slot: int) -> None:
-        """Given no slot, none of the shard's was closed."""
+        """Log that the slots from `first_slot` on were not closed. A negative one means all."""
         slots = [slot for slot in self.row_map.shard_slots[shard] if slot >= first_slot]
         rows = self.row_map.rows_of(slots)
         log.warning("%s did not finish close(), because the worker was ended", self.name_envs(rows))

@@ -14,9 +14,9 @@ PackedInfos: TypeAlias = tuple[Packed | list[Info], dict[int, Info]]  # RowInfos
 
 
 class RowGroup:
-    """A whole shard in lockstep, or one slot in a pool. It takes in what these rows show.
+    """A whole shard in lockstep, or one slot in a pool. It receives the results of these rows.
 
-    :param on_ready: is told the slot whenever that has happened
+    :param on_ready: called with the slot whenever a result has been received
     :ivar infos: empty until they are fetched, and then pickled until the user asks for them
     :ivar last_good: a copy of the results, if `keeps_copy`: a worker that dies leaves its rows
         half written
@@ -30,8 +30,10 @@ class RowGroup:
         rows: Numbers,
         on_ready: Callable[[int], object] | None = None,
     ) -> None:
-        self.shard, self.slot = shard, slot
-        self.row_numbers, self.rows = rows, as_index(rows)
+        self.shard = shard
+        self.slot = slot
+        self.row_numbers = rows
+        self.rows = as_index(rows)
         self.infos: bytes | PackedInfos = b""
         self.no_infos: RowInfos = [{}] * len(rows), {}
         self.keeps_copy = False
@@ -46,7 +48,7 @@ class RowGroup:
         self.accept_infos(reply)
 
     def accept_infos(self, infos: bytes) -> None:
-        """Once the rows are in the caller's arrays."""
+        """Take the infos of a result whose arrays are already in the caller's buffers."""
         self.infos = infos
         if self.keeps_copy:
             self.last_good = self._buffers.copy_rows(self.rows, only_pickled=False)

@@ -27,6 +27,13 @@ from gym3lite._engine.shard import Shard
 from gym3lite._snapshots.pickling import reduce_array
 from gym3lite._values.leaves import write_rows
 
+# Infos are full of numpy scalars and small arrays, which numpy pickles slowly.
+_OWN_REDUCERS: dict[type, Any] = {
+    np.ndarray: reduce_array,
+    np.float64: lambda value: (np.float64, (float(value),)),
+    np.int64: lambda value: (np.int64, (int(value),)),
+}
+
 
 def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, bytes]:
     """The code and the payload of the reply. An env's exception, whatever it is, becomes one."""
@@ -41,33 +48,39 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
             reply = what_rows_show(shard, which, code)
     except BaseException as error:
         return failure_reply(shard, error)
-    shard.status[RUNNING_SLOT], shard.task = WHOLE_SHARD, ""
+    shard.status[RUNNING_SLOT] = WHOLE_SHARD
+    shard.task = ""
     return DONE, reply
 
 
 def _step_as_ordered(shard: Shard, code: int, order: StepOrder) -> bytes:
-    """For chosen slots, the reply has each one's infos, and tells how long they took together."""
-    slots, leaves, given = order
-    buffers, started = shard.buffers, perf_counter()
+    """Take a step that came with a StepOrder.
+
+    For chosen slots, the reply has each one's infos, and tells how long they took together.
+    """
+    slots, leaves, raw_actions = order
+    buffers = shard.buffers
+    started = perf_counter()
     rows = shard.rows if slots is None else shard.rows_of_several(slots)
     if leaves:
         write_rows(buffers.pickled_actions, rows, leaves)
     if slots is None:
-        shard.step(given)
+        shard.step(raw_actions)
         return what_rows_show(shard, WHOLE_SHARD, code)
     shard.step_several(slots, rows)
-    infos = [infos_if_they_pickle(shard, slot) for slot in slots] if code & WITH_INFOS else None
+    infos = [_infos_if_they_pickle(shard, slot) for slot in slots] if code & WITH_INFOS else None
     shard.status[RUNNING_SLOT] = slots[0] if len(slots) == 1 else WHOLE_SHARD
     copied = buffers.copy_rows(rows, only_pickled=True) if buffers.pickled_results else None
-    return dumps((perf_counter() - started, copied, infos))
+    return _dumps((perf_counter() - started, copied, infos))
 
 
 def what_rows_show(shard: Shard, which: int, code: int) -> bytes:
-    reply = infos_if_they_pickle(shard, which) if code & WITH_INFOS else b""
+    """The reply to a STEP or a PUBLISH: any arrays that are not shared, and any infos."""
+    reply = _infos_if_they_pickle(shard, which) if code & WITH_INFOS else b""
     if not shard.buffers.pickled_results:
         return reply
     shard.status[RUNNING_SLOT] = which
-    return dumps((shard.buffers.copy_rows(shard.rows_of(which), only_pickled=True), reply))
+    return _dumps((shard.buffers.copy_rows(shard.rows_of(which), only_pickled=True), reply))
 
 
 def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
@@ -75,18 +88,19 @@ def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
     if isinstance(error, protocol.Terminated) or os.getpid() != shard.pid:
         raise error
     failure = _describe(error, shard.status[RUNNING_SLOT], shard.task)
-    shard.status[RUNNING_SLOT], shard.task = WHOLE_SHARD, ""
+    shard.status[RUNNING_SLOT] = WHOLE_SHARD
+    shard.task = ""
     return FAILED, pickle.dumps(failure)
 
 
-def infos_if_they_pickle(shard: Shard, which: int) -> bytes:
-    """Otherwise nothing, so that only a user who asks for these infos gets the error."""
+def _infos_if_they_pickle(shard: Shard, which: int) -> bytes:
+    """The pickled infos, or b"" on failure: only a user who asks gets the error."""
     try:
         infos, reset_infos = shard.infos(which)
         if not (any(infos) or reset_infos):
             return protocol.NO_INFOS
         ended = shard.buffers.has_final_ob[shard.rows_of(which)].tobytes()
-        return dumps((info_tables.pack(infos, ended), reset_infos))
+        return _dumps((info_tables.pack(infos, ended), reset_infos))
     except Exception:
         return b""
 
@@ -95,15 +109,15 @@ def pickled_infos(shard: Shard, which: int, *, verify: bool) -> bytes:
     """The infos as bytes, or an error that names the key that cannot make the trip."""
     infos = shard.infos(which)
     try:
-        pickled = dumps(infos)
+        pickled = _dumps(infos)
         if verify:
             pickle.loads(pickled)
         return pickled
     except Exception:
         for slot in shard.select(which):
             shard.status[RUNNING_SLOT] = slot.index
-            own, reset_infos = slot.infos()
-            for info in *own, *reset_infos.values():
+            slot_infos, reset_infos = slot.infos()
+            for info in *slot_infos, *reset_infos.values():
                 for key, value in info.items():
                     _check_round_trip(value, f"info[{key!r}]")
         raise
@@ -111,7 +125,7 @@ def pickled_infos(shard: Shard, which: int, *, verify: bool) -> bytes:
 
 def _pickle_result(shard: Shard, result: object) -> bytes:
     try:
-        return dumps(result)
+        return _dumps(result)
     except Exception:
         if isinstance(result, list):  # one entry per slot, so we can name the env
             for slot, value in zip(shard.slots, result, strict=False):
@@ -122,7 +136,7 @@ def _pickle_result(shard: Shard, result: object) -> bytes:
 
 def _check_round_trip(value: object, name: str) -> None:
     try:
-        pickle.loads(dumps(value))
+        pickle.loads(_dumps(value))
     except Exception as error:
         raise TypeError(f"{name} cannot be pickled: {error}") from None
 
@@ -140,20 +154,15 @@ def _describe(error: BaseException, slot: int, task: str) -> Failure:
     lines = traceback.format_exception(error)
     failure = Failure(slot, text, task, "".join(lines), exitcode)
     with contextlib.suppress(Exception):
-        return failure._replace(pickled_type=dumps(type(error)))
+        return failure._replace(pickled_type=_dumps(type(error)))
     return failure
 
 
-# Infos are full of numpy scalars and small arrays, which numpy pickles slowly.
-_OWN_REDUCERS: dict[type, Any] = {
-    np.ndarray: reduce_array,
-    np.float64: lambda value: (np.float64, (float(value),)),
-    np.int64: lambda value: (np.int64, (int(value),)),
-}
+# Pickling replies
 
 
 class _Pickler(pickle.Pickler):
-    """A table of its own hides that of `copyreg`, and a ChainMap of the two would be slow."""
+    """Has a copy of `copyreg`'s table among its reducers, because a ChainMap would be slow."""
 
     dispatch_table = dict(_OWN_REDUCERS)  # noqa: RUF012
 
@@ -163,7 +172,7 @@ _file = io.BytesIO()
 _pickler = _Pickler(_file, 5)  # kept, because making one costs as much as a small info
 
 
-def dumps(value: object) -> bytes:
+def _dumps(value: object) -> bytes:
     if _registered != copyreg.dispatch_table:
         _registered.clear()
         _registered.update(copyreg.dispatch_table)

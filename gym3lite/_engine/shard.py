@@ -37,14 +37,16 @@ class Shard:
     def __init__(
         self, status: MutableSequence[int], open_buffers: Callable[[Layout], Buffers]
     ) -> None:
-        self.status, self.pid = status, os.getpid()
+        self.status = status
+        self.pid = os.getpid()
         self.slots: list[Slot] = []
         self.task = ""  # which part of a long request is running, for error messages
         self.slots_nearby: int | None = None
         self.seeder: Seeder | None = None
         self.episode_returns: Array | None = None
         self.stepper: Callable[[Shard], None] | None = None
-        self._open_buffers, self.resets_deferred = open_buffers, False
+        self._open_buffers = open_buffers
+        self.resets_deferred = False
 
     def build(
         self,
@@ -72,29 +74,31 @@ class Shard:
         for position, (index, recipe) in enumerate(zip(indices, recipes, strict=True)):
             slot = self.build_slot(index, recipe)
             self.slots.append(slot)
-            found = descriptions[index] = describe(slot.env, factory, previous)
+            description = descriptions[index] = describe(slot.env, factory, previous)
             try:  # rather than build envs until the machine is full
-                if not previous or found.ob_space is not previous.ob_space:
-                    Layout(found.ob_space, found.ac_space, slots_here * slot.num)
+                if not previous or description.ob_space is not previous.ob_space:
+                    Layout(description.ob_space, description.ac_space, slots_here * slot.num)
                 gauge.count_env()
             except MemoryError as error:
                 raise Refusal(error) from None
-            if isolates and found.obstacle:
-                # The safe envs make way, since it is only for them that a second build is harmless.
+            if isolates and description.obstacle:
+                # The safe envs move elsewhere, since only for them is a second build harmless.
                 while len(self.slots) > 1:
                     self.slots.pop(0).close()
                 if self.seeder and position:
                     self.seeder = Seeder(generator_seeds[position])
                 break
-            previous = found
+            previous = description
         if self.seeder:  # again, since an import or a constructor may have seeded all workers alike
             self.seeder.seed_all()
         return descriptions
 
     def set_up(self, factory: Factory, worker_index: int) -> None:
-        self.status[RUNNING_SLOT], self.task = IMPORTING, "worker_init"
+        self.status[RUNNING_SLOT] = IMPORTING
+        self.task = "worker_init"
         factory.set_up_worker(worker_index)
-        self.factory, self.task = factory, ""
+        self.factory = factory
+        self.task = ""
 
     def build_slot(self, index: int, recipe: object) -> Slot:
         self.status[RUNNING_SLOT] = IMPORTING
@@ -113,22 +117,25 @@ class Shard:
         """
         if (size := sum(slot.num for slot in self.slots)) != len(rows):
             raise ValueError(f"env_fn has now built {size} rows, in place of {len(rows)}")
-        self._rows_in_batch, self._pad_to = rows, layout if pad else None
+        self._rows_in_batch = rows
+        self._pad_to = layout if pad else None
         if pad:
             self.slots[:] = [make_slot(slot.index, slot.env, layout) for slot in self.slots]
         if self.slots_nearby is not None:  # its arrays are not shared, so they need only its rows
-            layout, rows = layout.with_rows(size), range(size)
-        self.buffers, self.rows = self._open_buffers(layout), as_index(rows)
+            layout = layout.with_rows(size)
+            rows = range(size)
+        self.buffers = self._open_buffers(layout)
+        self.rows = as_index(rows)
         self._by_index = {slot.index: slot for slot in self.slots}
         edges = pairwise([0, *accumulate(slot.num for slot in self.slots)])
         # Where each slot's entries are in a list that has one for each row of this shard.
-        self._own_rows = dict(zip(self._by_index, starmap(slice, edges), strict=True))
+        self._local_rows = dict(zip(self._by_index, starmap(slice, edges), strict=True))
         self._prepare_hot_loop()
         # A pool may be reading the rows that a replacement takes over.
         scratch = Buffers(layout, None, is_opaque) if any(lost) else None
         for slot, seed, after_loss in zip(self.slots, seeds, lost, strict=True):
             self.status[RUNNING_SLOT] = slot.index
-            row = rows[self._own_rows[slot.index].start]
+            row = rows[self._local_rows[slot.index].start]
             slot.attach(scratch or self.buffers, row)
             slot.start(seed, after_loss=after_loss)
             if scratch:
@@ -136,8 +143,9 @@ class Shard:
         return any(slot.awaits_first_reset for slot in self.slots)
 
     def put(self, new: Slot) -> Slot:
-        """Give the rows of the slot with the same index to this one, which is returned padded."""
-        old, new = self._by_index[new.index], make_slot(new.index, new.env, self._pad_to)
+        """Pad a slot, let it replace the one with the same index, and return it."""
+        old = self._by_index[new.index]
+        new = make_slot(new.index, new.env, self._pad_to)
         new.attach(self.buffers, old.rows.start)
         self.slots[self.slots.index(old)] = self._by_index[new.index] = new
         self._prepare_hot_loop()
@@ -150,9 +158,11 @@ class Shard:
         task, recipe, _, built = successor
         self.task = "closing the env that is replaced"
         old.close_env()
-        self.buffers.task[old.rows], self.task = task, "building its next env"
+        self.buffers.task[old.rows] = task
+        self.task = "building its next env"
         new = self.put(built or self.build_slot(old.index, recipe))
-        old.successor, self.task = None, ""
+        old.successor = None
+        self.task = ""
         old.close()  # and so any candidate
         return new
 
@@ -161,7 +171,8 @@ class Shard:
 
     def _prepare_hot_loop(self) -> None:
         """Single envs whose action is one array can all be stepped by one tight loop."""
-        buffers, rows = self.buffers, self.rows
+        buffers = self.buffers
+        rows = self.rows
         self._single_slots = [slot for slot in self.slots if isinstance(slot, SingleEnvSlot)]
         self._are_all_single = len(self._single_slots) == len(self.slots)
         self._read_actions: Callable[[], Iterable[object]] | None = None
@@ -180,33 +191,35 @@ class Shard:
             read_choices = partial(map, self._scalars.__getitem__, actions.data)
             self._read_actions = read_choices if leaf.choices else actions.copy
         else:
-            self._flags, self._flags_index, self._no_flags = buffers.flags, rows, False
+            self._flags = buffers.flags
+            self._flags_index = rows
+            self._no_flags = False
             self._read_actions = partial(self._actions_in, rows)
 
     def take_over(self, cause: str, shown: dict[int, tuple[RowsCopy, RowInfos]]) -> None:
-        """Show what the shard that this one replaces last showed.
+        """Restore the last results of the shard that this one replaces.
 
-        :param shown: for the WHOLE_SHARD, or for each slot
+        :param shown: those results, for the WHOLE_SHARD or for each slot
         """
         for which, (copied, (infos, reset_infos)) in shown.items():
             self.buffers.paste_rows(self.rows_of(which), copied, only_pickled=False)
             start = 0
             for slot in self.select(which):
                 places = range(start, start + slot.num)
-                own = {
+                slot_reset_infos = {
                     place - start: reset_infos[place] for place in places if place in reset_infos
                 }
                 if not slot.awaits_first_reset:
-                    slot.take_over(cause, (infos[start : places.stop], own))
+                    slot.take_over(cause, (infos[start : places.stop], slot_reset_infos))
                 start = places.stop
 
-    def step(self, given: Iterable[object] | None = None) -> None:
+    def step(self, raw_actions: Iterable[object] | None = None) -> None:
         """Step every slot.
 
-        :param given: for single envs, actions in place of those in the arrays, which need not fit
+        :param raw_actions: for single envs, in place of the arrays. They need not fit the space.
         """
-        if given is not None:
-            for single, action in zip(self._single_slots, given, strict=True):
+        if raw_actions is not None:
+            for single, action in zip(self._single_slots, raw_actions, strict=True):
                 self.status[RUNNING_SLOT] = single.index
                 single.step_with(detach(action))  # two envs may have been given the same array
         elif self.stepper:
@@ -242,31 +255,31 @@ class Shard:
         reset_infos: dict[int, Info] = {}
         for slot in self.select(which):
             self.status[RUNNING_SLOT] = slot.index
-            own, own_resets = slot.infos()
-            for place, info in own_resets.items():
+            slot_infos, slot_reset_infos = slot.infos()
+            for place, info in slot_reset_infos.items():
                 reset_infos[len(infos) + place] = info
-            infos += own
+            infos += slot_infos
         return infos, reset_infos
 
-    def reset(self, given: ResetArguments) -> None:
+    def reset(self, reset_args: ResetArguments) -> None:
         def reset_slot(slot: Slot) -> None:
-            own = given.of_rows(self._own_rows[slot.index])
-            if any(own.mask) and slot.successor:
-                seeds = [slot.successor.seed if one is None else one for one in own.seeds]
+            slot_args = reset_args.of_rows(self._local_rows[slot.index])
+            if any(slot_args.mask) and slot.successor:
+                seeds = [slot.successor.seed if seed is None else seed for seed in slot_args.seeds]
                 slot = self.hand_over(slot, slot.successor)
                 slot.start(None, after_loss=False)
-                slot.reset(own._replace(seeds=seeds))
-            elif any(own.mask):
-                slot.reset(own)
+                slot.reset(slot_args._replace(seeds=seeds))
+            elif any(slot_args.mask):
+                slot.reset(slot_args)
 
         self._each(reset_slot, refusals=(NotSupportedError,))
 
     def callmethod(self, name: str, per_slot: list[MethodArguments]) -> list[object]:
-        given = iter(per_slot)
-        return self._each(lambda slot: slot.callmethod(name, next(given)))
+        remaining = iter(per_slot)
+        return self._each(lambda slot: slot.callmethod(name, next(remaining)))
 
     def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[list[object]]:
-        return self._each(lambda slot: slot.call_on_envs(functions[self._own_rows[slot.index]]))
+        return self._each(lambda slot: slot.call_on_envs(functions[self._local_rows[slot.index]]))
 
     def defer_resets(self, *, enabled: bool) -> None:
         self._each(lambda slot: slot.defer_resets(enabled=enabled), refusals=(NotSupportedError,))
@@ -289,11 +302,11 @@ class Shard:
 
     def check_state(self, states: list[bytes]) -> None:
         refusals = NotSupportedError, ValueError
-        self._each(lambda slot: slot.check_state(states[self._own_rows[slot.index]]), refusals)
+        self._each(lambda slot: slot.check_state(states[self._local_rows[slot.index]]), refusals)
 
     def set_state(self, states: list[bytes]) -> None:
         refusals = NotSupportedError, ValueError
-        self._each(lambda slot: slot.set_state(states[self._own_rows[slot.index]]), refusals)
+        self._each(lambda slot: slot.set_state(states[self._local_rows[slot.index]]), refusals)
 
     def close(self) -> None:
         with ExitStack() as closing:  # reaches every env, even if one raises or is interrupted
@@ -334,8 +347,8 @@ class Shard:
             return results
         slot, cause = failure
         self.status[RUNNING_SLOT] = slot.index
-        for kind in refusals:
-            if isinstance(cause, kind):
-                row = self._rows_in_batch[self._own_rows[slot.index].start]
-                raise Refusal(kind(f"env {row}: {cause}")) from cause
+        for refusal in refusals:
+            if isinstance(cause, refusal):
+                row = self._rows_in_batch[self._local_rows[slot.index].start]
+                raise Refusal(refusal(f"env {row}: {cause}")) from cause
         raise cause

@@ -29,7 +29,9 @@ class SingleEnvAdapter:
     _step: Callable[[object], SingleStep]
 
     def __init__(self, env: Any, render_mode: str | None) -> None:
-        self.env, self._render_mode, self.rew_shape = env, render_mode, reward_shape(env)
+        self.env = env
+        self._render_mode = render_mode
+        self.rew_shape = reward_shape(env)
         if render_mode is not None and not hasattr(env, "render_mode"):
             with contextlib.suppress(AttributeError):
                 env.render_mode = render_mode  # adapters on top read it, as from a gymnasium env
@@ -42,9 +44,8 @@ class SingleEnvAdapter:
         raise NotImplementedError
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
-        ob, info = self._reset(
-            seed, options and copy_containers(options)
-        )  # an env may pop from its options
+        options = options and copy_containers(options)  # an env may pop from them
+        ob, info = self._reset(seed, options)
         return ob, info if self._render_mode is None else self._with_frame(info)
 
     def _step_and_render(self, action: object) -> SingleStep:
@@ -69,11 +70,11 @@ class SingleEnvAdapter:
     def _snapshotter(self) -> _snapshots.Snapshotter:
         return _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space)
 
-    def save(self, shown: Info) -> bytes:
-        return self._snapshotter.save(shown)
+    def save(self, result: Info) -> bytes:
+        return self._snapshotter.save(result)
 
     def check_saveable(self) -> None:
-        # Not the one that we keep: a first reset may replace what that refers to.
+        # Not `self._snapshotter`: the first reset may replace the objects that it would refer to.
         _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space).saveable()
 
     def check(self, state: bytes) -> None:
@@ -132,12 +133,12 @@ class OldGymAdapter(SingleEnvAdapter):
         return ob, rew, bool(done) and not truncated, truncated, info
 
     def _reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
-        given: dict[str, object] = {"options": options} if options else {}
+        keywords: dict[str, object] = {"options": options} if options else {}
         if seed is not None and callable(getattr(self.env, "seed", None)):
             self.env.seed(seed)
         elif seed is not None:
-            given["seed"] = seed
-        result = self.env.reset(**given)
+            keywords["seed"] = seed
+        result = self.env.reset(**keywords)
         return result if self._has_info(result) else (result, {})
 
     def _has_info(self, result: object) -> bool:
@@ -190,14 +191,14 @@ class DmEnvAdapter(SingleEnvAdapter):
 
 def _prepare_vizdoom(env: object) -> None:
     """Each game makes this folder at its first reset, and crashes if another has just made it."""
-    if any(kind.__name__ == "VizdoomEnv" for kind in type(layers_of(env)[-1]).__mro__):
+    if any(base.__name__ == "VizdoomEnv" for base in type(layers_of(env)[-1]).__mro__):
         with contextlib.suppress(OSError):
             Path("_vizdoom").mkdir(exist_ok=True)
 
 
 def _prepare_retro(env: object) -> None:
     inner = layers_of(env)[-1]
-    if any(kind.__name__ == "RetroEnv" for kind in type(inner).__mro__):
+    if any(base.__name__ == "RetroEnv" for base in type(inner).__mro__):
         _snapshots.follow_movies(inner)
 
 

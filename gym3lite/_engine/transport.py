@@ -1,4 +1,4 @@
-"""The seam between a batch and the place where its shards run."""
+"""The interface between a batch and the place where its shards run, and its in-process form."""
 
 import copy
 import threading
@@ -24,7 +24,7 @@ Restarter: TypeAlias = Callable[[int, SubprocError], list[Request] | None]
 
 
 class Receiver(Protocol):
-    """Takes in what a shard's rows show."""
+    """Receives the results of a shard's rows."""
 
     shard: int
 
@@ -52,7 +52,7 @@ class Transport(ABC):
         self.names_of: Callable[[Numbers], list[str]] = lambda rows: []
 
     def name_envs(self, rows: Numbers) -> str:
-        """For a message that no ConcatEnv can renumber on its way to the user."""
+        """Name rows as the user counts them, for a message that no ConcatEnv can renumber."""
         return _name_envs(self.membership.shift(rows))
 
     def with_names(self, message: str, rows: Numbers) -> str:
@@ -94,12 +94,12 @@ class Transport(ABC):
         """Close the envs and end the shards. With `hurry`, they get hardly any time."""
 
     def has_taken(self, request: Request) -> bool:
-        """After an interrupt in `submit`: whether its requests will run. Only if `is_remote`."""
+        """Whether a request will run, after an interrupt in `submit`. Only if `is_remote`."""
         raise NotImplementedError
 
     @property
     def is_idle(self) -> bool:
-        """After a `wait`: whether every request has been answered."""
+        """Whether every request had been answered by the end of the last `wait`."""
         return True
 
     def local_pid(self, shard: int) -> int | None:
@@ -107,7 +107,7 @@ class Transport(ABC):
         return None
 
     def regroup(self, shard_slots: list[Numbers]) -> None:
-        """While envs are built: the shards keep their places, and those after them are new."""
+        """Reassign slots while envs are built. Existing shards stay, and the rest are started."""
         raise NotImplementedError
 
     def forbid_new_shards(self) -> None:  # noqa: B027
@@ -125,7 +125,7 @@ class Transport(ABC):
         return False
 
     def recover(self) -> None:  # noqa: B027
-        """All rows are about to be reset: forget any failure that this mends."""
+        """Forget any failure that a reset repairs, since all rows are about to be reset."""
 
     def begin_close(self) -> None:
         self.failure = RuntimeError("the env is closed")
@@ -141,7 +141,7 @@ class Transport(ABC):
 
 
 class _StoppedError(RuntimeError):
-    """The batch stopped between two rows. A reset of all rows mends it."""
+    """The batch stopped between two rows. A reset of all rows repairs it."""
 
 
 class InlineTransport(Transport):

@@ -11,7 +11,6 @@ from functools import partial, wraps
 from time import perf_counter
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import cloudpickle
 import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
@@ -23,10 +22,10 @@ from gym3lite._engine.info_tables import Table
 from gym3lite._engine.launch import close_with, launch
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement
+from gym3lite._engine.pickling import dumps_each
 from gym3lite._engine.protocol import ACT, NO_INFOS, STEP, WITH_INFOS, Request
-from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.single_envs import GymnasiumAdapter, SingleEnvAdapter, adapter_for
-from gym3lite._interrupts import HeldInterrupts, ignoring, pass_on_interrupt
+from gym3lite._interrupts import ignoring, pass_on_interrupt
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, EnvVisitor, Info, Options, SingleStep
 from gym3lite._values.arguments import ResetArguments
@@ -178,15 +177,12 @@ class DropInBatch(LockstepBatch):
         return True
 
     def _step_as_given(self, actions: Any, *, was_idle: bool) -> None:
-        try:
-            with HeldInterrupts():
-                payloads = [
-                    cloudpickle.dumps((None, (), _actions_of(actions, group)))
-                    for group in self._groups
-                ]
-        except Exception as error:
-            pass_on_interrupt(error)
-            raise TypeError(f"the actions cannot be pickled: {error}") from error
+        is_array = type(actions) is np.ndarray
+        orders = [
+            (None, (), actions[group.rows] if is_array else pick(actions, group.row_numbers))
+            for group in self._groups
+        ]
+        payloads = dumps_each(orders, "the actions cannot be pickled")
         if was_idle:
             self._ensure_reset()
         self._wait_at_most(0)
@@ -267,10 +263,6 @@ class DropInBatch(LockstepBatch):
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-
-def _actions_of(actions: Any, group: RowGroup) -> object:
-    return actions[group.rows] if type(actions) is np.ndarray else pick(actions, group.row_numbers)
 
 
 def _with_original_types(method: Callable[_P, _T]) -> Callable[_P, _T]:
