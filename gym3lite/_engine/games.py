@@ -262,7 +262,7 @@ class GameEnv(Env):
 
 
 def _set_render_mode(game: Any, mode: str) -> None:
-    """Most games take `render_mode` among their `**kwargs`, where no signature shows it."""
+    """Set the mode on a built game. Most take it in `**kwargs`, so no signature lists it."""
     if mode not in (getattr(game, "metadata", None) or {}).get("render_modes", [mode]):
         raise ValueError(f"{game} has no render mode {mode!r}")
     layers: list[Any] = layers_of(game)

@@ -26,7 +26,7 @@ def owner_of(env: object, name: str) -> object:
 
 
 def reward_shape(env: object) -> tuple[int, ...]:
-    """That of the `reward_space`, unless a wrapper above it may make one number of the rewards."""
+    """The shape of the `reward_space`, unless a wrapper above it may scalarise rewards."""
     for layer in layers_of(env):
         if hasattr(layer, "reward_space"):
             shape = tuple(getattr(layer.reward_space, "shape", None) or ())

@@ -39,7 +39,7 @@ class LockstepBatch(Batch):
         self._ob_is_one_array = self.ob.is_leaf and not self._ob_has_objects
 
     def derive_restart_seed_from_first_ob(self) -> None:
-        """For an env that seeds itself, and would else repeat its episodes after a restart."""
+        """Keep an env that seeds itself from repeating its episodes after a restart."""
         self._seeds_itself = True
         if not self.awaits_first_reset:
             self._note_first_ob()

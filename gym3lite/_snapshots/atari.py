@@ -1,4 +1,8 @@
-"""Save and restore ale-py's Atari envs."""
+"""Save and restore ale-py's Atari envs.
+
+ALE's own states lack the screen, and the joystick's position, which a sticky action repeats.
+`Emulator` keeps track of both.
+"""
 
 import itertools
 import re
@@ -18,6 +22,8 @@ _BODY_LENGTH_AT = 24
 _PROBE_FRAMES = 30
 # After one of these we know neither the screen nor the joystick.
 _JUMPS = ("loadROM", "restoreState", "restoreSystemState")
+# Restoring ALE's own states in shuffled order changes these games' memory or picture.
+_INEXACT_GAMES = ("qbert", "tetris", "tic_tac_toe_3d", "yars_revenge")
 
 
 class Screen(NamedTuple):
@@ -58,29 +64,31 @@ class Emulator:
         self.ale.reset_game()
         self._stickiness = self.ale.getFloat("repeat_action_probability")
         self._screen = None
-        self._know(self._serialize(), _NOOP)
+        self._note_joystick(self._serialize(), _NOOP)
 
     def getScreen(self, *out: Array) -> Any:  # noqa: N802
         if not self._screen:
             return self.ale.getScreen(*out)
-        return _deliver(self._screen.indices.copy(), *out)
+        return _return_or_fill(self._screen.indices.copy(), *out)
 
     def getScreenRGB(self, *out: Array) -> Any:  # noqa: N802
         if not self._screen:
             return self.ale.getScreenRGB(*out)
-        return _deliver(self._screen.rgb_of_index[self._screen.indices], *out)
+        return _return_or_fill(self._screen.rgb_of_index[self._screen.indices], *out)
 
     def getScreenGrayscale(self, *out: Array) -> Any:  # noqa: N802
         if not self._screen:
             return self.ale.getScreenGrayscale(*out)
-        return _deliver(self._screen.gray_of_index[self._screen.indices], *out)
+        return _return_or_fill(self._screen.gray_of_index[self._screen.indices], *out)
 
     def save(self) -> tuple[bytes, int, Screen]:
-        state, screen = self._serialize(), self._screen or self._read_screen()
-        joystick = self._followed_joystick(state)
+        state = self._serialize()
+        screen = self._screen or self._read_screen()
+        joystick = self._tracked_joystick(state)
         if joystick is None:
-            joystick, self._screen = self._probe_joystick(state), screen
-        self._know(state, joystick)
+            joystick = self._probe_joystick(state)
+            self._screen = screen
+        self._note_joystick(state, joystick)
         return state, joystick, screen
 
     def restore(self, state: bytes, joystick: int, screen: Screen | None) -> None:
@@ -88,7 +96,7 @@ class Emulator:
             self._set_joystick(state, joystick)
         self._load(state)
         self._screen = screen
-        self._know(state, joystick)
+        self._note_joystick(state, joystick)
 
     def reseed(self, seeds: np.random.SeedSequence) -> None:
         if self._stickiness:
@@ -109,17 +117,19 @@ class Emulator:
         indices = self.ale.getScreen()
         example = np.zeros(256, np.intp)  # for each colour, a pixel that has it
         example[indices.ravel()] = np.arange(indices.size)
-        rgb, gray = self.ale.getScreenRGB(), self.ale.getScreenGrayscale()
+        rgb = self.ale.getScreenRGB()
+        gray = self.ale.getScreenGrayscale()
         return Screen(indices, rgb.reshape(-1, 3)[example], gray.ravel()[example])
 
-    def _know(self, state: bytes, joystick: int) -> None:
-        self._known, self._actions = (state, joystick) if self._stickiness else None, []
+    def _note_joystick(self, state: bytes, joystick: int) -> None:
+        self._known = (state, joystick) if self._stickiness else None
+        self._actions = []
 
     def _sticks(self, generator: np.random.MT19937, frames: int) -> Array:
         """Whether each coming frame repeats the last action. A frame draws for two players."""
         return np.asarray(generator.random_raw(2 * frames)[::2] / 2**32 < self._stickiness)
 
-    def _followed_joystick(self, state: bytes) -> int | None:
+    def _tracked_joystick(self, state: bytes) -> int | None:
         if not self._stickiness or not self.ale.getEpisodeFrameNumber():
             return _NOOP
         if not self._known:
@@ -147,10 +157,11 @@ class Emulator:
                 frames.append(self.ale.getRAM().tobytes())
             return b"".join([*frames, self.ale.cloneState().serialize()])
 
-        truth, differences = outcome(), {}
+        expected = outcome()
+        differences = {}
         for action in self.ale.getLegalActionSet():
             self._set_joystick(state, action.value)
-            differences[action.value] = sum(map(int.__ne__, truth, outcome()))
+            differences[action.value] = sum(map(int.__ne__, expected, outcome()))
             if not differences[action.value]:
                 break
         joystick: int = min(differences, key=differences.__getitem__)
@@ -167,7 +178,7 @@ class Emulator:
             self.ale.act(joystick)
 
 
-def _deliver(picture: Array, out: Array | None = None) -> Array | None:
+def _return_or_fill(picture: Array, out: Array | None = None) -> Array | None:
     if out is None:
         return picture
     out[...] = picture.reshape(out.shape)
@@ -176,9 +187,9 @@ def _deliver(picture: Array, out: Array | None = None) -> Array | None:
 
 def _generator_text(state: bytes) -> slice:
     """Where a state has the generator for sticky actions, which is its last."""
-    *_, found = _GENERATOR_START.finditer(state)
-    (length,) = _LENGTH.unpack_from(state, found.end() - _LENGTH.size)
-    return slice(found.end(), found.end() + length)
+    *_, match = _GENERATOR_START.finditer(state)
+    (length,) = _LENGTH.unpack_from(state, match.end() - _LENGTH.size)
+    return slice(match.end(), match.end() + length)
 
 
 def _generator(key: Array, position: int = _KEY_WORDS) -> np.random.MT19937:
@@ -195,17 +206,15 @@ def _generator_in(state: bytes) -> np.random.MT19937:
 def _with_key(state: bytes, key: Array) -> bytes:
     """The state with another generator for sticky actions."""
     old = _generator_text(state)
-    has_position = state[old].count(b" ") == _KEY_WORDS  # that depends on the C++ library
-    text = " ".join(map(str, [*key.tolist(), *[_KEY_WORDS] * has_position])).encode()
+    words = key.tolist()
+    if state[old].count(b" ") == _KEY_WORDS:  # some C++ libraries add the generator's position
+        words.append(_KEY_WORDS)
+    text = " ".join(map(str, words)).encode()
     changed = bytearray(state)
     changed[old.start - _LENGTH.size : old.stop] = _LENGTH.pack(len(text)) + text
     (body_length,) = _LENGTH.unpack_from(state, _BODY_LENGTH_AT)
     _LENGTH.pack_into(changed, _BODY_LENGTH_AT, body_length + len(changed) - len(state))
     return bytes(changed)
-
-
-# Restoring ALE's own states in shuffled order changes these games' memory or picture.
-_INEXACT_GAMES = ("qbert", "tetris", "tic_tac_toe_3d", "yars_revenge")
 
 
 class AtariSaver(Saver):
@@ -236,12 +245,13 @@ class AtariSaver(Saver):
 
     def attach(self, layers: list[object]) -> None:
         for layer in layers:
-            own = getattr(layer, "__dict__", {})
-            for name in [name for name, value in own.items() if value is self._emulator.ale]:
-                own[name] = self._emulator
+            attributes = getattr(layer, "__dict__", {})
+            for name in [name for name, value in attributes.items() if value is self._emulator.ale]:
+                attributes[name] = self._emulator
 
     def kind(self) -> str:
-        env, frames = self.layer, self._emulator.getInt("max_num_frames_per_episode")
+        env = self.layer
+        frames = self._emulator.getInt("max_num_frames_per_episode")
         settings = env._game_mode, env._game_difficulty, env._frameskip, frames
         return f"{super().kind()}[{env._game},sticky={self._stickiness:.4g},{settings}]"
 

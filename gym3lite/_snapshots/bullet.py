@@ -8,15 +8,15 @@ _MOST_CLIENTS = 1024
 
 
 def is_handle(value: object) -> bool:
-    """A copy of a client would also disconnect the real one, once it is dropped."""
+    """Whether this is a way to the server. A copy of a client would disconnect the real one."""
     if isinstance(value, ModuleType):
         return value.__name__ == "pybullet"
     if isinstance(value, BuiltinFunctionType):
         return value.__module__ == "pybullet"
-    return any(kind.__name__ == "BulletClient" for kind in type(value).__mro__)
+    return any(base.__name__ == "BulletClient" for base in type(value).__mro__)
 
 
 def has_a_world() -> bool:
-    """Whether this process is connected to one. Nothing tells which env it belongs to."""
+    """Whether this process is connected to a server. Nothing tells which env it belongs to."""
     pybullet = sys.modules.get("pybullet")
     return pybullet is not None and any(map(pybullet.isConnected, range(_MOST_CLIENTS)))

@@ -6,7 +6,10 @@ import zlib
 from gym3lite.util import require
 
 VERSION = 3
-RAW, ZLIB, LZ4 = 0, 1, 2
+# Codecs
+RAW = 0
+ZLIB = 1
+LZ4 = 2
 
 _MAGIC = b"G3LS"
 _HEADER = struct.Struct("<4sHBH")  # magic, version, codec, length of the kind
@@ -18,7 +21,10 @@ _PIECE = 1 << 14  # zlib makes at most 17 MB of this
 
 
 def seal(kind: str, body: bytes, codec: int = ZLIB, least: int = WORTH_COMPRESSING) -> bytes:
-    """:param least: the size below which a body is stored as it is"""
+    """Wrap a body in a header and a checksum.
+
+    :param least: the size below which a body is not compressed
+    """
     if not least <= len(body) <= _LARGEST_COMPRESSED:
         codec = RAW
     elif codec == LZ4:
@@ -31,7 +37,7 @@ def seal(kind: str, body: bytes, codec: int = ZLIB, least: int = WORTH_COMPRESSI
 
 
 def version_of(state: bytes) -> int:
-    """For a state that `check` has passed."""
+    """The format version of a state that `check` has passed."""
     version: int = _HEADER.unpack_from(state)[1]
     return version
 
@@ -46,9 +52,9 @@ def check(state: bytes, kind: str) -> tuple[int, bytes]:
             f"the state has format version {version}, newer than {VERSION}: upgrade gym3lite"
         )
     content = _checked_content(state, version)
-    found = content[_HEADER.size : _HEADER.size + length].decode(errors="replace")
-    if found != kind:
-        raise ValueError(f"the state is from another kind of env: {found}, not {kind}")
+    stored_kind = content[_HEADER.size : _HEADER.size + length].decode(errors="replace")
+    if stored_kind != kind:
+        raise ValueError(f"the state is from another kind of env: {stored_kind}, not {kind}")
     return codec, content[_HEADER.size + length :]
 
 
@@ -92,7 +98,8 @@ def _expand_zlib(body: bytes) -> bytes:
     try:
         if len(body) * 1032 > _LARGEST_COMPRESSED:  # zlib's best ratio
             # Its size is stored nowhere, so it is measured first, without taking the memory.
-            stream, size = zlib.decompressobj(), 0
+            stream = zlib.decompressobj()
+            size = 0
             for start in range(0, len(body), _PIECE):
                 size += len(stream.decompress(body[start : start + _PIECE]))
                 _check_size(size)

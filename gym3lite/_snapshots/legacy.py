@@ -1,7 +1,7 @@
 """Open the states of format versions 1 and 2.
 
-Those hold our objects with whatever attributes they had then, and tell of an episode's end by the
-keys of an info.
+They hold our objects with whatever attributes those had then, and they mark an episode's end by
+the keys of an info.
 """
 
 import sys
@@ -21,7 +21,7 @@ from gym3lite.env import Env, why_not
 
 _RETIRED_CLASSES = "Episodes", "FinalObGuard", "Leaf", "Padded", "Rendering", "ResetGuard"
 _RETIRED_ATTRIBUTES = "_ended_as_of", "_env_and_guard", "_has_games", "_last_masks", "_rendering"
-_GIVEN = "gym3lite.given"  # where a drop-in's info holds what the arrays could not
+_RAW_VALUES = "gym3lite.given"  # where a drop-in's info holds what the arrays could not
 
 
 class _OldTree(Tree):
@@ -33,7 +33,7 @@ class _OldTree(Tree):
 
 @cache
 def find_class(name: str) -> type | None:
-    """What stands for one of our classes, if it is not the class of that name today."""
+    """The stand-in for one of our classes, or None if today's class of that name will do."""
     if name in _RETIRED_CLASSES:
         return type(name, (), {})
     if name in ("Experience", "Rollout"):
@@ -41,16 +41,18 @@ def find_class(name: str) -> type | None:
     return _OldTree if name == "Tree" else None
 
 
-def _with_one_field_fewer(kind: Any) -> type:
-    """Its last field was an attribute outside the tuple, which pickle sets afterwards."""
-    is_rollout = kind.__name__ == "Rollout"
+def _with_one_field_fewer(cls_today: Any) -> type:
+    """A named tuple as it was when its last field was an attribute, set by pickle."""
+    is_rollout = cls_today.__name__ == "Rollout"
 
-    class Old(kind):  # type: ignore[misc]
+    class Old(cls_today):  # type: ignore[misc]
         """The class as it was."""
 
         def __new__(cls, *fields: Any) -> "Old":
             last: object = (
-                {} if is_rollout else np.ones(fields[kind._fields.index("terminated")].shape, bool)
+                {}
+                if is_rollout
+                else np.ones(fields[cls_today._fields.index("terminated")].shape, bool)
             )
             return tuple.__new__(cls, (*fields, last))
 
@@ -61,7 +63,7 @@ def _with_one_field_fewer(kind: Any) -> type:
                 self.alive[...] = attributes["alive"]
 
         def __reduce__(self) -> tuple[object, ...]:
-            return kind, tuple(self)
+            return cls_today, tuple(self)
 
     return Old
 
@@ -100,7 +102,8 @@ def upgrade_attributes(owner: object, attributes: Info) -> None:
 
 
 def _upgrade_adapter(attributes: Info) -> None:
-    env, episodes = attributes["env"], vars(attributes.pop("_episodes"))
+    env = attributes["env"]
+    episodes = vars(attributes.pop("_episodes"))
     driver = attributes["_driver"] = own_objects.find_class("EnvDriver")(env)
     driver.fresh = episodes.get("freshly_reset", episodes.get("unclaimed"))
     driver.has_observed = bool(episodes["leaves"])
@@ -108,20 +111,20 @@ def _upgrade_adapter(attributes: Info) -> None:
         env.defer_resets(enabled=False)
 
 
-def upgrade_shown(shown: Info) -> Info:
-    """What a single env's row, or a game's rows, showed at the save."""
-    return _upgrade_game(shown) if "arrays" in shown else _upgrade_row(shown)
+def upgrade_result(result: Info) -> Info:
+    """Convert the saved step result of a single env or a game to today's keys."""
+    return _upgrade_game(result) if "arrays" in result else _upgrade_row(result)
 
 
-def _upgrade_row(shown: Info) -> Info:
-    first = bool(shown["first"] and not shown["ended"])  # version 1 has both
-    info = {**(shown["info"] or {})}
-    has_ended = (first or shown["ended"]) and info.keys() >= {"terminated", "truncated", "final_ob"}
+def _upgrade_row(old: Info) -> Info:
+    first = bool(old["first"] and not old["ended"])  # version 1 has both
+    info = {**(old["info"] or {})}
+    has_ended = (first or old["ended"]) and info.keys() >= {"terminated", "truncated", "final_ob"}
     observed = np.zeros(1, np.float32), None, np.array([first])
     result = decode(observed, [info], resets_deferred=True, own_keys=() if has_ended else [0])
     upgraded = {
-        "ob": shown["ob"],
-        "rew": shown["rew"],
+        "ob": old["ob"],
+        "rew": old["rew"],
         "first": first,
         "terminated": result.terminated.item(0),
         "truncated": result.truncated.item(0),
@@ -130,22 +133,20 @@ def _upgrade_row(shown: Info) -> Info:
     }
     if first and result.final_obs:
         upgraded["final_ob"] = result.final_obs[0]
-    for own in upgraded["info"], upgraded["reset_info"]:
-        if given := own.pop(_GIVEN, None):
-            own.update(given.pop("info", {}))
-            if "ending" in given:
-                upgraded["terminated"], upgraded["truncated"] = map(bool, given.pop("ending"))
-            if given:
-                own[_GIVEN] = given
+    for row_info in upgraded["info"], upgraded["reset_info"]:
+        if raw := row_info.pop(_RAW_VALUES, None):
+            row_info.update(raw.pop("info", {}))
+            if "ending" in raw:
+                upgraded["terminated"], upgraded["truncated"] = map(bool, raw.pop("ending"))
+            if raw:
+                row_info[_RAW_VALUES] = raw
     return upgraded
 
 
-def _upgrade_game(shown: Info) -> Info:
-    *leaves, rew, first = map(np.array, shown["arrays"])
+def _upgrade_game(old: Info) -> Info:
+    *leaves, rew, first = map(np.array, old["arrays"])
     games = [slice(0, len(first))]
-    result = decode(
-        (rew, None, first), shown["info"], games, resets_deferred=bool(shown["waiting"])
-    )
+    result = decode((rew, None, first), old["info"], games, resets_deferred=bool(old["waiting"]))
     names = "rew", "first", "terminated", "truncated", "alive", "final_obs", "reset_infos"
     return {"ob": leaves, "info": result.infos, **{name: getattr(result, name) for name in names}}
 

@@ -16,13 +16,18 @@ _NOT_DATA = ("plugin_data",)  # pointers
 _CONSTRAINT_COUNTS = ("ne", "nf", "nl")
 
 
-class Physics:
-    """Another version of MuJoCo has other fields, and gets only those whose meaning is stable."""
+class _Physics:
+    """Saves and restores a MuJoCo model and its data.
+
+    Another version of MuJoCo has other fields, so it gets only those whose meaning is stable.
+    """
 
     def __init__(self, model: Any, data: Any) -> None:
         import mujoco
 
-        self.model, self.data, self._mujoco = model, data, mujoco
+        self.model = model
+        self.data = data
+        self._mujoco = mujoco
         self._integration = mujoco.mjtState.mjSTATE_INTEGRATION
         model_arrays = _arrays(model) | _arrays(model.opt, "opt.") | _arrays(model.stat, "stat.")
         data_arrays = _arrays(data)
@@ -30,8 +35,11 @@ class Physics:
         self.arrays |= {f"data.{name}": array for name, array in data_arrays.items()}
 
         self._model_memory = _Memory(model_arrays, leave_out=_ASSETS)
-        self._real_fields = {name for name, one in model_arrays.items() if one.dtype.kind == "f"}
-        self._options, self._statistics = _numbers(model.opt), _numbers(model.stat)
+        self._real_fields = {
+            name for name, array in model_arrays.items() if array.dtype.kind == "f"
+        }
+        self._options = _numbers(model.opt)
+        self._statistics = _numbers(model.stat)
         self._cached: tuple[object, bytes] = None, b""  # the model rarely changes
 
         self._data_memory = _Memory(data_arrays, leave_out=_NOT_DATA)
@@ -64,13 +72,13 @@ class Physics:
         state = np.frombuffer(saved["integration"]).copy()
         if len(state) != self._mujoco.mj_stateSize(self.model, self._integration):
             raise ValueError("the state is from another model, or another version of MuJoCo")
-        is_whole = saved.get("layout") == self._layout
+        has_same_layout = saved.get("layout") == self._layout
         if saved["model"] != self._cached[1] or self._model_now() != self._cached[0]:
-            self._unpack_model(saved["model"], is_whole=is_whole)
+            self._unpack_model(saved["model"], has_same_layout=has_same_layout)
 
         def write() -> None:
             self._mujoco.mj_setState(self.model, self.data, state, self._integration)
-            if is_whole:
+            if has_same_layout:
                 self._data_memory.write(saved["data"])
                 for name, value in zip(self._data_numbers, saved["numbers"], strict=True):
                     setattr(self.data, name, value)
@@ -79,7 +87,7 @@ class Physics:
         # But that also updates what lagged a step behind at the save, so we write twice.
         write()
         self._mujoco.mj_forward(self.model, self.data)
-        if is_whole:
+        if has_same_layout:
             self._restore_contacts(saved["sizes"], saved["contacts"])
         write()
 
@@ -87,7 +95,7 @@ class Physics:
         return self.data.ncon, self.data.nefc, getattr(self.data, "nJ", -1)
 
     def _contact_arrays(self) -> list[Array]:
-        """Those of the contacts and of their constraints. They move at each step."""
+        """The arrays of the contacts and their constraints. They move in memory at each step."""
         if not (self.data.ncon or self.data.nefc):
             return []
         contact = self.data.contact
@@ -107,7 +115,8 @@ class Physics:
                 array[...] = np.ndarray(array.shape, array.dtype, content)
 
     def _model_now(self) -> tuple[bytes, list[float], list[float]]:
-        options, statistics = self.model.opt, self.model.stat
+        options = self.model.opt
+        statistics = self.model.stat
         return (
             self._model_memory.read(),
             [getattr(options, name) for name in self._options],
@@ -123,21 +132,21 @@ class Physics:
             self._cached = now, zlib.compress(pickle.dumps((fields, options, statistics), 5), 1)
         return self._cached[1]
 
-    def _unpack_model(self, packed: bytes, *, is_whole: bool) -> None:
+    def _unpack_model(self, packed: bytes, *, has_same_layout: bool) -> None:
         fields, options, *statistics = pickle.loads(zlib.decompress(packed))  # format 1 has none
         views = self._model_memory.views
-        # Versions of MuJoCo number their enums differently.
-        for name in (
-            fields.keys() & views.keys() & (views.keys() if is_whole else self._real_fields)
-        ):
+        names = fields.keys() & views.keys()
+        if not has_same_layout:  # versions of MuJoCo number their enums differently
+            names &= self._real_fields
+        for name in names:
             views[name][:] = fields[name]
         for owner, values in zip(
             (self.model.opt, self.model.stat), (options, *statistics), strict=False
         ):
             for name, value in values.items():
-                if is_whole or (isinstance(value, float) and hasattr(owner, name)):
+                if has_same_layout or (isinstance(value, float) and hasattr(owner, name)):
                     setattr(owner, name, value)
-        self._cached = (self._model_now(), packed) if is_whole else (None, b"")
+        self._cached = (self._model_now(), packed) if has_same_layout else (None, b"")
 
 
 class _Memory:
@@ -165,7 +174,7 @@ class _Memory:
 
 
 def _arrays(struct: object, prefix: str = "") -> dict[str, Array]:
-    """Those that stay in one place, for which MuJoCo always hands out the same object."""
+    """The struct's arrays that stay in one place: MuJoCo always returns the same object."""
     return {
         prefix + name: array
         for name in dir(struct)
@@ -175,6 +184,7 @@ def _arrays(struct: object, prefix: str = "") -> dict[str, Array]:
 
 
 def _numbers(struct: object) -> list[str]:
+    """The names of the struct's scalar fields."""
     return [
         name
         for name in dir(struct)
@@ -189,7 +199,7 @@ class PhysicsSaver(Saver):
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        self._physics = Physics(*self._model_and_data())
+        self._physics = _Physics(*self._model_and_data())
 
     def _model_and_data(self) -> tuple[Any, Any]:
         raise NotImplementedError
@@ -254,14 +264,17 @@ class DmControlSaver(PhysicsSaver):
         return f"{type(task).__name__}[{self._physics.kind()},{sorted(settings.items())}]"
 
     def shared(self) -> dict[object, object]:
-        physics, (model, data) = self.layer.physics, self._model_and_data()
+        physics = self.layer.physics
+        model, data = self._model_and_data()
         parts = physics.model, physics.data, physics.named, model, data, model.opt, model.stat
         shared: dict[object, object] = dict(
             enumerate([self.layer, physics, self.layer.task, *parts])
         )
         for side, fields in physics.named._asdict().items():
             shared[f"named.{side}"] = fields
-            shared.update((f"named.{side}.{name}", one) for name, one in fields._asdict().items())
+            shared.update(
+                (f"named.{side}.{name}", field) for name, field in fields._asdict().items()
+            )
         return shared
 
     def save(self) -> Saved:

@@ -9,7 +9,7 @@ import importlib
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-# By their stable names, the attributes that OWN_CLASSES lists; and by their own, all others.
+# The attributes that OWN_CLASSES lists, by their stable names, and all others by their own names.
 Fields: TypeAlias = tuple[dict[str, Any], dict[str, Any]]
 
 
@@ -109,36 +109,35 @@ OWN_CLASSES = {
 }
 
 
-def is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("gym3lite.")
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("gym3lite.")
 
 
 def find_class(name: str) -> type:
-    found: type = getattr(importlib.import_module(f"gym3lite.{OWN_CLASSES[name].module}"), name)
-    return found
+    cls: type = getattr(importlib.import_module(f"gym3lite.{OWN_CLASSES[name].module}"), name)
+    return cls
 
 
-def _listed_attributes(kind: type) -> dict[str, str]:
+def _listed_attributes(cls: type) -> dict[str, str]:
     listed: dict[str, str] = {}
-    for base in filter(is_ours, kind.__mro__):
+    for base in filter(is_ours, cls.__mro__):
         listed |= OWN_CLASSES.get(base.__name__, _Own("")).attributes
     return listed
 
 
-def to_fields(kind: type, attributes: dict[str, Any]) -> Fields:
-    """What one of our classes has cached is left out, since it is worked out again."""
+def to_fields(cls: type, attributes: dict[str, Any]) -> Fields:
+    """Split attributes into Fields. Cached properties are left out, to be computed again."""
     others = {**attributes}
-    for base in filter(is_ours, kind.__mro__):
+    for base in filter(is_ours, cls.__mro__):
         for name, member in vars(base).items():
             if isinstance(member, cached_property):
                 others.pop(name, None)
-    listed = _listed_attributes(kind).items()
-    return {
-        name: others.pop(attribute) for name, attribute in listed if attribute in others
-    }, others
+    listed = _listed_attributes(cls).items()
+    named = {name: others.pop(attribute) for name, attribute in listed if attribute in others}
+    return named, others
 
 
-def from_fields(kind: type, fields: Fields) -> dict[str, Any]:
+def from_fields(cls: type, fields: Fields) -> dict[str, Any]:
     named, others = fields
-    listed = _listed_attributes(kind)
+    listed = _listed_attributes(cls)
     return {**others, **{listed[name]: value for name, value in named.items()}}

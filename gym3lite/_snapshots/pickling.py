@@ -22,6 +22,8 @@ from gym3lite._values.aliases import Array
 
 _HEAP_TYPE = 1 << 9
 _C_LONG = re.compile(rb"\x8c\x01[lL]")  # as a string in a pickle
+# C's long has 4 bytes on Windows and 8 elsewhere, so its letter does not say enough.
+_C_LONGS = {code: np.dtype(code).str for code in "lL"}
 _known_classes: dict[tuple[str, str], type] = {}
 
 
@@ -46,7 +48,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: io.BytesIO, names: dict[int, object], native: NativeMemory) -> None:
         super().__init__(file, protocol=5)
-        self._names, self._native, self.holds_code = names, native, False
+        self._names = names
+        self._native = native
+        self.holds_code = False
         self._has_bullet = "pybullet" in sys.modules
 
     def reducer_override(self, value: object) -> object:
@@ -74,7 +78,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_array(self, value: Array | memoryview) -> str | tuple[object, ...] | None:
         if isinstance(value, memoryview):  # cloudpickle would make bytes of it
-            whole, part = value.obj, np.asarray(value)
+            whole = value.obj
+            part = np.asarray(value)
             if getattr(whole, "__array_interface__", None) == part.__array_interface__:
                 return memoryview, (whole,)
             is_native = self._native.base_of(part) is not None
@@ -111,7 +116,7 @@ class Unpickler(pickle.Unpickler):
         return loaded
 
     def _find_ours(self, name: str) -> object:
-        """Wherever it was when the state was saved. None if it is not known by its name alone."""
+        """One of our classes or functions, wherever it was at the save. None if it is unknown."""
         if name == "_layer":
             return self._shared.__getitem__
         if self._is_legacy and (old_class := legacy.find_class(name)):
@@ -126,21 +131,81 @@ class Unpickler(pickle.Unpickler):
             return ours
         if module == "numpy._core.numeric" and np.__version__.startswith("1."):
             module = "numpy.core.numeric"  # numpy 2 names it for every large array
-        found = super().find_class(module, name)
-        if self._may_name_c_long and found is np.ndarray:
+        resolved = super().find_class(module, name)
+        if self._may_name_c_long and resolved is np.ndarray:
             return array_of_any_platform
         if self._may_name_c_long and name == "_reconstruct" and module.startswith("numpy"):
-            return partial(_reconstruct, found)
-        return found
+            return partial(_reconstruct, resolved)
+        return resolved
 
 
-def _reconstruct(numpys: Callable[..., Array], kind: object, *arguments: object) -> Array:
-    """numpy's own pickles need the class that `find_class` has replaced."""
-    return numpys(np.ndarray if kind is array_of_any_platform else kind, *arguments)
+# Saving
 
 
 def rebuilds_itself(value: object) -> bool:
-    return any(kind.__name__ == "EzPickle" for kind in type(value).__mro__)
+    """Whether pickle would call the constructor again, and so lose the object's state."""
+    return any(base.__name__ == "EzPickle" for base in type(value).__mro__)
+
+
+def _has_our_base(cls: type) -> bool:
+    return cls.__flags__ & _HEAP_TYPE != 0 and any(map(own_objects.is_ours, cls.__mro__))
+
+
+def _reduce_own(value: object) -> tuple[object, ...] | None:
+    """Reduce one of our objects as pickle would, but with stable names for its attributes."""
+    reduced: Any = value.__reduce_ex__(5)
+    function, arguments, *rest = reduced
+    if not rest or type(rest[0]) is not dict or any(rest[1:]):
+        return None
+    fields = own_objects.to_fields(type(value), rest[0])
+    return function, arguments, fields, None, None, _own_attributes
+
+
+def _is_local(cls: type) -> bool:
+    """Whether cloudpickle would save the class's code instead of its name."""
+    if cls.__module__ == "builtins" or not cls.__flags__ & _HEAP_TYPE:
+        return False
+    by_name: object = sys.modules.get(cls.__module__)
+    for part in cls.__qualname__.split("."):
+        by_name = getattr(by_name, part, None)
+    return by_name is not cls or cls.__module__ == "__main__"
+
+
+def _reduce_view(array: Array, base: object) -> tuple[object, ...] | None:
+    """Pickle alone would turn a view into a copy that no longer follows its base."""
+    if type(base) is not np.ndarray or not array.size:
+        return None
+    if base.dtype.hasobject or not base.flags.forc:
+        raise TypeError("it is a view of an array that cannot be shared again")
+    if not base.flags.writeable:
+        return None
+    offset = array.ctypes.data - base.ctypes.data
+    return _view, (base, offset, array.shape, array.strides, array.dtype)
+
+
+def _reduce_generator(generator: np.random.Generator) -> tuple[object, ...] | None:
+    """numpy 1 cannot read the generators that numpy 2 pickles."""
+    bits = generator.bit_generator
+    is_standard = type(bits) is getattr(np.random, type(bits).__name__, None)
+    if is_standard and isinstance(bits.seed_seq, np.random.SeedSequence):
+        return _generator, (bits.state, bits.seed_seq.state)
+    return None
+
+
+def reduce_array(array: Array) -> str | tuple[Any, ...]:
+    """Reduce an array for a pickler. For a small one, this is much quicker than numpy."""
+    if (
+        array.nbytes > 4096
+        or not array.flags.c_contiguous
+        or array.dtype.isbuiltin != 1
+        or array.dtype.kind not in "biuf"
+    ):
+        return array.__reduce_ex__(5 if array.flags.writeable else 4)  # 5 would keep it read-only
+    code = array.dtype.char
+    return np.ndarray, (array.shape, _C_LONGS.get(code, code), bytearray(array.tobytes()))
+
+
+# Loading
 
 
 def _layer(name: object) -> NoReturn:
@@ -173,96 +238,41 @@ def _own_attributes(value: object, fields: own_objects.Fields) -> None:
     getattr(value, "__setstate__", vars(value).update)(attributes)
 
 
-def _has_our_base(kind: type) -> bool:
-    return kind.__flags__ & _HEAP_TYPE != 0 and any(map(own_objects.is_ours, kind.__mro__))
-
-
-def _reduce_own(value: object) -> tuple[object, ...] | None:
-    """As pickle would, but with stable names for the attributes."""
-    reduced: Any = value.__reduce_ex__(5)
-    function, arguments, *rest = reduced
-    if not rest or type(rest[0]) is not dict or any(rest[1:]):
-        return None
-    fields = own_objects.to_fields(type(value), rest[0])
-    return function, arguments, fields, None, None, _own_attributes
-
-
 def _local_class(module: str, name: str) -> type:
     """The live class. A copy from the state would not be the one that the env's code uses."""
     if module.startswith("gym3lite."):
         return own_objects.find_class(name)
-    found = getattr(sys.modules.get(module), name, None)
-    if isinstance(found, type):
-        return found
+    cls = getattr(sys.modules.get(module), name, None)
+    if isinstance(cls, type):
+        return cls
     if (module, name) not in _known_classes:
         _known_classes[module, name] = _search_classes(module, name)
     return _known_classes[module, name]
 
 
 def _search_classes(module: str, name: str) -> type:
-    kinds, seen = [object], {id(object)}
-    for kind in kinds:
-        kinds += [one for one in type.__subclasses__(kind) if id(one) not in seen]
-        seen.update(map(id, type.__subclasses__(kind)))
-    found = [kind for kind in kinds if kind.__name__ == name and kind.__module__ == module]
-    if len(found) != 1:
-        raise ValueError(f"the state needs one class {module}.{name}, and here are {len(found)}")
-    return found[0]
-
-
-def _is_local(kind: type) -> bool:
-    """Whether cloudpickle would save the class's code instead of its name."""
-    if kind.__module__ == "builtins" or not kind.__flags__ & _HEAP_TYPE:
-        return False
-    found: object = sys.modules.get(kind.__module__)
-    for part in kind.__qualname__.split("."):
-        found = getattr(found, part, None)
-    return found is not kind or kind.__module__ == "__main__"
-
-
-def _reduce_view(array: Array, base: object) -> tuple[object, ...] | None:
-    """Pickle alone would turn a view into a copy that no longer follows its base."""
-    if type(base) is not np.ndarray or not array.size:
-        return None
-    if base.dtype.hasobject or not base.flags.forc:
-        raise TypeError("it is a view of an array that cannot be shared again")
-    if not base.flags.writeable:
-        return None
-    offset = array.ctypes.data - base.ctypes.data
-    return _view, (base, offset, array.shape, array.strides, array.dtype)
-
-
-def _reduce_generator(generator: np.random.Generator) -> tuple[object, ...] | None:
-    """numpy 1 cannot read the generators that numpy 2 pickles."""
-    bits = generator.bit_generator
-    is_standard = type(bits) is getattr(np.random, type(bits).__name__, None)
-    if is_standard and isinstance(bits.seed_seq, np.random.SeedSequence):
-        return _generator, (bits.state, bits.seed_seq.state)
-    return None
-
-
-# C's long has 4 bytes on Windows and 8 elsewhere, so its letter does not say enough.
-_C_LONGS = {code: np.dtype(code).str for code in "lL"}
-
-
-def reduce_array(array: Array) -> str | tuple[Any, ...]:
-    """For a pickler: a small array in a form that is several times quicker than numpy's own."""
-    if (
-        array.nbytes > 4096
-        or not array.flags.c_contiguous
-        or array.dtype.isbuiltin != 1
-        or array.dtype.kind not in "biuf"
-    ):
-        return array.__reduce_ex__(5 if array.flags.writeable else 4)  # 5 would keep it read-only
-    code = array.dtype.char
-    return np.ndarray, (array.shape, _C_LONGS.get(code, code), bytearray(array.tobytes()))
+    classes = [object]
+    seen = {id(object)}
+    for cls in classes:  # the list grows as we go
+        subclasses = type.__subclasses__(cls)
+        classes += [subclass for subclass in subclasses if id(subclass) not in seen]
+        seen.update(map(id, subclasses))
+    matches = [cls for cls in classes if cls.__name__ == name and cls.__module__ == module]
+    if len(matches) != 1:
+        raise ValueError(f"the state needs one class {module}.{name}, and here are {len(matches)}")
+    return matches[0]
 
 
 def array_of_any_platform(shape: tuple[int, ...], code: str, content: bytearray) -> Array:
-    """For an array that release 0.1 has named by C's long: its size tells how wide that was."""
+    """Load an array that release 0.1 saved as C longs. Its size gives their width."""
     if code in _C_LONGS and content:
         code = f"{np.dtype(code).kind}{len(content) // math.prod(shape)}"
     return np.ndarray(shape, code, content)
+
+
+def _reconstruct(original: Callable[..., Array], cls: object, *arguments: object) -> Array:
+    """numpy's own pickles need the class that `find_class` has replaced."""
+    return original(np.ndarray if cls is array_of_any_platform else cls, *arguments)
 
 
 _LOADERS = {

@@ -19,18 +19,14 @@ _NOT_STATE = frozenset(
     "spec".split()
 )
 _SCALARS = frozenset({int, float, bool, str, type(None)})
-
-
 _WRITE_A_HOOK = (
     "Give the class get_state() and set_state(state), or call gym3lite.register_snapshot() for it"
 )
+Saved: TypeAlias = dict[str, Any]  # what one layer saves
 
 
 def unsupported(owner: object, reason: str, remedy: str = _WRITE_A_HOOK) -> NotSupportedError:
     return NotSupportedError(f"{type(owner).__name__} cannot be saved exactly: {reason}. {remedy}")
-
-
-Saved: TypeAlias = dict[str, Any]  # what one layer saves
 
 
 class Saver:
@@ -73,29 +69,30 @@ class Saver:
         return False
 
     def save(self) -> Saved:
-        attributes, generators = {}, {}
+        attributes = {}
+        generators = {}
         for name, value in vars(self.layer).items():
             if self._is_state(name, value):
                 attributes[name] = value
             elif isinstance(value, spaces.Space):  # an env may sample from its own spaces
-                generators[name] = [one.np_random for one in _subspaces(value)]
+                generators[name] = [space.np_random for space in _subspaces(value)]
         kept = [name for name in vars(self.layer) if name not in attributes]
         return {"attributes": attributes, "kept": kept, "space_generators": generators}
 
     def restore(self, saved: Saved) -> None:
-        own = vars(self.layer)
-        for name in own.keys() - saved["attributes"].keys() - set(saved["kept"]):
-            if self._is_state(name, own[name]):  # it was first set after the save
-                del own[name]
+        attributes = vars(self.layer)
+        for name in attributes.keys() - saved["attributes"].keys() - set(saved["kept"]):
+            if self._is_state(name, attributes[name]):  # it was first set after the save
+                del attributes[name]
         # A None from before the first render() must not take away half of an open window.
-        own.update(
+        attributes.update(
             (name, value)
             for name, value in saved["attributes"].items()
-            if value is not None or not _is_graphics(own.get(name))
+            if value is not None or not _is_graphics(attributes.get(name))
         )
         for name, generators in saved["space_generators"].items():
-            if isinstance(own.get(name), spaces.Space):
-                for space, generator in zip(_subspaces(own[name]), generators, strict=True):
+            if isinstance(attributes.get(name), spaces.Space):
+                for space, generator in zip(_subspaces(attributes[name]), generators, strict=True):
                     space._np_random = generator
 
     def _is_state(self, name: str, value: object) -> bool:
@@ -154,7 +151,8 @@ class HookSaver(Saver):
         self, layer: object, get_state: EnvVisitor, set_state: Callable[[Any, Any], None]
     ) -> None:
         super().__init__(layer)
-        self._get, self._set = get_state, set_state
+        self._get = get_state
+        self._set = set_state
 
     def save(self) -> Saved:
         return {"own": self._get(self.layer), "generator": vars(self.layer).get("_np_random")}
@@ -168,7 +166,7 @@ class HookSaver(Saver):
 def _subspaces(space: spaces.Space[object]) -> list[spaces.Space[object]]:
     inner = getattr(space, "spaces", ())
     children = inner.values() if isinstance(inner, dict) else inner
-    return [space, *(one for child in children for one in _subspaces(child))]
+    return [space, *(subspace for child in children for subspace in _subspaces(child))]
 
 
 def _is_fixed_code(value: object) -> bool:
@@ -177,11 +175,9 @@ def _is_fixed_code(value: object) -> bool:
     return isinstance(function, FunctionType) and function.__module__.startswith("gymnasium.")
 
 
-def _is_graphics(value: object) -> bool:
-    """What a render() leaves behind: pygame's surfaces, clocks and fonts."""
-    kind = type(
-        value[0]
-        if isinstance(value, list | tuple) and type(value) in (list, tuple) and value
-        else value
-    )
-    return kind.__module__.startswith("pygame") and kind.__name__ in ("Surface", "Clock", "Font")
+def _is_graphics(value: Any) -> bool:
+    """Whether render() left this behind: pygame's surfaces, clocks and fonts, or a list of them."""
+    if type(value) in (list, tuple) and value:
+        value = value[0]
+    cls = type(value)
+    return cls.__module__.startswith("pygame") and cls.__name__ in ("Surface", "Clock", "Font")

@@ -18,28 +18,30 @@ from gym3lite.errors import NotSupportedError
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, Emulator
 _DEPTH = 4  # enough for a generator in a part of a Dict space
-_BARREN = frozenset({"_cached_spec", "_physics", "spec"})  # large, and with no generator
+_NOT_SEARCHED = frozenset({"_cached_spec", "_physics", "spec"})  # large, and with no generator
 
 
 def reseed(env: object, seed: int) -> None:
     """Each generator's stream follows from `seed` and its place, the same in any worker."""
     layers = layers_to_save(env)
-    found = list(_generators_in(layers))
-    if not found:
+    generators = list(_generators_in(layers))
+    if not generators:
         raise NotSupportedError(f"{type(layers[-1]).__name__} has no random generator to reseed")
-    for place, generator in found:
+    for place, generator in generators:
         _reseed(generator, np.random.SeedSequence([seed, zlib.crc32(place.encode())]))
 
 
 def _generators_in(layers: list[object]) -> Iterator[tuple[str, object]]:
-    """Each with its place. Level by level, so that an object is met on its shortest path."""
-    level, seen = _numbered(layers), set(map(id, layers))
+    """Each generator with its path. The search is by level, so the path is the shortest."""
+    level = _numbered(layers)
+    seen = set(map(id, layers))
     for _ in range(_DEPTH):
-        owners, level = level, []
+        owners = level
+        level = []
         for place, owner in owners:
             parts = [part for part in _parts(owner) if type(part[1]) not in IMMUTABLE]
             for name, value in sorted(parts, key=lambda part: part[0]):
-                if id(value) in seen or name in _BARREN:
+                if id(value) in seen or name in _NOT_SEARCHED:
                     continue
                 seen.add(id(value))
                 if isinstance(value, _GENERATORS):
@@ -74,16 +76,16 @@ def _parts(owner: object) -> list[tuple[str, object]]:
         return []
     slots = [
         (name, getattr(owner, name, None))
-        for kind in type(owner).__mro__
-        if "__slots__" in vars(kind)
-        for name, member in vars(kind).items()
+        for base in type(owner).__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
         if isinstance(member, MemberDescriptorType)
     ]
     return [*getattr(owner, "__dict__", {}).items(), *slots]
 
 
 def _reseed(generator: Any, seeds: np.random.SeedSequence) -> None:
-    """In place, since several objects may share one generator."""
+    """Reseed a generator in place, since several objects may share it."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seeds).state
     elif isinstance(generator, np.random.RandomState):

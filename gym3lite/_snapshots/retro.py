@@ -13,13 +13,17 @@ from typing import Any
 from gym3lite._snapshots import envelope
 from gym3lite._snapshots.plain import Saved, Saver, unsupported
 
+_ZEROS = bytes(1 << 14)
+
 
 class Movie:
     """Passes calls on to a movie that is being recorded, and keeps its inputs for a state."""
 
     def __init__(self, env: Any, path: str) -> None:
-        self._movie, self._buttons = env.movie, env.num_buttons
-        self.path, self.start = path, env.initial_state
+        self._movie = env.movie
+        self._buttons = env.num_buttons
+        self.path = path
+        self.start = env.initial_state
         self.inputs = bytearray()  # for each frame, a byte for each button of each player
         self._pressed = bytearray(env.players * env.num_buttons)
 
@@ -34,7 +38,7 @@ class Movie:
         self.inputs += self._pressed
         return self._movie.step()
 
-    def enter(self, inputs: bytes) -> None:
+    def replay(self, inputs: bytes) -> None:
         for index, pressed in enumerate(inputs):
             player, button = divmod(index % len(self._pressed), self._buttons)
             self.set_key(button, pressed, player)
@@ -52,29 +56,27 @@ def _record_movie(env: Any, path: str) -> None:
     env.movie = Movie(env, path)
 
 
-def inputs_so_far(env: Any) -> bytes | None:
+def _inputs_so_far(env: Any) -> bytes | None:
     is_known = isinstance(env.movie, Movie) and env.movie.start == env.initial_state
     return bytes(env.movie.inputs) if is_known else None
 
 
-def rewind(env: Any, inputs: bytes | None) -> None:
+def _rewind_movie(env: Any, inputs: bytes | None) -> None:
     """Make the open movie that of the restored state's episode."""
-    movie, env.movie = env.movie, None
+    movie = env.movie
+    env.movie = None
     if not movie:
         return
     movie.close()
     if inputs is not None and isinstance(movie, Movie):
         _record_movie(env, movie.path)
-        env.movie.enter(inputs)
+        env.movie.replay(inputs)
     else:
         warnings.warn(
             "the restored state was not saved while recording, so the .bk2 movie ends here. "
             "With record=, the next episode starts a new one",
             stacklevel=1,
         )
-
-
-_ZEROS = bytes(1 << 14)
 
 
 class RetroSaver(Saver):
@@ -111,7 +113,7 @@ class RetroSaver(Saver):
             "emulator": _without_unused_end(emulator),
             "emulator_size": len(emulator),
             "start": start,
-            "movie": inputs_so_far(self.layer),
+            "movie": _inputs_so_far(self.layer),
         }
 
     def restore(self, saved: Saved) -> None:
@@ -123,18 +125,22 @@ class RetroSaver(Saver):
         # Rewards are changes in RAM, which must count from here.
         env.data.reset()
         env.data.update_ram()
-        rewind(env, saved.get("movie"))
+        _rewind_movie(env, saved.get("movie"))
         super().restore(saved)
 
     def _restore_start(self, name: str | None, checksum: int) -> None:
-        """Later resets go back to this state, which any of the integrations may hold."""
+        """Load the state that later resets go back to. Any of the integrations may hold it."""
         env = self.layer
         if name and (name, checksum) != (env.statename, self._start_checksum()):
             before = env.statename, env.initial_state
-            kinds = _data_module().Integrations
-            for kind in *getattr(env, "_ezpickle_args", ())[7:8], kinds.ALL, kinds.DEFAULT:
+            integrations = _data_module().Integrations
+            for integration in (
+                *getattr(env, "_ezpickle_args", ())[7:8],
+                integrations.ALL,
+                integrations.DEFAULT,
+            ):
                 with suppress(TypeError, OSError):  # Retro's errors for a file that is not there
-                    env.load_state(name, kind)
+                    env.load_state(name, integration)
                 if checksum == self._start_checksum():
                     env.statename = name
                     return
@@ -153,7 +159,7 @@ class RetroSaver(Saver):
 
 
 def _without_unused_end(block: bytes) -> bytes:
-    """Piece by piece, which is many times quicker than `rstrip`."""
+    """Cut off trailing zeros in pieces, which is many times quicker than `rstrip`."""
     end = len(block)
     while block.endswith(_ZEROS, 0, end):
         end -= len(_ZEROS)

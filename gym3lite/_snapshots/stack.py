@@ -1,4 +1,4 @@
-"""Find a saver for each layer of a wrapped env, and make one state of them all."""
+"""Find a saver for each layer of a wrapped env or game, and make one state of them all."""
 
 import hashlib
 import io
@@ -49,6 +49,7 @@ _SAVERS: dict[str, type[Saver]] = {
 }
 _STATELESS = ("OrderEnforcing", "PassiveEnvChecker")
 _PYTHON = sys.implementation.cache_tag
+_DIGEST_SIZE = 16
 
 
 def register_snapshot(
@@ -67,11 +68,13 @@ class Snapshotter:
     """Saves and restores one env with all its wrappers."""
 
     def __init__(self, env: object, ob_space: ValType, ac_space: ValType) -> None:
-        self._env, self._spaces = env, (ob_space, ac_space)
-        self._survey()
+        self._env = env
+        self._spaces = (ob_space, ac_space)
+        self._find_savers()
 
-    def _survey(self) -> None:
-        env, (ob_space, ac_space) = self._env, self._spaces
+    def _find_savers(self) -> None:
+        env = self._env
+        ob_space, ac_space = self._spaces
         layers = layers_to_save(env)
         self._savers: list[Saver] = []
         for layer in layers:
@@ -89,12 +92,12 @@ class Snapshotter:
             saver.attach(layers)
         # Attributes may refer to layers. The state names those, and the restore keeps its own.
         self._shared: dict[object, object] = {
-            (index, place): one
+            (index, place): value
             for index, saver in enumerate(self._savers)
-            for place, one in saver.shared().items()
+            for place, value in saver.shared().items()
         }
         self._shared |= {
-            type(one).__name__: one for one in layers if type(one).__name__ in _STATELESS
+            type(layer).__name__: layer for layer in layers if type(layer).__name__ in _STATELESS
         }
         arrays = {
             (index, name): array
@@ -103,7 +106,7 @@ class Snapshotter:
         }
         self._shared.update(arrays.items())
         self._native = NativeMemory(arrays.values())
-        self._names = {id(one): name for name, one in self._shared.items()}
+        self._names = {id(value): name for name, value in self._shared.items()}
         self._codec = max(saver.codec for saver in self._savers)
         self._least = max(saver.worth_compressing for saver in self._savers)
         leaves = Tree(ob_space, "ob").leaves + Tree(ac_space, "ac").leaves
@@ -112,12 +115,12 @@ class Snapshotter:
         stack = "/".join(saver.kind() for saver in self._savers)
         self._kind = f"{env_id} {stack} spaces={zlib.crc32(outline.encode()):08x}".strip()
 
-    def _keep_up(self) -> None:
+    def _refresh_if_outdated(self) -> None:
         if any(saver.is_outdated() for saver in self._savers):
-            self._survey()
+            self._find_savers()
 
     def saveable(self) -> list[Saver]:
-        """The savers, without those that refuse and that a hook above them stands for."""
+        """The savers to use. One that refuses is left out if a hook above it covers its layer."""
         for index, saver in enumerate(self._savers):
             try:
                 saver.check_saveable()
@@ -127,25 +130,28 @@ class Snapshotter:
                 return self._savers[:index]
         return self._savers
 
-    def save(self, shown: Info) -> bytes:
-        self._keep_up()
-        layers, shown = [saver.save() for saver in self.saveable()], detach(shown)
-        if _is_frame(shown.get("ob")):
-            shown["ob"] = _kept_twin(shown["ob"], layers)
+    def save(self, result: Info) -> bytes:
+        """:param result: the row's current step result, which the state holds too"""
+        self._refresh_if_outdated()
+        layers = [saver.save() for saver in self.saveable()]
+        result = detach(result)
+        if _is_frame(result.get("ob")):
+            result["ob"] = _equal_saved_frame(result["ob"], layers)
         try:
-            body = self._pickle({"layers": layers, "shown": shown})
+            body = self._pickle({"layers": layers, "shown": result})
         except Exception:
-            body = self._pickle({"layers": self._picklable(layers, shown), "shown": shown})
+            body = self._pickle({"layers": self._picklable(layers, result), "shown": result})
         return envelope.seal(self._kind, body, self._codec, self._least)
 
     def check(self, state: bytes) -> None:
-        self._keep_up()
+        self._refresh_if_outdated()
         envelope.check(state, self._kind)
 
     def load(self, state: bytes) -> Info:
-        self._keep_up()
+        """Restore the env, and return the step result that was saved with it."""
+        self._refresh_if_outdated()
         body = envelope.unseal(state, self._kind)
-        layers, shown = self._unpickle(body, is_legacy=envelope.version_of(state) < 3)
+        layers, result = self._unpickle(body, is_legacy=envelope.version_of(state) < 3)
         for saver, layer in reversed(list(zip(self._savers, layers, strict=False))):
             try:
                 saver.restore(layer)
@@ -153,7 +159,7 @@ class Snapshotter:
                 if isinstance(saver, HookSaver) and "own" in layer:  # from the user's function
                     raise
                 raise envelope.corrupt(f"it does not fit {saver.kind()}: {error!r}") from error
-        return shown
+        return result
 
     def _unpickle(self, body: bytes, *, is_legacy: bool) -> tuple[list[Saved], Info]:
         file = io.BytesIO(body)
@@ -162,16 +168,17 @@ class Snapshotter:
             raise ValueError(f"the state holds functions compiled for {python}, not {_PYTHON}")
         try:
             saved = Unpickler(file, self._shared, is_legacy=is_legacy).load()
-            layers, shown = [{**layer} for layer in saved["layers"]], {**saved["shown"]}
+            layers = [{**layer} for layer in saved["layers"]]
+            result = {**saved["shown"]}
             if is_legacy:
-                shown = legacy.upgrade_shown(shown)
+                result = legacy.upgrade_result(result)
         except Exception as error:
             text = f"the state is corrupt, or needs code that is missing here: {error!r}"
             raise ValueError(text) from error
         is_covered = any(saver.covers_inner_layers for saver in self._savers[: len(layers)])
         if len(layers) > len(self._savers) or (len(layers) < len(self._savers) and not is_covered):
             raise envelope.corrupt(f"it has {len(layers)} layers, not {len(self._savers)}")
-        return layers, shown
+        return layers, result
 
     def _pickle(self, value: object) -> bytes:
         file = io.BytesIO()
@@ -183,13 +190,12 @@ class Snapshotter:
             file.write(_PYTHON.encode()[:16])
         return file.getvalue()
 
-    def _picklable(self, layers: list[Saved], shown: Info) -> list[Saved]:
-        """Drop the layers that a hook above them stands for, or raise with the culprit's name."""
+    def _picklable(self, layers: list[Saved], result: Info) -> list[Saved]:
+        """Drop the layers that a hook above them covers, or raise and name the attribute."""
         for index, (saver, layer) in enumerate(zip(self._savers, layers, strict=False)):
-            parts = {
-                **layer.get("attributes", layer),
-                **({} if index else {"info": [shown["info"], shown.get("reset_info")]}),
-            }
+            parts = {**layer.get("attributes", layer)}
+            if index == 0:
+                parts["info"] = [result["info"], result.get("reset_info")]
             for name, value in parts.items():
                 try:
                     self._pickle(value)
@@ -206,34 +212,36 @@ def _is_frame(value: object) -> TypeGuard[Array]:
     return type(value) is np.ndarray and value.dtype == np.uint8 and value.ndim > 1
 
 
-def _kept_twin(frame: Array, layers: list[Saved]) -> Array:
+def _equal_saved_frame(frame: Array, layers: list[Saved]) -> Array:
     """An equal frame that a layer keeps, if there is one. Pickle then writes the two as one."""
     kept = (value for layer in layers for value in layer.get("attributes", {}).values())
-    alike = (one for one in kept if _is_frame(one) and one.shape == frame.shape)
-    return next((one for one in alike if (one == frame).all()), frame)
+    alike = (other for other in kept if _is_frame(other) and other.shape == frame.shape)
+    return next((other for other in alike if (other == frame).all()), frame)
 
 
 def layers_to_save(env: object) -> list[object]:
     """`env` and all that it wraps, by the conventions of each library."""
     if (game := inner_game(env)) is not None:
         return [env, *layers_to_save(game)]
-    own = getattr(env, "__dict__", {})
-    if any(kind.__name__ == "Wrapper" for kind in type(env).__mro__) and "env" in own:
-        return [env, *layers_to_save(own["env"])]
-    return [env, *layers_to_save(own["_env"])] if hasattr(own.get("_env"), "action_spec") else [env]
+    attributes = getattr(env, "__dict__", {})
+    if any(base.__name__ == "Wrapper" for base in type(env).__mro__) and "env" in attributes:
+        return [env, *layers_to_save(attributes["env"])]
+    if hasattr(attributes.get("_env"), "action_spec"):  # a wrapper of a dm_env env
+        return [env, *layers_to_save(attributes["_env"])]
+    return [env]
 
 
 def _saver_for(layer: object) -> Saver:
-    kind: Any = type(layer)
-    names = [_full_name(base) for base in kind.__mro__]
-    for base in kind.__mro__:
+    cls: Any = type(layer)
+    names = [_full_name(base) for base in cls.__mro__]
+    for base in cls.__mro__:
         if base in hooks:
             return HookSaver(layer, *hooks[base])
     builtin = next((name for name in names if name in _SAVERS), None)
     # MujocoEnv has a set_state(qpos, qvel) of its own, which is no half of such a pair.
-    setter = next((_full_name(base) for base in kind.__mro__ if "set_state" in vars(base)), None)
-    if hasattr(kind, "get_state") and setter not in (None, builtin):
-        return HookSaver(layer, kind.get_state, kind.set_state)
+    setter = next((_full_name(base) for base in cls.__mro__ if "set_state" in vars(base)), None)
+    if hasattr(cls, "get_state") and setter not in (None, builtin):
+        return HookSaver(layer, cls.get_state, cls.set_state)
     if builtin:
         return _SAVERS[builtin](layer)
     is_innermost = len(layers_to_save(layer)) == 1
@@ -241,20 +249,20 @@ def _saver_for(layer: object) -> Saver:
         raise unsupported(layer, bullet.REASON)
     if rebuilds_itself(layer):
         raise unsupported(layer, "it is an EzPickle, so a copy of it is a new env")
-    if not hasattr(layer, "__dict__") or any(vars(base).get("__slots__") for base in kind.__mro__):
+    if not hasattr(layer, "__dict__") or any(vars(base).get("__slots__") for base in cls.__mro__):
         raise unsupported(layer, "it keeps state outside its __dict__")
     return Saver(layer)
 
 
-def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
-_DIGEST_SIZE = 16
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 class GameSnapshotter:
-    """The first row's state holds the game. All hold its digest, so that a mix can be refused."""
+    """Saves and restores a multi-agent game, with a state for each of its rows.
+
+    The first row's state holds the game. All hold its digest, so that a mix can be refused.
+    """
 
     def __init__(
         self, game: object, agents: list[str], ob_space: ValType, ac_space: ValType
@@ -263,11 +271,11 @@ class GameSnapshotter:
         name = (getattr(game, "metadata", None) or {}).get("name", "a game")
         self._kinds = [f"{agent} of {name}" for agent in agents]
 
-    def save(self, shown: Info) -> list[bytes]:
-        whole = self._whole.save(shown)
-        digest = hashlib.blake2b(whole, digest_size=_DIGEST_SIZE).digest()
+    def save(self, result: Info) -> list[bytes]:
+        game_state = self._whole.save(result)
+        digest = hashlib.blake2b(game_state, digest_size=_DIGEST_SIZE).digest()
         return [
-            envelope.seal(kind, digest if row else digest + whole, envelope.RAW)
+            envelope.seal(kind, digest if row else digest + game_state, envelope.RAW)
             for row, kind in enumerate(self._kinds)
         ]
 
