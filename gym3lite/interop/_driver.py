@@ -41,7 +41,7 @@ class Driver(ABC):
 
     @abstractmethod
     def finish_step(self, timeout: float | None = None) -> StepResult:
-        """In its result, each row that has been reset has ended, and has a final observation."""
+        """Wait for the step. Each row that it reset has ended, and has a final observation."""
 
     @abstractmethod
     def apply(self, name: str, functions: Mapping[int, EnvVisitor]) -> list[Any]:
@@ -51,6 +51,7 @@ class Driver(ABC):
         """
 
     def ask(self, name: str, function: EnvVisitor, rows: Sequence[int]) -> list[Any]:
+        """Run one function on the envs of these rows, and list their results."""
         results = self.apply(name, dict.fromkeys(rows, function))
         return [results[row] for row in rows]
 
@@ -77,20 +78,22 @@ def also_original_type(error: SubprocError) -> SubprocError:
 
     A program can then catch it by the class that another vectorizer would raise.
     """
-    kind = error.remote_type or (None if error.exitcode is None else EOFError)
-    if kind is None or not issubclass(kind, Exception) or isinstance(error, kind):
+    original = error.remote_type or (None if error.exitcode is None else EOFError)
+    if original is None or not issubclass(original, Exception) or isinstance(error, original):
         return error
     try:
-        both_class = _both(type(error), kind)
-        both = both_class.__new__(both_class)  # its own constructor may take other arguments
+        combined_class = _combined_class(type(error), original)
+        combined = combined_class.__new__(
+            combined_class
+        )  # its own constructor may take other arguments
     except TypeError:
         return error
-    both.args = error.args
-    vars(both).update(vars(error))
-    return both
+    combined.args = error.args
+    vars(combined).update(vars(error))
+    return combined
 
 
-def _both(ours: type[SubprocError], theirs: type) -> type[SubprocError]:
+def _combined_class(ours: type[SubprocError], theirs: type) -> type[SubprocError]:
     def reduce(error: SubprocError) -> tuple[object, ...]:
         return ours, *ours.__reduce__(error)[1:]
 
@@ -123,7 +126,7 @@ def _call(name: str, args: Sequence[object], kwargs: Info, env: object) -> objec
 
 
 def rendering_of(env: object) -> tuple[str | None, Info]:
-    """Its render mode, and as much of its metadata as can be sent."""
+    """An env's render mode, and as much of its metadata as can be pickled."""
     metadata = {}
     for key, value in (getattr(env, "metadata", None) or {}).items():
         with ignoring(Exception):

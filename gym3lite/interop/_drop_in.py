@@ -1,4 +1,9 @@
-"""What AsyncVectorEnv and SubprocVecEnv share: envs in workers, whose values pass as they are."""
+"""What AsyncVectorEnv and SubprocVecEnv share: envs in workers, whose values pass unchanged.
+
+An Env casts actions, rewards and observations to the dtypes of its spaces, and a drop-in must not.
+So a value that the shared arrays would change travels beside them: an action in the step's
+message, and a reward or an observation in the info.
+"""
 
 import copy
 import math
@@ -36,8 +41,10 @@ from gym3lite._values.spaces import type_to_space
 from gym3lite.errors import SubprocError
 from gym3lite.interop._driver import Driver, also_original_type
 
-# In an info, this holds "ob" or "rew" as the env returned them.
-GIVEN = "gym3lite.given"
+# Under this key, an info holds "ob" or "rew" as the env returned them. Saved states have it too.
+_RAW_VALUES = "gym3lite.given"
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Verbatim(NamedTuple):
@@ -51,15 +58,19 @@ class Verbatim(NamedTuple):
     autoresets: bool
 
 
-class ResetKeywords(dict[str, object]):
-    """In place of options: exactly the keywords for an env's `reset`."""
+# In the worker
 
 
-class VerbatimAdapter(SingleEnvAdapter):
-    """Adds GIVEN to an info where the arrays would not do, so that the usual step pays little."""
+class _ResetKeywords(dict[str, object]):
+    """Passed in place of options, these are exactly the keywords for an env's `reset`."""
+
+
+class _VerbatimAdapter(SingleEnvAdapter):
+    """Puts raw values in the info only where needed, so that a usual step pays little."""
 
     def __init__(self, inner: SingleEnvAdapter, rules: Verbatim) -> None:
-        self._inner, self._inner_step = inner, inner.step
+        self._inner = inner
+        self._inner_step = inner.step
         self._casts_obs, self.autoresets = rules
         self.ob_space, self.ac_space = inner.ob_space, inner.ac_space
         self._ob = Tree(inner.ob_space, "ob")
@@ -68,30 +79,31 @@ class VerbatimAdapter(SingleEnvAdapter):
 
     def _step(self, action: object) -> SingleStep:
         ob, rew, terminated, truncated, info = self._inner_step(action)
-        given: Info = {}
+        raw: Info = {}
         if type(rew) not in IMMUTABLE and np.ndim(rew):
-            given["rew"], rew = np.array(rew), 0.0
+            raw["rew"] = np.array(rew)
+            rew = 0.0
         if terminated or truncated:
-            if type(ob) is not np.ndarray or not self._ob.is_leaf or not self._is_kept(ob):
-                given["ob"] = copy.deepcopy(ob)
-        elif not self._casts_obs and not self._is_kept(ob):
-            given["ob"] = ob
-        if given:
-            info = {**(info or {}), GIVEN: given}
+            if type(ob) is not np.ndarray or not self._ob.is_leaf or not self._fits_arrays(ob):
+                raw["ob"] = copy.deepcopy(ob)
+        elif not self._casts_obs and not self._fits_arrays(ob):
+            raw["ob"] = ob
+        if raw:
+            info = {**(info or {}), _RAW_VALUES: raw}
         return ob, rew, terminated, truncated, info
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
-        if not isinstance(options, ResetKeywords):
+        if not isinstance(options, _ResetKeywords):
             ob, info = self._inner.reset(seed, options)
         elif isinstance(self._inner, GymnasiumAdapter):
             ob, info = self.env.reset(**copy.deepcopy(dict(options)))  # each env has its own
         else:
             ob, info = self._inner.reset(seed, options.get("options"))  # type: ignore[arg-type]
-        if self._casts_obs or self._is_kept(ob):
+        if self._casts_obs or self._fits_arrays(ob):
             return ob, info
-        return ob, {**(info or {}), GIVEN: {"ob": ob}}
+        return ob, {**(info or {}), _RAW_VALUES: {"ob": ob}}
 
-    def _is_kept(self, ob: object) -> bool:
+    def _fits_arrays(self, ob: object) -> bool:
         """Whether the arrays will hold this observation in its own dtypes."""
         leaves = self._ob.leaves
         if self._ob.is_leaf and type(ob) is np.ndarray:
@@ -100,13 +112,28 @@ class VerbatimAdapter(SingleEnvAdapter):
         return all(not leaf.opaque and np.asarray(part).dtype == leaf.dtype for leaf, part in parts)
 
 
-class WorkerHandle:
+def _set(setter: Callable[[Any, str, object], None], name: str, value: object, env: object) -> None:
+    setter(env, name, value)
+
+
+def spaces_of(env: Any) -> tuple[Space[Any], Space[Any]]:
+    if isinstance(getattr(env, "observation_space", None), Space):
+        return env.observation_space, env.action_space
+    adapter = adapter_for(env, "each row")(env, None)  # of old gym or dm_env
+    return type_to_space(adapter.ob_space), type_to_space(adapter.ac_space)
+
+
+# In the caller
+
+
+class _WorkerHandle:
     """The part of `multiprocessing.Process` that applies to a running worker."""
 
     def __init__(self, pid: int) -> None:
         import psutil  # workers import this module too, and start sooner without it
 
-        self.pid, self._gone = pid, psutil.NoSuchProcess
+        self.pid = pid
+        self._gone = psutil.NoSuchProcess
         self._process = psutil.Process(pid)
 
     def is_alive(self) -> bool:
@@ -123,14 +150,14 @@ class WorkerHandle:
             self._process.kill()
 
     def join(self, timeout: float | None = None) -> None:
-        """It does not collect the exit code, which the batch needs for its error."""
+        """Wait for the worker to end, without taking the exit code that the batch's error needs."""
         deadline = math.inf if timeout is None else time.perf_counter() + timeout
         while self.is_alive() and time.perf_counter() < deadline:
             time.sleep(0.005)
 
 
-class DropInBatch(LockstepBatch):
-    """A batch of single envs in workers, whose calls are begun and finished apart.
+class _DropInBatch(LockstepBatch):
+    """A batch of single envs in workers. Each call is begun and finished separately.
 
     Beginning one never waits for an earlier one, which may have been given up on because it hangs.
     It queues behind that, and `finish` gives the results of the latest.
@@ -151,7 +178,9 @@ class DropInBatch(LockstepBatch):
         :param is_batched: whether `ac` is meant to have the rows in each leaf
         """
         with self._transport.lock:
-            was_idle, self._is_idle, self._calls = self._is_idle, False, []
+            was_idle = self._is_idle
+            # One statement, so that an interrupt cannot leave an earlier call's requests behind.
+            self._is_idle, self._calls = False, []
             if was_idle and is_batched and not self.awaits_first_reset:
                 self._transport.wait()
                 if self._write_exactly(ac):
@@ -159,7 +188,7 @@ class DropInBatch(LockstepBatch):
             actions = per_env(ac)
             if len(actions) != self.num:
                 raise ValueError(f"got {len(actions)} actions for {self.num} envs")
-            self._step_as_given(actions, was_idle=was_idle)
+            self._step_by_message(actions, was_idle=was_idle)
 
     def _write_exactly(self, ac: object) -> bool:
         """Return whether the actions are now in the shared arrays."""
@@ -176,7 +205,7 @@ class DropInBatch(LockstepBatch):
             return False
         return True
 
-    def _step_as_given(self, actions: Any, *, was_idle: bool) -> None:
+    def _step_by_message(self, actions: Any, *, was_idle: bool) -> None:
         is_array = type(actions) is np.ndarray
         orders = [
             (None, (), actions[group.rows] if is_array else pick(actions, group.row_numbers))
@@ -194,11 +223,11 @@ class DropInBatch(LockstepBatch):
             ]
         )
 
-    def begin_reset(self, given: ResetArguments) -> None:
+    def begin_reset(self, reset_args: ResetArguments) -> None:
         with self._transport.lock:
             self._wait_at_most(0)
             self._is_idle = False
-            self._calls = self._submit_reset(given)
+            self._calls = self._submit_reset(reset_args)
 
     def begin_call(self, name: str, functions: list[EnvVisitor | None]) -> None:
         with self._transport.lock:
@@ -227,15 +256,16 @@ class DropInBatch(LockstepBatch):
         with self._transport.lock:
             self._wait_for_rows()
             self._is_idle = True
-            for group in self._groups if as_table else ():
-                if group.infos != NO_INFOS:
+            for group in self._groups:
+                if as_table and group.infos != NO_INFOS:
                     infos, _ = self._load_infos(group, self._groups)
                     if isinstance(infos, tuple):
                         return self._read_with_table(schema=infos[0])
             return self._read(self._groups, ALL_ROWS, self._copy_ob()), None
 
     def _read_with_table(self, schema: bytes) -> tuple[StepResult, Table]:
-        result, parts = self._buffers.read(ALL_ROWS, self._copy_ob()), []
+        result = self._buffers.read(ALL_ROWS, self._copy_ob())
+        parts = []
         for group in self._groups:
             infos, reset_infos = self._load_infos(group, self._groups)
             parts.append(infos)
@@ -250,7 +280,7 @@ class DropInBatch(LockstepBatch):
         self._transport.wait(lambda: perf_counter() >= deadline)
 
     def worker_pids(self) -> list[int]:
-        """For each env whose worker is on this machine."""
+        """The id of each env's worker, for the workers that are on this machine."""
         with self._transport.lock:
             self._transport.check()
             row_map = self._transport.row_map
@@ -259,10 +289,6 @@ class DropInBatch(LockstepBatch):
                 for shard, slots in enumerate(row_map.shard_slots)
             )
         return [pid for pid in pids if pid]
-
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
 
 def _with_original_types(method: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -297,21 +323,24 @@ class DropIn(Driver):
         if not isinstance(env_fns, Iterable) or not (functions := list(env_fns)):
             raise TypeError(f"env_fns must be a list of functions that build envs, got {env_fns!r}")
         self.num = len(functions)
-        self._casts_obs, self._setter = rules.casts_obs, setter
-        wrap = partial(VerbatimAdapter, rules=rules)
-        self._batch = launch(DropInBatch, self.num, functions, None, placement, wrap=wrap)
+        self._casts_obs = rules.casts_obs
+        self._setter = setter
+        wrap = partial(_VerbatimAdapter, rules=rules)
+        self._batch = launch(_DropInBatch, self.num, functions, None, placement, wrap=wrap)
         close_with(self, self._batch)
         self.ob, self.ac = self._batch.ob, self._batch.ac
-        self._processes: list[WorkerHandle] = []
+        self._processes: list[_WorkerHandle] = []
         self.processes()
         self._rew_shape: tuple[int, ...] = ()  # as the envs last gave it
 
     def take_actions(self, per_env: Callable[[Any], Any], *, as_batches: bool) -> None:
+        """Set how `begin_step` reads its actions.
+
+        :param per_env: turns them into a sequence with each env's action
+        :param as_batches: whether they may also be a tree with the rows in each leaf
         """
-        :param per_env: turns what `begin_step` is given into a sequence with each env's action
-        :param as_batches: whether that may also have the rows in each leaf
-        """
-        self._per_env, self._takes_batches = per_env, as_batches
+        self._per_env = per_env
+        self._takes_batches = as_batches
 
     @_with_original_types
     def defer_resets(self) -> None:
@@ -323,7 +352,7 @@ class DropIn(Driver):
         self._batch.begin_reset(
             arguments.ResetArguments(
                 arguments.row_seeds([keywords.get(row, {}).get("seed") for row in rows], self.num),
-                [ResetKeywords(keywords.get(row, {})) for row in rows],
+                [_ResetKeywords(keywords.get(row, {})) for row in rows],
                 [row in keywords for row in rows],
             )
         )
@@ -346,7 +375,7 @@ class DropIn(Driver):
     def finish_step_with_table(
         self, timeout: float | None = None, *, as_table: bool = True
     ) -> tuple[StepResult, Table | None]:
-        """The same, but infos that are all numbers may be in a table, and not in the result."""
+        """Like `finish_step`, but infos that are all numbers may come in a table."""
         try:
             if timeout is not None:
                 self._wait_at_most(timeout)
@@ -354,8 +383,8 @@ class DropIn(Driver):
         except SubprocError as error:
             raise also_original_type(error) from None
         for info in *result.infos.values(), *result.reset_infos.values():
-            if GIVEN in info:
-                self._use_given_values(result)
+            if _RAW_VALUES in info:
+                self._use_raw_values(result)
                 break
         if self._rew_shape and result.rew.ndim == 1:  # every env has just been reset
             result.rew = np.zeros((self.num, *self._rew_shape))
@@ -365,38 +394,39 @@ class DropIn(Driver):
         if not self._batch.has_finished(timeout):
             raise multiprocessing.TimeoutError(f"the envs did not finish within {timeout} s")
 
-    def _use_given_values(self, result: StepResult) -> None:
+    def _use_raw_values(self, result: StepResult) -> None:
         """Take the values that the arrays could not hold out of the infos."""
-        obs, rewards = {}, {}
+        obs = {}
+        rewards = {}
         for row, info in result.infos.items():
-            given = info.pop(GIVEN, {})
-            if "rew" in given:
-                rewards[row] = given["rew"]
-            if "ob" in given and row in result.final_obs:
-                result.final_obs[row] = given["ob"]
-            elif "ob" in given and not self._casts_obs:
-                obs[row] = given["ob"]
+            raw = info.pop(_RAW_VALUES, {})
+            if "rew" in raw:
+                rewards[row] = raw["rew"]
+            if "ob" in raw and row in result.final_obs:
+                result.final_obs[row] = raw["ob"]
+            elif "ob" in raw and not self._casts_obs:
+                obs[row] = raw["ob"]
         for row, info in result.reset_infos.items():
-            if GIVEN in info:
-                obs[row] = info.pop(GIVEN)["ob"]
+            if _RAW_VALUES in info:
+                obs[row] = info.pop(_RAW_VALUES)["ob"]
         if rewards:
             result.rew = self._vector_rewards(result.rew, rewards)
         if obs:
             result.ob = self._stacked(result.ob, obs)
 
     def _vector_rewards(self, numbers: NDArray[np.float64], vectors: Mapping[int, Any]) -> Any:
-        """A row with no vector has taken no step, so its number is 0."""
+        """Stack the rewards. A row with no vector has taken no step, so it gets zeros."""
         self._rew_shape = shape = next(iter(vectors.values())).shape
         rows = [vectors.get(row, number or np.zeros(shape)) for row, number in enumerate(numbers)]
         if any(np.shape(reward) != shape for reward in rows):
             raise ValueError(f"the envs' rewards differ in shape: {rows}")
         return np.array(rows, np.float64)
 
-    def _stacked(self, batch: object, given: Mapping[int, object]) -> object:
+    def _stacked(self, batch: object, raw_obs: Mapping[int, object]) -> object:
         leaves = self.ob.flatten(batch)
         rows = [
-            self.ob.flatten(given[row], lenient=True)
-            if row in given
+            self.ob.flatten(raw_obs[row], lenient=True)
+            if row in raw_obs
             else [leaf[row] for leaf in leaves]
             for row in range(self.num)
         ]
@@ -430,25 +460,11 @@ class DropIn(Driver):
         self._batch.set_state(arguments.row_states(states, self.num))
         return self.finish_step()
 
-    def processes(self) -> list[WorkerHandle]:
-        """Each env's worker. Once the batch has failed or is closed, the last that it had."""
+    def processes(self) -> list[_WorkerHandle]:
+        """Each env's worker. After a failure or a close, the last workers that it had."""
         with ignoring(Exception):
-            self._processes = [WorkerHandle(pid) for pid in self._batch.worker_pids()]
+            self._processes = [_WorkerHandle(pid) for pid in self._batch.worker_pids()]
         return self._processes
 
     def close(self, *, hurry: bool = False) -> None:
         self._batch.close(hurry=hurry)
-
-
-# These run in the workers.
-
-
-def _set(setter: Callable[[Any, str, object], None], name: str, value: object, env: object) -> None:
-    setter(env, name, value)
-
-
-def spaces_of(env: Any) -> tuple[Space[Any], Space[Any]]:
-    if isinstance(getattr(env, "observation_space", None), Space):
-        return env.observation_space, env.action_space
-    adapter = adapter_for(env, "each row")(env, None)  # of old gym or dm_env
-    return type_to_space(adapter.ob_space), type_to_space(adapter.ac_space)

@@ -12,7 +12,10 @@ _COMMON_NUMBERS = frozenset({int, float, bool, np.float64, np.float32, np.int64}
 
 
 def batch_infos(infos: Mapping[int, Info], num: int) -> Info:
-    """:param infos: by row, rising. Rows with an empty info may be left out."""
+    """Batch infos as gymnasium does.
+
+    :param infos: by row, in increasing order. Rows with an empty info may be left out.
+    """
     columns: dict[str, dict[int, Any]] = {}
     for row, info in infos.items():
         for key, value in info.items():
@@ -30,18 +33,21 @@ def batch_infos(infos: Mapping[int, Info], num: int) -> Info:
 
 
 def batch_table(table: Table, infos: dict[int, Info]) -> Info:
-    """As `batch_infos`, for the rows of a table and the infos of the other rows."""
-    records, has_row = table.records, table.has_row
+    """Like `batch_infos`, for the rows of a table and the infos of the other rows."""
+    records = table.records
+    has_row = table.has_row
     others = batch_infos(infos, len(records)) if infos else {}
     batched: Info = {}
     if not has_row[0]:  # keys are in the order of the first row that has each
         for row in range(has_row.argmax()):
             batched |= {name: None for key in infos[row] for name in (key, f"_{key}")}
     for key in records.dtype.names or ():
-        other, mask_key = others.pop(key, None), f"_{key}"
+        other = others.pop(key, None)
+        mask_key = f"_{key}"
         other_mask = others.pop(mask_key, None)
         if other is None and other_mask is None:
-            batched[key], batched[mask_key] = records[key].copy(), has_row.copy()
+            batched[key] = records[key].copy()
+            batched[mask_key] = has_row.copy()
         elif type(other) is np.ndarray and other.ndim == 1 and other.dtype.kind in "biuf":
             batched[key] = np.where(has_row, records[key], other)
             batched[mask_key] = has_row | other_mask
@@ -52,7 +58,7 @@ def batch_table(table: Table, infos: dict[int, Info]) -> Info:
 
 
 def _index(column: dict[int, Any], num: int) -> slice | Array:
-    """A slice is several times quicker, and most keys are in all rows or in one."""
+    """An index for the column's rows. A slice is quicker, and most keys are in all rows or one."""
     if len(column) == num:
         return slice(None)
     if len(column) == 1:
@@ -64,13 +70,13 @@ def _index(column: dict[int, Any], num: int) -> slice | Array:
 def _batch(column: dict[int, Any], rows: slice | Array, num: int) -> Array | Info:
     """The dtype holds every value: 0 in one row must not turn another's 0.7 into 0."""
     values = [*column.values()]
-    kinds = {*map(type, values)}
-    if not kinds <= _COMMON_NUMBERS:
-        if kinds == {dict} or all(issubclass(kind, dict) for kind in kinds):
+    types = {*map(type, values)}
+    if not types <= _COMMON_NUMBERS:
+        if types == {dict} or all(issubclass(cls, dict) for cls in types):
             return batch_infos(column, num)
-        numbers = all(kind in _COMMON_NUMBERS or issubclass(kind, np.number) for kind in kinds)
-        arrays = kinds == {np.ndarray} and len({value.shape for value in values}) == 1
-        if not (numbers or arrays):
+        are_numbers = all(cls in _COMMON_NUMBERS or issubclass(cls, np.number) for cls in types)
+        are_arrays = types == {np.ndarray} and len({value.shape for value in values}) == 1
+        if not (are_numbers or are_arrays):
             return _as_objects(column, num)
     stacked = np.array(values)
     if len(values) == num:

@@ -1,4 +1,4 @@
-"""Other libraries' batches as Envs. gymnasium's have a file of their own."""
+"""stable-baselines3's and gym3's batches as Envs, and the base that gymnasium's adapter shares."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -33,7 +33,7 @@ __all__ = ["FromBaselinesVecEnv", "FromGym3Env"]
 
 
 class SteppedEnv(Env, WholeCalls):
-    """Keeps its own copy of the latest step, and hands out copies of that."""
+    """An Env over another library's batch. It keeps the latest step, and hands out copies."""
 
     _awaits_first_reset = False
 
@@ -49,7 +49,7 @@ class SteppedEnv(Env, WholeCalls):
     def _publish(
         self, rew: ArrayLike, ob: object, first: ArrayLike, infos: list[Info]
     ) -> StepResult:
-        """Return the result, for the caller to add its endings to."""
+        """Store a step as the latest, and return it so that the caller can add its endings."""
         self._leaves = [part.copy() for part in self._ob.observations(ob, self.num)]
         observed = (
             np.array(rew, np.float32),
@@ -57,7 +57,8 @@ class SteppedEnv(Env, WholeCalls):
             np.array(first, bool),
         )
         self._latest = StepResult.without_endings(observed, infos)
-        self._awaits_first_reset, self._cut_short = False, None
+        self._awaits_first_reset = False
+        self._cut_short = None
         return self._latest
 
     @property
@@ -120,7 +121,8 @@ class SteppedEnv(Env, WholeCalls):
     def _step_result(self) -> StepResult:
         self._ensure_reset()
         result = self._latest.copy()
-        result.ob, result.is_borrowed = self._ob.take(self._leaves, ...), False
+        result.ob = self._ob.take(self._leaves, ...)
+        result.is_borrowed = False
         return result
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +140,8 @@ class SteppedEnv(Env, WholeCalls):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            getattr(self._source, "close", bool)()  # most gym3 envs have none
+            if hasattr(self._source, "close"):  # most gym3 envs have none
+                self._source.close()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self._source).__name__}, num={self.num})"
@@ -157,7 +160,8 @@ class FromBaselinesVecEnv(SteppedEnv):
             raise kinds.wrong_kind(type(self).__name__, "a stable-baselines3 VecEnv", bv_env)
         spaces = space_to_type(bv_env.observation_space), space_to_type(bv_env.action_space)
         super().__init__(bv_env, *spaces, bv_env.num_envs)
-        self.bv_env, self.render_mode = bv_env, render_mode
+        self.bv_env = bv_env
+        self.render_mode = render_mode
         self._awaits_first_reset = True
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
@@ -172,7 +176,7 @@ class FromBaselinesVecEnv(SteppedEnv):
                 self.bv_env.seed(seeds[0])
             if any(row_options):
                 base = getattr(self.bv_env, "unwrapped", self.bv_env)
-                base.set_options([one or {} for one in row_options])
+                base.set_options([entry or {} for entry in row_options])
             ob = self.bv_env.reset()
             self._publish(np.zeros(self.num), ob, np.ones(self.num), self._reset_infos())
             self._render()
@@ -259,9 +263,8 @@ class FromGym3Env(SteppedEnv):
             raise NotSupportedError(f"{self} does not implement {name}(): {error}") from None
 
     def _kind(self) -> str:
-        return (
-            f"gym3 {type(self._innermost()).__name__} {self._options().get('env_name', '')}".strip()
-        )
+        class_name = type(self._innermost()).__name__
+        return f"gym3 {class_name} {self._options().get('env_name', '')}".strip()
 
     def _innermost(self) -> object:
         base = self.gym3_env
@@ -270,6 +273,6 @@ class FromGym3Env(SteppedEnv):
         return base
 
     def _options(self) -> Info:
-        """procgen's."""
+        """The options that a procgen env was built with. Other envs have none."""
         options = getattr(self._innermost(), "options", None)
         return options if isinstance(options, dict) else {}

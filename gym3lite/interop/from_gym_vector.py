@@ -19,63 +19,6 @@ from gym3lite.interop.from_batches import SteppedEnv
 from gym3lite.interop.gymnasium_vector import ToGymVectorEnv
 
 __all__ = ["FromGymVectorEnv"]
-
-
-@contextmanager
-def clearing_autoreset(base: Any) -> Iterator[None]:
-    """Without shared memory, AsyncVectorEnv's workers still reset at the step after a reset().
-
-    So for rows that have ended, make that very step stand in for the reset.
-    """
-    needs_it = isinstance(base, AsyncVectorEnv) and getattr(base, "parent_pipes", None)
-    if not needs_it or base.shared_memory or base.autoreset_mode is not AutoresetMode.NEXT_STEP:
-        yield
-        return
-
-    def reset_by_step(*, seed: None = None, options: Options = None) -> tuple[object, Info]:
-        obs = list(iterate(base.observation_space, base.observations))
-        infos: list[Info] = []
-        for row, chosen in enumerate((options or {}).get("reset_mask", [True])):
-            infos.append({})
-            if chosen:
-                base.parent_pipes[row].send(("step", None))
-                result, succeeded = base.parent_pipes[row].recv()
-                if not succeeded:
-                    raise base.error_queue.get()[2]
-                obs[row], *_, infos[row] = result
-        batch: Any = create_empty_array(base.single_observation_space, base.num_envs)
-        return concatenate(base.single_observation_space, obs, batch), batch_infos(
-            dict(enumerate(infos)), len(infos)
-        )
-
-    vars(base)["reset"] = reset_by_step  # wrappers on top still see a reset
-    try:
-        yield
-    finally:
-        del base.reset
-
-
-class WatchedOptions(dict[str, object]):
-    """Options that notice when a reset looks at its mask."""
-
-    mask_was_read = False
-
-    def _read(self, key: str) -> None:
-        self.mask_was_read |= key == "reset_mask"
-
-    def __getitem__(self, key: str) -> object:
-        self._read(key)
-        return super().__getitem__(key)
-
-    def get(self, key: str, *default: Any) -> Any:
-        self._read(key)
-        return super().get(key, *default)
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self._read(key)
-        return super().pop(key, *default)
-
-
 # gymnasium's wrappers that restart their counts for every row when one row is reset.
 _RESET_ALL_ROWS = ("NormalizeObservation", "NormalizeReward", "RecordEpisodeStatistics")
 
@@ -108,7 +51,7 @@ class FromGymVectorEnv(SteppedEnv):
         )
         if batch_size not in (0, self.num):
             raise ValueError(f"build it with batch_size={self.num}, so that all envs step together")
-        self._resets_rows = self._can_reset_rows()  # None until the first reset shows it
+        self._resets_rows = self._can_reset_rows()  # None until the first reset tells
         self._refuse_unless_steppable()
         self._awaits_first_reset = True
         if seed is not None:
@@ -127,7 +70,7 @@ class FromGymVectorEnv(SteppedEnv):
         if seed is not None and self._is_envpool:
             raise NotSupportedError("envpool takes its seed only in envpool.make()")
         if arguments.is_list(seed) and self._is_ale:
-            seed = np.array([-1 if one is None else one for one in seed])
+            seed = np.array([-1 if row_seed is None else row_seed for row_seed in seed])
         elif arguments.is_list(seed) and self._is_cartpole:  # its rows share one generator
             seed = seed[0]
         if self._resets_rows is None:
@@ -135,8 +78,11 @@ class FromGymVectorEnv(SteppedEnv):
         return self.vector_env.reset(seed=seed, options=options)  # type: ignore[no-any-return]
 
     def _reset_and_watch_mask(self, seed: Seed, options: Options) -> tuple[object, Info]:
-        """Equal observations would prove nothing, since many envs always start the same way."""
-        watched = WatchedOptions(options or {}, reset_mask=np.ones(self.num, bool))
+        """Reset all rows with a mask, and note whether the env reads that mask.
+
+        Comparing observations would prove nothing, since many envs always start the same way.
+        """
+        watched = _WatchedOptions(options or {}, reset_mask=np.ones(self.num, bool))
         try:
             result: tuple[object, Info] = self.vector_env.reset(seed=seed, options=watched)
         except (AssertionError, ValueError):  # it takes no mask
@@ -183,30 +129,31 @@ class FromGymVectorEnv(SteppedEnv):
                 result.infos[row] = result.reset_infos[row].pop("final_info", {})
         elif rows:
             result.final_obs = {row: self._ob.take(self._leaves, row) for row in rows}
-            with clearing_autoreset(getattr(self.vector_env, "unwrapped", None)):
+            with _clearing_autoreset(getattr(self.vector_env, "unwrapped", None)):
                 reset_infos = self._reset_rows(ended, None, None)
             result.reset_infos = dict(zip(rows, reset_infos, strict=True))
 
     def _reset_rows(self, mask: Bools, seed: Seed, options: Options) -> list[Info]:
-        """Reset these rows alone, show their observations, and return their infos."""
-        env, rows = self.vector_env, np.flatnonzero(mask)
+        """Reset these rows alone, store their observations, and return their infos."""
+        env = self.vector_env
+        rows = np.flatnonzero(mask)
         if self._is_cartpole:  # it has no masked reset, so we do what its next step would do
             env.state[:, mask] = env.np_random.uniform(env.low, env.high, (4, len(rows)))
-            env.steps[mask], env.prev_done[mask] = 0, False
+            env.steps[mask] = 0
+            env.prev_done[mask] = False
             self._leaves[0][mask] = env.state.T[mask]
             return [{} for _ in rows]
         if self._is_envpool:  # it returns just these rows
             ob, info = env.reset(rows.astype(np.int32))
             order = np.argsort(info["env_id"])
-            parts, infos = (
-                self._ob.observations(ob, len(rows)),
-                split_infos(detach(info), len(rows)),
-            )
+            parts = self._ob.observations(ob, len(rows))
+            infos = split_infos(detach(info), len(rows))
         else:
             masking = {"reset_mask": mask.copy()} if self.num > 1 else {}
             ob, info = env.reset(seed=seed, options={**(options or {}), **masking} or None)
             order = rows
-            parts, infos = self._ob.observations(ob, self.num), split_infos(detach(info), self.num)
+            parts = self._ob.observations(ob, self.num)
+            infos = split_infos(detach(info), self.num)
         write_rows(self._leaves, rows, [part[order] for part in parts])
         return [infos[index] for index in order]
 
@@ -215,15 +162,16 @@ class FromGymVectorEnv(SteppedEnv):
         with self._whole("reset()"):
             self._reset(arguments.reset_arguments(seed, options, mask, self.num))
 
-    def _reset(self, given: arguments.ResetArguments) -> None:
-        seeds, row_options, chosen = given
-        if any(one is not row_options[0] for one in row_options):
+    def _reset(self, reset_args: arguments.ResetArguments) -> None:
+        seeds, row_options, chosen = reset_args
+        options = row_options[0]
+        if any(entry is not options for entry in row_options):
             raise NotSupportedError("a vector env takes the same options for all rows")
-        seed, options = seeds if seeds != [None] * self.num else None, row_options[0]
+        seed = seeds if seeds != [None] * self.num else None
         is_native = self._is_envpool or self._is_cartpole
         if self._awaits_first_reset and any(chosen) and not (options or is_native):
-            # The other rows must show something too, so this is their plain first reset.
-            seeds = [one if wanted else None for one, wanted in zip(seeds, chosen, strict=True)]
+            # The other rows need an observation too, so this is their plain first reset.
+            seeds = [seeds[row] if chosen[row] else None for row in range(self.num)]
             self._publish_start(self._reset_all(seed and seeds, None))
         elif all(chosen):
             self._publish_start(self._reset_all(seed, options))
@@ -234,3 +182,57 @@ class FromGymVectorEnv(SteppedEnv):
             infos = self._reset_rows(np.array(chosen), seed, options)
             for row, info in zip(np.flatnonzero(chosen).tolist(), infos, strict=True):
                 self._latest.start_episode(row, info)
+
+
+class _WatchedOptions(dict[str, object]):
+    """Options that notice when a reset looks at its mask."""
+
+    mask_was_read = False
+
+    def _read(self, key: str) -> None:
+        self.mask_was_read |= key == "reset_mask"
+
+    def __getitem__(self, key: str) -> object:
+        self._read(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, *default: Any) -> Any:
+        self._read(key)
+        return super().get(key, *default)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._read(key)
+        return super().pop(key, *default)
+
+
+@contextmanager
+def _clearing_autoreset(base: Any) -> Iterator[None]:
+    """Without shared memory, AsyncVectorEnv's workers still reset at the step after a reset().
+
+    So for rows that have ended, make that very step stand in for the reset.
+    """
+    needs_it = isinstance(base, AsyncVectorEnv) and getattr(base, "parent_pipes", None)
+    if not needs_it or base.shared_memory or base.autoreset_mode is not AutoresetMode.NEXT_STEP:
+        yield
+        return
+
+    def reset_by_step(*, seed: None = None, options: Options = None) -> tuple[object, Info]:
+        obs = list(iterate(base.observation_space, base.observations))
+        infos: list[Info] = []
+        for row, chosen in enumerate((options or {}).get("reset_mask", [True])):
+            infos.append({})
+            if chosen:
+                base.parent_pipes[row].send(("step", None))
+                result, succeeded = base.parent_pipes[row].recv()
+                if not succeeded:
+                    raise base.error_queue.get()[2]
+                obs[row], *_, infos[row] = result
+        batch: Any = create_empty_array(base.single_observation_space, base.num_envs)
+        ob = concatenate(base.single_observation_space, obs, batch)
+        return ob, batch_infos(dict(enumerate(infos)), len(infos))
+
+    vars(base)["reset"] = reset_by_step  # wrappers on top still see a reset
+    try:
+        yield
+    finally:
+        del base.reset

@@ -61,7 +61,7 @@ class _VectorApi:
     observations: Any
 
     def _begin_reset(self, seed: Seed, options: dict[str, Any] | None) -> list[int]:
-        """Return the rows that it resets."""
+        """Begin a reset, and return the rows that it covers."""
         seeds = arguments.row_seeds(seed, self.num_envs, self._driver.games)
         mask = None
         if options is not None and "reset_mask" in options:
@@ -92,7 +92,8 @@ class _VectorApi:
 
     def _observations(self, result: StepResult) -> Any:
         """gymnasium batches text and other objects as tuples."""
-        tree, ob = self._driver.ob, result.ob
+        tree = self._driver.ob
+        ob = result.ob
         if not tree.is_leaf or tree.leaves[0].opaque:
             leaves = tree.flatten(ob)
             ob = tree.unflatten([tuple(leaf) if leaf.dtype == object else leaf for leaf in leaves])
@@ -105,8 +106,8 @@ class _VectorApi:
     def set_attr(self, name: str, values: object) -> None:
         """Set an attribute of every env. A list or a tuple holds one value per env."""
         self._require_idle("set_attr")
-        each = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        checked = arguments.one_per_row(each, self.num_envs, "values")
+        per_env = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        checked = arguments.one_per_row(per_env, self.num_envs, "values")
         self._driver.set_attribute(name, dict(enumerate(checked)))
 
     def get_state(self) -> list[bytes]:
@@ -129,7 +130,7 @@ class AsyncVectorEnv(_VectorApi, _Original):
 
     _driver: DropIn
 
-    # From the original come only the calls that are made of those below, such as `step`.
+    # It inherits from the original only the calls that combine those below, such as `step`.
 
     @takes_worker_options
     def __init__(
@@ -148,16 +149,20 @@ class AsyncVectorEnv(_VectorApi, _Original):
         _check_arguments(worker, observation_mode, max_concurrency)
         mode = AutoresetMode(autoreset_mode)
         vars(self).update(env_fns=env_fns, observation_mode=observation_mode, worker=worker)
-        self.shared_memory, self.copy = shared_memory, copy
-        self.context, self.daemon = context, daemon
-        self.autoreset_mode, self.max_concurrency = mode, max_concurrency
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.context = context
+        self.daemon = daemon
+        self.autoreset_mode = mode
+        self.max_concurrency = max_concurrency
         placement = Placement(options, use_subproc=True, most_by_default=max_concurrency)
         rules = Verbatim(casts_obs=True, autoresets=mode is not AutoresetMode.DISABLED)
         try:
             self._driver = DropIn(env_fns, context, placement, rules, _set_wrapper_attribute)
         except UnlikeSpacesError as error:
             raise RuntimeError(str(error)) from None
-        self.num_envs, self._state = self._driver.num, AsyncState.DEFAULT
+        self.num_envs = self._driver.num
+        self._state = AsyncState.DEFAULT
         try:
             self._describe(observation_mode)
             if mode is not AutoresetMode.SAME_STEP:
@@ -236,7 +241,8 @@ class AsyncVectorEnv(_VectorApi, _Original):
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """With `terminate`, envs get about a second in all, and not `close_timeout` each."""
-        pending, self._state = self._state, AsyncState.DEFAULT
+        pending = self._state
+        self._state = AsyncState.DEFAULT
         self._driver.close(hurry=terminate or timeout == 0)
         if pending is not AsyncState.DEFAULT:
             warnings.warn(f"closed while a `{pending.value}` call was pending", stacklevel=3)
@@ -300,11 +306,15 @@ def _leaf_names(space: Space[Any]) -> list[str]:
     return [leaf.name for leaf in Tree(space_to_type(space), "").leaves]
 
 
-def _check_spaces(row: int, own: _SpacePair, batch: _SpacePair) -> None:
-    if own[0] != batch[0] and not is_space_dtype_shape_equiv(batch[0], own[0]):
-        raise RuntimeError(f"env {row} observes {own[0]}, unlike {batch[0]} in shape or dtype")
-    if own[1] != batch[1]:
-        raise RuntimeError(f"env {row} has the action space {own[1]}, but env 0 has {batch[1]}")
+def _check_spaces(row: int, env_spaces: _SpacePair, expected: _SpacePair) -> None:
+    if env_spaces[0] != expected[0] and not is_space_dtype_shape_equiv(expected[0], env_spaces[0]):
+        raise RuntimeError(
+            f"env {row} observes {env_spaces[0]}, unlike {expected[0]} in shape or dtype"
+        )
+    if env_spaces[1] != expected[1]:
+        raise RuntimeError(
+            f"env {row} has the action space {env_spaces[1]}, but env 0 has {expected[1]}"
+        )
 
 
 class ToGymVectorEnv(Adapter, _VectorApi, VectorEnv[Any, Any, Array]):
@@ -321,7 +331,8 @@ class ToGymVectorEnv(Adapter, _VectorApi, VectorEnv[Any, Any, Array]):
     ) -> None:
         self.closed = True  # until it is built: before gymnasium 1.3, dropping it would close `env`
         kinds.require_instance(env, Env, type(self).__name__)
-        self.env, self.num_envs = env, env.num
+        self.env = env
+        self.num_envs = env.num
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         try:
             env.defer_resets(enabled=self.autoreset_mode is not _SAME_STEP)
@@ -362,7 +373,8 @@ class ToGymVectorEnv(Adapter, _VectorApi, VectorEnv[Any, Any, Array]):
 
     def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of every env with the same arguments, or read an attribute."""
-        driver, rows = self._driver, range(self.num_envs)
+        driver = self._driver
+        rows = range(self.num_envs)
         if all(driver.ask(name, partial(_is_value, name), [0])):
             return tuple(driver.ask(name, partial(attribute_of_env, name), rows))
         driver.forget_fresh_starts()

@@ -45,13 +45,18 @@ def make_vec(
     if num_workers is not None:
         vector_kwargs["num_workers"] = num_workers
     if mode is not VectorizeMode.ASYNC or (spec.entry_point is None and not vectorization_mode):
-        given = None if spec.entry_point is None else mode
-        return gymnasium.make_vec(spec, num_envs, given, vector_kwargs, wrappers, **kwargs)
+        delegated_mode = None if spec.entry_point is None else mode
+        return gymnasium.make_vec(spec, num_envs, delegated_mode, vector_kwargs, wrappers, **kwargs)
     check_room(num_envs)
-    env_kwargs, spec.kwargs = {**spec.kwargs, **kwargs}, {}
+    env_kwargs = {**spec.kwargs, **kwargs}
+    spec.kwargs = {}
     env = AsyncVectorEnv([partial(_make, spec, env_kwargs, wrappers)] * num_envs, **vector_kwargs)
-    optional = {"num_envs": num_envs * (num_envs != 1), "vector_kwargs": vector_kwargs}
-    optional |= {"vectorization_mode": mode.value, "wrappers": wrappers}
+    optional = {
+        "num_envs": None if num_envs == 1 else num_envs,
+        "vector_kwargs": vector_kwargs,
+        "vectorization_mode": mode.value,
+        "wrappers": wrappers,
+    }
     env.spec = copy.deepcopy(spec)
     env.spec.kwargs = env_kwargs | {name: value for name, value in optional.items() if value}
     return env

@@ -88,8 +88,8 @@ class _VecEnvApi(_VecEnv):
         return result.ob, result.rew, result.ended, infos
 
     def has_attr(self, attr_name: str) -> bool:
-        has = partial(has_attribute, attr_name)
-        return all(self._driver.ask("has_attr()", has, self._rows(None)))
+        check = partial(has_attribute, attr_name)
+        return all(self._driver.ask("has_attr()", check, self._rows(None)))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         get = partial(attribute_of_env, attr_name)
@@ -108,8 +108,9 @@ class _VecEnvApi(_VecEnv):
         rows = self._rows(indices)
         if method_name != "reset" or method_args:
             return self._driver.call_method(method_name, rows, method_args, method_kwargs)
-        # Through the driver and not around it, so that what the rows show stays true.
-        result, tree = self._reset_rows(dict.fromkeys(rows, method_kwargs)), self._driver.ob
+        # Through the driver and not around it, so that the rows' results stay up to date.
+        result = self._reset_rows(dict.fromkeys(rows, method_kwargs))
+        tree = self._driver.ob
         leaves = tree.flatten(result.ob)
         return [(tree.take(leaves, row), result.current_info(row)) for row in rows]
 
@@ -143,8 +144,8 @@ def _with_vec_env_base(cls: type) -> type:
     base = require("stable_baselines3.common.vec_env", extra="sb3").VecEnv
     if issubclass(cls, base):
         return cls
-    both: type = type(base)(cls.__name__, (cls, base), {"__module__": cls.__module__})
-    return both
+    combined: type = type(base)(cls.__name__, (cls, base), {"__module__": cls.__module__})
+    return combined
 
 
 class SubprocVecEnv(_VecEnvApi):
@@ -244,28 +245,28 @@ class ToBaselinesVecEnv(Adapter, _VecEnvApi):
 
     def _action_masks(self, rows: list[int]) -> list[object]:
         """Each row's `ac_mask` in MaskablePPO's form, less what its env's own method leaves out."""
-        driver, space = self._driver, self.env.ac_space
+        driver = self._driver
+        space = self.env.ac_space
         have_own = driver.ask(_ACTION_MASKS, partial(has_attribute, _ACTION_MASKS), rows)
         own_rows = list(compress(rows, have_own))
         results = driver.call_method(_ACTION_MASKS, own_rows, (), {}) if own_rows else []
         own_masks = dict(zip(own_rows, results, strict=True))
         masks = self.env.ac_mask
-        exists = (
-            np.arange(masks.shape[-1]) < np.broadcast_to(space.eltype.n, space.shape)[..., None]
-        )
+        counts = np.broadcast_to(space.eltype.n, space.shape)
+        exists = np.arange(masks.shape[-1]) < counts[..., None]
         return [_flat_mask(masks[row], exists, own_masks.get(row)) for row in rows]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r})"
 
 
-def _flat_mask(real: Bools, exists: Bools, own: Any) -> object:
+def _flat_mask(real: Bools, exists: Bools, env_mask: Any) -> object:
     mask = real.copy()
-    if own is not None:
-        places = next((where for where in (real, exists) if where.sum() == np.size(own)), None)
-        if places is None:  # in a format of its own
-            return own
-        mask[places] &= np.asarray(own, bool).ravel()
+    if env_mask is not None:
+        places = next((where for where in (real, exists) if where.sum() == np.size(env_mask)), None)
+        if places is None:  # the env's mask has some other format
+            return env_mask
+        mask[places] &= np.asarray(env_mask, bool).ravel()
     mask[..., 0] |= ~real.any(-1)  # even an entry that is padding needs a choice
     return mask[exists]
 
@@ -274,11 +275,13 @@ def _as_batch(tree: Tree, actions: object, num: int) -> object:
     """stable-baselines3 gives one dict or tuple per env. A dict or a tuple of arrays is a batch."""
     if not arguments.is_list(actions):
         return actions
-    if isinstance(actions, tuple) and all(isinstance(one, np.ndarray | dict) for one in actions):
+    if isinstance(actions, tuple) and all(
+        isinstance(action, np.ndarray | dict) for action in actions
+    ):
         with suppress(ValueError):
             return tree.unflatten(tree.actions(actions, num))
     try:
-        rows = [tuple(one) if isinstance(one, np.ndarray) else one for one in actions]
+        rows = [tuple(action) if isinstance(action, np.ndarray) else action for action in actions]
         return tree.unflatten(tree.actions(tree.unflatten(tree.stack(rows)), num))
     except ValueError as error:
         with suppress(ValueError):

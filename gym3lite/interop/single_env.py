@@ -80,7 +80,7 @@ class FromDmEnv(_FromBuiltEnv):
 class FromPettingZooEnv(_FromBuiltEnv):
     """A PettingZoo `ParallelEnv` in this process, with a row for each of its `possible_agents`.
 
-    `info["alive"]` is false while a row has no agent in the game. It then shows zeros, and its
+    `info["alive"]` is false while a row has no agent in the game. It then observes zeros, and its
     action is ignored. Agents with unlike spaces need `pad=True`.
     """
 
@@ -134,7 +134,8 @@ class ToGymEnv(Adapter, gymnasium.Env[Any, Any]):
         if self._over:
             raise gymnasium.error.ResetNeeded("the episode is over: call reset() before step()")
         actions = self._ac.unflatten(self._ac.stack([action]))
-        self._was_first, self._over = driver.latest.first.item(0), None
+        self._was_first = driver.latest.first.item(0)
+        self._over = None
         driver.begin_step(actions)
         result = driver.finish_step()
         has_reset_itself = driver.fresh[0] = result.first.item(0)
