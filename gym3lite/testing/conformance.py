@@ -52,8 +52,8 @@ class AssertSpacesWrapper(Wrapper):
             if np.ndim(part) == len(leaf.shape):
                 raise AssertionError(f"{leaf.name} has shape {leaf.shape}, with no axis for rows")
             if not isinstance(part, np.ndarray) or part.dtype != leaf.dtype:
-                found = getattr(part, "dtype", type(part).__name__)
-                raise AssertionError(f"{leaf.name} must be an array of {leaf.dtype}, got {found}")
+                actual = getattr(part, "dtype", type(part).__name__)
+                raise AssertionError(f"{leaf.name} must be an array of {leaf.dtype}, got {actual}")
 
 
 def check_env(make_env: Callable[[], Env], *, steps: int = 200) -> None:
@@ -78,17 +78,17 @@ def check_env(make_env: Callable[[], Env], *, steps: int = 200) -> None:
         _check_states(player)
 
 
-class _Shown(NamedTuple):
-    """A copy of all that an Env shows."""
+class _Result(NamedTuple):
+    """A copy of what `observe` and `get_info` return."""
 
     rew: NDArray[np.float32]
     leaves: list[Array]
     first: Bools
     infos: list[Info]
 
-    def equals(self, other: "_Shown", rows: slice = slice(None)) -> bool:
+    def equals(self, other: "_Result", rows: slice = slice(None)) -> bool:
         """Infos are left out, since they may hold such things as the time."""
-        ours, theirs = ([one.rew, one.first, *one.leaves] for one in (self, other))
+        ours, theirs = ([result.rew, result.first, *result.leaves] for result in (self, other))
         return _are_equal([part[rows] for part in ours], [part[rows] for part in theirs])
 
 
@@ -98,21 +98,23 @@ class _Player(Closing):
     def __init__(self, make_env: Callable[[], Env], steps: int) -> None:
         env = make_env()
         kinds.require_instance(env, Env, "check_env, from make_env(),")
-        self.env, self._checked, self.tree = env, AssertSpacesWrapper(env), Tree(env.ob_space, "ob")
+        self.env = env
+        self._checked = AssertSpacesWrapper(env)
+        self.tree = Tree(env.ob_space, "ob")
         rng = np.random.default_rng(0)
         self.plan = [types_np.sample(env.ac_space, (env.num,), rng) for _ in range(steps)]
 
-    def look(self) -> _Shown:
+    def read(self) -> _Result:
         rew, ob, first = self._checked.observe()
         leaves = self.tree.flatten(ob)
-        return _Shown(rew.copy(), copy.deepcopy(leaves), first.copy(), self._checked.get_info())
+        return _Result(rew.copy(), copy.deepcopy(leaves), first.copy(), self._checked.get_info())
 
-    def step(self, ac: Any) -> _Shown:
+    def step(self, ac: Any) -> _Result:
         self.env.act(copy.deepcopy(ac))
-        return self.look()
+        return self.read()
 
-    def play(self) -> list[_Shown]:
-        return [self.look(), *map(self.step, self.plan)]
+    def play(self) -> list[_Result]:
+        return [self.read(), *map(self.step, self.plan)]
 
     def restart(self) -> bool:
         """Reset with a seed, or return False if the Env cannot."""
@@ -123,10 +125,13 @@ class _Player(Closing):
         return True
 
     def is_at_start(self, rows: slice | list[int]) -> bool:
-        """The reward is that of the env itself, since a wrapper may add to every reward."""
+        """Whether these rows have `first` set, and reward 0.
+
+        The reward is that of the env itself, since a wrapper may add to every reward.
+        """
         base = unwrap(self.env)
         rew = (base if base.num == self.env.num else self.env).observe()[0]
-        return bool(self.look().first[rows].all() and not np.asarray(rew)[rows].any())
+        return bool(self.read().first[rows].all() and not np.asarray(rew)[rows].any())
 
     def close(self) -> None:
         self.env.close()
@@ -143,11 +148,12 @@ def _check_steps(player: _Player) -> None:
     _require_start(player, slice(None), "a new Env")
     episodes = 0
     for ac in player.plan:
-        shown, again = player.step(ac), player.look()
-        _require(shown.equals(again), "observe() gave another result when it was called again")
-        keys = [[info.keys() for info in one.infos] for one in (shown, again)]
+        result = player.step(ac)
+        again = player.read()
+        _require(result.equals(again), "observe() gave another result when it was called again")
+        keys = [[info.keys() for info in reading.infos] for reading in (result, again)]
         _require(keys[0] == keys[1], "get_info() gave other keys when it was called again")
-        for info, first in zip(shown.infos, shown.first, strict=True):
+        for info, first in zip(result.infos, result.first, strict=True):
             if "final_ob" in info:
                 _require(first, "an info has final_ob, but first is false")
                 _require(
@@ -155,22 +161,22 @@ def _check_steps(player: _Player) -> None:
                     "an info has final_ob, so terminated or truncated must be true",
                 )
                 player.final_leaves(info)
-        episodes += shown.first.sum()
+        episodes += result.first.sum()
     if not episodes:
         warnings.warn("no episode ended, so endings went unchecked: pass more steps", stacklevel=3)
 
 
-def _check_seeding(player: _Player, seeded_run: list[_Shown]) -> None:
+def _check_seeding(player: _Player, seeded_run: list[_Result]) -> None:
     if seeded_run:
         _require_replay(player, seeded_run, "reset(seed=0)")
 
 
-def _check_unobserved_acts(player: _Player, seeded_run: list[_Shown]) -> None:
+def _check_unobserved_acts(player: _Player, seeded_run: list[_Result]) -> None:
     for ac in player.plan:
         player.env.act(ac)
-    shown = player.look()
+    result = player.read()
     _require(
-        not seeded_run or shown.equals(seeded_run[-1]), "act() calls in a row were not all applied"
+        not seeded_run or result.equals(seeded_run[-1]), "act() calls in a row were not all applied"
     )
 
 
@@ -192,9 +198,10 @@ def _check_reset(player: _Player) -> None:
         env.reset(mask=chosen)
     except NotSupportedError:  # it may reset only all rows at once
         return
-    _require_start(player, slice(count := chosen.sum()), "after reset(mask=...), a chosen row")
+    count = chosen.sum()
+    _require_start(player, slice(count), "after reset(mask=...), a chosen row")
     _require(
-        player.look().equals(before, slice(count, None)), "reset(mask=...) changed another row"
+        player.read().equals(before, slice(count, None)), "reset(mask=...) changed another row"
     )
 
 
@@ -214,31 +221,31 @@ def _check_states(player: _Player) -> None:
     _require_replay(player, expected, "set_state()")
 
 
-def _check_deferred_resets(player: _Player, seeded_run: list[_Shown]) -> None:
-    env, usual = player.env, seeded_run
+def _check_deferred_resets(player: _Player, seeded_run: list[_Result]) -> None:
+    env = player.env
+    usual = seeded_run
     if why_not(env, Ability.DEFERRED_RESETS) or games_in(env.row_specs):  # agents come and go
         return
     env.defer_resets()
     waiting: list[int] = []
     for time, ac in enumerate(player.plan, 1):
-        shown = player.step(ac)
+        result = player.step(ac)
         _require(
-            np.flatnonzero(shown.first).tolist() == waiting and player.is_at_start(waiting),
+            np.flatnonzero(result.first).tolist() == waiting and player.is_at_start(waiting),
             "while resets are deferred, the step after an info with final_ob, and no other, must "
             "show first, with reward 0",
         )
-        waiting = np.flatnonzero(
-            decode(player.env.observe(), shown.infos, resets_deferred=True).waiting
-        ).tolist()
+        decoded = decode(player.env.observe(), result.infos, resets_deferred=True)
+        waiting = np.flatnonzero(decoded.waiting).tolist()
         for row in waiting:
             _require(
-                _are_equal(player.final_leaves(shown.infos[row]), _row(shown.leaves, row)),
+                _are_equal(player.final_leaves(result.infos[row]), _row(result.leaves, row)),
                 f"info['final_ob'] differs from what observe() shows. {FINAL_OB_REMEDY}",
             )
         if usual:
             _require(
                 np.flatnonzero(usual[time].first).tolist() == waiting
-                and _are_equal([usual[time].rew], [shown.rew]),
+                and _are_equal([usual[time].rew], [result.rew]),
                 "deferring resets changed a reward, or where an episode ends",
             )
             usual = [] if waiting else usual  # from here on, those rows are a step behind
@@ -248,10 +255,10 @@ def _require_start(player: _Player, rows: slice, subject: str) -> None:
     _require(player.is_at_start(rows), f"{subject} must show first, with reward 0")
 
 
-def _require_replay(player: _Player, expected: list[_Shown], call: str) -> None:
-    for time, (found, wanted) in enumerate(zip(player.play(), expected, strict=True)):
+def _require_replay(player: _Player, expected: list[_Result], call: str) -> None:
+    for time, (actual, wanted) in enumerate(zip(player.play(), expected, strict=True)):
         _require(
-            found.equals(wanted),
+            actual.equals(wanted),
             f"the same actions after {call} gave another result at step {time}: that call must "
             "set everything that act() changes, in every wrapper too",
         )

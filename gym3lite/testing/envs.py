@@ -28,7 +28,7 @@ class IdentityEnv(Env):
     """
 
     DEFAULT_TYPE = _COIN
-    _final_ob: object = None  # shown in place of the next episode, until its deferred reset
+    _final_ob: object = None  # observed in place of the next episode, until its deferred reset
 
     def __init__(
         self,
@@ -48,8 +48,8 @@ class IdentityEnv(Env):
     @property
     def can_defer_resets(self) -> bool:
         """A subclass that changes these calls would have to know of deferring too."""
-        kind = type(self)
-        return not any(map(is_overridden, (kind.observe, kind.act, kind.get_info)))
+        cls = type(self)
+        return not any(map(is_overridden, (cls.observe, cls.act, cls.get_info)))
 
     def _start_episode(self) -> None:
         self._time = 0
@@ -73,9 +73,11 @@ class IdentityEnv(Env):
     def act(self, ac: Any) -> None:
         guesses = self._tree.actions(ac, 1)
         if self._final_ob is not None:
-            self._final_ob, self._reward = None, 0.0
+            self._final_ob = None
+            self._reward = 0.0
             return
-        shown, targets = self._targets[-1], self._tree.flatten(self._targets.popleft())
+        last_ob = self._targets[-1]
+        targets = self._tree.flatten(self._targets.popleft())
         scores = [
             -0.5 * np.sum((guess - target) ** 2)
             if target.dtype.kind == "f"
@@ -87,18 +89,19 @@ class IdentityEnv(Env):
         self._time += 1
         if self._time >= self._episode_len:
             self._start_episode()
-            self._final_ob = shown if self.resets_deferred else None
+            self._final_ob = last_ob if self.resets_deferred else None
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
-        (own_seed,), (own_options,), (chosen,) = arguments.reset_arguments(seed, options, mask, 1)
+        (row_seed,), (row_options,), (chosen,) = arguments.reset_arguments(seed, options, mask, 1)
         if not chosen:
             return
-        if own_seed is not None:
-            self._rng = np.random.RandomState(own_seed)
+        if row_seed is not None:
+            self._rng = np.random.RandomState(row_seed)
         # After a last step, a plain reset takes the episode that is drawn, as act() would.
-        if self._final_ob is None or own_seed is not None or own_options:
+        if self._final_ob is None or row_seed is not None or row_options:
             self._start_episode()
-        self._final_ob, self._reward = None, 0.0
+        self._final_ob = None
+        self._reward = 0.0
 
 
 class TimingEnv(Env):

@@ -14,6 +14,9 @@ from gym3lite._values.results import StepResult
 from gym3lite._values.rows import games_in, names_of
 from gym3lite.env import Env, read_step
 
+_LEAST_HEIGHT = 40  # a label would hide too much of a smaller picture
+_HEIGHT_PER_SCALE = 200
+
 
 class FrameSource:
     """One row's picture or, with `env_index=None`, a grid of all, with names, as RGB bytes."""
@@ -25,12 +28,13 @@ class FrameSource:
     ) -> None:
         if ob_key is not None and info_key is not None:
             raise ValueError("pass ob_key or info_key, not both")
-        self._env, self._ob_key, self._info_key = env, ob_key, info_key
+        self._env = env
+        self._ob_key = ob_key
+        self._info_key = info_key
         self.rows = list(range(env.num))
         if env_index is not None:
-            self.rows = [
-                self.rows[arguments.whole_number(env_index, "env_index", -env.num, env.num - 1)]
-            ]
+            index = arguments.whole_number(env_index, "env_index", -env.num, env.num - 1)
+            self.rows = [self.rows[index]]
         elif info_key == "rgb":  # all the rows of a game have the same frame
             games = games_in(env.row_specs)
             repeats = {row for rows in games for row in range(rows.start + 1, rows.stop)}
@@ -43,7 +47,7 @@ class FrameSource:
             _as_rgb(self._pick(types_np.zeros(env.ob_space, (1,)))[0])
 
     def frame_if_any(self) -> Array | None:
-        """None if an info lacks its picture, as many envs' first info does."""
+        """The frame, or None if an info lacks its picture, as many envs' first info does."""
         pictures = self._pictures()
         if any(picture is None for picture in pictures):
             return None
@@ -73,7 +77,7 @@ class FrameSource:
 
 
 def current_picture(result: StepResult, row: int, key: str) -> object:
-    """That of the row's observation or, if a reset gave none, that of the step before it."""
+    """The picture of the row's observation or, if a reset gave none, of the step before."""
     return result.current_info(row).get(key, result.infos.get(row, {}).get(key))
 
 
@@ -100,30 +104,27 @@ def _tile(pictures: list[Array], names: list[str]) -> Array:
         top, left = index // columns * height, index % columns * width
         grid[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
         if names:
-            write_label(grid[top : top + height, left : left + width], names[index])
+            _write_label(grid[top : top + height, left : left + width], names[index])
     return grid
 
 
-_LEAST_HEIGHT = 40  # a label would hide too much of a smaller picture
-_HEIGHT_PER_SCALE = 200
-
-
-def write_label(picture: Array, text: str) -> None:
-    """In its top left corner, as far as it fits."""
+def _write_label(picture: Array, text: str) -> None:
+    """Write the text in the picture's top left corner, as far as it fits."""
     height, width, _ = picture.shape
     if height >= _LEAST_HEIGHT:
-        label = _drawn(text, max(1, min(height, width) // _HEIGHT_PER_SCALE))[:height, :width]
+        label = _render_text(text, max(1, min(height, width) // _HEIGHT_PER_SCALE))[:height, :width]
         picture[: label.shape[0], : label.shape[1]] = label[..., None]
 
 
 @lru_cache(maxsize=1024)
-def _drawn(text: str, scale: int) -> Array:
-    """White on black."""
+def _render_text(text: str, scale: int) -> Array:
+    """The text as a grey image, white on black."""
     try:
         from PIL import Image, ImageDraw, ImageFont
     except ImportError:  # the extras bring it, but a viewer can do without
         return np.zeros((0, 0), np.uint8)
-    font, text = ImageFont.load_default(), text.encode("latin-1", "replace").decode("latin-1")
+    font = ImageFont.load_default()
+    text = text.encode("latin-1", "replace").decode("latin-1")
     width, height = font.getbbox(text)[2], font.getbbox("Ag")[3]
     image = Image.new("L", (int(width) + 4, int(height) + 2))
     ImageDraw.Draw(image).text((2, 0), text, 255, font)

@@ -33,10 +33,12 @@ class NumberedFiles:
     def __init__(self, directory: str | os.PathLike[str], prefix: str, digits: int, suffix: str):
         self.directory = Path(directory).absolute()
         self.directory.mkdir(parents=True, exist_ok=True)
-        self._prefix, self._digits, self._suffix = prefix, digits, suffix
+        self._prefix = prefix
+        self._digits = digits
+        self._suffix = suffix
         pattern = re.compile(rf"{re.escape(prefix)}(\d{{{digits},}}){re.escape(suffix)}")
-        found = (pattern.fullmatch(name) for name in os.listdir(self.directory))
-        self._next = 1 + max((int(match[1]) for match in found if match), default=-1)
+        matches = (pattern.fullmatch(name) for name in os.listdir(self.directory))
+        self._next = 1 + max((int(match[1]) for match in matches if match), default=-1)
 
     def claim(self, content: Path | None = None) -> Path:
         """Create the next free file, empty or at once holding all of `content`."""

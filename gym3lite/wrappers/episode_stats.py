@@ -51,21 +51,18 @@ class EpisodeStatsWrapper(StepWatcher):
         return result
 
     def _totals(self) -> dict[int, Info]:
-        """For the rows whose episode has just ended."""
-        return {
-            row: {
-                "episode_return": self._returns[row].copy()
-                if self.rew_shape
-                else self._returns.item(row),
-                "episode_length": self._lengths.item(row),
-            }
-            for row in self._ended.nonzero()[0].tolist()
-        }
+        """The info entries of the rows whose episode has just ended."""
+        totals = {}
+        for row in self._ended.nonzero()[0].tolist():
+            total = self._returns[row].copy() if self.rew_shape else self._returns.item(row)
+            totals[row] = {"episode_return": total, "episode_length": self._lengths.item(row)}
+        return totals
 
     def _state_format(self) -> tuple[str, struct.Struct]:
         """The kind of state, and its counts: the return, the length, and whether it has ended."""
         size = math.prod(self.rew_shape)
-        return _KIND + f" of {size} rewards" * (size > 1), struct.Struct(f"<{size}dq?")
+        kind = f"{_KIND} of {size} rewards" if size > 1 else _KIND
+        return kind, struct.Struct(f"<{size}dq?")
 
     def get_state(self) -> list[bytes]:
         kind, counts = self._state_format()

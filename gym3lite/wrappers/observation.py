@@ -23,7 +23,7 @@ _MOST_COLOURS = 4
 
 
 class ExtractDictObWrapper(ObservationWrapper):
-    """Shows one field of a dict observation."""
+    """Makes one field of a dict observation the whole observation."""
 
     def __init__(self, env: Env, key: Hashable) -> None:
         kinds.require_instance(env, Env, type(self).__name__)
@@ -40,8 +40,8 @@ class ExtractDictObWrapper(ObservationWrapper):
         return self.env.ob_mask[self._key]
 
     def _own_space(self, inner: RowSpec, side: Side) -> ValType:
-        own = inner.ob_space
-        return own[self._key] if self._key in own.keys() else self.ob_space  # noqa: SIM118
+        space = inner.ob_space
+        return space[self._key] if self._key in space.keys() else self.ob_space  # noqa: SIM118
 
 
 class ChannelsFirstWrapper(ObservationWrapper):

@@ -31,7 +31,7 @@ __all__ = ["Step", "StepWatcher"]
 
 
 class Step(NamedTuple):
-    """What the wrapped env shows after one `act`, and what that means for each row.
+    """The wrapped env's result after one `act`, and what that means for each row.
 
     :param stepped: the row took its action. It did not if this `act` was its deferred reset, or if
         it was idle in a multi-agent game.
@@ -60,24 +60,32 @@ class StepWatcher(Wrapper, WholeCalls):
         self._waiting = np.zeros(env.num, bool)  # rows whose next `act` is their reset
 
     def on_step(self, step: Step) -> None:
-        """`self.env` shows a new step."""
+        """Called for each step, while `self.env` still holds that step's result."""
 
     def on_reset(self, rows: Bools) -> None:
-        """The rows that are true have left their episodes, and `self.env` shows where they are."""
+        """The rows that are true have left their episodes. `self.env` holds where they are now."""
 
     def _catch_up(self) -> None:
+        """Call `on_step` for the latest `act`, if that has not been done yet."""
         self._refuse_if_cut_short()
         if self._unseen:
             if self.resets_deferred or self._games:
                 result = read_step(self.env)
-                rew, ob, first = result.rew, result.ob, result.first
-                waiting, idle = result.waiting, ~result.alive
+                rew = result.rew
+                ob = result.ob
+                first = result.first
+                waiting = result.waiting
+                idle = ~result.alive
             else:  # with no need for infos
                 rew, ob, first = self.env.observe()
-                first, waiting, idle = np.asarray(first, bool), np.zeros(self.num, bool), None
+                first = np.asarray(first, bool)
+                waiting = np.zeros(self.num, bool)
+                idle = None
             stepped = ~self._sitting_out()
             with self._whole("on_step()"):
-                self._unseen, self._waiting, self._idle = False, waiting, idle
+                self._unseen = False
+                self._waiting = waiting
+                self._idle = idle
                 self.on_step(Step(rew, ob, first, stepped, (first | waiting) & stepped))
 
     @cached_property
@@ -97,7 +105,7 @@ class StepWatcher(Wrapper, WholeCalls):
         return super()._step_result()
 
     def _refusal(self, ability: Ability) -> str:
-        """It is told of every reset. Its counts may outlast a restore, unless they shape steps."""
+        """A watcher sees every reset. A restore may skip its counts, unless it alters steps."""
         changes_steps = is_overridden(self.observe) or is_overridden(self.act)
         if ability is Ability.FINAL_OB or (ability is Ability.STATES and changes_steps):
             return super()._refusal(ability)
@@ -132,7 +140,8 @@ class StepWatcher(Wrapper, WholeCalls):
             self._catch_up()
         with self._whole("reset()"):
             super().reset(seed, options, mask)
-            self._waiting, self._cut_short = self._waiting & ~rows, None
+            self._waiting = self._waiting & ~rows
+            self._cut_short = None
             self._idle = None
             self.on_reset(rows)
 

@@ -46,14 +46,14 @@ class TrajectoryRecorderWrapper(Recorder):
 
     def act(self, ac: Any) -> None:
         actions = self._ac.actions(ac, self.num)
-        shown = read_step(self)
-        show_alive(shown, self._games)
-        obs = self._ob.observations(shown.ob, self.num)
+        result = read_step(self)
+        show_alive(result, self._games)
+        obs = self._ob.observations(result.ob, self.num)
         self._before = [
             (
                 self._ob.take(obs, row),
                 self._ac.take(actions, row),
-                self._info_to_keep(shown.current_info(row)),
+                self._info_to_keep(result.current_info(row)),
             )
             for row in range(self.num)
         ]
@@ -66,7 +66,10 @@ class TrajectoryRecorderWrapper(Recorder):
         return detach(info)
 
     def _current_tasks(self) -> list[tuple[str, ValType]]:
-        """A wrapper's own `act` may turn an action into any other, so then none is cut."""
+        """Each row's name, and the space that its recorded actions are cut down to.
+
+        A wrapper's own `act` may turn an action into any other, so under one, none is cut.
+        """
         may_change_actions = any(
             is_overridden(layer.act) for _, layer in walk(self.env) if isinstance(layer, Wrapper)
         )
@@ -95,18 +98,18 @@ class TrajectoryRecorderWrapper(Recorder):
         name, ac_space = self._tasks.get(row) or self._current_tasks()[row]
         if needs_padding(ac_space, self.ac_space):
             actions = tuple(map(RowPadding(ac_space, self.ac_space, "ac").cut, actions))
-        own_ac = Tree(ac_space, "ac")
-        is_told = result.ended[row]
+        ac_tree = Tree(ac_space, "ac")
+        is_ending_known = result.ended[row]
         episode = {
             "version": _VERSION,
             "row": row,
             "name": name,
             "ob": self._ob.unflatten(self._ob.stack(obs)),
-            "act": own_ac.unflatten(own_ac.stack(actions)),
+            "act": ac_tree.unflatten(ac_tree.stack(actions)),
             "reward": np.array(rewards, np.float32),
             "info": list(infos),
-            "terminated": result.terminated.item(row) if is_told else None,
-            "truncated": result.truncated.item(row) if is_told else None,
+            "terminated": result.terminated.item(row) if is_ending_known else None,
+            "truncated": result.truncated.item(row) if is_ending_known else None,
             "final_ob": result.final_obs.get(row),
             "final_info": self._info_to_keep(result.infos.get(row, {})),
         }

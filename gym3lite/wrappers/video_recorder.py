@@ -39,7 +39,8 @@ class VideoFile:
         self, path: str | os.PathLike[str], fps: float, options: Mapping[str, object] | None = None
     ) -> None:
         options = {"format": "FFMPEG", "fps": fps, "macro_block_size": 1, **(options or {})}
-        self._path, self._frames = Path(path).absolute(), 0
+        self._path = Path(path).absolute()
+        self._frames = 0
         self._may_drop_frames = any(name.endswith("_params") for name in options)
         self._writer = require_encoder().get_writer(os.fspath(path), **options)
         self._finish = weakref.finalize(self, self._writer.close)  # playable even if never closed
@@ -47,16 +48,18 @@ class VideoFile:
     def append(self, frame: Array) -> None:
         if not self._finish.alive:
             return
-        odd = [(0, size % 2) for size in frame.shape[:2]]  # H.264 needs even sizes
+        padding = [(0, size % 2) for size in frame.shape[:2]]  # H.264 needs even sizes
         try:
-            self._writer.append_data(np.pad(frame, odd + [(0, 0)] * (frame.ndim - 2), mode="edge"))
+            self._writer.append_data(
+                np.pad(frame, padding + [(0, 0)] * (frame.ndim - 2), mode="edge")
+            )
         except OSError as error:
             self._finish()
             raise self._failure(self._count_written()) from error
         self._frames += 1
 
     def close(self) -> None:
-        """imageio ignores how ffmpeg ends, so only reading the file shows that it is whole."""
+        """Finish the file and read it back, because imageio ignores how ffmpeg ends."""
         if self._finish.alive:
             self._finish()
             least = min(self._frames, 1) if self._may_drop_frames else self._frames
@@ -64,7 +67,7 @@ class VideoFile:
                 raise self._failure(written)
 
     def _count_written(self) -> int:
-        """Not by imageio's count, whose ffmpeg reads our stdin and gets the terminal's Ctrl-C."""
+        """Count the file's frames. imageio's own count would read our stdin and get Ctrl-C."""
         ffmpeg = require("imageio_ffmpeg", extra="video").get_ffmpeg_exe()
         list_frames = "-map", "0:v:0", "-c", "copy", "-f", "framecrc", "-"
         result = subprocess.run(
@@ -114,7 +117,8 @@ class VideoRecorderWrapper(Recorder):
     ) -> None:
         super().__init__(env)
         require_encoder()
-        self._fps, self._writer_kwargs = arguments.positive_number(fps, "fps"), writer_kwargs
+        self._fps = arguments.positive_number(fps, "fps")
+        self._writer_kwargs = writer_kwargs
         self._source = FrameSource(env, env_index, ob_key, info_key)
         self._files = NumberedFiles(directory, prefix, 5, ".mp4")
         self._window = Window(768, 768) if render else None
@@ -157,7 +161,8 @@ class VideoRecorderWrapper(Recorder):
             self._window.draw(frame, [])
 
     def _end_video(self) -> None:
-        video, self._video = self._video, None
+        video = self._video
+        self._video = None
         if video:
             video.close()
 

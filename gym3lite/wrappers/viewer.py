@@ -1,4 +1,4 @@
-"""Watch an env live, in a window that also reports keys, by GLFW's names as gym3 does."""
+"""Watch an env live. The window also reports keys, by GLFW's names as in gym3."""
 
 import os
 import time
@@ -15,7 +15,11 @@ from gym3lite.wrappers._frames import FrameSource
 
 __all__ = ["ViewerWrapper"]
 
-_MARGIN, _LINE_HEIGHT = 8, 20
+_MARGIN = 8
+_LINE_HEIGHT = 20
+_HELP = "p: pause   s: one step   f: fast   o: hide this"
+_FAST_FRAME_SECONDS = 0.25
+_PAUSED_FRAME_SECONDS = 0.02
 
 # Where GLFW's name is not pygame's in capitals.
 _KEY_NAMES = {
@@ -45,7 +49,7 @@ def _import_pygame() -> ModuleType:
 
 
 def key_name(code: int) -> str:
-    """Given pygame's code, which for most keys is that of their character."""
+    """GLFW's name for a pygame key code, which for most keys is that of their character."""
     name: str = _import_pygame().key.name(code)
     return _KEY_NAMES.get(name, name.upper().replace(" ", "_"))
 
@@ -53,7 +57,7 @@ def key_name(code: int) -> str:
 class Window:
     """The one window of this process, drawn by pygame.
 
-    :ivar held_keys: those that were down at the last call of `new_keys`
+    :ivar held_keys: the keys that were down at the last call of `new_keys`
     """
 
     def __init__(self, width: int, height: int) -> None:
@@ -78,7 +82,8 @@ class Window:
     def new_keys(self) -> list[str]:
         """The keys pressed since the last call. Escape closes the window, as its button does."""
         pygame = self._pygame
-        events, pressed = pygame.event.get() if self.is_open else [], []
+        events = pygame.event.get() if self.is_open else []
+        pressed = []
         for event in events:
             if event.type == pygame.KEYDOWN:
                 pressed.append(key_name(event.key))
@@ -93,9 +98,12 @@ class Window:
         """The lines go over the picture, and the footer's items below it."""
         if not self.is_open:
             return
-        pygame, screen = self._pygame, self._screen
-        below, room = self._fill_lines(footer), screen.get_rect()
-        room.height = max(1, room.height - _LINE_HEIGHT * len(below) - _MARGIN * bool(below))
+        pygame = self._pygame
+        screen = self._screen
+        below = self._fill_lines(footer)
+        room = screen.get_rect()
+        footer_height = _LINE_HEIGHT * len(below) + _MARGIN if below else 0
+        room.height = max(1, room.height - footer_height)
         picture = pygame.surfarray.make_surface(frame.swapaxes(0, 1))
         place = picture.get_rect().fit(room)
         screen.fill("black")
@@ -124,10 +132,6 @@ class Window:
             self.is_open = False
             self._pygame.display.quit()
             del self._font  # it keeps its file open
-
-
-_HELP = "p: pause   s: one step   f: fast   o: hide this"
-_FAST_FRAME_SECONDS = 0.25
 
 
 class ViewerWrapper(Wrapper):
@@ -171,10 +175,13 @@ class ViewerWrapper(Wrapper):
         since = time.perf_counter() - self._drawn_at
         if fast and not paused and since < _FAST_FRAME_SECONDS:
             return
-        time.sleep(max(0, (0.02 if paused else 0 if fast else self._period) - since))
+        if paused:
+            time.sleep(max(0, _PAUSED_FRAME_SECONDS - since))
+        elif not fast:
+            time.sleep(max(0, self._period - since))
         self._drawn_at = time.perf_counter()
         labels = (_HELP, helping), ("PAUSED", paused), ("FAST", fast)
-        self._window.draw(self._source.frame(), [text for text, shown in labels if shown])
+        self._window.draw(self._source.frame(), [text for text, is_on in labels if is_on])
 
     def close(self) -> None:
         self._window.close()
