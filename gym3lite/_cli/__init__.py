@@ -20,14 +20,16 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = vars(parser.parse_args(argv))
-    command, name, kwargs = options.pop("command"), options.pop("env"), dict(options.pop("kwarg"))
-    debug = options.pop("traceback")
+    command = options.pop("command")
+    name = options.pop("env")
+    kwargs = dict(options.pop("kwarg"))
+    wants_traceback = options.pop("traceback")
     try:
         return int(command(find_target(name, kwargs), **options))
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
-        if debug:
+        if wants_traceback:
             raise
         hint = " (--traceback shows more)" if isinstance(error, SubprocError) else ""
         first_line = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -40,14 +42,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Callable[..., int], steps: int | None) -> argparse.ArgumentParser:
-        own = commands.add_parser(
+        subparser = commands.add_parser(
             command.__name__, help=command.__doc__, description=command.__doc__
         )
-        own.set_defaults(command=command)
-        own.add_argument(
+        subparser.set_defaults(command=command)
+        subparser.add_argument(
             "env", help="a gymnasium id, module:function, retro:GAME or pettingzoo:GAME"
         )
-        own.add_argument(
+        subparser.add_argument(
             "-k",
             "--kwarg",
             type=parse_keyword,
@@ -56,27 +58,37 @@ def _parser() -> argparse.ArgumentParser:
             metavar="KEY=VALUE",
             help="an argument for the env; may be repeated",
         )
-        own.add_argument("--traceback", action="store_true", help="show errors in full")
+        subparser.add_argument("--traceback", action="store_true", help="show errors in full")
         if steps:
-            own.add_argument("--steps", type=_count, default=steps, help="per env (%(default)s)")
-        return own
+            subparser.add_argument(
+                "--steps", type=_count, default=steps, help="per env (%(default)s)"
+            )
+        return subparser
 
-    own = add(run, steps=1000)
-    own.add_argument("--num", type=_count, default=8, help="envs (%(default)s)")
-    own.add_argument("--seed", type=int, help="for the envs and the agent")
-    own.add_argument("--workers", type=int, help="processes; 0 runs the envs in this one")
-    own.add_argument("--video", metavar="PATH", help="record all envs as a grid in one MP4")
-    own.add_argument("--view", action="store_true", help="show all envs in a window")
-    own = add(bench, steps=None)
-    own.add_argument("--num", type=_count, default=8, help="envs (%(default)s)")
-    own.add_argument("--rounds", type=_count, default=10, help="slices per setting (%(default)s)")
-    own = add(check, steps=300)
-    own.add_argument("--timeout", type=_positive, help="seconds for one call of the env (no limit)")
-    own = add(play, steps=None)
-    own.add_argument("--seed", type=int, help="for the env")
-    own.add_argument("--tps", type=_positive, help="steps per second (the env's own speed)")
-    own.add_argument("--synchronous", action="store_true", help="step only when a key is pressed")
-    own.add_argument("--record", metavar="DIR", help="write each episode there as a trajectory")
+    subparser = add(run, steps=1000)
+    subparser.add_argument("--num", type=_count, default=8, help="envs (%(default)s)")
+    subparser.add_argument("--seed", type=int, help="for the envs and the agent")
+    subparser.add_argument("--workers", type=int, help="processes; 0 runs the envs in this one")
+    subparser.add_argument("--video", metavar="PATH", help="record all envs as a grid in one MP4")
+    subparser.add_argument("--view", action="store_true", help="show all envs in a window")
+    subparser = add(bench, steps=None)
+    subparser.add_argument("--num", type=_count, default=8, help="envs (%(default)s)")
+    subparser.add_argument(
+        "--rounds", type=_count, default=10, help="slices per setting (%(default)s)"
+    )
+    subparser = add(check, steps=300)
+    subparser.add_argument(
+        "--timeout", type=_positive, help="seconds for one call of the env (no limit)"
+    )
+    subparser = add(play, steps=None)
+    subparser.add_argument("--seed", type=int, help="for the env")
+    subparser.add_argument("--tps", type=_positive, help="steps per second (the env's own speed)")
+    subparser.add_argument(
+        "--synchronous", action="store_true", help="step only when a key is pressed"
+    )
+    subparser.add_argument(
+        "--record", metavar="DIR", help="write each episode there as a trajectory"
+    )
     return parser
 
 

@@ -1,4 +1,4 @@
-"""`gym3lite bench`"""
+"""`gym3lite bench`: find the fastest settings for an env."""
 
 import os
 import statistics
@@ -46,7 +46,7 @@ def bench(target: Target, num: int, rounds: int) -> int:
         if can_share:
             settings |= _start_each(_other_settings(target, num, cores, workers, stack))
         rates = compete({"limit": limit, **settings, **others}, rounds)
-    shares = {name: ratio(own, rates["limit"]) for name, own in rates.items()}
+    shares = {name: ratio(samples, rates["limit"]) for name, samples in rates.items()}
     print(f"{'setting':<26}{'steps/s':>12}{'of the limit':>14}")
     for name in sorted(shares, key=shares.__getitem__, reverse=True):
         print(f"{name:<26}{statistics.median(rates[name]):>12,.0f}{shares[name]:>14.2f}")
@@ -56,7 +56,8 @@ def bench(target: Target, num: int, rounds: int) -> int:
         print(f"that is {ratio(rates[best], rates[name]):.2f} times the speed of {name}")
     if obstacle and best != f"num_workers={num}":
         print(f"first let `gym3lite check` test whether {obstacle.class_name} can share a process")
-    print("", target.code(num, best, *["pad=True"] * (default.num > num)), sep="\n")
+    options = [best, "pad=True"] if default.num > num else [best]
+    print("", target.code(num, *options), sep="\n")
     return 0
 
 
@@ -89,11 +90,13 @@ def _other_settings(
 def _vector_envs(
     target: Target, default: Env, workers: int, stack: ExitStack, *, can_share: bool
 ) -> dict[str, Callable[[], Contestant]]:
-    """gymnasium's and our drop-in, if the env is one that they take."""
+    """Starters for gymnasium's vector envs and our drop-in, if the env is one that they take."""
 
-    def start(kind: Callable[..., Any], **options: Any) -> Contestant:
+    def start(vector_class: Callable[..., Any], **options: Any) -> Contestant:
         env_fns = [partial(target.env_fn, **target.env_kwargs)] * num
-        envs = stack.enter_context(closing(kind(env_fns, autoreset_mode=_SAME_STEP, **options)))
+        envs = stack.enter_context(
+            closing(vector_class(env_fns, autoreset_mode=_SAME_STEP, **options))
+        )
         envs.reset()
         return timed(envs.step, sample_actions(default.ac_space, (num,)), num)
 
@@ -104,6 +107,6 @@ def _vector_envs(
         "gym3lite.AsyncVectorEnv": partial(start, interop.AsyncVectorEnv, num_workers=workers),
         "gymnasium.AsyncVectorEnv": partial(start, AsyncVectorEnv),
     }
-    return starters | (
-        {"gymnasium.SyncVectorEnv": partial(start, SyncVectorEnv)} if can_share else {}
-    )
+    if can_share:
+        starters["gymnasium.SyncVectorEnv"] = partial(start, SyncVectorEnv)
+    return starters

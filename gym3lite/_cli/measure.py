@@ -33,7 +33,7 @@ def compete(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, lis
         for name in list(contestants)[:: -1 if round_number % 2 else 1]:
             rates[name].append(contestants[name](SLICE_SECONDS))
             time.sleep(0.003)  # lets its workers stop polling
-    return {name: own[1:] for name, own in rates.items()}
+    return {name: samples[1:] for name, samples in rates.items()}
 
 
 def ratio(rates: list[float], others: list[float]) -> float:
@@ -51,7 +51,8 @@ def timed(step: Callable[[Any], object], actions: Sequence[object], num: int) ->
     upcoming = itertools.cycle(actions)
 
     def contestant(seconds: float) -> float:
-        clock, steps = time.perf_counter, 0
+        clock = time.perf_counter
+        steps = 0
         started = clock()
         while clock() - started < seconds:
             step(next(upcoming))
@@ -86,8 +87,9 @@ class _WholeGame:
     """A game with the calls that a bare loop makes on a single env."""
 
     def __init__(self, game: Any) -> None:
-        self.env, self.close = game, game.close
-        spaces = {one: space_to_type(game.action_space(one)) for one in game.possible_agents}
+        self.env = game
+        self.close = game.close
+        spaces = {agent: space_to_type(game.action_space(agent)) for agent in game.possible_agents}
         self.ac_space = DictType(spaces)
 
     def reset(self, seed: None, options: None) -> None:
@@ -116,7 +118,8 @@ class BareLoop(FreeRunner):
         )
 
     def work_until(self, deadline: float) -> int:
-        steps, stride = 0, 1
+        steps = 0
+        stride = 1
         while (started := time.perf_counter()) < deadline:
             for (step, reset), action in itertools.islice(self._turns, stride):
                 _, _, terminated, truncated, _ = step(action)
@@ -142,7 +145,7 @@ class Limit(Closing):
         return sum(self.rates(seconds))
 
     def rates(self, seconds: float) -> list[float]:
-        """Each process's."""
+        """The rate of each process, in env steps per second."""
         started = time.perf_counter()
         results = self._env.callmethod("run", [started + seconds] * self._env.num)
         return [steps / (stopped - started) for steps, stopped in results]

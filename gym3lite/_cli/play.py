@@ -1,4 +1,4 @@
-"""`gym3lite play`"""
+"""`gym3lite play`: play an env with the keyboard, and perhaps record the episodes."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -14,7 +14,8 @@ from gym3lite.errors import SubprocError
 from gym3lite.interactive import Interactive
 from gym3lite.wrappers.trajectory_recorder import TrajectoryRecorderWrapper
 
-_ATARI_FRAMES_PER_SECOND, _DEFAULT_TPS = 60, 15
+_ATARI_FRAMES_PER_SECOND = 60
+_DEFAULT_TPS = 15
 
 
 def play(
@@ -31,16 +32,20 @@ def play(
 
 
 def _own_speed(env: Any) -> float:
-    """In steps per second."""
-    base, metadata = getattr(env, "unwrapped", env), getattr(env, "metadata", None) or {}
+    """The speed that the env is meant to run at, in steps per second."""
+    base = getattr(env, "unwrapped", env)
+    metadata = getattr(env, "metadata", None) or {}
     if hasattr(base, "ale") and isinstance(skip := getattr(base, "_frameskip", None), int):
         return _ATARI_FRAMES_PER_SECOND / skip
     return metadata.get("render_fps") or metadata.get("video.frames_per_second") or _DEFAULT_TPS
 
 
 class _Demonstrations(TrajectoryRecorderWrapper):
-    """Keeps what the plain recorder would drop: after a restore, the steps that led to the save,
-    and at the end the unfinished episode, as truncated."""
+    """A trajectory recorder that keeps two things which the plain one would drop.
+
+    After a restore it keeps the steps that led to the save. At the end it writes the unfinished
+    episode, as truncated.
+    """
 
     _steps_at_save: Sequence[tuple[Any, ...]] = ()
 
@@ -50,7 +55,7 @@ class _Demonstrations(TrajectoryRecorderWrapper):
         return states
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        """Only for the latest state."""
+        """Restore the latest saved state. Earlier ones are not supported."""
         super().set_state(states)
         self._steps[0] = list(self._steps_at_save)
 

@@ -1,4 +1,4 @@
-"""`gym3lite run`"""
+"""`gym3lite run`: run a random agent."""
 
 import os
 import sys
@@ -48,19 +48,22 @@ def run(
         if view:
             env = closing.enter_context(ViewerWrapper(env, None, info_key="rgb", tps=fps))
         if video:
-            source, file = FrameSource(env, None, None, "rgb"), VideoFile(video, fps)
+            source = FrameSource(env, None, None, "rgb")
+            file = VideoFile(video, fps)
             closing.callback(file.close)
         env.observe()  # the first reset is not timed
         rng = np.random.default_rng(seed)
-        running, returns = np.zeros((env.num, *env.rew_shape)), []
+        running = np.zeros((env.num, *env.rew_shape))
+        returns = []
         has_games = bool(games_in(env.row_specs))
         mask = env.ac_mask if has_games else None
         alive = read_step(env).alive if has_games else np.ones(env.num, bool)
-        taken, status, started = 0, 0, time.perf_counter()
+        taken = 0
+        status = 0
+        started = time.perf_counter()
         try:
-            for step in closing.enter_context(
-                trange(steps, unit="step", leave=False, disable=None)
-            ):
+            progress = closing.enter_context(trange(steps, unit="step", leave=False, disable=None))
+            for step in progress:
                 if video:
                     file.append(source.frame())
                 env.act(types_np.sample(env.ac_space, (env.num,), rng, mask=mask))
@@ -69,7 +72,8 @@ def run(
                 returns += running[first & alive].tolist()
                 if has_games and first.any():
                     alive = read_step(env).alive
-                running[first], taken = 0, step + 1
+                running[first] = 0
+                taken = step + 1
         except KeyboardInterrupt:
             status = INTERRUPTED
         seconds = time.perf_counter() - started

@@ -25,61 +25,6 @@ from gym3lite.vectorize import vectorize_gym
 
 # As a string, "false" would be true.
 _CONSTANTS = {"true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
-
-
-def parse_keyword(text: str) -> tuple[str, object]:
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
-    try:
-        return key, ast.literal_eval(_CONSTANTS.get(value, value))
-    except (ValueError, SyntaxError):
-        return key, value
-
-
-def with_enums(
-    kwargs: dict[str, object], function: Callable[..., object], only_enums: Collection[str] = ()
-) -> dict[str, object]:
-    """Turn a name into its member, where the parameter's default or annotation shows an enum.
-
-    :param only_enums: those that take nothing else, though no annotation says so
-    """
-    converted = dict(kwargs)
-    for key, parameter in _parameters(function).items():
-        allowed = get_args(parameter.annotation) or (parameter.annotation,)
-        kind = next(filter(_is_enum, [*allowed, type(parameter.default)]), None)
-        if kind is None or key not in kwargs:
-            continue
-        value, members = kwargs[key], kind.__members__
-        names = (value, value.upper()) if isinstance(value, str) else ()
-        takes_no_text = kind in allowed and str not in allowed and not issubclass(kind, str)
-        if found := next((name for name in names if name in members), None):
-            converted[key] = members[found]
-        elif key in only_enums or (names and takes_no_text):
-            raise ValueError(f"{key} must be one of {', '.join(members)}, got {value!r}")
-    return converted
-
-
-def _is_enum(kind: object) -> TypeGuard[type[Enum]]:
-    return isinstance(kind, EnumMeta)
-
-
-def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
-    for evaluates in True, False:  # an annotation may name what only a type checker imports
-        with suppress(Exception):
-            return dict(inspect.signature(function, eval_str=evaluates).parameters)
-    return {}
-
-
-def as_code(kwargs: dict[str, object]) -> str:
-    def code(value: object) -> str:
-        if isinstance(value, Enum):
-            return f"{type(value).__module__}.{type(value).__qualname__}.{value.name}"
-        return repr(value)
-
-    return "{" + ", ".join(f"{key!r}: {code(value)}" for key, value in kwargs.items()) + "}"
-
-
 # A hint in an id: the module that registers such ids, and the extra that installs it.
 _FAMILIES = {
     "ALE/": ("ale_py", "atari"),
@@ -103,12 +48,14 @@ class Target(NamedTuple):
     arguments: str = ""
 
     def batch(self, num: int, **options: Any) -> Env:
-        """It pads, since the agents of a game may be unlike."""
+        """Build a batch of the env. It is padded, since the agents of a game may be unlike."""
         return vectorize_gym(num, self.env_fn, self.env_kwargs, pad=True, **options)
 
     def code(self, num: int, *options: str) -> str:
-        """For the user to paste."""
-        enums = [type(one).__module__ for one in self.env_kwargs.values() if isinstance(one, Enum)]
+        """The code that builds such a batch, for the user to paste."""
+        enums = [
+            type(value).__module__ for value in self.env_kwargs.values() if isinstance(value, Enum)
+        ]
         modules = ", ".join(dict.fromkeys(["gym3lite", *self.imports, *enums]))
         arguments = ", ".join([str(num), self.arguments, *options])
         return f"import {modules}\nenv = gym3lite.vectorize_gym({arguments})"
@@ -131,9 +78,9 @@ def find_target(name: str, kwargs: dict[str, object]) -> Target:
         imported = importlib.import_module(module)
         with suppress(AttributeError):  # then it is an id that the module registers
             function = attrgetter(rest)(imported)
-            kwargs = with_enums(kwargs, function)
-            return Target(function, kwargs, [module], f"{module}.{rest}, {as_code(kwargs)}")
-        if not any(rest in (one, one.rpartition("-v")[0]) for one in gymnasium.registry):
+            kwargs = _with_enums(kwargs, function)
+            return Target(function, kwargs, [module], f"{module}.{rest}, {_as_code(kwargs)}")
+        if not any(rest in (env_id, env_id.rpartition("-v")[0]) for env_id in gymnasium.registry):
             raise ValueError(
                 f"{module} has no function or class {rest!r}, and registers no such id"
             )
@@ -142,24 +89,28 @@ def find_target(name: str, kwargs: dict[str, object]) -> Target:
 
 def _retro_game(name: str, kwargs: dict[str, object]) -> Target:
     retro = require("stable_retro", extra="retro")
-    kwargs = with_enums(kwargs, retro.RetroEnv, _RETROS_ENUMS)
+    kwargs = _with_enums(kwargs, retro.RetroEnv, _RETROS_ENUMS)
     games = retro.data.list_games(kwargs.get("inttype", retro.data.Integrations.DEFAULT))
-    game = next((one for one in (name, f"{name}-v0") if one in games), None)
+    game = next((candidate for candidate in (name, f"{name}-v0") if candidate in games), None)
     if game is None:
         raise ValueError(f"Retro has no game {name!r}; it comes with Airstriker-Genesis-v0")
     kwargs = {"game": game, **kwargs}
-    arguments = f"stable_retro.make, {as_code({'render_mode': None, **kwargs})}"
+    arguments = f"stable_retro.make, {_as_code({'render_mode': None, **kwargs})}"
     return Target(_make_retro, kwargs, ["stable_retro"], arguments)
 
 
 def _pettingzoo_game(name: str, kwargs: dict[str, object]) -> Target:
-    if not any(name in (one, one.rpartition("-v")[0]) for one in _pettingzoo().parallel_registry):
+    if not any(
+        name in (game_id, game_id.rpartition("-v")[0])
+        for game_id in _pettingzoo().parallel_registry
+    ):
         raise ValueError(f"PettingZoo has no parallel game {name!r}; those under mpe/ need mpe2")
-    module, make = "pettingzoo", f"lambda **kwargs: pettingzoo.make('parallel', {name!r}, **kwargs)"
+    module = "pettingzoo"
+    make = f"lambda **kwargs: pettingzoo.make('parallel', {name!r}, **kwargs)"
     if (spec := _pettingzoo().spec("parallel", name)).namespace == "mpe":  # unknown to a worker
         module = f"mpe2.{spec.name}_v{spec.version}"
         make = f"{module}.parallel_env"
-    arguments = f"{make}, {as_code(kwargs)}"
+    arguments = f"{make}, {_as_code(kwargs)}"
     return Target(_make_game, {"game": name, **kwargs}, [module], arguments)
 
 
@@ -168,14 +119,15 @@ def _gymnasium_id(name: str, kwargs: dict[str, object]) -> Target:
         if hint in name:
             require(registrar, extra)
     spec = _find_anywhere(name)
-    creator, registrars = spec.entry_point, [one for one, _ in _FAMILIES.values()] + [*_REGISTRARS]
+    creator = spec.entry_point
+    registrars = [module for module, _ in _FAMILIES.values()] + [*_REGISTRARS]
     package = (creator if isinstance(creator, str) else creator.__module__).partition(".")[0]
-    imports = [one for one in registrars if one.partition(".")[0] == package]
+    imports = [module for module in registrars if module.partition(".")[0] == package]
     if creator and any(isinstance(value, str) for value in kwargs.values()):
-        kwargs = with_enums(
+        kwargs = _with_enums(
             kwargs, load_env_creator(creator) if isinstance(creator, str) else creator
         )
-    arguments = f"env_kwargs={as_code({'id': name, **kwargs})}"
+    arguments = f"env_kwargs={_as_code({'id': name, **kwargs})}"
     return Target(gymnasium.make, {"id": spec, **kwargs}, imports, arguments)
 
 
@@ -200,3 +152,62 @@ def _pettingzoo() -> ModuleType:
 
 def _make_game(game: str, **kwargs: object) -> object:
     return _pettingzoo().make("parallel", game, **kwargs)
+
+
+# Keyword arguments
+
+
+def parse_keyword(text: str) -> tuple[str, object]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    try:
+        return key, ast.literal_eval(_CONSTANTS.get(value, value))
+    except (ValueError, SyntaxError):
+        return key, value
+
+
+def _with_enums(
+    kwargs: dict[str, object], function: Callable[..., object], only_enums: Collection[str] = ()
+) -> dict[str, object]:
+    """Turn a name into its member, where the parameter's default or annotation shows an enum.
+
+    :param only_enums: the parameters that take nothing else, though no annotation says so
+    """
+    converted = dict(kwargs)
+    for key, parameter in _parameters(function).items():
+        allowed = get_args(parameter.annotation) or (parameter.annotation,)
+        enum_class = next(filter(_is_enum, [*allowed, type(parameter.default)]), None)
+        if enum_class is None or key not in kwargs:
+            continue
+        value = kwargs[key]
+        members = enum_class.__members__
+        names = (value, value.upper()) if isinstance(value, str) else ()
+        takes_no_text = (
+            enum_class in allowed and str not in allowed and not issubclass(enum_class, str)
+        )
+        if member_name := next((name for name in names if name in members), None):
+            converted[key] = members[member_name]
+        elif key in only_enums or (names and takes_no_text):
+            raise ValueError(f"{key} must be one of {', '.join(members)}, got {value!r}")
+    return converted
+
+
+def _is_enum(annotation: object) -> TypeGuard[type[Enum]]:
+    return isinstance(annotation, EnumMeta)
+
+
+def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    for evaluates in True, False:  # an annotation may name what only a type checker imports
+        with suppress(Exception):
+            return dict(inspect.signature(function, eval_str=evaluates).parameters)
+    return {}
+
+
+def _as_code(kwargs: dict[str, object]) -> str:
+    def code(value: object) -> str:
+        if isinstance(value, Enum):
+            return f"{type(value).__module__}.{type(value).__qualname__}.{value.name}"
+        return repr(value)
+
+    return "{" + ", ".join(f"{key!r}: {code(value)}" for key, value in kwargs.items()) + "}"
