@@ -45,7 +45,8 @@ class CachedEnvWrapper(Gym):
             raise TypeError("a process pool would reset copies: use CachedEnvWrapper.in_processes")
         first = self.envs[0]
         self.observation_space, self.action_space = first.observation_space, first.action_space
-        self.metadata, self.render_mode = first.metadata, first.render_mode
+        self.metadata = first.metadata
+        self.render_mode = first.render_mode
         self._executor = executor or Background(num_threads)
         self._resets: list[_Reset | None] = [None] * len(self.envs)
         self._options: Info | None = None
@@ -75,11 +76,18 @@ class CachedEnvWrapper(Gym):
     ) -> tuple[Any, Info]:
         self._check_open()
         super().reset(seed=seed)
-        size, options, self._running = len(self.envs), options or None, False
-        if self._current is None or seed is not None or not _same(options, self._options):
+        size = len(self.envs)
+        options = options or None
+        self._running = False
+        if (
+            self._current is None
+            or seed is not None
+            or not _are_same_options(options, self._options)
+        ):
             wait_for([reset for reset in self._resets if reset])
             with HeldInterrupts():
-                self._current, self._options = 0, copy_containers(options)
+                self._current = 0
+                self._options = copy_containers(options)
                 for index in range(size):
                     # The first gets the seed itself, so that episode 1 is that of a lone instance.
                     self._prepare(index, seed if index == 0 else self._draw_seed())
@@ -150,7 +158,7 @@ def _reset(env: Gym, seed: int | None, options: Info | None) -> tuple[object, In
     return env.reset(seed=seed, options=copy_containers(options))
 
 
-def _same(options: Info | None, others: Info | None) -> bool:
+def _are_same_options(options: Info | None, others: Info | None) -> bool:
     return data_equivalence(options, others, exact=True)
 
 

@@ -68,7 +68,7 @@ class ConcatEnv(Env):
     ) -> None:
         if not isinstance(envs, Iterable) or isinstance(envs, str):
             raise TypeError(f"ConcatEnv needs a list of Envs, got {type(envs).__name__}")
-        self.envs: list[Env] = FixedList(envs, _MEMBERS_ARE_FIXED)
+        self.envs: list[Env] = _MemberList(envs)
         _check_members(self.envs)
         named = {f"member {index}": env for index, env in enumerate(self.envs)}
         ob_space = join_types({name: env.ob_space for name, env in named.items()}, "ob", pad=pad)
@@ -83,20 +83,20 @@ class ConcatEnv(Env):
         self._closed = False
         if row_names is not None:
             _name_rows(self, checked_names(row_names, self.num))
-        self._enrol_members()
+        self._enroll_members()
 
     @cached_property
     def _members(self) -> list[Env]:
-        """What gets the calls: each of `envs`, under any padding."""
+        """The Envs that get the calls: each of `envs`, inside any padding wrapper."""
         if not self._pads:
             return list(self.envs)
         return [Padded(env, self.ob_space, self.ac_space) for env in self.envs]
 
-    def _enrol_members(self) -> None:
-        """So that their messages count rows as we do, and their waits look at the others."""
+    def _enroll_members(self) -> None:
+        """Let the members number rows as we do, and notice each other's failures in a wait."""
         self._membership = Membership()
         for first_row, env in self._parts():
-            _enrol(env, Membership(first_row, self._membership))
+            _enroll(env, Membership(first_row, self._membership))
 
     def _parts(self) -> list[tuple[int, Env]]:
         return [(rows.start, env) for env, rows in zip(self.envs, self._spans, strict=True)]
@@ -114,7 +114,8 @@ class ConcatEnv(Env):
             self._each(lambda env, rows: env.observe())  # a member's own error comes first
             self._check_in_step()
         rews, obs, firsts = zip(*self._each(self._observe_member), strict=True)
-        rew, first = np.concatenate(rews, dtype=np.float32), np.concatenate(firsts, dtype=bool)
+        rew = np.concatenate(rews, dtype=np.float32)
+        first = np.concatenate(firsts, dtype=bool)
         return rew, self._join_obs(obs), first
 
     def _observe_member(self, env: Env, rows: slice) -> tuple[Array, list[Array], Array]:
@@ -150,8 +151,8 @@ class ConcatEnv(Env):
         calls = iter(arguments.split_call(arguments.MethodArguments(args, kwargs), self._spans))
 
         def call(env: Env, rows: slice) -> list[object]:
-            own = next(calls)
-            results = env.callmethod(method, *own.args, **own.kwargs)
+            member_call = next(calls)
+            results = env.callmethod(method, *member_call.args, **member_call.kwargs)
             return arguments.method_results(results, env.num, method)
 
         return self._join_despite_errors(call)
@@ -173,8 +174,10 @@ class ConcatEnv(Env):
                     closing.callback(env.close)
 
     def __repr__(self) -> str:
-        shown = [*map(repr, self.envs[:3]), *["..."] * (len(self.envs) > 3)]
-        return f"{type(self).__name__}([{', '.join(shown)}], num={self.num})"
+        members = [repr(env) for env in self.envs[:3]]
+        if len(self.envs) > 3:
+            members.append("...")
+        return f"{type(self).__name__}([{', '.join(members)}], num={self.num})"
 
     # Resets, replacements and states
 
@@ -187,14 +190,16 @@ class ConcatEnv(Env):
         return all(env.can_reset for env in self.envs)
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
-        given = arguments.reset_arguments(seed, options, mask, self.num, games_in(self.row_specs))
+        reset_args = arguments.reset_arguments(
+            seed, options, mask, self.num, games_in(self.row_specs)
+        )
         for index, (env, rows) in enumerate(zip(self.envs, self._spans, strict=True)):
-            if not env.can_reset and given.concerns(rows):
+            if not env.can_reset and reset_args.concerns(rows):
                 reason = why_not(env, Ability.RESET) or f"{env} does not implement reset()"
                 raise NotSupportedError(f"member {index}: {reason}")
 
         def reset_member(env: Env, rows: slice, *, may_refuse: bool) -> None:
-            seeds, options, mask = given.of_rows(rows)
+            seeds, options, mask = reset_args.of_rows(rows)
             if any(mask) and unwrap(env).can_reset != may_refuse:
                 env.reset(seed=seeds, options=options, mask=mask)
 
@@ -202,7 +207,7 @@ class ConcatEnv(Env):
             # A wrapper's own reset() may only forward to an env that has none, so those go first.
             self._each(partial(reset_member, may_refuse=True))
             self._each(partial(reset_member, may_refuse=False))
-            if all(given.mask):
+            if all(reset_args.mask):
                 self._out_of_step = None
 
     def replace(
@@ -238,8 +243,8 @@ class ConcatEnv(Env):
 
         def part(env: Env, rows: slice) -> lockstep.Part:
             restore = partial(self._call_member, env, rows, env.set_state)
-            now = lockstep.states_unless_lost(env.get_state)
-            return lockstep.Part(restore, checked[rows], now, all_or_nothing=True)
+            states_now = lockstep.states_unless_lost(env.get_state)
+            return lockstep.Part(restore, checked[rows], states_now, all_or_nothing=True)
 
         parts = self._each(part)
         with HeldInterrupts():
@@ -264,15 +269,16 @@ class ConcatEnv(Env):
         return types_np.concat([self._member_mask(index, side) for index in range(len(self.envs))])
 
     def _member_mask(self, index: int, side: Side) -> Any:
-        env, joined = self.envs[index], space_of(self, side)
-        own = space_of(env, side)
+        env = self.envs[index]
+        joined = space_of(self, side)
+        space = space_of(env, side)
         if env._has_masks():
             mask = mask_of(env, side)
             try:
-                return pad_mask(mask, own, joined, env.num, side)
+                return pad_mask(mask, space, joined, env.num, side)
             except (LookupError, TypeError, ValueError) as error:
                 warnings.warn(f"member {index}'s {side}_mask is ignored: {error}", stacklevel=4)
-        return pad_mask(full_mask(own, env.num, side), own, joined, env.num, side)
+        return pad_mask(full_mask(space, env.num, side), space, joined, env.num, side)
 
     def _has_masks(self) -> bool:
         return self._pads or super()._has_masks()
@@ -288,7 +294,9 @@ class ConcatEnv(Env):
         """
         if self._closed:
             raise RuntimeError("the env is closed")
-        results, checks, thread = [], self._membership.checks, get_ident()
+        results = []
+        checks = self._membership.checks
+        thread = get_ident()
         try:
             checks[thread] = self._raise_if_failed
             for env, rows in members or zip(self._members, self._spans, strict=True):
@@ -317,7 +325,6 @@ class ConcatEnv(Env):
     def _join_despite_errors(self, call: Callable[[Env, slice], list[_T]]) -> list[_T]:
         """Every member gets the call, and only then is the first error raised."""
         errors: list[Exception] = []
-
         results: list[_T] = []
         for member in zip(self._members, self._spans, strict=True):
             try:
@@ -346,7 +353,7 @@ class ConcatEnv(Env):
     # Keeping `envs` fixed, also through pickling
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "envs" or not hasattr(self, "_spans") or type(value) is FixedList:
+        if name != "envs" or not hasattr(self, "_spans") or type(value) is _MemberList:
             super().__setattr__(name, value)
         elif list(value) != self.envs:
             raise TypeError(_MEMBERS_ARE_FIXED)
@@ -359,11 +366,11 @@ class ConcatEnv(Env):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, envs=FixedList(state["envs"], _MEMBERS_ARE_FIXED))
+        vars(self).update(state, envs=_MemberList(state["envs"]))
         self._membership = Membership()
 
 
-def _enrol(env: Env, membership: Membership) -> None:
+def _enroll(env: Env, membership: Membership) -> None:
     if isinstance(env, ConcatEnv):
         env._membership.outer = membership
         return
@@ -372,11 +379,11 @@ def _enrol(env: Env, membership: Membership) -> None:
     elif isinstance(env, AsynchronousWrapper):
         env._membership = membership
     for _, part in env._parts():
-        _enrol(part, membership)
+        _enroll(part, membership)
 
 
 def _name_rows(env: Env, names: list[str]) -> None:
-    """As far down as possible, so that errors show the names too."""
+    """Set the names on the innermost Envs possible, so that their errors have them too."""
     parts = [] if is_customised(env, "row_names") else env._parts()
     if sum(part.num for _, part in parts) != env.num:
         env.row_names = names
@@ -395,19 +402,15 @@ def _check_members(envs: list[Env]) -> None:
             raise ValueError(f"members {seen[id(env)]} and {index} are the same object")
 
 
-class FixedList(list[_T]):
-    """For a public attribute that must stay a list, where a change would have no effect."""
-
-    def __init__(self, items: Iterable[_T], complaint: str) -> None:
-        super().__init__(items)
-        self._complaint = complaint
+class _MemberList(list[Env]):
+    """The public `envs` must be a list, but a change to it would have no effect, so it refuses."""
 
     def refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(self._complaint)
+        raise TypeError(_MEMBERS_ARE_FIXED)
 
     __setitem__ = __delitem__ = __iadd__ = __imul__ = refuse
     append = clear = extend = insert = pop = remove = reverse = sort = refuse
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A copy is the user's to change."""
+        """A copy is a plain list, which the user may change."""
         return list, (list(self),)

@@ -1,4 +1,4 @@
-"""Play an env with the keyboard."""
+"""Play an env with the keyboard: the window's loop, and finding the env's own keys."""
 
 import itertools
 import time
@@ -20,6 +20,10 @@ from gym3lite.wrappers.viewer import Window, key_name
 
 __all__ = ["Interactive"]
 
+_CONTROLS = "F5: save", "F9: restore", "O: hide text", "Esc: quit"
+_NOTICE_SECONDS = 2.0
+_FRAME_SECONDS = 1 / 60
+_MOST_STEPS_BEHIND = 4  # a slow env runs slowly, and does not race to catch up
 # The key for a console's button. Any other button gets one of the spare keys.
 _KEY_OF_BUTTON = {
     **{direction: direction for direction in ("UP", "DOWN", "LEFT", "RIGHT")},
@@ -37,149 +41,6 @@ _KEY_OF_BUTTON = {
 _SPARE_KEYS = "ZXCASDQWEVFRBGTNHY123456789"
 _ARROW_OF_LETTER = {"W": "UP", "A": "LEFT", "S": "DOWN", "D": "RIGHT"}
 _SDL1_ARROWS = {273: "UP", 274: "DOWN", 275: "RIGHT", 276: "LEFT"}  # as MountainCar has them
-
-
-class KeyMap(NamedTuple):
-    """An env's own keys.
-
-    :param actions: for each set of keys, its action. The empty set's, if any, is to do nothing.
-    :param meanings: what each key does, for the player
-    :param adds_up: the actions are arrays of buttons, and keys that are held together press all
-    :param aliases: keys that stand for others
-    """
-
-    actions: dict[frozenset[str], Any]
-    meanings: dict[str, str]
-    adds_up: bool = False
-    aliases: Mapping[str, str] = {}
-
-    def action(self, keys: Collection[str]) -> Any:
-        """That of the largest set among these keys, or None if none has one."""
-        held = {self.aliases.get(key, key) for key in keys}
-        matches = [
-            combination for combination in self.actions if combination and combination <= held
-        ]
-        if not matches:
-            return None
-        if self.adds_up:
-            return sum(self.actions[combination] for combination in matches)
-        return self.actions[max(matches, key=len)]
-
-    def idle_action(self) -> Any:
-        return self.actions.get(frozenset())
-
-    def legend(self) -> list[str]:
-        also = {key: f" or {alias.title()}" for alias, key in self.aliases.items()}
-        return [f"{key.title()}{also.get(key, '')}: {text}" for key, text in self.meanings.items()]
-
-
-class _Declared(NamedTuple):
-    """What `get_keys_to_action` and `get_action_meanings` gave. Naming the keys needs pygame."""
-
-    actions: dict[Any, Any]
-    meanings: list[str]
-
-
-def find_key_map(env: Env) -> KeyMap | None:
-    """None if the env has a `keys_to_act`, or no keys for the actions that it takes."""
-    (found,) = env.call_on_envs([_ask_layers])
-    return _name_keys(found) if isinstance(found, _Declared) else found
-
-
-def _ask_layers(env: Any) -> KeyMap | _Declared | None:
-    """Runs where the env is."""
-    layers: list[Any] = layers_of(env)
-    for layer in layers:
-        is_alike = getattr(layer, "action_space", None) == getattr(env, "action_space", None)
-        if hasattr(type(layer), "keys_to_act") or not is_alike:
-            return None
-        if hasattr(type(layer), "get_keys_to_action"):
-            meanings: list[str] = getattr(layer, "get_action_meanings", list)()
-            return _Declared(dict(layer.get_keys_to_action()), meanings)
-    return _retro_keys(layers[-1]) if hasattr(layers[-1], "button_combos") else None
-
-
-def _name_keys(declared: _Declared) -> KeyMap:
-    actions = {
-        frozenset(map(_name_key, [keys] if isinstance(keys, int) else keys)): action
-        for keys, action in declared.actions.items()
-    }
-    known = {key for keys in actions for key in keys}
-    meanings = {
-        " + ".join(sorted(keys)): _meaning(action, declared.meanings)
-        for keys, action in actions.items()
-        if not all(frozenset([key]) in actions for key in keys) or len(keys) == 1
-    }
-    has_arrows = not known.isdisjoint(_ARROW_OF_LETTER.values())
-    aliases = {
-        arrow: letter
-        for letter, arrow in _ARROW_OF_LETTER.items()
-        if letter in known and not has_arrows
-    }
-    return KeyMap(actions, meanings, aliases=aliases)
-
-
-def _name_key(key: int | str) -> str:
-    if isinstance(key, str) and len(key) > 1:  # a name already, such as "left"
-        return key.upper()
-    code = ord(key.lower()) if isinstance(key, str) else key
-    return _SDL1_ARROWS.get(code) or key_name(code)
-
-
-def _meaning(action: object, meanings: list[str]) -> str:
-    if isinstance(action, int | np.integer) and 0 <= action < len(meanings):
-        return meanings[action].lower()
-    return f"action {action}"
-
-
-def _retro_keys(env: Any) -> KeyMap:
-    """For the first player, and only the buttons that the action space can press."""
-    pressing = [(_buttons_pressed(env, action), action) for action in _first_players_actions(env)]
-    usable = {button for buttons, _ in pressing for button in buttons}
-    adds_up = isinstance(env.action_space, spaces.MultiBinary)
-    keys = _assign_keys([button for button in env.buttons if button in usable])
-    # Reversed, so that of the actions that press the same buttons, the first counts.
-    actions = {frozenset(map(keys.__getitem__, buttons)): one for buttons, one in pressing[::-1]}
-    if adds_up:
-        actions.pop(frozenset(), None)  # a button that the game's filter drops
-    meanings = {
-        key: button.lower() if button in _ARROW_OF_LETTER.values() else f"button {button}"
-        for button, key in keys.items()
-    }
-    return KeyMap(actions, meanings, adds_up)
-
-
-def _first_players_actions(env: Any) -> Iterator[Any]:
-    space, counts = env.action_space, [len(group) for group in env.button_combos]
-    if isinstance(space, spaces.MultiBinary):
-        yield from np.eye(env.num_buttons, space.shape[0], dtype=np.int8)
-    elif isinstance(space, spaces.Discrete):
-        yield from range(int(np.prod(counts)))
-    else:
-        others = [0] * (space.shape[0] - len(counts))
-        yield from ([*own, *others] for own in itertools.product(*map(range, counts)))
-
-
-def _buttons_pressed(env: Any, action: Any) -> list[str]:
-    pressed = env.action_to_array(action)[0]
-    return [
-        button for button, is_down in zip(env.buttons, pressed, strict=True) if is_down and button
-    ]
-
-
-def _assign_keys(buttons: list[str]) -> dict[str, str]:
-    keys: dict[str, str] = {}
-    usual = [button for button in _KEY_OF_BUTTON if button in buttons]
-    for button in dict.fromkeys([*usual, *buttons]):
-        choices = _KEY_OF_BUTTON.get(button), *_SPARE_KEYS
-        keys[button] = next(key for key in choices if key and key not in keys.values())
-    return keys
-
-
-_CONTROLS = "F5: save", "F9: restore", "O: hide text", "Esc: quit"
-_NOTICE_SECONDS = 2.0
-_FRAME_SECONDS = 1 / 60
-_MOST_STEPS_BEHIND = 4  # a slow env runs slowly, and does not race to catch up
 
 
 class Interactive:
@@ -209,19 +70,24 @@ class Interactive:
         kinds.require_instance(env, Env, "Interactive")
         if env.num != 1:
             raise ValueError(f"Interactive plays a batch of one env, but {env} has {env.num}")
-        self._env, self._synchronous = env, synchronous
+        self._env = env
+        self._synchronous = synchronous
         self._period = 1 / arguments.positive_number(tps, "tps")
         self._size = (
             arguments.whole_number(width, "width"),
             arguments.whole_number(height, "height"),
         )
         self._source = FrameSource(env, 0, ob_key if info_key is None else None, info_key)
-        self._idle_action, self._legend = types_np.zeros(env.ac_space, (1,)), [*_CONTROLS]
+        self._idle_action = types_np.zeros(env.ac_space, (1,))
+        self._legend = [*_CONTROLS]
         self._keys_to_act = keys_to_act or self._own_keys()
-        self._episode_steps, self._episode_return = 0, np.zeros(env.rew_shape)
+        self._episode_steps = 0
+        self._episode_return = np.zeros(env.rew_shape)
         self._saved: tuple[list[bytes], int, Any] | None = None
-        self._notice, self._notice_ends = "", 0.0
-        self._next_step, self._shows_text = 0.0, True
+        self._notice = ""
+        self._notice_ends = 0.0
+        self._next_step = 0.0
+        self._shows_text = True
 
     def _own_keys(self) -> Callable[[Sequence[str]], Any]:
         if key_map := find_key_map(self._env):
@@ -246,7 +112,8 @@ class Interactive:
     def run(self) -> None:
         """Play until the window is closed. The env stays open."""
         with closing(Window(*self._size)) as window:
-            self._next_step, tapped = time.perf_counter(), set()
+            self._next_step = time.perf_counter()
+            tapped = set()
             while True:
                 self._draw(window)
                 wait = self._next_step - time.perf_counter()
@@ -265,7 +132,7 @@ class Interactive:
                     tapped.clear()
 
     def _step_if_due(self, keys: set[str]) -> bool:
-        """Return whether it was."""
+        """Take the steps that are due, and return whether there were any."""
         now = time.perf_counter()
         is_due = now >= self._next_step
         self._next_step = max(self._next_step, now - _MOST_STEPS_BEHIND * self._period)
@@ -281,10 +148,12 @@ class Interactive:
         self._episode_steps += 1
         self._episode_return = self._episode_return + rew[0]
         if first[0]:
-            print(summary := f"episode over: {self._score()}", flush=True)
-            self._tell(summary)
+            summary = f"episode over: {self._score()}"
+            print(summary, flush=True)
+            self._notify(summary)
             self._next_step = self._notice_ends  # a moment to get ready for the next
-            self._episode_steps, self._episode_return = 0, np.zeros(self._env.rew_shape)
+            self._episode_steps = 0
+            self._episode_return = np.zeros(self._env.rew_shape)
 
     def _obey_controls(self, keys: list[str]) -> None:
         for key in keys:
@@ -300,18 +169,19 @@ class Interactive:
             self._saved = self._env.get_state(), self._episode_steps, self._episode_return
         except NotSupportedError as error:
             print(error, flush=True)
-            self._tell("this env cannot be saved")
+            self._notify("this env cannot be saved")
         else:
-            self._tell("saved")
+            self._notify("saved")
 
     def _restore(self) -> None:
         if self._saved:
             states, self._episode_steps, self._episode_return = self._saved
             self._env.set_state(states)
-        self._tell("restored" if self._saved else "nothing is saved yet: press F5")
+        self._notify("restored" if self._saved else "nothing is saved yet: press F5")
 
-    def _tell(self, notice: str) -> None:
-        self._notice, self._notice_ends = notice, time.perf_counter() + _NOTICE_SECONDS
+    def _notify(self, notice: str) -> None:
+        self._notice = notice
+        self._notice_ends = time.perf_counter() + _NOTICE_SECONDS
 
     def _score(self) -> str:
         return f"return {np.round(self._episode_return, 2)} in {self._episode_steps} steps"
@@ -331,3 +201,148 @@ class Interactive:
 
     def __repr__(self) -> str:
         return f"Interactive({self._env!r})"
+
+
+# Finding an env's own keys
+
+
+class _KeyMap(NamedTuple):
+    """An env's own keys.
+
+    :param actions: for each set of keys, its action. The empty set's, if any, is to do nothing.
+    :param meanings: what each key does, for the player
+    :param adds_up: the actions are arrays of buttons, and keys that are held together press all
+    :param aliases: keys that stand for others
+    """
+
+    actions: dict[frozenset[str], Any]
+    meanings: dict[str, str]
+    adds_up: bool = False
+    aliases: Mapping[str, str] = {}
+
+    def action(self, keys: Collection[str]) -> Any:
+        """The action of the largest set among these keys, or None if no set has one."""
+        held = {self.aliases.get(key, key) for key in keys}
+        matches = [
+            combination for combination in self.actions if combination and combination <= held
+        ]
+        if not matches:
+            return None
+        if self.adds_up:
+            return sum(self.actions[combination] for combination in matches)
+        return self.actions[max(matches, key=len)]
+
+    def idle_action(self) -> Any:
+        return self.actions.get(frozenset())
+
+    def legend(self) -> list[str]:
+        alias_text = {key: f" or {alias.title()}" for alias, key in self.aliases.items()}
+        return [
+            f"{key.title()}{alias_text.get(key, '')}: {text}" for key, text in self.meanings.items()
+        ]
+
+
+class _Declared(NamedTuple):
+    """What `get_keys_to_action` and `get_action_meanings` gave. Naming the keys needs pygame."""
+
+    actions: dict[Any, Any]
+    meanings: list[str]
+
+
+def find_key_map(env: Env) -> _KeyMap | None:
+    """The env's keys. None if it has a `keys_to_act`, or no keys for its actions."""
+    (declared,) = env.call_on_envs([_ask_layers])
+    return _name_keys(declared) if isinstance(declared, _Declared) else declared
+
+
+def _ask_layers(env: Any) -> _KeyMap | _Declared | None:
+    """Look for keys in the env and its wrappers. This runs where the env is."""
+    layers: list[Any] = layers_of(env)
+    for layer in layers:
+        is_alike = getattr(layer, "action_space", None) == getattr(env, "action_space", None)
+        if hasattr(type(layer), "keys_to_act") or not is_alike:
+            return None
+        if hasattr(type(layer), "get_keys_to_action"):
+            meanings: list[str] = getattr(layer, "get_action_meanings", list)()
+            return _Declared(dict(layer.get_keys_to_action()), meanings)
+    return _retro_keys(layers[-1]) if hasattr(layers[-1], "button_combos") else None
+
+
+def _name_keys(declared: _Declared) -> _KeyMap:
+    actions = {
+        frozenset(map(_name_key, [keys] if isinstance(keys, int) else keys)): action
+        for keys, action in declared.actions.items()
+    }
+    known = {key for keys in actions for key in keys}
+    meanings = {
+        " + ".join(sorted(keys)): _meaning(action, declared.meanings)
+        for keys, action in actions.items()
+        if not all(frozenset([key]) in actions for key in keys) or len(keys) == 1
+    }
+    has_arrows = not known.isdisjoint(_ARROW_OF_LETTER.values())
+    aliases = {
+        arrow: letter
+        for letter, arrow in _ARROW_OF_LETTER.items()
+        if letter in known and not has_arrows
+    }
+    return _KeyMap(actions, meanings, aliases=aliases)
+
+
+def _name_key(key: int | str) -> str:
+    if isinstance(key, str) and len(key) > 1:  # a name already, such as "left"
+        return key.upper()
+    code = ord(key.lower()) if isinstance(key, str) else key
+    return _SDL1_ARROWS.get(code) or key_name(code)
+
+
+def _meaning(action: object, meanings: list[str]) -> str:
+    if isinstance(action, int | np.integer) and 0 <= action < len(meanings):
+        return meanings[action].lower()
+    return f"action {action}"
+
+
+def _retro_keys(env: Any) -> _KeyMap:
+    """Keys for the first player, and only for the buttons that the action space can press."""
+    pressing = [(_buttons_pressed(env, action), action) for action in _first_players_actions(env)]
+    usable = {button for buttons, _ in pressing for button in buttons}
+    adds_up = isinstance(env.action_space, spaces.MultiBinary)
+    keys = _assign_keys([button for button in env.buttons if button in usable])
+    # Reversed, so that of the actions that press the same buttons, the first counts.
+    actions = {
+        frozenset(map(keys.__getitem__, buttons)): action for buttons, action in pressing[::-1]
+    }
+    if adds_up:
+        actions.pop(frozenset(), None)  # a button that the game's filter drops
+    meanings = {
+        key: button.lower() if button in _ARROW_OF_LETTER.values() else f"button {button}"
+        for button, key in keys.items()
+    }
+    return _KeyMap(actions, meanings, adds_up)
+
+
+def _first_players_actions(env: Any) -> Iterator[Any]:
+    space = env.action_space
+    counts = [len(group) for group in env.button_combos]
+    if isinstance(space, spaces.MultiBinary):
+        yield from np.eye(env.num_buttons, space.shape[0], dtype=np.int8)
+    elif isinstance(space, spaces.Discrete):
+        yield from range(int(np.prod(counts)))
+    else:
+        others = [0] * (space.shape[0] - len(counts))
+        yield from ([*choices, *others] for choices in itertools.product(*map(range, counts)))
+
+
+def _buttons_pressed(env: Any, action: Any) -> list[str]:
+    pressed = env.action_to_array(action)[0]
+    return [
+        button for button, is_down in zip(env.buttons, pressed, strict=True) if is_down and button
+    ]
+
+
+def _assign_keys(buttons: list[str]) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    usual = [button for button in _KEY_OF_BUTTON if button in buttons]
+    for button in dict.fromkeys([*usual, *buttons]):
+        choices = _KEY_OF_BUTTON.get(button), *_SPARE_KEYS
+        keys[button] = next(key for key in choices if key and key not in keys.values())
+    return keys
