@@ -177,16 +177,11 @@ class Installs:
         self._ray = ray
         self._runtime_env = runtime_env
         self._probes: dict[str, object | None] = {}  # by node; None once it is over
-        effective = {
-            **ray.get_runtime_context().runtime_env,
-            **(runtime_env or {}),
-        }  # actors inherit
-        self.are_needed = any(
-            effective[field] for field in effective.keys() - {"env_vars", "config"}
-        )
-        seconds = (effective.get("config") or {}).get(
-            "setup_timeout_seconds", _RAYS_INSTALL_SECONDS
-        )
+        inherited = ray.get_runtime_context().runtime_env
+        effective = {**inherited, **(runtime_env or {})}
+        self.are_needed = any(effective[key] for key in effective.keys() - {"env_vars", "config"})
+        config = effective.get("config") or {}
+        seconds = config.get("setup_timeout_seconds", _RAYS_INSTALL_SECONDS)
         self.seconds: float = math.inf if seconds == -1 else seconds
 
     def is_running(self, node: str) -> bool:
@@ -203,9 +198,8 @@ class Installs:
         strategies = self._ray.util.scheduling_strategies
         on_node = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         options = {"num_cpus": 0, "max_retries": 0, "runtime_env": self._runtime_env}
-        return (
-            self._ray.remote(lambda: None).options(**options, scheduling_strategy=on_node).remote()
-        )
+        probe = self._ray.remote(lambda: None).options(**options, scheduling_strategy=on_node)
+        return probe.remote()
 
 
 class StartLimit:
