@@ -68,7 +68,7 @@ def _step_as_ordered(shard: Shard, code: int, order: StepOrder) -> bytes:
         shard.step(raw_actions)
         return what_rows_show(shard, WHOLE_SHARD, code)
     shard.step_several(slots, rows)
-    infos = [_infos_if_they_pickle(shard, slot) for slot in slots] if code & WITH_INFOS else None
+    infos = [infos_if_they_pickle(shard, slot) for slot in slots] if code & WITH_INFOS else None
     shard.status[RUNNING_SLOT] = slots[0] if len(slots) == 1 else WHOLE_SHARD
     copied = buffers.copy_rows(rows, only_pickled=True) if buffers.pickled_results else None
     return _dumps((perf_counter() - started, copied, infos))
@@ -76,7 +76,7 @@ def _step_as_ordered(shard: Shard, code: int, order: StepOrder) -> bytes:
 
 def what_rows_show(shard: Shard, which: int, code: int) -> bytes:
     """The reply to a STEP or a PUBLISH: any arrays that are not shared, and any infos."""
-    reply = _infos_if_they_pickle(shard, which) if code & WITH_INFOS else b""
+    reply = infos_if_they_pickle(shard, which) if code & WITH_INFOS else b""
     if not shard.buffers.pickled_results:
         return reply
     shard.status[RUNNING_SLOT] = which
@@ -93,7 +93,7 @@ def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
     return FAILED, pickle.dumps(failure)
 
 
-def _infos_if_they_pickle(shard: Shard, which: int) -> bytes:
+def infos_if_they_pickle(shard: Shard, which: int) -> bytes:
     """The pickled infos, or b"" on failure: only a user who asks gets the error."""
     try:
         infos, reset_infos = shard.infos(which)

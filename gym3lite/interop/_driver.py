@@ -83,9 +83,8 @@ def also_original_type(error: SubprocError) -> SubprocError:
         return error
     try:
         combined_class = _combined_class(type(error), original)
-        combined = combined_class.__new__(
-            combined_class
-        )  # its own constructor may take other arguments
+        # Not its constructor, which may take other arguments.
+        combined = combined_class.__new__(combined_class)
     except TypeError:
         return error
     combined.args = error.args
