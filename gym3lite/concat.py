@@ -95,13 +95,13 @@ class ConcatEnv(Env):
     def _enroll_members(self) -> None:
         """Let the members number rows as we do, and notice each other's failures in a wait."""
         self._membership = Membership()
-        for first_row, env in self._parts():
+        for first_row, env in self._inner_envs_by_row():
             _enroll(env, Membership(first_row, self._membership))
 
-    def _parts(self) -> list[tuple[int, Env]]:
+    def _inner_envs_by_row(self) -> list[tuple[int, Env]]:
         return [(rows.start, env) for env, rows in zip(self.envs, self._spans, strict=True)]
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         parts = self._each(lambda env, rows: read_step(env))
         self._check_in_step()
         obs = [
@@ -378,13 +378,13 @@ def _enroll(env: Env, membership: Membership) -> None:
         env._batch.become_member(membership)
     elif isinstance(env, AsynchronousWrapper):
         env._membership = membership
-    for _, part in env._parts():
+    for _, part in env._inner_envs_by_row():
         _enroll(part, membership)
 
 
 def _name_rows(env: Env, names: list[str]) -> None:
     """Set the names on the innermost Envs possible, so that their errors have them too."""
-    parts = [] if is_customised(env, "row_names") else env._parts()
+    parts = [] if is_customised(env, "row_names") else env._inner_envs_by_row()
     if sum(part.num for _, part in parts) != env.num:
         env.row_names = names
         return

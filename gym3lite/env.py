@@ -198,7 +198,7 @@ class Env(Closing):
 
     # The rest is private, and a subclass needs none of it. The functions below this class use it.
 
-    def _parts(self) -> "list[tuple[int, Env]]":
+    def _inner_envs_by_row(self) -> "list[tuple[int, Env]]":
         """The Envs that this one passes its calls to, each with its first row."""
         return []
 
@@ -209,22 +209,22 @@ class Env(Closing):
     def _observe_without_copies(self) -> Observed:
         return self.observe()
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         """What gym3lite's own `observe` and `get_info` of this class would show."""
         return decode_step(self, self.observe())
 
-    def _users_step_result(self, observed: Observed | None) -> StepResult:
+    def _decode_step_result(self, observed: Observed | None) -> StepResult:
         """The same, for a class whose `observe` or `get_info` a user wrote."""
         return decode_step(self, observed or self.observe())
 
-    def _refusal(self, ability: Ability) -> str:
+    def _refusal_of(self, ability: Ability) -> str:
         """Why this layer holds back something that its parts have. Empty if it does not."""
         return ""
 
     def _has_masks(self) -> bool:
         """Whether the masks can ever leave something out. If not, nobody need ask for them."""
         is_own = any(is_customised(self, name) for name in ("ob_mask", "ac_mask", "row_specs"))
-        return is_own or any(part._has_masks() for _, part in self._parts())
+        return is_own or any(part._has_masks() for _, part in self._inner_envs_by_row())
 
     def __repr__(self) -> str:
         spaces = f"ob_space={self.ob_space}, ac_space={self.ac_space}"
@@ -242,8 +242,8 @@ def read_step(env: Env, observed: Observed | None = None) -> StepResult:
     :param observed: what `observe` has just returned, which may save calling it again
     """
     if is_overridden(env.observe) or is_overridden(env.get_info):
-        return env._users_step_result(observed)
-    return env._step_result()
+        return env._decode_step_result(observed)
+    return env._read_step_result()
 
 
 def decode_step(env: Env, observed: Observed, own_keys: Collection[int] = ()) -> StepResult:
@@ -255,14 +255,14 @@ def decode_step(env: Env, observed: Observed, own_keys: Collection[int] = ()) ->
 def walk(env: Env, first_row: int = 0) -> Iterator[tuple[int, Env]]:
     """`env` and every Env inside it, from the outside in, each with its first row."""
     yield first_row, env
-    for offset, part in env._parts():
+    for offset, part in env._inner_envs_by_row():
         yield from walk(part, first_row + offset)
 
 
 def why_not(env: Env, ability: Ability) -> str:
     """Why deferred resets or final observations are missing, from the layer that is the cause."""
     for _, layer in reversed(list(walk(env))):
-        if reason := layer._refusal(ability):
+        if reason := layer._refusal_of(ability):
             return reason
         if ability is Ability.DEFERRED_RESETS and not layer.can_defer_resets:
             return f"{layer} cannot defer its resets"
@@ -271,7 +271,7 @@ def why_not(env: Env, ability: Ability) -> str:
 
 def lacks_reset(env: Env) -> bool:
     """Whether an Env has none at all, as opposed to one that a wrapper refuses to pass on."""
-    innermost = [layer for _, layer in walk(env) if not layer._parts()]
+    innermost = [layer for _, layer in walk(env) if not layer._inner_envs_by_row()]
     return not all(layer.can_reset for layer in innermost)
 
 

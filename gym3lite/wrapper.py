@@ -93,16 +93,16 @@ class Wrapper(Env):
 
     @property
     def can_reset(self) -> bool:
-        if self._refusal(Ability.RESET):
+        if self._refusal_of(Ability.RESET):
             return False
         # A `reset` from outside this library may well work without that of `env`.
         return self.env.can_reset or kinds.is_overridden(type(self).reset)
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
-        self._require(Ability.RESET)
+        self._require_ability(Ability.RESET)
         differ = arguments.is_list(options) and any(own is not options[0] for own in options)
         if differ or (mask is not None and not np.all(mask)):
-            self._require(Ability.CHOSEN_ROWS)
+            self._require_ability(Ability.CHOSEN_ROWS)
         self.env.reset(seed=seed, options=options, mask=mask)
 
     def replace(
@@ -111,13 +111,13 @@ class Wrapper(Env):
         if self.num != self.env.num:  # only the subclass knows which row is which
             return super().replace(row, env_fn, env_kwargs, name=name)
         if not kinds.is_overridden(self.replace):
-            self._require(Ability.CHOSEN_ROWS)
+            self._require_ability(Ability.CHOSEN_ROWS)
         self.env.replace(row, env_fn, env_kwargs, name=name)
 
     @property
     def can_defer_resets(self) -> bool:
         return not (
-            self._refusal(Ability.DEFERRED_RESETS) or why_not(self.env, Ability.DEFERRED_RESETS)
+            self._refusal_of(Ability.DEFERRED_RESETS) or why_not(self.env, Ability.DEFERRED_RESETS)
         )
 
     @property
@@ -130,11 +130,11 @@ class Wrapper(Env):
         self.env.defer_resets(enabled=enabled)
 
     def get_state(self) -> list[bytes]:
-        self._require(Ability.STATES)
+        self._require_ability(Ability.STATES)
         return self.env.get_state()
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        self._require(Ability.STATES)
+        self._require_ability(Ability.STATES)
         self.env.set_state(states)
 
     def begin_close(self) -> None:
@@ -147,16 +147,16 @@ class Wrapper(Env):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r})"
 
-    def _parts(self) -> list[tuple[int, Env]]:
+    def _inner_envs_by_row(self) -> list[tuple[int, Env]]:
         return [(0, self.env)]
 
-    def _refusal(self, ability: Ability) -> str:
+    def _refusal_of(self, ability: Ability) -> str:
         if ability is Ability.CHOSEN_ROWS and self.num == self.env.num == 1:
             return ""
         return wrapper_rule.refusal(self, ability)
 
-    def _require(self, ability: Ability) -> None:
-        if reason := self._refusal(ability):
+    def _require_ability(self, ability: Ability) -> None:
+        if reason := self._refusal_of(ability):
             raise NotSupportedError(reason)
 
     # Rows
@@ -199,15 +199,15 @@ class Wrapper(Env):
 
     # Steps
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         return read_step(self.env)
 
-    def _users_step_result(self, observed: Observed | None) -> StepResult:
+    def _decode_step_result(self, observed: Observed | None) -> StepResult:
         """The user's methods give the stream, and the layers below tell how episodes ended."""
         if self.num != self.env.num:
-            return super()._users_step_result(observed)
-        inner = self._step_result()
-        if inner.final_obs and self._refusal(Ability.FINAL_OB):
+            return super()._decode_step_result(observed)
+        inner = self._read_step_result()
+        if inner.final_obs and self._refusal_of(Ability.FINAL_OB):
             observed, keeps_obs = wrapper_rule.observe_and_compare(self)
         else:
             observed, keeps_obs = observed or self.observe(), True
@@ -262,7 +262,7 @@ def _checking_final_obs(cls: type[Wrapper]) -> Callable[[Wrapper], list[Info]]:
 
 def _without_stale_final_obs(wrapper: Wrapper, get_info: Callable[[], list[Info]]) -> list[Info]:
     infos, rows = wrapper_rule.infos_and_handed_on(wrapper, get_info)
-    if not rows or not wrapper._refusal(Ability.FINAL_OB):
+    if not rows or not wrapper._refusal_of(Ability.FINAL_OB):
         return infos
     (_, ob, first), keeps_obs = wrapper_rule.observe_and_compare(wrapper)
     for row in () if keeps_obs else rows:
@@ -291,14 +291,14 @@ class ObservationWrapper(Wrapper):
             infos[row] = {**infos[row], "final_ob": final_ob}
         return infos
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         result = read_step(self.env)
         result.ob = self.observation(result.ob)
         result.final_obs = self._map_final_obs(result.final_obs)
         return result
 
-    def _refusal(self, ability: Ability) -> str:
-        return "" if ability is Ability.FINAL_OB else super()._refusal(ability)
+    def _refusal_of(self, ability: Ability) -> str:
+        return "" if ability is Ability.FINAL_OB else super()._refusal_of(ability)
 
     def _map_final_obs(self, by_row: dict[int, object]) -> dict[int, object]:
         if not by_row:

@@ -169,10 +169,10 @@ class LockstepEnv(RowsOfBatch, Env):
     def _observe_without_copies(self) -> Observed:
         return self._batch.observe_without_copies()
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         return self._batch.read()
 
-    def _refusal(self, ability: Ability) -> str:
+    def _refusal_of(self, ability: Ability) -> str:
         return self._batch.why_not(ability)
 
     def _has_masks(self) -> bool:

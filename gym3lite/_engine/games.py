@@ -76,15 +76,15 @@ class GameEnv(Env):
     def _describe_rows(self) -> list[RowSpec]:
         return self._agents.specs
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         return (self._latest or self._start_game(None, None)).copy()
 
     def observe(self) -> Observed:
-        result = self._step_result()
+        result = self._read_step_result()
         return result.rew, result.ob, result.first
 
     def get_info(self) -> list[Info]:
-        return info_dicts(self._step_result(), [slice(0, self.num)])
+        return info_dicts(self._read_step_result(), [slice(0, self.num)])
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         """The game gets the first seed and the first options that one of its rows has."""
@@ -136,7 +136,7 @@ class GameEnv(Env):
         }
         obs, rewards, terminated, truncated, infos = self.game.step(actions)
         was_alive = self._alive
-        was_waiting = (self._latest or self._step_result()).waiting.tolist()
+        was_waiting = (self._latest or self._read_step_result()).waiting.tolist()
         frame = self._frame()
         self._alive = {
             agents.row_of(agent)
@@ -242,7 +242,7 @@ class GameEnv(Env):
         return GameSnapshotter(self.game, self.row_names, self.ob_space, self.ac_space)
 
     def get_state(self) -> list[bytes]:
-        result = self._step_result()
+        result = self._read_step_result()
         fields = {name: getattr(result, name) for name in _SAVED_FIELDS}
         return self._snapshotter.save({**fields, "ob": self._ob, "info": result.infos})
 

@@ -45,7 +45,7 @@ def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, byt
         else:
             if code & STEP:
                 shard.step()
-            reply = what_rows_show(shard, which, code)
+            reply = encode_results(shard, which, code)
     except BaseException as error:
         return failure_reply(shard, error)
     shard.status[RUNNING_SLOT] = WHOLE_SHARD
@@ -66,7 +66,7 @@ def _step_as_ordered(shard: Shard, code: int, order: StepOrder) -> bytes:
         write_rows(buffers.pickled_actions, rows, leaves)
     if slots is None:
         shard.step(raw_actions)
-        return what_rows_show(shard, WHOLE_SHARD, code)
+        return encode_results(shard, WHOLE_SHARD, code)
     shard.step_several(slots, rows)
     infos = [infos_if_they_pickle(shard, slot) for slot in slots] if code & WITH_INFOS else None
     shard.status[RUNNING_SLOT] = slots[0] if len(slots) == 1 else WHOLE_SHARD
@@ -74,7 +74,7 @@ def _step_as_ordered(shard: Shard, code: int, order: StepOrder) -> bytes:
     return _dumps((perf_counter() - started, copied, infos))
 
 
-def what_rows_show(shard: Shard, which: int, code: int) -> bytes:
+def encode_results(shard: Shard, which: int, code: int) -> bytes:
     """The reply to a STEP or a PUBLISH: any arrays that are not shared, and any infos."""
     reply = infos_if_they_pickle(shard, which) if code & WITH_INFOS else b""
     if not shard.buffers.pickled_results:

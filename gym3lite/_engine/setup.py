@@ -175,20 +175,20 @@ class ShardSetup:
         restart = most - self.restarts_left + 1
         cause = str(shifted(error, self._transport.membership.first_row)).partition("\n")[0]
         log.warning("restart %d of %d: %s", restart, most, cause)
-        shown = {
+        last_results = {
             group.slot: (group.last_good, _infos_that_can_be_sent(group))
             for group in groups
             if group.last_good
         }
         # An env that was never reset has lost nothing. While some wait, `first` tells which.
         row_map = self._transport.row_map
-        first = np.concatenate([first_in(copied) for copied, _ in shown.values()])
+        first = np.concatenate([first_in(copied) for copied, _ in last_results.values()])
         is_first = dict(zip(row_map.rows(shard), first.tolist(), strict=True))
         lost = [
             not awaits_first_reset or is_first[row_map.rows(shard, slot)[0]]
             for slot in row_map.shard_slots[shard]
         ]
-        take_over = partial(Shard.take_over, cause=cause, shown=shown)
+        take_over = partial(Shard.take_over, cause=cause, last_results=last_results)
         requests = [self.build(shard, restart=restart), self.start(shard, layout, lost, restart)]
         if resets_deferred:
             defer = partial(Shard.defer_resets, enabled=True)

@@ -196,12 +196,12 @@ class Shard:
             self._no_flags = False
             self._read_actions = partial(self._actions_in, rows)
 
-    def take_over(self, cause: str, shown: dict[int, tuple[RowsCopy, RowInfos]]) -> None:
+    def take_over(self, cause: str, last_results: dict[int, tuple[RowsCopy, RowInfos]]) -> None:
         """Restore the last results of the shard that this one replaces.
 
-        :param shown: those results, for the WHOLE_SHARD or for each slot
+        :param last_results: those results, for the WHOLE_SHARD or for each slot
         """
-        for which, (copied, (infos, reset_infos)) in shown.items():
+        for which, (copied, (infos, reset_infos)) in last_results.items():
             self.buffers.paste_rows(self.rows_of(which), copied, only_pickled=False)
             start = 0
             for slot in self.select(which):

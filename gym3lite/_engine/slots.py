@@ -44,7 +44,7 @@ class SingleEnv(Protocol):
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]: ...
     def method(self, name: str) -> Callable[..., object]: ...
-    def save(self, shown: Info) -> bytes: ...
+    def save(self, result: Info) -> bytes: ...
     def check_saveable(self) -> None: ...
     def check(self, state: bytes) -> None: ...
     def load(self, state: bytes) -> Info: ...
@@ -360,7 +360,7 @@ class SingleEnvSlot(Slot):
         """docs/snapshots.md specifies these keys."""
         self._refuse_if_lost()
         first, terminated, truncated, has_final_ob = map(bool, self._flags)
-        shown = {
+        result = {
             "ob": self._ob.take(self._buffers.ob, self._row),
             "rew": self._rew[self._row],
             "first": first,
@@ -370,8 +370,8 @@ class SingleEnvSlot(Slot):
             "reset_info": self._reset_info,
         }
         if has_final_ob and first:  # else it is `ob`
-            shown["final_ob"] = self._ob.take(self._buffers.final_ob, self._row)
-        return [self._env.save(shown)]
+            result["final_ob"] = self._ob.take(self._buffers.final_ob, self._row)
+        return [self._env.save(result)]
 
     def check_saveable(self) -> None:
         self._env.check_saveable()
@@ -380,17 +380,21 @@ class SingleEnvSlot(Slot):
         self._env.check(states[0])
 
     def set_state(self, states: list[bytes]) -> None:
-        shown = self._env.load(states[0])
+        result = self._env.load(states[0])
         try:
-            first, terminated, truncated = shown["first"], shown["terminated"], shown["truncated"]
+            first, terminated, truncated = (
+                result["first"],
+                result["terminated"],
+                result["truncated"],
+            )
             self._flags[:] = bytes([first, terminated, truncated, False])
             if terminated or truncated:
-                self._write_ob(shown.get("final_ob", shown["ob"]))
+                self._write_ob(result.get("final_ob", result["ob"]))
                 self._keep_ob_as_final()
-            self._write_ob(shown["ob"])
-            self._rew[self._row] = shown["rew"]
-            self._info = {**(shown["info"] or {})}
-            self._reset_info = {**(shown["reset_info"] or {})}
+            self._write_ob(result["ob"])
+            self._rew[self._row] = result["rew"]
+            self._info = {**(result["info"] or {})}
+            self._reset_info = {**(result["reset_info"] or {})}
         except (KeyError, TypeError) as error:
             raise ValueError(f"the state is corrupt: {error!r}") from error
         is_waiting = (terminated or truncated) and not first and self._env.autoresets

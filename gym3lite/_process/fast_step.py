@@ -58,7 +58,7 @@ def serve(
         started = perf_counter_ns()
         try:
             shard.step()
-            result = serving.what_rows_show(shard, WHOLE_SHARD, number)
+            result = serving.encode_results(shard, WHOLE_SHARD, number)
         except BaseException as error:
             reply = serving.failure_reply(shard, error)
             report[LENGTH] = NEEDS_RECALL

@@ -118,7 +118,7 @@ class SteppedEnv(Env, WholeCalls):
         self._ensure_reset()
         return info_dicts(self._latest, [])
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         self._ensure_reset()
         result = self._latest.copy()
         result.ob = self._ob.take(self._leaves, ...)
@@ -234,7 +234,7 @@ class FromGym3Env(SteppedEnv):
         leaves = [part.copy() for part in self._ob.observations(ob, self.num)]
         return np.array(rew, np.float32), self._ob.unflatten(leaves), np.array(first, bool)
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         return decode_step(self, self.observe())
 
     def get_info(self) -> list[Info]:

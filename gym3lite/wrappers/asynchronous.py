@@ -80,9 +80,9 @@ class AsynchronousWrapper(Wrapper):
         self._finish()
         super().replace(row, env_fn, env_kwargs, name=name)
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         self._finish()
-        return super()._step_result()
+        return super()._read_step_result()
 
     def _describe_rows(self) -> list[RowSpec]:
         self._finish()

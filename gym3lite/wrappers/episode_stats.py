@@ -44,8 +44,8 @@ class EpisodeStatsWrapper(StepWatcher):
             infos[row] = {**infos[row], **totals}
         return infos
 
-    def _step_result(self) -> StepResult:
-        result = super()._step_result()
+    def _read_step_result(self) -> StepResult:
+        result = super()._read_step_result()
         for row, totals in self._totals().items():
             result.infos[row] = {**result.infos.get(row, {}), **totals}
         return result

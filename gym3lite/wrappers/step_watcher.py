@@ -100,15 +100,15 @@ class StepWatcher(Wrapper, WholeCalls):
             self._idle = ~read_step(self.env).alive
         return self._waiting | self._idle
 
-    def _step_result(self) -> StepResult:
+    def _read_step_result(self) -> StepResult:
         self._catch_up()
-        return super()._step_result()
+        return super()._read_step_result()
 
-    def _refusal(self, ability: Ability) -> str:
+    def _refusal_of(self, ability: Ability) -> str:
         """A watcher sees every reset. A restore may skip its counts, unless it alters steps."""
         changes_steps = is_overridden(self.observe) or is_overridden(self.act)
         if ability is Ability.FINAL_OB or (ability is Ability.STATES and changes_steps):
-            return super()._refusal(ability)
+            return super()._refusal_of(ability)
         return ""
 
     def act(self, ac: Any) -> None:
