@@ -382,11 +382,8 @@ class SingleEnvSlot(Slot):
     def set_state(self, states: list[bytes]) -> None:
         result = self._env.load(states[0])
         try:
-            first, terminated, truncated = (
-                result["first"],
-                result["terminated"],
-                result["truncated"],
-            )
+            first = result["first"]
+            terminated, truncated = result["terminated"], result["truncated"]
             self._flags[:] = bytes([first, terminated, truncated, False])
             if terminated or truncated:
                 self._write_ob(result.get("final_ob", result["ob"]))

@@ -12,7 +12,9 @@ going by the methods that its class overrides, or where the class declares that 
     final_ob          hands on the very observation that it got
 """
 
+import operator
 from collections.abc import Callable
+from copy import deepcopy
 from enum import Enum, auto
 from typing import Any, TypeVar
 
@@ -116,6 +118,22 @@ def _has_attributes(wrapper: object) -> bool:
     return any(name not in _NOT_STATE and not name.startswith(("__", "_abc_")) for name in names)
 
 
+class _EndingInfo(dict[str, Any]):
+    """An info with a `final_ob`, which notes each deep copy of that, beside the original."""
+
+    def __init__(self, info: Info, copies: list[tuple[object, object]]) -> None:
+        super().__init__(info)
+        self._copies = copies
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Info:
+        copied = deepcopy(dict(self), memo)
+        self._copies.append((copied.get("final_ob"), self.get("final_ob")))
+        return copied
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)  # the wrapper may have kept one
+
+
 class _Tap:
     """Stands for a wrapper's `env` during one call, and notes what the wrapper gets from it.
 
@@ -123,7 +141,7 @@ class _Tap:
     """
 
     def __init__(self, env: Any) -> None:
-        vars(self).update(_tapped=env, obs_given=[], final_obs_given=[], _locked=[])
+        vars(self).update(_tapped=env, obs_given=[], final_obs_given=[], copies=[], _locked=[])
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tapped, name)
@@ -140,7 +158,7 @@ class _Tap:
     def get_info(self) -> list[Info]:
         infos: list[Info] = self._tapped.get_info()
         self.final_obs_given.extend(info["final_ob"] for info in infos if "final_ob" in info)
-        return infos
+        return [_EndingInfo(info, self.copies) if "final_ob" in info else info for info in infos]
 
     def _read_only(self, leaf: object) -> object:
         if not isinstance(leaf, np.ndarray) or not leaf.flags.writeable:
@@ -169,13 +187,13 @@ def observe_and_compare(wrapper: Any) -> tuple[Observed, bool]:
         if "read-only" not in str(error):
             raise
         return wrapper.observe(), False
-    return observed, any(_has_same_leaves(given, observed[1]) for given in tap.obs_given)
+    return observed, any(_leaves_match(operator.is_, given, observed[1]) for given in tap.obs_given)
 
 
-def _has_same_leaves(given: object, shown: object) -> bool:
+def _leaves_match(match: Callable[[Any, Any], bool], given: object, returned: object) -> bool:
     matches: list[bool] = []
     try:
-        map_leaves(lambda one, other: matches.append(one is other), [given, shown])
+        map_leaves(lambda *leaves: matches.append(match(*leaves)), [given, returned])
     except ValueError:  # it has another structure
         return False
     return all(matches)
@@ -184,10 +202,14 @@ def _has_same_leaves(given: object, shown: object) -> bool:
 def infos_and_handed_on(
     wrapper: Any, get_info: Callable[[], list[Info]]
 ) -> tuple[list[Info], list[int]]:
-    """The wrapper's infos, and the rows whose `final_ob` is just one that it got."""
+    """The wrapper's infos, and the rows whose `final_ob` is one that it got, or a mere copy."""
     tap = _Tap(wrapper.env)
-    infos = list(tap.during(wrapper, get_info))
-    given = set(map(id, tap.final_obs_given))
+    infos = [
+        dict(info) if isinstance(info, _EndingInfo) else info
+        for info in tap.during(wrapper, get_info)
+    ]
+    unchanged = [copy for copy, source in tap.copies if _leaves_match(np.array_equal, source, copy)]
+    given = set(map(id, tap.final_obs_given + unchanged))
     rows = [
         row
         for row, info in enumerate(infos)

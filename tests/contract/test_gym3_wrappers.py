@@ -1,5 +1,6 @@
 """A wrapper written for gym3 sees gym3's stream alone. All else is right, absent or refused."""
 
+import copy
 import pickle
 from contextlib import closing
 from pathlib import Path
@@ -96,6 +97,11 @@ class ScaledWithNotes(Scaled):
         return [{**info, "note": 1} for info in super().get_info()]
 
 
+class ScaledWithCopiedInfos(Scaled):
+    def get_info(self):
+        return copy.deepcopy(super().get_info())
+
+
 class ScaledWithoutInfos(Scaled):
     def get_info(self):
         return [{} for _ in range(self.num)]
@@ -130,6 +136,7 @@ class ClippedInPlace(Wrapper):
 CHANGING_OBS = [
     Scaled,
     ScaledWithNotes,
+    ScaledWithCopiedInfos,
     ScaledWithoutInfos,
     ScalingWatcher,
     Shortened,
@@ -190,10 +197,20 @@ class ScaledWithCare(Scaled):
         return infos
 
 
+class ScaledInItsCopy(ScaledWithCopiedInfos):
+    def get_info(self):
+        infos = super().get_info()
+        for info in infos:
+            if "final_ob" in info:
+                info["final_ob"] *= 10
+        return infos
+
+
 @each_place
 @pytest.mark.parametrize("run", [run_single, run_same_step])
-def test_a_wrapper_may_replace_final_ob_itself(place, run):
-    assert run(PLACES[place](ScaledWithCare), 2) == episodes_of(0, 10, 20, 30)
+@pytest.mark.parametrize("wrap", [ScaledWithCare, ScaledInItsCopy])
+def test_a_wrapper_may_replace_final_ob_itself(place, run, wrap):
+    assert run(PLACES[place](wrap), 2) == episodes_of(0, 10, 20, 30)
 
 
 @each_place
