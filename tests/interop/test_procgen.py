@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 from helpers import actions, assert_same, needs, play
@@ -7,15 +9,23 @@ import gym3lite
 pytestmark = needs("procgen")
 
 
-def procgen(name="coinrun"):
+@pytest.fixture
+def procgen():
+    """Closes its envs, since one that is collected while cffi holds its lock hangs in __del__."""
     from procgen import ProcgenGym3Env
 
-    batch = ProcgenGym3Env(2, name, rand_seed=0, num_threads=0)
-    return gym3lite.ExtractDictObWrapper(gym3lite.FromGym3Env(batch), "rgb")
+    with ExitStack() as stack:
+
+        def make(name="coinrun"):
+            batch = ProcgenGym3Env(2, name, rand_seed=0, num_threads=0)
+            env = gym3lite.ExtractDictObWrapper(gym3lite.FromGym3Env(batch), "rgb")
+            return stack.enter_context(env)
+
+        yield make
 
 
 @needs("stable_baselines3")
-def test_ppo_learns_twice():
+def test_ppo_learns_twice(procgen):
     from stable_baselines3 import PPO
 
     model = PPO(
@@ -28,7 +38,7 @@ def test_ppo_learns_twice():
         assert np.any(model.rollout_buffer.observations)
 
 
-def test_states():
+def test_states(procgen):
     env, other = procgen(), procgen()
     plan = actions(env, 300)
     play(env, plan[:20])

@@ -106,7 +106,7 @@ def test_a_front_end_of_single_envs_names_the_others():
 
 
 @pytest.mark.skipif(sys.version_info < (3, 13), reason="copy.replace is new in Python 3.13")
-def test_copy_replace_keeps_what_is_outside_a_results_tuple():
+def test_copy_replace_keeps_the_other_fields_of_a_result():
     with gym3lite.BatchSimulator(Counter, use_subproc=False) as sim:
         assert copy.replace(sim.rollout([[1]], keep=["ob"]), ob=None).steps.keys() == {"ob"}
     with gym3lite.Collector(1, Counter, use_subproc=False) as collector:
