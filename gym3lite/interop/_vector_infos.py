@@ -38,7 +38,10 @@ def batch_table(table: Table, infos: dict[int, Info]) -> Info:
     has_row = table.has_row
     others = batch_infos(infos, len(records)) if infos else {}
     batched: Info = {}
-    if not has_row[0]:  # keys are in the order of the first row that has each
+    if not has_row[0]:
+        if not has_row.any():
+            return others
+        # Keys are in the order of the first row that has each.
         for row in range(has_row.argmax()):
             batched |= {name: None for key in infos[row] for name in (key, f"_{key}")}
     for key in records.dtype.names or ():

@@ -93,3 +93,18 @@ def test_a_batch_that_was_never_reset_says_that_it_is_closed(front):
     for call in CALLS_AFTER_CLOSE[front](env):
         with pytest.raises(RuntimeError, match="closed"):
             call()
+
+
+def test_the_drop_in_shows_no_key_of_an_ended_episode_beside_its_reset():
+    class Scoring(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"success": 1.0}
+
+    with closing(
+        gym3lite.AsyncVectorEnv([lambda: Scoring(2)] * 2, autoreset_mode="SameStep")
+    ) as envs:
+        envs.reset()
+        assert "success" in envs.step([0, 0])[4]
+        infos = envs.step([0, 0])[4]
+    assert "success" in infos["final_info"]
+    assert "success" not in infos
