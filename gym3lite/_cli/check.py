@@ -129,7 +129,7 @@ class _Checks:
             "until then, leave num_workers unset",
         )
         if obstacle:
-            self._tip = f'for speed, set metadata["shares_process"] = True on {obstacle.class_name}'
+            self._tip = f'for speed, put "shares_process": True in {obstacle.class_name}.metadata'
 
     def _two_together(self) -> Env:
         """Build two envs in one process. Sharing is to blame only if the second always fails."""

@@ -91,13 +91,15 @@ def _declaration(layer: object) -> bool | None:
     if declared is None:
         return None
     kind = type(layer)
-    if metadata is getattr(kind, "metadata", None):
+    class_metadata = getattr(kind, "metadata", None)
+    if isinstance(class_metadata, Mapping) and class_metadata.get("shares_process") == declared:
         # A subclass may add any state, so it does not inherit the promise that there is none.
         return None if declared and "metadata" not in vars(kind) else declared
-    # A wrapper shows the metadata of what it wraps, which does not speak for the wrapper.
-    inner_layers = layers_of(layer)[1:]
-    inner_metadata = getattr(inner_layers[0], "metadata", None) if inner_layers else None
-    return None if declared == (inner_metadata or {}).get("shares_process") else declared
+    # A wrapper shows or copies the metadata of what it wraps, which does not speak for it.
+    _, *below = (getattr(inner, "metadata", None) or {} for inner in _all_layers(layer))
+    if kind.__name__ in _CALLBACKS:  # these copy nothing
+        return None if metadata is below[0] else declared
+    return None if any(inner.get("shares_process") == declared for inner in below) else declared
 
 
 def _is_known_to_be_safe(layer: object) -> bool:

@@ -51,6 +51,19 @@ class Declared(Counter):
     metadata = {**Counter.metadata, "shares_process": True}  # noqa: RUF012
 
 
+class DeclaredOnce(gymnasium.Env):
+    metadata = {"shares_process": True}  # noqa: RUF012
+
+
+class CopiesMetadata(DeclaredOnce):
+    def __init__(self):
+        self.metadata = {**self.metadata, "render_fps": 5}
+
+
+class MyWrapper(gym3lite.Wrapper):
+    pass
+
+
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
@@ -61,6 +74,10 @@ class Declared(Counter):
         (lambda: gym3lite.ToGymEnv(gym3lite.FromGymEnv(Mine(cartpole()))), "Mine"),
         (lambda: wrappers.TimeLimit(Declared(), 5), None),
         (lambda: Mine(Declared()), "Mine"),
+        (CopiesMetadata, "CopiesMetadata"),
+        (lambda: gym3lite.ToGymEnv(MyWrapper(gym3lite.FromGymEnv(Declared()))), "MyWrapper"),
+        (lambda: wrappers.TransformReward(Declared(), abs), "TransformReward"),
+        (lambda: declared(wrappers.TransformReward(Declared(), abs)), None),
         (lambda: wrappers.RenderCollection(Mine(Declared(5, "rgb_array"))), "Mine"),
         (lambda: Declaring(Mine(Unknown())), None),
         (lambda: Declaring(Mine(Declared())), None),
