@@ -122,7 +122,8 @@ class CurriculumBatch(LockstepBatch):
     ) -> Description:
         transport, is_alone = self._transport, not self.shares_a_worker(slot)
         present = self._tasks.present_and_expected(slot)
-        if is_alone and any(self._needs_own_process(description) for description in present):
+        obstacles = [env.obstacle for env in present if env.obstacle]
+        if is_alone and any(transport.is_remote or obstacle.is_certain for obstacle in obstacles):
             return describe_apart()
         call = transport.call(shard, _PROPOSE, partial(propose, index=slot, recipe=recipe))
         call.workers_lost = 1  # so that it is not tried again, if it kills its worker
