@@ -1,4 +1,4 @@
-"""_Score a policy on exactly one episode for each seed."""
+"""Score a policy on exactly one episode for each seed."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -13,11 +13,11 @@ from typing_extensions import Unpack
 
 from gym3lite._engine.buffers import Buffers, Numbers
 from gym3lite._engine.descriptions import Description
-from gym3lite._engine.launch import Envs, check_room
+from gym3lite._engine.launch import Envs, check_room, hint_at_sharing
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.protocol import RUNNING_SLOT, SETUP, Operation, Request
-from gym3lite._engine.setup import Blueprint
+from gym3lite._engine.setup import Blueprint, CannotShareError
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Slot, Successor
 from gym3lite._values import arguments
@@ -92,7 +92,8 @@ def evaluate(
     `env_fn`, `env_kwargs` and `row_names` may be lists with an entry for each seed. The other
     arguments are as in `vectorize_gym`.
 
-    :param num: defaults to 16 for each worker, or to fewer if there are fewer seeds
+    :param num: defaults to 16 for each worker, or to fewer if there are fewer seeds. If envs need
+        a process each, it defaults to no more than 16, or than the number of cores.
     """
     from tqdm import tqdm  # only here, since every worker imports this module
 
@@ -101,15 +102,20 @@ def evaluate(
     checked = _checked_seeds(seeds)
     names = None if row_names is None else checked_names(row_names, len(checked))
     placement = Placement(options, use_subproc=use_subproc)
-    if num is None:
-        workers = placement.num_workers or placement.default_workers()
-        num = min(len(checked), _ROWS_PER_WORKER * workers)
-        placement.num_workers = placement.num_workers and min(workers, num)
-    num = arguments.whole_number(num, "num")
-    check_room(num)
-    batch, plan = _launch(
-        checked, num, env_fn, env_kwargs, placement, names=names, render_mode=render_mode, pad=pad
+    launch = partial(
+        _launch, checked, env_fn, env_kwargs, names=names, render_mode=render_mode, pad=pad
     )
+    if num is not None:
+        batch, plan = launch(placement, arguments.whole_number(num, "num"))
+    else:
+        workers = min(len(checked), placement.num_workers or placement.default_workers())
+        placement.num_workers = placement.num_workers and workers
+        num = min(len(checked), _ROWS_PER_WORKER * workers)
+        most_processes = max(workers, _ROWS_PER_WORKER)
+        try:
+            batch, plan = launch(placement, num, must_share=num > most_processes)
+        except CannotShareError:
+            batch, plan = launch(placement, most_processes)
     # With disable=None the bar appears only on a terminal.
     with closing(batch), tqdm(total=len(checked), unit="episode", leave=False, disable=None) as bar:
         played = batch.play(policy, plan, bar.update)
@@ -168,15 +174,17 @@ class _Plan(NamedTuple):
 
 def _launch(
     seeds: list[int],
-    num: int,
     env_fn: EnvFns,
     env_kwargs: EnvKwargs,
     placement: Placement,
+    num: int,
     *,
     names: list[str] | None,
     render_mode: str | None,
     pad: bool,
+    must_share: bool = False,
 ) -> tuple["_EvaluationBatch", _Plan]:
+    check_room(num)
     # Rows beyond the last seed get an env too, which is never reset.
     places = [place % len(seeds) for place in range(max(num, len(seeds)))]
     functions = arguments.spread(env_fn, len(seeds), "env_fn")
@@ -199,11 +207,17 @@ def _launch(
     if len(distinct) > 1 and len(seeds) > num:  # any row may come to use any recipe
         surveyed = envs.survey(distinct)
         descriptions = dict(zip(distinct, surveyed, strict=True))
-        if placement.isolates and any(description.obstacle for description in surveyed):
+        obstacles = [description.obstacle for description in surveyed if description.obstacle]
+        if placement.isolates and obstacles:
+            if must_share:
+                raise CannotShareError
+            if (planned := placement.workers_for(num)) < num:
+                hint_at_sharing(obstacles, num, num, planned)
             placement.num_workers = num
     blueprint = Blueprint(
         envs.factory, envs.recipes[:num], [None] * num, pad=pad, later_envs=dict(descriptions)
     )
+    blueprint.must_share = must_share
     episodes = [_Episode(place + 1, seed, recipe_ids[place]) for place, seed in enumerate(seeds)]
     recipes = {recipe_id: envs.recipes[recipe_id] for recipe_id in distinct}
     plan = _Plan(episodes, recipe_ids[:num], recipes, descriptions, names, envs)

@@ -4,7 +4,7 @@ import atexit
 import os
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
@@ -19,6 +19,7 @@ from gym3lite._engine.protocol import SETUP
 from gym3lite._engine.recipes import Factory, Recipe, SingleEnvWrap, make_recipes, pickle_recipes
 from gym3lite._engine.setup import Blueprint
 from gym3lite._engine.shard import Shard
+from gym3lite._engine.sharing import Obstacle
 from gym3lite._engine.transport import Transport
 from gym3lite._interrupts import log
 from gym3lite._values import arguments
@@ -163,19 +164,22 @@ def _report_sharing(batch: Batch, planned_workers: int) -> None:
     obstacles = {slot: obstacle for slot, obstacle in enumerate(batch.obstacles) if obstacle}
     num = len(batch.obstacles)
     if batch.num_workers > planned_workers:
-        unknown = [name for name, is_certain in obstacles.values() if not is_certain]
-        if unknown:
-            log.warning(
-                f"{num} envs run in {batch.num_workers} processes, because {unknown[0]} is not "
-                "known to be able to share one. If `gym3lite check` shows that it is, sharing is "
-                'faster: set metadata["shares_process"] = True on the outermost class of your own, '
-                f"or pass num_workers={planned_workers}."
-            )
+        hint_at_sharing(obstacles.values(), num, batch.num_workers, planned_workers)
         return
     for slot, (name, is_certain) in obstacles.items():
         if is_certain and batch.shares_a_worker(slot):
             log.warn(f"{name} needs a process to itself, but shares one: pass num_workers={num}")
             return
+
+
+def hint_at_sharing(obstacles: Iterable[Obstacle], num: int, processes: int, planned: int) -> None:
+    if unknown := [name for name, is_certain in obstacles if not is_certain]:
+        log.warning(
+            f"{num} envs run in {processes} processes, because {unknown[0]} is not known to be "
+            "able to share one. If `gym3lite check` shows that it is, sharing is faster: put "
+            '`"shares_process": True` in a `metadata` dict in the body of your outermost class, '
+            f"or pass num_workers={planned}."
+        )
 
 
 def _id_of(recipe: Recipe) -> str:

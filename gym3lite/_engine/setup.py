@@ -22,6 +22,10 @@ from gym3lite._interrupts import log
 from gym3lite.errors import SubprocError
 
 
+class CannotShareError(Exception):
+    """Tells whoever set `must_share` to try again with fewer envs."""
+
+
 @dataclass
 class Blueprint:
     """All that it takes to build a batch's envs, and to build them again.
@@ -30,6 +34,7 @@ class Blueprint:
     :param seeds: each slot's latest seed, from which its seed after a restart derives
     :param keeps: what the recipes refer to
     :param isolates: envs that may not share a process get new workers
+    :param must_share: such an env raises CannotShareError instead
     :param row_names: in place of the envs' own
     :param seeds_count_up: they came from one int, so an Env of several rows takes several
     :param later_envs: those that will take over rows, and so must fit the spaces too
@@ -41,6 +46,7 @@ class Blueprint:
     keeps: object = None
     max_restarts: int = 0
     isolates: bool = False
+    must_share: bool = False
     row_names: Sequence[str] | None = None
     pad: bool = False
     seeds_count_up: bool = False
@@ -72,11 +78,14 @@ class ShardSetup:
             transport.submit(calls)
             transport.wait()
             new_shards: list[Numbers] = []
-            for slots, call in zip(unsettled, calls, strict=True):
-                built: dict[int, Description] = transport.result(call)
+            replies: list[dict[int, Description]] = list(map(transport.result, calls))
+            for built in replies:
                 descriptions |= built
+            for slots, built in zip(unsettled, replies, strict=True):
                 *earlier, last = built
                 if isolates and built[last].obstacle:
+                    if self._blueprint.must_share:
+                        raise CannotShareError
                     settled.append([last])
                     evicted += earlier
                     new_shards += self._shards_for(slots[len(built) :], descriptions)
@@ -94,12 +103,13 @@ class ShardSetup:
     def _shards_for(self, slots: Numbers, described: dict[int, Description]) -> list[Numbers]:
         """New shards for the slots that a worker has left unbuilt.
 
-        They are probably like the env that stopped it, so each gets its own. But a padded batch is
-        a mix, in which only envs of the same recipe are alike.
+        They are probably like the env that stopped it, so each gets its own, unless its recipe has
+        proved safe. But a padded batch is a mix, in which only envs of the same recipe are alike.
         """
         recipes = self._blueprint.recipes
-        unsafe = {recipes[slot] for slot, found in described.items() if found.obstacle}
-        together = [slot for slot in slots if self._blueprint.pad and recipes[slot] not in unsafe]
+        unsafe = {recipes[slot] for slot, env in described.items() if env.obstacle}
+        safe = {recipes[slot] for slot in (slots if self._blueprint.pad else described)} - unsafe
+        together = [slot for slot in slots if recipes[slot] in safe]
         alone: list[Numbers] = [[slot] for slot in sorted({*slots} - {*together})]
         return [*alone, together] if together else alone
 

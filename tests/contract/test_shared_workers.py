@@ -150,6 +150,27 @@ def test_in_a_mix_an_unknown_env_is_alone_and_is_built_once(pad):
         assert_same(shown, play(reference, [range(8)]))
 
 
+def test_safe_envs_behind_an_unknown_one_still_share():
+    with vectorize_gym(8, [Unknown] + [Counter] * 7) as env:
+        assert len(set(pids(env))) == 3
+
+
+@pytest.mark.parametrize("env_kwargs", [None, [{"length": 1 + seed % 2} for seed in range(8)]])
+def test_evaluate_starts_few_processes_for_unknown_envs(env_kwargs, caplog, monkeypatch):
+    monkeypatch.setattr(gym3lite.evaluation, "_ROWS_PER_WORKER", 3)
+    sizes = set()
+
+    def policy(ob, first):
+        sizes.add(len(ob))
+        return [1] * len(ob)
+
+    result = gym3lite.evaluate(policy, Unknown, env_kwargs, seeds=range(8))
+    assert result.lengths.tolist() == ([1, 2] * 4 if env_kwargs else [5] * 8)
+    assert sizes == {3}
+    (hint,) = caplog.messages
+    assert "because Unknown " in hint
+
+
 def test_an_unknown_env_cannot_replace_one_that_shares():
     with vectorize_gym(4, Counter) as env:
         with pytest.raises(ValueError, match=r"Unknown is not known.*num_workers=4"):
@@ -157,12 +178,13 @@ def test_an_unknown_env_cannot_replace_one_that_shares():
         assert env.row_names == ["Counter"] * 4
 
 
-def test_a_replacement_is_not_built_beside_an_unknown_env():
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}])
+def test_a_replacement_is_not_built_beside_an_unknown_env(options):
     def note_process():
         Path(f"built-in-{os.getpid()}").touch()
         return Unknown()
 
-    with vectorize_gym(1, Unknown, seed=0) as env:
+    with vectorize_gym(1, Unknown, seed=0, **options) as env:
         env.replace(0, note_process)
         marker = Path(f"built-in-{pids(env)[0]}")
         assert not marker.exists()
