@@ -32,6 +32,7 @@ from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
 hooks: dict[type, tuple[EnvVisitor, Callable[[Any, Any], None]]] = {}
+_WITHOUT_BULLET = "gymnasium.", "minigrid.", "mpe2."
 # By class name, so that nothing imports a simulator in order to recognise it.
 _SAVERS: dict[str, type[Saver]] = {
     "ale_py.env.AtariEnv": AtariSaver,
@@ -245,7 +246,7 @@ def _saver_for(layer: object) -> Saver:
     if builtin:
         return _SAVERS[builtin](layer)
     is_innermost = len(layers_to_save(layer)) == 1
-    if is_innermost and not names[0].startswith("gymnasium.") and bullet.has_a_world():
+    if is_innermost and not names[0].startswith(_WITHOUT_BULLET) and bullet.has_a_world():
         raise unsupported(layer, bullet.REASON)
     if rebuilds_itself(layer):
         raise unsupported(layer, "it is an EzPickle, so a copy of it is a new env")
