@@ -29,6 +29,7 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
+from gym3lite._values.kinds import is_overridden
 from gym3lite._values.leaves import Tree
 from gym3lite._values.masks import Side, full_mask, mask_of, pad_mask, space_of
 from gym3lite._values.padding import join_rew_shapes, join_types
@@ -196,6 +197,10 @@ class ConcatEnv(Env):
         for index, (env, rows) in enumerate(zip(self.envs, self._spans, strict=True)):
             if not env.can_reset and reset_args.concerns(rows):
                 reason = why_not(env, Ability.RESET) or f"{env} does not implement reset()"
+                raise NotSupportedError(f"member {index}: {reason}")
+            is_partial = reset_args.concerns(rows) and not all(reset_args.mask[rows])
+            is_forwarded = is_partial and not is_overridden(env.reset)
+            if is_forwarded and (reason := why_not(env, Ability.CHOSEN_ROWS)):
                 raise NotSupportedError(f"member {index}: {reason}")
 
         def reset_member(env: Env, rows: slice, *, may_refuse: bool) -> None:
