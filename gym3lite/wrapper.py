@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gym3lite import types_np
-from gym3lite._values import arguments, kinds, masks, wrapper_rule
+from gym3lite._values import arguments, kinds, masks, wrapper_rule, wrapper_taps
 from gym3lite._values.aliases import (
     Array,
     EnvFn,
@@ -23,14 +23,16 @@ from gym3lite._values.aliases import (
     Seed,
 )
 from gym3lite._values.leaves import Leaf, Tree
-from gym3lite._values.results import FINAL_OB_REMEDY, StepResult, tells_of_an_ending
-from gym3lite._values.rows import RowSpec, Settable, is_customised, mask_for
+from gym3lite._values.results import FINAL_OB_REMEDY, StepResult, info_dicts, tells_of_an_ending
+from gym3lite._values.rows import RowSpec, Settable, games_in, is_customised, mask_for
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.env import Env, decode_step, read_step, why_not
 from gym3lite.errors import NotSupportedError
 from gym3lite.types import ValType
 
 __all__ = ["ObservationWrapper", "Wrapper", "unwrap"]
+
+_READING = "observe", "get_info"
 
 
 class Wrapper(Env):
@@ -44,6 +46,7 @@ class Wrapper(Env):
     """
 
     stateless = False  # True declares that nothing in it depends on earlier steps
+    keeps_final_ob = False  # True declares that the `final_ob` in its infos is right
 
     def __init__(
         self, env: Env, ob_space: ValType | None = None, ac_space: ValType | None = None
@@ -59,7 +62,8 @@ class Wrapper(Env):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        if kinds.is_overridden(cls.observe):
+        adds_nothing = len(cls.__bases__) == 1 and vars(cls).keys().isdisjoint(_READING)
+        if kinds.is_overridden(cls.observe) and not adds_nothing:
             cls.get_info = _checking_final_obs(cls)  # type: ignore[method-assign,assignment]
 
     def observe(self) -> Observed:
@@ -208,7 +212,7 @@ class Wrapper(Env):
             return super()._decode_step_result(observed)
         inner = self._read_step_result()
         if inner.final_obs and self._refusal_of(Ability.FINAL_OB):
-            observed, keeps_obs = wrapper_rule.observe_and_compare(self)
+            observed, keeps_obs = wrapper_taps.observe_and_compare(self)
         else:
             observed, keeps_obs = observed or self.observe(), True
         if not keeps_obs:
@@ -230,7 +234,25 @@ class Wrapper(Env):
         if not keeps_obs:
             for row in result.waiting.nonzero()[0].tolist():
                 result.final_obs[row] = _row_of(observed[1], self, row)
+        if kinds.is_overridden(self.get_info) and (inner.first & inner.ended).any():
+            _pass_reset_infos(self, inner, result)
         return result
+
+
+def _pass_reset_infos(wrapper: Wrapper, inner: StepResult, result: StepResult) -> None:
+    """A stateless wrapper does to the infos of automatic resets what it does to the first one's."""
+    if not wrapper_rule.is_stateless(wrapper):
+        return
+    starts = inner.copy()
+    for row in (inner.first & inner.ended).nonzero()[0].tolist():
+        starts.start_episode(row, inner.current_info(row))
+    infos = partial(info_dicts, starts, games_in(wrapper.env.row_specs))
+    with wrapper_taps.tapped(wrapper, get_info=infos):
+        passed = decode_step(wrapper, (result.rew, result.ob, result.first)).infos
+    for row in (result.first & result.ended).nonzero()[0].tolist():
+        by_itself = result.reset_infos.get(row, {}).items()  # it may know the key "reset_info"
+        added = {key: value for key, value in by_itself if key not in inner.current_info(row)}
+        result.reset_infos[row] = {**added, **passed.get(row, {})}
 
 
 def _rows_with_misleading_keys(result: StepResult) -> list[int]:
@@ -251,7 +273,10 @@ def _checking_final_obs(cls: type[Wrapper]) -> Callable[[Wrapper], list[Info]]:
     """A `get_info` for a class that overrides `observe`, with no `final_ob` that is stale."""
     own_get_info = vars(cls).get("get_info")
 
-    @wraps(cls.get_info)
+    inherited = (vars(base).get("get_info", Wrapper.get_info) for base in cls.__mro__)
+
+    # It counts as a user's method if it leads to one.
+    @wraps(next(filter(kinds.is_overridden, inherited), Wrapper.get_info))
     def get_info(self: Wrapper) -> list[Info]:
         unchecked = partial(own_get_info, self) if own_get_info else super(cls, self).get_info
         is_outermost = type(self).get_info is get_info  # else a subclass may still change them
@@ -261,10 +286,10 @@ def _checking_final_obs(cls: type[Wrapper]) -> Callable[[Wrapper], list[Info]]:
 
 
 def _without_stale_final_obs(wrapper: Wrapper, get_info: Callable[[], list[Info]]) -> list[Info]:
-    infos, rows = wrapper_rule.infos_and_handed_on(wrapper, get_info)
+    infos, rows = wrapper_taps.infos_and_handed_on(wrapper, get_info)
     if not rows or not wrapper._refusal_of(Ability.FINAL_OB):
         return infos
-    (_, ob, first), keeps_obs = wrapper_rule.observe_and_compare(wrapper)
+    (_, ob, first), keeps_obs = wrapper_taps.observe_and_compare(wrapper)
     for row in () if keeps_obs else rows:
         if first[row]:
             infos[row] = {key: value for key, value in infos[row].items() if key != "final_ob"}

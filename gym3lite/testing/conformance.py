@@ -182,9 +182,9 @@ def _check_unobserved_acts(player: _Player, seeded_run: list[_Result]) -> None:
 
 def _check_reset(player: _Player) -> None:
     env = player.env
+    player.step(player.plan[0])
     if not env.can_reset:
         return
-    player.step(player.plan[0])
     try:
         env.reset()
     except NotSupportedError as error:

@@ -1,6 +1,7 @@
 """A wrapper written for gym3 sees gym3's stream alone. All else is right, absent or refused."""
 
 import copy
+import ctypes
 import pickle
 from contextlib import closing
 from pathlib import Path
@@ -102,6 +103,38 @@ class ScaledWithCopiedInfos(Scaled):
         return copy.deepcopy(super().get_info())
 
 
+class ScaledWithKeptInfos(Scaled):
+    can_reset = True
+    infos = ({},)
+
+    def act(self, ac):
+        self.env.act(ac)
+        self.infos = self.env.get_info()
+
+    def get_info(self):
+        return list(self.infos)
+
+
+class ScaledByNativeCode(Wrapper):
+    """As through torch.from_numpy, which ignores that an array is read-only."""
+
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        ctypes.memset(ob.ctypes.data, 1, ob.nbytes)
+        return rew, ob, first
+
+
+class DrawnOn(Wrapper):
+    """As by OpenCV, which has an error of its own for a read-only array."""
+
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        if not ob.flags.writeable:
+            raise TypeError("bad argument")
+        ob[:, 1] = 1
+        return rew, ob, first
+
+
 class ScaledWithoutInfos(Scaled):
     def get_info(self):
         return [{} for _ in range(self.num)]
@@ -137,6 +170,9 @@ CHANGING_OBS = [
     Scaled,
     ScaledWithNotes,
     ScaledWithCopiedInfos,
+    ScaledWithKeptInfos,
+    ScaledByNativeCode,
+    DrawnOn,
     ScaledWithoutInfos,
     ScalingWatcher,
     Shortened,
@@ -206,9 +242,18 @@ class ScaledInItsCopy(ScaledWithCopiedInfos):
         return infos
 
 
+class ScaledInPlace(Scaled):
+    def get_info(self):
+        infos = super().get_info()
+        for info in infos:
+            if "final_ob" in info:
+                info["final_ob"] *= 10
+        return infos
+
+
 @each_place
 @pytest.mark.parametrize("run", [run_single, run_same_step])
-@pytest.mark.parametrize("wrap", [ScaledWithCare, ScaledInItsCopy])
+@pytest.mark.parametrize("wrap", [ScaledWithCare, ScaledInItsCopy, ScaledInPlace])
 def test_a_wrapper_may_replace_final_ob_itself(place, run, wrap):
     assert run(PLACES[place](wrap), 2) == episodes_of(0, 10, 20, 30)
 
@@ -222,6 +267,53 @@ def test_with_deferred_resets_a_wrapper_sees_the_final_observation(run, place, w
 
 
 # The manual's stateless wrappers
+
+
+class Copied(Wrapper):
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        return rew, ob.copy(), first
+
+
+@each_place
+def test_a_wrapper_may_declare_that_final_ob_is_right(place):
+    with pytest.raises(NotSupportedError, match="keeps_final_ob = True"):
+        run_same_step(PLACES[place](Copied), 1)
+    declared = declaring(Copied, keeps_final_ob=True)
+    assert run_same_step(PLACES[place](declared), 2) == episodes_of(0, 1, 2, 3)
+
+
+class Tagged(Wrapper):
+    def get_info(self):
+        obs = self.env.observe()[1]
+        pairs = zip(super().get_info(), obs, strict=True)
+        return [{**info, "clock": ob[0], "began": "began" in info and "yes"} for info, ob in pairs]
+
+
+@each_place
+def test_every_resets_info_has_passed_through_a_wrapper(place):
+    adapter = ToGymEnv(PLACES[place](Tagged))
+    for _ in range(2):
+        assert adapter.reset()[1] == {"clock": 0, "began": "yes"}
+        for _ in range(3):
+            assert not adapter.step(1)[4]["began"]
+
+
+def test_an_adapter_sees_the_get_info_of_a_second_base():
+    class Both(ClipReward, Tagged):
+        pass
+
+    adapter = ToGymEnv(Both(clock()))
+    adapter.reset()
+    assert adapter.step(1)[4]["clock"] == 1
+
+
+def test_a_wrapper_can_unwrap_itself_in_get_info():
+    class Peeking(ClipReward):
+        def get_info(self):
+            return [{"length": gym3lite.unwrap(self).gym_env.length}]
+
+    assert Peeking(Same(clock())).get_info() == [{"length": 3}]
 
 
 class ClipReward(Wrapper):
@@ -331,6 +423,10 @@ def test_a_reset_or_a_restore_that_a_wrapper_would_miss_is_refused(place, wrap):
     with pytest.raises(NotSupportedError, match=f"{wrap.__name__} has attributes .*get_state"):
         env.get_state()
     assert_same(play(env, [])[0], before)
+
+
+def test_check_env_passes_a_wrapper_that_allows_only_the_first_reset():
+    gym3lite.testing.check_env(lambda: CountsSteps(clock()))
 
 
 def test_a_restore_is_refused_too():
@@ -457,6 +553,15 @@ def test_a_call_for_chosen_rows_is_refused_by_a_wrapper_that_may_move_them():
     ):
         with pytest.raises(NotSupportedError, match=r"Reversed may move rows.*can_reset = True"):
             call()
+
+
+def test_a_concat_env_resets_no_member_if_one_refuses_chosen_rows():
+    pairs = [gym3lite.vectorize_gym(2, Counter, use_subproc=False) for _ in range(2)]
+    env = gym3lite.ConcatEnv([pairs[0], Reversed(pairs[1])])
+    env.act([1] * 4)
+    with pytest.raises(NotSupportedError, match="Reversed may move rows"):
+        env.reset(mask=[True, False, True, False])
+    assert not env.observe()[2].any()
 
 
 def test_endings_move_with_their_rows():
