@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import gc
 import importlib.util
 import os
@@ -10,7 +11,7 @@ import zlib
 
 import protocols
 import pytest
-from helpers import WINDOWS, Resources, missing
+from helpers import MARK, WINDOWS, Resources, missing
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MUJOCO_GL", "disable")
@@ -117,4 +118,25 @@ def no_leaks():
     gc.collect()
     resources = Resources()
     yield resources
+    resources.assert_restored()
+
+
+@pytest.fixture(scope="module")
+def share(tmp_path_factory):
+    """`share(make, *args)` starts a batch for a module's fixture, as a test would start it.
+
+    It is closed after the module's last test, and must then leave nothing behind.
+    """
+    gc.collect()
+    resources, folder = Resources(), tmp_path_factory.mktemp("shared")
+
+    def start(make, *args, **kwargs):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            patch.setenv(MARK, resources.mark)
+            protocols.fast_steps(patch)
+            return batches.enter_context(contextlib.closing(make(*args, **kwargs)))
+
+    with contextlib.ExitStack() as batches:
+        yield start
     resources.assert_restored()

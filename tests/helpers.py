@@ -186,25 +186,48 @@ def run_script(code, returncode=0, **options):
     return out, err
 
 
+MARK = "GYM3LITE_TEST_MARK"
+
+
+def _may_have_in_environment(text):
+    """The ids of such processes. psutil takes ten times as long, because it parses every one."""
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if WINDOWS or text.encode() in _read(f"/proc/{pid}/environ"):
+                yield pid
+
+
+def _read(path):
+    with open(path, "rb", 0) as file:
+        return file.read()
+
+
+def _count_children():
+    with contextlib.suppress(ChildProcessError):  # there is none, so nothing needs to be searched
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return len(psutil.Process().children())
+    return 0
+
+
 class Resources:
     """Marks the environment, so that even orphaned descendants can be told from strangers."""
 
     def __init__(self):
-        self._mark = os.environ["GYM3LITE_TEST_MARK"] = uuid.uuid4().hex
+        self.mark = os.environ[MARK] = uuid.uuid4().hex
         self._before = self.held()
 
     def processes(self, but_script=False):
         found = []
-        for process in psutil.process_iter():
+        for pid in _may_have_in_environment(self.mark):
             with contextlib.suppress(psutil.Error):
-                ours = process.environ().get("GYM3LITE_TEST_MARK") == self._mark
+                process = psutil.Process(pid)
+                ours = process.environ().get(MARK) == self.mark
                 ours = ours and process.pid != os.getpid()  # Windows shows our present variables
                 if ours and not (but_script and process.cmdline()[-1:] == ["script.py"]):
                     found.append(process)
         return found
 
     def held(self):
-        own = psutil.Process()
         threads = sum(thread.name == "gym3lite" for thread in threading.enumerate())
         if WINDOWS:  # windows/test_processes.py counts the handles
             files = list(Path(tempfile.gettempdir()).glob("gym3lite-*"))
@@ -212,14 +235,13 @@ class Resources:
         mappings = Path("/proc/self/maps").read_text().splitlines()  # far quicker than psutil
         return {
             "descriptors": count_descriptors(),
-            "children": len(own.children()),
+            "children": _count_children(),
             "threads": threads,
             "mappings": sum("(deleted)" in line and "/sem." not in line for line in mappings),
         }
 
     def assert_restored(self):
-        eventually(lambda: not self.processes())
-        left = self.processes()
+        left = [] if eventually(lambda: not self.processes()) else self.processes()
         for process in left:
             with contextlib.suppress(psutil.Error):
                 process.kill()
