@@ -5,7 +5,6 @@ import queue
 import random
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +58,27 @@ def in_lockstep(env, policy, steps):
 ENDINGS = "terminated", "truncated"
 
 
+def at_new_episodes(collector):
+    """Its Counters are in step, so their episodes end together."""
+    while collector.collect(lambda ob, first: [0, 0], 1).next_ob[0, 0]:
+        pass
+    return collector
+
+
+@pytest.fixture(scope="module")
+def shared_collector(share):
+    return share(Collector, 2, Counter, num_workers=1)
+
+
+@pytest.fixture(params=["in process", "worker"])
+def collector(request, shared_collector):
+    if request.param == "worker":
+        yield at_new_episodes(shared_collector)
+    else:
+        with Collector(2, Counter, seed=0, use_subproc=False) as collector:
+            yield collector
+
+
 def assert_equals_lockstep(collector, env_fn, env_kwargs, policy, steps=(1, 9, 6)):
     plain = gym3lite.vectorize_gym(collector.num, env_fn, env_kwargs, use_subproc=False, seed=3)
     with collector, gym3lite.EpisodeStatsWrapper(plain) as env:
@@ -69,21 +89,24 @@ def assert_equals_lockstep(collector, env_fn, env_kwargs, policy, steps=(1, 9, 6
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"use_subproc": False}, {"num_workers": 1}, {"num_workers": 2}, {"max_restarts": 1}],
-    ids=str,
+    "options", [{"use_subproc": False}, {"num_workers": 2, "max_restarts": 1}], ids=str
 )
 def test_equals_lockstep(options):
     collector = Collector(5, Counter, LENGTHS, seed=3, **options)
     assert_equals_lockstep(collector, Counter, LENGTHS, by_rule)
 
 
-class Parrot(Echo):
-    def reset(self, *, seed=None, options=None):
-        return {"word": "a", "pair": (seed or 0, np.zeros(2, "f"))}, {}
+def test_trees_text_and_vector_rewards_from_two_workers():
+    class Parrot(Echo):
+        reward_space = spaces.Box(-99, 99, (2,))
 
+        def reset(self, *, seed=None, options=None):
+            return {"word": "a", "pair": (seed or 0, np.zeros(2, "f"))}, {}
 
-def test_trees_and_text():
+        def step(self, action):
+            ob, _, *rest = super().step(action)
+            return ob, np.array([action["pair"][0], -1]), *rest
+
     def policy(ob, first):
         number, vector = ob["pair"]
         return {"word": ob["word"] + "b", "pair": (number + 1, vector + 1)}
@@ -92,17 +115,6 @@ def test_trees_and_text():
     kwargs = {"space": spaces.Dict(word=spaces.Text(9), pair=pair)}
     collector = Collector(3, Parrot, kwargs, seed=3, num_workers=2)
     assert_equals_lockstep(collector, Parrot, kwargs, policy)
-
-
-def test_vector_rewards():
-    class Twofold(Counter):
-        reward_space = spaces.Box(-9, 9, (2,))
-
-        def step(self, action):
-            ob, rew, *rest = super().step(action)
-            return ob, np.array([rew, -1]), *rest
-
-    assert_equals_lockstep(Collector(3, Twofold, seed=3, num_workers=2), Twofold, None, by_rule)
 
 
 def test_an_env_that_does_not_tell_how_it_ended():
@@ -127,7 +139,8 @@ class Constant:
 @pytest.mark.parametrize("use_subproc", [False, True])
 def test_each_call_has_the_weights_of_its_time_and_they_run_in_order(use_subproc):
     policy, futures = Constant(0), []
-    with Collector(2, Counter, {"length": 99, "pause": 0.01}, use_subproc=use_subproc) as collector:
+    kwargs, options = {"length": 99, "pause": 0.01}, {"num_workers": 1, "use_subproc": use_subproc}
+    with Collector(2, Counter, kwargs, **options) as collector:
         for action in 1, 2:
             policy.weights[:] = action
             futures.append(collector.collect(policy, 2, blocking=False))
@@ -137,31 +150,26 @@ def test_each_call_has_the_weights_of_its_time_and_they_run_in_order(use_subproc
     assert [one.next_ob[0, :2].tolist() for one in found] == [[2, 2], [4, 6], [6, 12]]
 
 
-def test_the_caller_is_free_while_it_collects(tmp_path):
+def test_the_caller_is_free_while_it_collects_and_a_futures_callback_may_collect(tmp_path):
     def waiting(ob, first):
         while not (tmp_path / "go").exists():
             time.sleep(0.001)
-        return ones(ob, first)
+        return [1] * len(first)
 
-    with Collector(2, Counter) as collector:
+    found = queue.SimpleQueue()
+    with Collector(2, Counter, num_workers=1) as collector:
         future = collector.collect(waiting, 3, blocking=False)
+        future.add_done_callback(lambda _: found.put(collector.collect(waiting, 1)))
         assert not future.done()
         (tmp_path / "go").touch()
         assert future.result().rew.sum() == 6
-
-
-def test_a_futures_callback_may_collect():
-    found = queue.SimpleQueue()
-    with Collector(1, Counter, {"pause": 0.05}) as collector:
-        future = collector.collect(ones, 2, blocking=False)
-        future.add_done_callback(lambda _: found.put(collector.collect(ones, 1)))
-        assert found.get(timeout=10).next_ob[0, 0] == 3
+        assert found.get(timeout=10).next_ob[0, 0] == 4
 
 
 @pytest.mark.parametrize("use_subproc", [False, True])
 def test_closing_ends_the_futures(use_subproc):
     with Collector(1, Counter, {"pause": 0.01}, use_subproc=use_subproc) as collector:
-        futures = [collector.collect(ones, 2000, blocking=False) for _ in range(2)]
+        futures = [collector.collect(lambda ob, first: [1], 2000, blocking=False) for _ in range(2)]
         time.sleep(0.1)
     for future in futures:
         with within(10), pytest.raises(RuntimeError, match="closed"):
@@ -170,33 +178,27 @@ def test_closing_ends_the_futures(use_subproc):
         collector.collect(ones, 1)
 
 
-def draws(policy, seed):
+def draws(policy, seed, env_fn=Echo):
     kwargs = {"space": spaces.Box(0, 1, (2,), float)}
-    with Collector(2, Echo, kwargs, seed=seed, num_workers=2) as collector:
+    with Collector(2, env_fn, kwargs, seed=seed, num_workers=2) as collector:
         return np.concatenate([collector.collect(policy, 2).ac for _ in range(2)])
 
 
-def drawing(ob, first):
-    return [[np.random.random(), random.random()]]
+def test_generators_are_distinct_and_follow_from_the_seed_even_if_a_constructor_seeds():
+    def drawing(ob, first):
+        return [[np.random.random(), random.random()]]
 
+    def seeding(space):
+        np.random.seed(0)
+        random.seed(0)
+        return Echo(space)
 
-def test_generators_are_distinct_and_follow_from_the_seed():
     before = random.getstate()
     found = [draws(drawing, seed) for seed in (0, 1, [5, 5], None, None)]
     assert len(np.unique(found)) == np.size(found)
-    assert_same(draws(drawing, 0), found[0])
+    assert_same(draws(drawing, 0, seeding), found[0])
     Collector(1, Counter, seed=0, use_subproc=False).close()
     assert random.getstate() == before
-
-
-def test_a_constructor_that_seeds_does_not_make_workers_alike():
-    def seeding():
-        np.random.seed(0)
-        random.seed(0)
-        return Echo(spaces.Box(0, 1, (2,), float))
-
-    with Collector(2, seeding, seed=0, num_workers=2) as collector:
-        assert len(np.unique(collector.collect(drawing, 1).ac)) == 4
 
 
 @needs("torch")
@@ -214,22 +216,24 @@ def test_a_module_that_seeds_torch_and_numpy_does_not_make_workers_alike():
     assert run_script(code)[0] == "16 True\n"
 
 
-def failing_at_step_2(fault, ob, first):
-    return FAULTS[fault]() if ob[0, 0] == 2 else ones(ob, first)
+def failing_at_step_2(fault):
+    fail = FAULTS[fault]
+    return lambda ob, first: fail() if ob[0, 0] == 2 else [1] * len(first)
 
 
-@pytest.mark.parametrize("use_subproc", [False, True])
-def test_a_policys_exception_is_its_own_and_episodes_go_on(use_subproc):
-    expected = (
-        pytest.raises(SubprocError, match="stopped at step 2, because the policy raised KeyError")
-        if use_subproc
-        else pytest.raises(KeyError)
-    )
-    with Collector(2, Counter, num_workers=1, use_subproc=use_subproc) as collector:
-        with expected as caught:
-            collector.collect(partial(failing_at_step_2, "raise"), 4)
-        assert getattr(caught.value, "remote_type", KeyError) is KeyError
-        assert collector.collect(ones, 3).episode_returns.tolist() == [5, 5]
+@pytest.mark.parametrize(
+    ("collector", "kind", "complaint"),
+    [
+        ("in process", KeyError, "on purpose"),
+        ("worker", SubprocError, "stopped at step 2, because the policy raised KeyError"),
+    ],
+    indirect=["collector"],
+)
+def test_a_policys_exception_is_its_own_and_episodes_go_on(collector, kind, complaint):
+    with pytest.raises(kind, match=complaint) as caught:
+        collector.collect(failing_at_step_2("raise"), 4)
+    assert getattr(caught.value, "remote_type", KeyError) is KeyError
+    assert collector.collect(ones, 3).episode_returns.tolist() == [5, 5]
 
 
 class Unloadable(Constant):
@@ -250,24 +254,17 @@ class Unloadable(Constant):
         (Unloadable(0), 1, SubprocError, "before the first step, because the policy raised Import"),
     ],
 )
-def test_a_bad_call_moves_no_env(policy, steps, kind, complaint):
-    with Collector(2, Counter, num_workers=1) as collector:
-        with pytest.raises(kind, match=complaint):
-            collector.collect(policy, steps)
-        assert collector.collect(ones, 1).ob[0, :, 0].tolist() == [0, 0]
+def test_a_bad_call_moves_no_env(policy, steps, kind, complaint, shared_collector):
+    before = shared_collector.collect(ones, 1).next_ob
+    with pytest.raises(kind, match=complaint):
+        shared_collector.collect(policy, steps)
+    assert_same(shared_collector.collect(ones, 1).ob[0], before)
 
 
-@pytest.mark.parametrize(
-    ("fault", "kind", "complaint"),
-    [
-        ("segfault", SubprocError, "^envs 0 to 1 died in the policy"),
-        ("hang", SubprocTimeoutError, "^envs 0 to 1 timed out in the policy"),
-    ],
-)
-def test_a_policy_that_crashes_or_hangs(fault, kind, complaint):
+def test_a_policy_that_crashes():
     with Collector(2, Counter, num_workers=1, timeout=1) as collector:
-        with within(20), pytest.raises(kind, match=complaint):
-            collector.collect(partial(failing_at_step_2, fault), 4, blocking=False).result()
+        with within(20), pytest.raises(SubprocError, match=r"^envs 0 to 1 died in the policy"):
+            collector.collect(failing_at_step_2("segfault"), 4, blocking=False).result()
 
 
 @pytest.mark.parametrize(("fault", "complaint"), [("raise", "raised"), ("sigkill", "died")])
@@ -276,12 +273,15 @@ def test_an_envs_failure_names_it_and_lasts(fault, complaint):
     with Collector(2, Faulty, kwargs, num_workers=1) as collector:
         for _ in range(2):
             with pytest.raises(SubprocError, match=rf"^env 1 {complaint} in collect\(\)"):
-                collector.collect(ones, 3)
+                collector.collect(lambda ob, first: [1, 1], 3)
 
 
-def test_the_timeout_is_for_one_step():
-    with Collector(1, Counter, {"pause": 0.05}, timeout=1) as collector:
-        assert collector.collect(ones, 25).rew.sum() == 25
+def test_the_timeout_is_for_one_step_and_for_a_policy_that_hangs():
+    complaint = "^envs 0 to 1 timed out in the policy"
+    with Collector(2, Counter, {"pause": 0.04}, num_workers=1, timeout=1) as collector:
+        assert collector.collect(lambda ob, first: [1, 1], 15).rew.sum() == 30
+        with within(20), pytest.raises(SubprocTimeoutError, match=complaint):
+            collector.collect(failing_at_step_2("hang"), 4, blocking=False).result()
 
 
 def test_a_restart_truncates_the_lost_episodes(tmp_path):
@@ -289,7 +289,7 @@ def test_a_restart_truncates_the_lost_episodes(tmp_path):
         if ob[0, 0] == 3 and len(first) == 1 and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
             os.kill(os.getpid(), SIGKILL)
-        return 2 * ones(ob, first)
+        return [2] * len(first)
 
     with Collector(3, Counter, seed=0, num_workers=2, max_restarts=1) as collector:
         before = collector.collect(dying_once, 2)
@@ -301,13 +301,11 @@ def test_a_restart_truncates_the_lost_episodes(tmp_path):
     assert found.episode_returns.tolist() == [4, 10, 10]
 
 
-@pytest.mark.parametrize("use_subproc", [False, True])
-def test_an_interrupt_loses_only_that_calls_result(use_subproc, monkeypatch):
-    with Collector(2, Counter, seed=0, use_subproc=use_subproc) as collector:
-        before_call(monkeypatch, CollectorBatch, "_results", ctrl_c)
-        with pytest.raises(KeyboardInterrupt):
-            collector.collect(ones, 3)
-        found = collector.collect(ones, 2)
+def test_an_interrupt_loses_only_that_calls_result(collector, monkeypatch):
+    before_call(monkeypatch, CollectorBatch, "_results", ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        collector.collect(ones, 3)
+    found = collector.collect(ones, 2)
     assert (found.ob[0, :, 0].tolist(), found.episode_returns.tolist()) == ([3, 3], [5, 5])
 
 

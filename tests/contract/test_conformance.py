@@ -63,8 +63,10 @@ COMPLETE = {
     "in process": partial(counters, use_subproc=False),
     "one worker": partial(counters, num_workers=1),
     "restartable": partial(counters, max_restarts=1, timeout=60),
-    "of Envs": lambda: gym3lite.vectorize_gym(3, local, seed=0, num_workers=2),
-    "of both kinds": lambda: gym3lite.vectorize_gym(3, [local, Counter, local], seed=0),
+    "of Envs": lambda: gym3lite.vectorize_gym(3, local, seed=0, use_subproc=False),
+    "of both kinds": lambda: gym3lite.vectorize_gym(
+        3, [local, Counter, local], seed=0, num_workers=2
+    ),
     "SubprocEnv": lambda: gym3lite.SubprocEnv(local_batch),
     "ConcatEnv": mixed,
     "padded": lambda: gym3lite.ConcatEnv([local(0), local(1)], pad=True),
@@ -76,7 +78,6 @@ COMPLETE = {
     "TrajectoryRecorderWrapper": lambda: gym3lite.TrajectoryRecorderWrapper(local_batch(), "out"),
 }
 BASIC = [
-    *(case(make, name=name) for name, make in COMPLETE.items()),
     *(case(partial(from_vector, mode), name=mode) for mode in ("NextStep", "SameStep", "Disabled")),
     case(testing.IdentityEnv, name="IdentityEnv"),
     case(partial(testing.TimingEnv, num=2, episode_len=3), name="TimingEnv"),
@@ -95,16 +96,18 @@ def test_basic_contract(make):
 
 @pytest.mark.filterwarnings("error::UserWarning:contract")
 @pytest.mark.slow
-@pytest.mark.parametrize("make", BASIC)
+@pytest.mark.parametrize("make", [*(case(COMPLETE[name], name=name) for name in COMPLETE), *BASIC])
 def test_each_env_passes_check_env(make):
     testing.check_env(make, steps=80)
 
 
-def check_basic_contract(env):
+def check_basic_contract(env, more_checks=()):
     checked = testing.AssertSpacesWrapper(env)
     rew, _, first = checked.observe()
     assert not rew.any()
     assert first.all()
+    for check in more_checks:
+        check(env)
     shown = play(checked, actions(env, 80))
     assert any(first.any() for _, _, first, _ in shown[1:])
     assert_same((*env.observe(), env.get_info()), shown[-1])
@@ -125,9 +128,8 @@ def test_complete_contract_on_each_protocol(protocol, no_leaks):
 
 
 def check_complete_contract(env):
-    for check in check_episodes, check_methods, check_reset, check_states, check_bad_calls:
-        check(env)
-    env.close()
+    checks = check_episodes, check_methods, check_reset, check_states, check_bad_calls
+    check_basic_contract(env, checks)
     for call in env.observe, env.get_info, partial(env.act, np.zeros(env.num, int)):
         with pytest.raises(RuntimeError, match="closed"):
             call()
@@ -200,20 +202,15 @@ def check_bad_calls(env):
         assert_same(play(env, []), before)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        testing.TimingEnv,
-        lambda: gym3lite.SubprocEnv(testing.TimingEnv),
-        lambda: gym3lite.ConcatEnv([testing.TimingEnv()]),
-    ],
-)
-def test_optional_calls_that_an_env_lacks(make):
-    with make() as env:
-        for call in env.reset, env.get_state, partial(env.set_state, [b""]):
-            with pytest.raises(gym3lite.NotSupportedError, match="TimingEnv"):
-                call()
-        assert env.observe()[2].all()
+def check_lacks_optional_calls(env):
+    for call in env.reset, env.get_state, partial(env.set_state, [b""]):
+        with pytest.raises(gym3lite.NotSupportedError, match="TimingEnv"):
+            call()
+    assert env.observe()[2].all()
+
+
+def test_optional_calls_that_an_env_lacks():
+    check_lacks_optional_calls(testing.TimingEnv())
 
 
 def test_wrapper_keeps_an_empty_space_and_unwraps():
@@ -223,7 +220,9 @@ def test_wrapper_keeps_an_empty_space_and_unwraps():
     assert gym3lite.unwrap(wrapped) is base
 
 
-@pytest.mark.parametrize("make", [local, lambda: gym3lite.SubprocEnv(local)])
+@pytest.mark.parametrize(
+    "make", [local, lambda: gym3lite.SubprocEnv(lambda: gym3lite.FromGymEnv(Counter(), seed=0))]
+)
 def test_what_a_wrapper_sees_while_resets_are_deferred(make):
     with make() as env:
         env.defer_resets()
@@ -273,9 +272,9 @@ def test_a_nested_wrapper_gets_only_the_calls_that_were_made():
 def test_nothing_changes_if_one_env_lacks_an_ability(place):
     able = testing.IdentityEnv(episode_len=9)
     unable = testing.TimingEnv(able.ob_space)
-    with gym3lite.ConcatEnv(
-        [able, place([unable] if place is gym3lite.ConcatEnv else unable)]
-    ) as env:
+    unable = place([unable] if place is gym3lite.ConcatEnv else unable)
+    with gym3lite.ConcatEnv([able, unable]) as env:
+        check_lacks_optional_calls(unable)
         assert (env.can_reset, env.can_defer_resets) == (False, False)
         env.act([0, 0])
         for call in env.reset, env.defer_resets:

@@ -47,33 +47,33 @@ def test_any_deal_is_even(kinds, workers):
     ],
 )
 def test_rows_stay_in_blocks_unless_that_is_uneven(lengths, with_row_0):
-    with vectorize_gym(8, Counter, [{"length": one} for one in lengths], num_workers=2) as env:
-        pids = env.callmethod("pid")
-    assert [row for row, pid in enumerate(pids) if pid == pids[0]] == with_row_0
+    assert list(assign_to_workers(lengths, 2)[0]) == with_row_0
 
 
-def test_results_do_not_show_the_assign_to_workers(protocol):
+def test_results_do_not_show_which_worker_has_which_row(protocol):
     with (
         vectorize_gym(8, Counter, TWO_KINDS, seed=0, num_workers=2) as env,
         vectorize_gym(8, Counter, TWO_KINDS, seed=0, use_subproc=False) as plain,
     ):
         assert_same(play(env, actions(env, 9)), play(plain, actions(env, 9)))
+        pids = env.callmethod("pid")
+    assert [row for row, pid in enumerate(pids) if pid == pids[0]] == [0, 1, 4, 5]
 
 
-@pytest.mark.parametrize("convert", [np.array, np.ndarray.tolist, partial(np.array, dtype="i4")])
-def test_a_drop_in(convert):
+def test_a_drop_in_keeps_its_rows_in_order():
     env_fns = [partial(Counter, **kwargs) for kwargs in TWO_KINDS]
     env = gym3lite.AsyncVectorEnv(env_fns, num_workers=2)
     plain = gymnasium.vector.SyncVectorEnv(env_fns)
-    assert_same(env.reset(seed=0), plain.reset(seed=0))
-    for ac in np.random.default_rng(0).integers(10, size=(5, 8)):
-        assert_same(env.step(convert(ac))[:4], plain.step(ac)[:4])
+    for convert in np.array, np.ndarray.tolist, partial(np.array, dtype="i4"):
+        assert_same(env.reset(seed=0), plain.reset(seed=0))
+        for ac in np.random.default_rng(0).integers(10, size=(5, 8)):
+            assert_same(env.step(convert(ac))[:4], plain.step(ac)[:4])
     assert env.get_attr("length") == plain.get_attr("length")
     assert tuple(one.pid for one in env.processes) == env.call("pid")
     env.close()
 
 
-def test_a_pool():
+def test_a_pool_keeps_each_row_with_its_id():
     with gym3lite.EnvPool(8, Counter, TWO_KINDS, num_workers=2) as pool:
         ids = pool.recv()[0]
         for _ in range(2):
@@ -83,8 +83,10 @@ def test_a_pool():
         assert sorted(ids[first]) == [0, 1, 2, 3]
 
 
-def test_a_death_names_the_workers_rows():
-    with vectorize_gym(8, Counter, TWO_KINDS, num_workers=2) as env:
+def test_an_error_names_the_first_row_that_failed_and_a_death_the_workers_rows():
+    with vectorize_gym(8, Faulty, TWO_KINDS, num_workers=2) as env:
+        with pytest.raises(SubprocError, match=r"^env 2 raised"):
+            env.callmethod("suffer", [None, None, "raise", None, "raise", None, None, None])
         os.kill(env.callmethod("pid")[0], SIGKILL)
         with pytest.raises(SubprocError, match=r"^envs 0 to 1, 4 to 5 died") as caught:
             env.callmethod("pid")
@@ -101,18 +103,10 @@ def test_a_restart_truncates_just_the_workers_rows():
         assert_same(env.get_info()[5]["final_ob"], before[5])
 
 
-def test_the_error_is_that_of_the_first_row_that_failed():
-    with (
-        vectorize_gym(8, Faulty, TWO_KINDS, num_workers=2) as env,
-        pytest.raises(SubprocError, match=r"^env 2 raised"),
-    ):
-        env.callmethod("suffer", [None, None, "raise", None, "raise", None, None, None])
-
-
 def test_envs_that_need_their_own_process_still_get_one(two_cores):
     class Alone(Counter):
         metadata = {"shares_process": False}  # noqa: RUF012
 
-    with vectorize_gym(8, Alone, TWO_KINDS) as env:
-        assert len(set(env.callmethod("pid"))) == 8
-        assert env.call_on_envs([lambda one: one.length] * 8) == [2] * 4 + [3] * 4
+    with vectorize_gym(4, Alone, TWO_KINDS[::2]) as env:
+        assert len(set(env.callmethod("pid"))) == 4
+        assert env.call_on_envs([lambda one: one.length] * 4) == [2, 2, 3, 3]

@@ -1,17 +1,17 @@
 """A large array reaches the workers once, and each env has its own copy of it in effect."""
 
 import contextlib
-import ctypes
 import gc
 import os
 import pickle
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import protocols
 import pytest
-from envs import SIGKILL, WINDOWS, Scripted
+from envs import SIGKILL, WINDOWS
 from helpers import (
     eventually,
     in_worker,
@@ -21,38 +21,13 @@ from helpers import (
 )
 
 import gym3lite
+from contract.holder import Holder
 from gym3lite import vectorize_gym
 from gym3lite._process import system
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
 MB = 1 << 20
-
-
-class Holder(Scripted):
-    def __init__(self, data=None):
-        super().__init__()
-        self.data = data
-
-    def hold(self, data):
-        self.data = data
-
-    def mark(self, value):
-        self.data[0] += value
-        return self.data[:2].tolist()
-
-    def source(self):
-        """The inode that the data is mapped from, and how."""
-        if WINDOWS:  # which tells no inode
-            return (1, "rw-p") if isinstance(self.data.base, ctypes.Array) else None
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            span, access, _, _, inode, *_ = line.split()
-            start, stop = (int(edge, 16) for edge in span.split("-"))
-            if start <= self.data.ctypes.data < stop:
-                return int(inode), access
-
-    def pid(self):
-        return os.getpid()
 
 
 def held_bytes():
@@ -66,46 +41,54 @@ def held_bytes():
     )
 
 
-def by_closure(data, **options):
-    return vectorize_gym(4, [lambda row=row: Holder(data) for row in range(4)], **options)
+@pytest.fixture(scope="module")
+def holders(share):
+    return share(vectorize_gym, 4, Holder, num_workers=2)
 
 
-def by_kwargs(data, **options):
-    return vectorize_gym(4, Holder, [{"data": data[:]} for _ in range(4)], **options)
-
-
-def by_method(data, **options):
-    env = vectorize_gym(4, Holder, **options)
-    env.callmethod("hold", [data] * 4)
-    return env
-
-
-def by_visitor(data, **options):
-    env = vectorize_gym(4, Holder, **options)
-    env.call_on_envs([lambda env: env.hold(data)] * 4)
-    return env
-
-
-def test_a_drop_ins_call():
+def test_a_drop_ins_call_gives_each_env_its_own_array():
     with contextlib.closing(gym3lite.AsyncVectorEnv([Holder] * 2, num_workers=1)) as envs:
         envs.call("hold", np.ones(MB))
         assert envs.call("mark", 1) == ([2, 1], [2, 1])
         assert len(set(envs.call("source"))) == 1
 
 
-@pytest.mark.parametrize("give", [by_closure, by_kwargs, by_method, by_visitor])
+def check_each_env_has_its_own(env, data):
+    data[1] = 9  # too late to be seen
+    marks = [lambda env, row=row: env.mark(row) for row in range(4)]
+    assert env.call_on_envs(marks) == [[1 + row, 1] for row in range(4)]
+    assert data[0] == 1
+    if len(data) == MB:
+        ((inode, access),) = set(env.call_on_envs([Holder.source] * 4))
+        assert (inode > 0, access) == (True, "rw-p")
+
+
+def test_an_array_in_a_closure_or_in_kwargs_is_each_envs_own_and_no_space_stays_in_use():
+    enclosed, passed = ([np.ones(2), np.ones(MB)] for _ in range(2))
+    env_fns = [lambda arrays, ballast, row=row: Holder(kept=enclosed + arrays) for row in range(4)]
+    ballast, before = b"x" * 2 * MB, held_bytes()
+    kwargs = [{"arrays": [data[:] for data in passed], "ballast": ballast} for _ in range(4)]
+    with vectorize_gym(4, env_fns, kwargs, num_workers=2) as env:
+        assert held_bytes() - before < MB
+        for index, data in enumerate(enclosed + passed):
+            env.call_on_envs([lambda env, index=index: env.hold(env.kept[index])] * 4)
+            check_each_env_has_its_own(env, data)
+
+
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda env, data: env.callmethod("hold", [data] * 4),
+        lambda env, data: env.call_on_envs([lambda env: env.hold(data)] * 4),
+    ],
+    ids=["callmethod", "call_on_envs"],
+)
 @pytest.mark.parametrize("size", [2, MB])
-def test_one_array_is_each_envs_own(give, size):
+def test_an_array_in_a_call_is_each_envs_own(holders, give, size):
     data, before = np.ones(size), held_bytes()
-    with give(data, num_workers=2) as env:
-        data[1] = 9  # too late to be seen
-        marks = [lambda env, row=row: env.mark(row) for row in range(4)]
-        assert env.call_on_envs(marks) == [[1 + row, 1] for row in range(4)]
-        assert data[0] == 1
-        if size == MB:
-            ((inode, access),) = set(env.call_on_envs([Holder.source] * 4))
-            assert (inode > 0, access) == (True, "rw-p")
-            assert held_bytes() - before < MB
+    give(holders, data)
+    check_each_env_has_its_own(holders, data)
+    assert held_bytes() - before < MB
 
 
 @posix
@@ -121,8 +104,9 @@ def test_a_python_built_without_memfd_create_still_keeps_its_files_in_memory():
 
 
 def test_recipes_are_kept_until_the_last_restart():
-    before = held_bytes()
-    with by_closure(np.ones(MB), num_workers=1, max_restarts=2) as env:
+    data, before = np.ones(MB), held_bytes()
+    env_fns = [lambda row=row: Holder(data) for row in range(4)]
+    with vectorize_gym(4, env_fns, num_workers=1, max_restarts=2) as env:
         for _ in range(2):
             assert 8 * MB <= held_bytes() - before < 9 * MB
             os.kill(pid := env.callmethod("pid")[0], SIGKILL)
@@ -131,29 +115,31 @@ def test_recipes_are_kept_until_the_last_restart():
         assert held_bytes() - before < MB
 
 
-def test_large_messages_leave_no_space_in_use():
-    before, ballast = held_bytes(), b"x" * 2 * MB
-    with vectorize_gym(1, Holder, {"data": ballast}) as env:
-        assert held_bytes() - before < MB
-        assert env.callmethod("run", [bytes], [ballast * 4]) == [ballast * 4]
-        assert held_bytes() - before < MB
+def run_in_first_env(env, function, *args):
+    return env.call_on_envs([lambda _: function(*args), *[None] * (env.num - 1)])[0]
+
+
+def test_large_messages_leave_no_space_in_use(holders):
+    before, ballast = held_bytes(), b"x" * 8 * MB
+    assert run_in_first_env(holders, bytes, ballast) == ballast
+    assert held_bytes() - before < MB
 
 
 @posix
-def test_a_worker_frees_the_arrays_that_its_env_has_dropped():
+def test_a_worker_frees_the_arrays_that_its_env_has_dropped(holders):
     def held():
         return Path("/proc/self/maps").read_text().count("rw-p"), len(os.listdir("/proc/self/fd"))
 
-    with by_method(np.ones(MB // 8), num_workers=1) as env:
-        before = env.callmethod("run", [held] * 4)[0]
-        for _ in range(20):
-            env.callmethod("hold", [np.ones(MB // 8)] * 4)
-        mappings, descriptors = env.callmethod("run", [held] * 4)[0]
+    holders.callmethod("hold", [np.ones(MB // 8)] * 4)
+    before = run_in_first_env(holders, held)
+    for _ in range(20):
+        holders.callmethod("hold", [np.ones(MB // 8)] * 4)
+    mappings, descriptors = run_in_first_env(holders, held)
     assert (mappings - before[0] < 10, descriptors) == (True, before[1])
 
 
 @pytest.mark.parametrize("force", [protocols.fast_steps, protocols.portable])
-def test_every_kind_of_array_arrives_as_it_would_by_pickle(force, monkeypatch):
+def test_every_kind_of_array_arrives_as_it_would_by_pickle(force, holders, monkeypatch):
     force(monkeypatch)
     grid = np.arange(MB, dtype=">i4").reshape(256, -1)
     np.save("grid.npy", grid)
@@ -176,5 +162,6 @@ def test_every_kind_of_array_arrives_as_it_would_by_pickle(force, monkeypatch):
             array.dtype.kind,
         )
 
-    found = in_worker(lambda: list(map(describe, arrays)))
+    run = in_worker if force is protocols.portable else partial(run_in_first_env, holders)
+    found = run(lambda: list(map(describe, arrays)))
     assert found == [describe(pickle.loads(pickle.dumps(one, 5))) for one in arrays]

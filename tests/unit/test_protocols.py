@@ -16,11 +16,17 @@ STEPS = 21
 
 
 def with_text():
+    """An env_fn that a worker can load without importing this file, and so pytest."""
     space = gymnasium.spaces.Tuple([Counter.observation_space, gymnasium.spaces.Text(9)])
-    return gymnasium.wrappers.TransformObservation(Counter(), lambda ob: (ob, str(ob[1])), space)
+    wrapper = gymnasium.wrappers.TransformObservation
+    return lambda: wrapper(Counter(), lambda ob: (ob, str(ob[1])), space)
 
 
-@pytest.mark.parametrize(("env_fn", "max_restarts"), [(Counter, 0), (with_text, 1)])
+@pytest.mark.parametrize(
+    ("protocol", "env_fn", "max_restarts"),
+    [(protocols.only_fast_steps, Counter, 0), *((one, with_text(), 1) for one in protocols.ALL)],
+    indirect=["protocol"],
+)
 def test_the_forced_protocol_is_used(protocol, env_fn, max_restarts):
     with (
         vectorize_gym(1, env_fn, seed=0, max_restarts=max_restarts) as env,
