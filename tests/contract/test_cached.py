@@ -14,6 +14,8 @@ from gym3lite import CachedEnvWrapper
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
+SHORT_CARTPOLE = {**CARTPOLE, "max_episode_steps": 2}
+
 
 @pytest.fixture(params=["threads", "executor", "processes"])
 def make(request):
@@ -38,25 +40,25 @@ def episodes(env, seed):
     return starts
 
 
-def test_passes_check_env(make):
-    with make(gymnasium.make, **CARTPOLE) as env:
-        check_env(env)
+def test_check_env_seeds_and_options(make):
+    with make(gymnasium.make, **SHORT_CARTPOLE) as env:
+        for check in check_a_seed_fixes_all_later_episodes, check_options_are_honoured, check_env:
+            check(env)
 
 
-def test_a_seed_fixes_all_later_episodes(make):
-    with make(Counter, length=2) as env, CachedEnvWrapper([Counter(2) for _ in range(3)]) as other:
+def check_a_seed_fixes_all_later_episodes(env):
+    with CachedEnvWrapper([gymnasium.make(**SHORT_CARTPOLE) for _ in range(3)]) as other:
         env.reset()
         expected = episodes(env, 4)
         assert expected == episodes(env, 4) == episodes(other, 4) != episodes(env, 5)
     assert len(set(expected)) == 8
-    assert expected[0] == Counter().reset(seed=4)[0][2]
+    assert expected[0] == gymnasium.make(**CARTPOLE).reset(seed=4)[0][2]
 
 
-def test_options_are_honoured(make):
-    with make(Counter) as env:
-        for start in 0, 2, 2, 2, 2, 3, 0:
-            assert env.reset(options={"start": start} if start else None)[0][0] == start
-            assert env.step(0)[0][0] == start + 1
+def check_options_are_honoured(env):
+    for start in 0, 2, 2, 2, 2, 3, 0:
+        ob, _ = env.reset(options={"low": start, "high": start} if start else None)
+        assert round(ob[0]) == round(env.step(0)[0][0]) == start
 
 
 def test_reset_does_not_wait_for_the_used_instance():

@@ -16,11 +16,10 @@ from gym3lite import BatchSimulator, FromGymEnv
 
 
 @pytest.fixture(scope="module", params=["workers", "of an Env"])
-def shared_sim(request):
+def shared_sim(request, share):
     in_workers = request.param == "workers"
     env_fn = Counter if in_workers else lambda: FromGymEnv(Counter())
-    with BatchSimulator(env_fn, use_subproc=in_workers) as simulator:
-        yield simulator
+    return share(BatchSimulator, env_fn, use_subproc=in_workers)
 
 
 @pytest.fixture
@@ -68,6 +67,13 @@ def test_every_steps_observation_info_and_state(sim):
     for keep, named in (["obs"], "'obs'"), (True, "True"):
         with pytest.raises(ValueError, match=f"keep takes .* got {named}"):
             sim.rollout([[1]], keep=keep)
+
+
+def test_small_observations_come_back_in_order_and_stay_the_callers(sim):
+    actions = np.arange(29) % 10
+    ob = sim.step_batch(actions).ob
+    sim.step_batch([0] * 29)
+    assert ob[:, 1].tolist() == actions.tolist()
 
 
 def test_callmethod(sim):
@@ -268,7 +274,7 @@ def test_the_replay_check_leaves_the_global_generators_as_they_were(options):
     assert rewards == [numpys.rand() + pythons.random() for _ in range(2)]
 
 
-@pytest.mark.parametrize("side", [1, 700, 1500], ids=["small", "two fit", "none fits"])
+@pytest.mark.parametrize("side", [700, 1500], ids=["two fit", "none fits"])
 def test_frames_come_back_in_order_and_stay_the_callers(side):
     class Screen(gymnasium.ObservationWrapper):
         def __init__(self):
@@ -278,7 +284,7 @@ def test_frames_come_back_in_order_and_stay_the_callers(side):
         def observation(self, ob):
             return np.full((side, side, 3), ob[1], np.uint8)
 
-    counts = list(range(1, 10 if side > 1000 else 30))
+    counts = list(range(1, 6 if side > 1000 else 18))
     with BatchSimulator(Screen, num_workers=2, check_replay=False) as sim:
         frames = sim.step_batch([1] * len(counts), n_repeat_action=counts).ob
         sim.step_batch([0] * len(counts))

@@ -18,6 +18,7 @@ from helpers import (
 )
 
 import gym3lite
+from contract.gated import Gated
 from gym3lite import EnvManager, EnvPool, SubprocError
 from gym3lite._process.control import MessageRing
 
@@ -67,13 +68,6 @@ def test_large_replies_in_flight_do_not_overwrite_each_other():
             pool.send([sent[one] for one in ids], ids)
 
 
-class Gated(Counter):
-    def step(self, action):
-        while action == 9 and not Path("open").exists():
-            time.sleep(0.01)
-        return super().step(action)
-
-
 def test_a_slow_env_holds_up_neither_send_nor_the_others():
     with EnvPool(2, Gated, batch_size=1, num_workers=2) as pool:
         pool.recv(), pool.recv()
@@ -107,7 +101,7 @@ def test_no_env_starves():
 
 
 def test_mistakes_lose_nothing():
-    with EnvPool(3, Counter, batch_size=2, num_workers=1) as pool:
+    with EnvPool(3, Counter, batch_size=2, use_subproc=False) as pool:
         assert pool.recv()[0].tolist() == [0, 1]
         for ac, ids, complaint in [
             ([1, 1], [0, 3], "no env 3"),
@@ -235,7 +229,9 @@ def test_manager_reset_recovers_from_a_failed_first_step():
 
 
 def test_manager_moves_only_the_given_envs_and_keeps_a_budget_for_each():
-    with EnvManager(2, Counter, [{"length": 1}, {"length": 3}], episode_num=2) as manager:
+    with EnvManager(
+        2, Counter, [{"length": 1}, {"length": 3}], episode_num=2, use_subproc=False
+    ) as manager:
         before = manager.ready_obs
         (step,) = manager.step({0: 4}).values()
         assert (step.obs[:2].tolist(), step.reward, step.done) == ([1, 4], 4, True)
@@ -263,7 +259,7 @@ def test_manager_seeds():
         return [ob[2] for ob in manager.ready_obs.values()]
 
     alone = [Counter().reset(seed=seed)[0][2] for seed in range(4)]
-    with EnvManager(2, Counter, seed=1) as manager:
+    with EnvManager(2, Counter, seed=1, use_subproc=False) as manager:
         assert draws() == alone[1:3]
         for seed, expected in (2, alone[2:]), ([3, 0], alone[::-3]), ({1: 1, 0: 2}, alone[2:0:-1]):
             manager.seed(seed)

@@ -19,13 +19,24 @@ from gym3lite import BatchSimulator, SubprocError, types_np
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
-@pytest.fixture(params=["workers", "in process", slow("of an Env")])
-def sim(request):
-    options = {"use_subproc": False} if request.param == "in process" else {"num_workers": 3}
-    env_fn = (lambda: gym3lite.FromGymEnv(Counter())) if request.param == "of an Env" else Counter
-    with BatchSimulator(env_fn, **options) as simulator:
-        simulator.reset(seed=0)
-        yield simulator
+def build(place):
+    options = {"use_subproc": False} if place == "in process" else {"num_workers": 3}
+    env_fn = (lambda: gym3lite.FromGymEnv(Counter())) if place == "of an Env" else Counter
+    return BatchSimulator(env_fn, **options)
+
+
+PLACES = ["workers", "in process", slow("of an Env")]
+
+
+@pytest.fixture(scope="module", params=PLACES)
+def shared_sim(request, share):
+    return share(build, request.param)
+
+
+@pytest.fixture
+def sim(shared_sim):
+    shared_sim.reset(seed=0)
+    return shared_sim
 
 
 def check_order_repeats_and_endings(sim):
@@ -65,14 +76,22 @@ def test_the_current_state_is_the_same_for_all_workers(sim):
 
 
 @pytest.mark.slow
-def test_futures(sim):
-    actions = np.array([1, 2])
-    first = sim.step_batch(actions, blocking=False)
-    actions[:] = 0
-    sim.step(5)
-    second, bad = sim.step_batch([3], blocking=False), sim.step_batch([0], [b"?"], blocking=False)
-    assert (first.result().ob[:, 1].tolist(), second.result().ob[0, 1]) == ([1, 2], 8)
-    assert isinstance(bad.exception(), ValueError)
+@pytest.mark.parametrize("place", PLACES)
+def test_futures_and_that_a_closed_simulator_says_so(place):
+    with build(place) as sim:
+        sim.reset(seed=0)
+        actions = np.array([1, 2])
+        first = sim.step_batch(actions, blocking=False)
+        actions[:] = 0
+        sim.step(5)
+        second, bad = (
+            sim.step_batch([3], blocking=False),
+            sim.step_batch([0], [b"?"], blocking=False),
+        )
+        assert (first.result().ob[:, 1].tolist(), second.result().ob[0, 1]) == ([1, 2], 8)
+        assert isinstance(bad.exception(), ValueError)
+    with pytest.raises(RuntimeError, match="closed"):
+        sim.step_batch([0])
 
 
 def test_rollout(sim):
@@ -122,7 +141,7 @@ def test_a_restart_repeats_the_lost_work(no_leaks):
 
 def test_an_env_that_cannot_be_saved_is_refused():
     with pytest.raises(gym3lite.NotSupportedError):
-        BatchSimulator(gym3lite.testing.TimingEnv)
+        BatchSimulator(gym3lite.testing.TimingEnv, num_workers=1)
 
 
 @pytest.mark.parametrize(
@@ -152,13 +171,6 @@ def test_the_timeout_of_a_rollout_is_per_step():
     kwargs = {"length": 99, "pause": 0.2}
     with BatchSimulator(Counter, kwargs, num_workers=1, timeout=1.5) as sim:
         assert sim.rollout([[1] * 12]).rew.sum() == 12
-
-
-@pytest.mark.slow
-def test_a_closed_simulator_says_so(sim):
-    sim.close()
-    with pytest.raises(RuntimeError, match="closed"):
-        sim.step_batch([0])
 
 
 def test_a_result_does_not_wait_for_the_futures_callbacks():

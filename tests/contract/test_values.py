@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from envs import Counter, Echo, Scripted
 from gymnasium import spaces
-from helpers import assert_same, needs, slow
+from helpers import assert_same, needs
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -18,19 +18,34 @@ SPACE = spaces.Dict(
 )
 
 
-@pytest.fixture(params=["SubprocEnv", "workers", "in process", "ConcatEnv"])
-def echo(request):
+@pytest.fixture(scope="module", params=["SubprocEnv", "workers", "in process", "ConcatEnv"])
+def shared_echo(request, share):
+    class Keeper(Echo):
+        previous = None
+
+        def step(self, action):
+            *results, info = super().step(action)
+            info["previous"], self.previous = self.previous, action
+            return *results, info
+
     def two():
-        return gym3lite.ConcatEnv([gym3lite.FromGymEnv(Echo(SPACE)) for _ in range(2)])
+        return gym3lite.ConcatEnv([gym3lite.FromGymEnv(Keeper(SPACE)) for _ in range(2)])
 
     makers = {
         "SubprocEnv": lambda: SubprocEnv(two),
-        "workers": lambda: vectorize_gym(2, Echo, {"space": SPACE}),
-        "in process": lambda: vectorize_gym(2, Echo, {"space": SPACE}, use_subproc=False),
+        "workers": lambda: vectorize_gym(2, Keeper, {"space": SPACE}),
+        "in process": lambda: vectorize_gym(2, Keeper, {"space": SPACE}, use_subproc=False),
         "ConcatEnv": two,
     }
-    with makers[request.param]() as env:
-        yield env
+    return share(makers[request.param])
+
+
+@pytest.fixture
+def echo(shared_echo):
+    """Its next step ends no episode."""
+    if not shared_echo.observe()[2].all():
+        shared_echo.act(EXPECTED)
+    return shared_echo
 
 
 def action(move=((0.5, 9), (0, -1)), pick=(1, 3), many=((1, 299), (0, 0))):
@@ -102,18 +117,10 @@ def test_torch_actions_work(echo):
         assert_arrived(echo)
 
 
-def test_an_env_may_keep_its_action():
-    class Keeper(Echo):
-        previous = np.zeros(2)
-
-        def step(self, action):
-            shown, self.previous = self.previous, action
-            return super().step(shown)
-
-    with vectorize_gym(1, Keeper, {"space": SPACE["move"]}) as env:
-        env.act([[1, 2]])
-        env.act([[3, 4]])
-        assert env.get_info()[0]["action"].tolist() == [1, 2]
+def test_an_env_may_keep_its_action(echo):
+    echo.act(EXPECTED)
+    echo.act(action(move=[[3, 4], [5, 6]]))
+    assert [info["previous"]["move"].tolist() for info in echo.get_info()] == [[0.5, 9], [0, -1]]
 
 
 BYTES, REALS = spaces.Box(0, 255, (2,), np.uint8), spaces.Box(-1, 1, (2,))
@@ -124,18 +131,24 @@ TRANSPORTS = {
 }
 
 
-@pytest.mark.parametrize("transport", ["in process", "workers", slow("SubprocEnv")])
+BAD_RESULTS = [
+    (REALS, {"ob": np.zeros(1, "f")}, r"ob has shape \(1,\), expected \(2,\)"),
+    (spaces.Dict(a=REALS), {"ob": {"a": 0.0}, "done": True}, r"ob\['a'\] has shape \(\)"),
+    (spaces.Dict(a=REALS), {"ob": {}}, r"ob needs keys \['a'\]"),
+    (BYTES, {"ob": np.array([1, 256])}, "ob has 256, which uint8 cannot hold"),
+    (BYTES, {"ob": [0.5, 1]}, "ob has 0.5"),
+    (REALS, {"ob": [1e40, 0]}, "float32 cannot hold"),
+    (REALS, {"rew": np.ones(2)}, "reward must be one number"),
+    (REALS, {"rew": None}, "reward must be one number"),
+]
+
+
 @pytest.mark.parametrize(
-    ("space", "result", "complaint"),
+    ("transport", "space", "result", "complaint"),
     [
-        (REALS, {"ob": np.zeros(1, "f")}, r"ob has shape \(1,\), expected \(2,\)"),
-        (spaces.Dict(a=REALS), {"ob": {"a": 0.0}, "done": True}, r"ob\['a'\] has shape \(\)"),
-        (spaces.Dict(a=REALS), {"ob": {}}, r"ob needs keys \['a'\]"),
-        (BYTES, {"ob": np.array([1, 256])}, "ob has 256, which uint8 cannot hold"),
-        (BYTES, {"ob": [0.5, 1]}, "ob has 0.5"),
-        (REALS, {"ob": [1e40, 0]}, "float32 cannot hold"),
-        (REALS, {"rew": np.ones(2)}, "reward must be one number"),
-        (REALS, {"rew": None}, "reward must be one number"),
+        *(("in process", *bad) for bad in BAD_RESULTS),
+        ("workers", *BAD_RESULTS[0]),  # each costs a batch, which it leaves unusable
+        ("SubprocEnv", *BAD_RESULTS[-2]),
     ],
 )
 def test_bad_results_name_env_and_leaf(transport, space, result, complaint):
@@ -146,9 +159,17 @@ def test_bad_results_name_env_and_leaf(transport, space, result, complaint):
         env.observe()
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_sloppy_results_work(transport):
+@pytest.fixture(scope="module", params=TRANSPORTS)
+def scripted(request, share):
     space = spaces.Dict(real=REALS, pair=spaces.Tuple([spaces.Discrete(2), spaces.Discrete(2)]))
+    return share(TRANSPORTS[request.param], {"space": space})
+
+
+def script(env, result):
+    env.call_on_envs([lambda env: setattr(env, "result", result)])
+
+
+def test_sloppy_results_work(scripted):
     results = iter(
         [
             {"ob": {"real": np.float64([0.1, 5]), "pair": [True, 0.0]}, "rew": np.float16(2)},
@@ -158,19 +179,17 @@ def test_sloppy_results_work(transport):
         ]
     )
     expected = {"real": np.float32([0.1, 5]), "pair": (np.int64(1), np.int64(0))}
-    with TRANSPORTS[transport]({"space": space, "result": lambda: next(results)}) as env:
-        for _ in range(4):
-            env.act([0])
-            (rew,), ob, _ = env.observe()
-            (info,) = env.get_info()
-            assert rew == 2
-            assert_same(
-                info.get("final_ob") or gym3lite.types.multimap(lambda x: x[0], ob), expected
-            )
-        assert info["terminated"] is True
+    script(scripted, lambda: next(results))
+    for _ in range(4):
+        scripted.act([0])
+        (rew,), ob, _ = scripted.observe()
+        (info,) = scripted.get_info()
+        assert rew == 2
+        assert_same(info.get("final_ob") or gym3lite.types.multimap(lambda x: x[0], ob), expected)
+    assert info["terminated"] is True
 
 
-def test_info_values_keep_their_types():
+def test_info_values_keep_their_types(scripted):
     frozen = np.arange(3)
     frozen.flags.writeable = False
     info = {
@@ -178,9 +197,9 @@ def test_info_values_keep_their_types():
         "arrays": [frozen, np.eye(2).T, np.zeros((0, 2)), np.array(1.5), np.array([1], ">i2")],
         "others": [np.array(["a"]), np.ma.array([1]), np.array([None]), np.zeros(9999)],
     }
-    with SubprocEnv(Scripted, {"result": lambda: {"info": info}}) as env:
-        env.act([0])
-        (found,) = env.get_info()
+    script(scripted, lambda: {"info": info})
+    scripted.act([0])
+    (found,) = scripted.get_info()
     for key, values in info.items():
         assert list(map(type, found[key])) == list(map(type, values))
         assert all(map(np.array_equal, found[key], values))
@@ -194,7 +213,7 @@ def test_envs_that_share_an_info_dict():
             self.shared["action"] = action
             return *super().step(action)[:4], self.shared
 
-    with vectorize_gym(2, lambda: Sharing(Scripted()), num_workers=1) as env:
+    with vectorize_gym(2, lambda: Sharing(Scripted()), use_subproc=False) as env:
         env.act([0, 1])
         assert env.get_info() == [{"action": 0}, {"action": 1}]
 

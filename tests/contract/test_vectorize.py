@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 import pytest
 from envs import WINDOWS, Counter, Scripted, Tally
-from helpers import CARTPOLE, assert_same, needs, posix, python_environment, run_script
+from helpers import CARTPOLE, assert_same, in_worker, needs, posix, python_environment, run_script
 
 import gym3lite
 from gym3lite import SubprocEnv, vectorize_gym
@@ -21,20 +21,25 @@ from gym3lite._engine import limits
 from gym3lite._process import startup, system
 
 
-def test_three_acts_are_all_applied():
-    with SubprocEnv(Tally, {"num": 2}) as env:
-        for value in 1, 2, 4:
-            env.act(np.array([value, 2 * value]))
-        assert env.get_info() == [{"steps": 3}] * 2
-        assert env.observe()[1].tolist() == [7, 14]
+@pytest.fixture(scope="module")
+def shared_tally(share):
+    size = 2
+    return share(SubprocEnv, lambda more: Tally(size + more), {"more": 1})
 
 
-def test_a_closure_and_methods_that_pass_straight_through():
-    size = 3
-    with SubprocEnv(lambda: Tally(size)) as env:
-        assert env.callmethod("square", 2) == 4
-        env.callmethod("set_total", [5, 6, 7])
-        assert env.observe()[1].tolist() == [5, 6, 7]
+def test_three_acts_are_all_applied(shared_tally):
+    shared_tally.callmethod("set_total", [0] * 3)
+    steps = shared_tally.get_info()[0]["steps"]
+    for value in 1, 2, 4:
+        shared_tally.act(np.array([value, 2 * value, 0]))
+    assert shared_tally.get_info() == [{"steps": steps + 3}] * 3
+    assert shared_tally.observe()[1].tolist() == [7, 14, 0]
+
+
+def test_a_subproc_envs_methods_pass_straight_through(shared_tally):
+    assert shared_tally.callmethod("square", 2) == 4
+    shared_tally.callmethod("set_total", [5, 6, 7])
+    assert shared_tally.observe()[1].tolist() == [5, 6, 7]
 
 
 def test_callmethod_reaches_under_gymnasium_wrappers():
@@ -49,7 +54,7 @@ def test_callmethod_refuses_to_step_behind_the_batch():
 
 def test_lists_of_functions_kwargs_and_seeds():
     kwargs = [{"length": 1}, {"length": 2}]
-    with vectorize_gym(2, [Counter, Counter], kwargs, seed=[9, 4]) as env:
+    with vectorize_gym(2, [Counter, Counter], kwargs, seed=[9, 4], use_subproc=False) as env:
         assert_same(env.observe()[1], np.stack([Counter().reset(seed=s)[0] for s in (9, 4)]))
         env.act([0, 0])
         assert env.observe()[2].tolist() == [True, False]
@@ -69,7 +74,7 @@ def test_envs_in_one_worker_share_nothing_through_their_recipe():
 
 @pytest.mark.parametrize("use_subproc", [False, True])
 def test_views_are_read_only_and_outlive_the_env(use_subproc):
-    with vectorize_gym(2, Counter, use_subproc=use_subproc, copy=False) as env:
+    with vectorize_gym(2, Counter, use_subproc=use_subproc, num_workers=1, copy=False) as env:
         env.act([3, 4])
         shown = env.observe()
     del env
@@ -94,10 +99,24 @@ def test_an_id_registered_again_means_the_same_in_workers(monkeypatch):
         assert env.ob_space.shape == (3,)
 
 
-def test_default_worker_count():
-    with vectorize_gym(64, env_kwargs={"id": "CartPole-v1"}) as env:
-        pids = env.call_on_envs([lambda env: os.getpid()] * 64)
-        assert len(set(pids) - {os.getpid()}) == min(64, limits.usable_cores())
+@pytest.fixture
+def thread_limits(monkeypatch):
+    """Unsets them here, and gives a function that reads them anywhere."""
+    names = startup.THREAD_LIMITS
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    return lambda: [os.environ.get(name) for name in names]
+
+
+def test_by_default_each_core_has_a_worker_that_caps_threads_and_is_not_pinned(thread_limits):
+    def settings(env):
+        return os.getpid(), thread_limits(), system.allowed_cores()
+
+    with vectorize_gym(64, env_kwargs=CARTPOLE) as env:
+        pids, threads, cores = zip(*env.call_on_envs([settings] * 64), strict=True)
+    assert len(set(pids) - {os.getpid()}) == min(64, limits.usable_cores())
+    assert (threads, cores) == ((["1"] * 4,) * 64, (system.allowed_cores(),) * 64)
+    assert thread_limits() == [None] * 4
 
 
 @pytest.mark.parametrize(
@@ -123,18 +142,10 @@ def test_cgroup_quota_limits_the_cores(line, files, cores, tmp_path, monkeypatch
     assert limits.usable_cores() == cores
 
 
-def test_workers_cap_threads_unless_told_otherwise_and_are_not_pinned(monkeypatch):
-    def settings():
-        return [os.environ[name] for name in startup.THREAD_LIMITS], system.allowed_cores()
-
-    for name in startup.THREAD_LIMITS:
-        monkeypatch.delenv(name, raising=False)
-    for expected in "1", "3":
-        with vectorize_gym(2, Scripted) as env:
-            found = env.callmethod("run", [settings] * 2)
-        assert found == [([expected, "1", "1", "1"], system.allowed_cores())] * 2
-        assert os.environ.get("OMP_NUM_THREADS", "1") == expected
-        monkeypatch.setenv("OMP_NUM_THREADS", "3")
+def test_the_users_thread_limit_is_kept(thread_limits, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert in_worker(thread_limits) == ["3", "1", "1", "1"]
+    assert os.environ["OMP_NUM_THREADS"] == "3"
 
 
 def test_an_env_may_start_processes(no_leaks):
