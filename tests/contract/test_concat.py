@@ -1,6 +1,4 @@
 import copy
-import time
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -10,6 +8,7 @@ from gymnasium import spaces
 from helpers import actions, assert_same, case, play
 
 import gym3lite
+from contract.worker_envs import Meeting
 from gym3lite import ConcatEnv, FromGymEnv, SubprocEnv, testing, vectorize_gym
 
 
@@ -25,20 +24,6 @@ def test_members_of_different_size_and_kind():
         assert env.observe()[1].tolist() == [5, 4, 3, 2, 1, 0]
         with pytest.raises(ValueError, match="list of 6, got 2"):
             env.callmethod("set_total", [1, 2])
-
-
-class Meeting(Tally):
-    """Its step ends only when another's has begun."""
-
-    def __init__(self, name):
-        super().__init__()
-        self.name = name
-
-    def act(self, ac):
-        Path(f"arrived-{self.name}").touch()
-        while len(list(Path().glob("arrived-*"))) < 2:
-            time.sleep(0.01)
-        super().act(ac)
 
 
 def test_members_in_workers_step_concurrently():
@@ -178,7 +163,8 @@ def test_padding_unites_keys_dtypes_and_ranges():
 )
 def test_each_padded_row_equals_its_env_alone(ids):
     kwargs = [{"id": one, "max_episode_steps": 25} for one in ids]
-    with ConcatEnv([vectorize_gym(1, None, one, seed=1) for one in kwargs], pad=True) as env:
+    members = [vectorize_gym(1, None, one, use_subproc=one is kwargs[0], seed=1) for one in kwargs]
+    with ConcatEnv(members, pad=True) as env:
         plan = actions(env, 60)
         shown = play(testing.AssertSpacesWrapper(env), plan)
     for index, own_kwargs in enumerate(kwargs):
@@ -199,7 +185,7 @@ def test_each_padded_row_equals_its_env_alone(ids):
 
 def test_pendulums_with_different_gravity():
     kwargs = [{"id": "Pendulum-v1", "g": g} for g in (1.6, 3.7, 9.8)]
-    with vectorize_gym(3, env_kwargs=kwargs, seed=[0] * 3) as env:
+    with vectorize_gym(3, env_kwargs=kwargs, seed=[0] * 3, use_subproc=False) as env:
         ob = play(env, [np.zeros((3, 1))] * 20)[-1][1]
     assert len({one.tobytes() for one in ob}) == 3
     for index, own_kwargs in enumerate(kwargs):

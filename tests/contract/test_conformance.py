@@ -9,19 +9,12 @@ from envs import Counter
 from helpers import actions, assert_same, case, needs, play, row
 
 import gym3lite
+from contract.worker_envs import local, local_batch
 from gym3lite import testing, types
 
 
 def counters(num=3, seed=0, **options):
     return gym3lite.vectorize_gym(num, Counter, seed=seed, **options)
-
-
-def local(seed=0):
-    return gym3lite.FromGymEnv(Counter(), seed=seed)
-
-
-def local_batch():
-    return gym3lite.ConcatEnv([local(0), local(1), local(2)])
 
 
 def mixed():
@@ -220,9 +213,7 @@ def test_wrapper_keeps_an_empty_space_and_unwraps():
     assert gym3lite.unwrap(wrapped) is base
 
 
-@pytest.mark.parametrize(
-    "make", [local, lambda: gym3lite.SubprocEnv(lambda: gym3lite.FromGymEnv(Counter(), seed=0))]
-)
+@pytest.mark.parametrize("make", [local, lambda: gym3lite.SubprocEnv(local)])
 def test_what_a_wrapper_sees_while_resets_are_deferred(make):
     with make() as env:
         env.defer_resets()

@@ -5,7 +5,7 @@ import os
 import gymnasium
 import numpy as np
 import pytest
-from envs import SIGKILL, Counter, Logged, Tally
+from envs import SIGKILL, Counter, Logged
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import (
     assert_same,
@@ -15,6 +15,7 @@ from helpers import (
 )
 
 import gym3lite
+from contract.worker_envs import NeedsTask
 from gym3lite import FromGymEnv, SubprocEnv, vectorize_gym
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -212,19 +213,13 @@ def test_adapters_from_other_batches_wait_too(adapt, seed):
     assert [entry[:2] for entry in first.log] == [("reset", seed), ("step", 3)]
 
 
-class NeedsTask(Counter):
-    def reset(self, *, seed=None, options=None):
-        self.start = (options or vars(self))["start"]
-        return super().reset(seed=seed, options={"start": self.start})
-
-
 @pytest.mark.parametrize("use_subproc", [False, True])
 def test_an_env_that_needs_options_for_its_first_reset(use_subproc):
     options = {"start": 2}
-    with vectorize_gym(2, NeedsTask, use_subproc=use_subproc) as env:
+    with vectorize_gym(2, NeedsTask, use_subproc=use_subproc, num_workers=1) as env:
         env.reset(options=options)
         assert env.observe()[1][:, 0].tolist() == [2, 2]
-    with gym3lite.EnvPool(2, NeedsTask, use_subproc=use_subproc) as pool:
+    with gym3lite.EnvPool(2, NeedsTask, use_subproc=use_subproc, num_workers=1) as pool:
         pool.reset(options=options)
         assert pool.recv()[2][:, 0].tolist() == [2, 2]
     with gym3lite.BatchSimulator(NeedsTask, use_subproc=use_subproc) as sim:
@@ -279,8 +274,3 @@ def test_an_error_in_the_first_reset_names_it():
     with vectorize_gym(1, NeedsTask) as env:
         with pytest.raises(gym3lite.SubprocError, match=r"^env 0 raised in the first reset\(\)"):
             env.observe()
-
-
-def test_an_env_with_no_reset_to_wait_for():
-    with SubprocEnv(Tally) as env:
-        assert not env.awaits_first_reset

@@ -10,10 +10,11 @@ from types import MappingProxyType, SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter, Tally
+from envs import Counter
 from helpers import case, step
 
 import gym3lite
+from contract.worker_envs import SharingInfo, SharingInfoBatch
 from gym3lite import vectorize_gym
 
 
@@ -121,19 +122,21 @@ class Holding(Counter):
         return *super().step(action)[:4], {"nested": {"holder": self.holder}}
 
 
-@pytest.mark.parametrize(
-    ("make", "use_subproc"),
-    [
-        *(pytest.param(*one.values, False, marks=one.marks, id=one.id) for one in DATA + OBJECTS),
-        case(lambda: Record([0]), True, name="dataclass in a worker"),
-        case(lambda: Plain([0]), True, name="object in a worker"),
-    ],
-)
-def test_the_last_info_does_not_show_the_reset(make, use_subproc):
-    with vectorize_gym(1, lambda: Holding(make()), use_subproc=use_subproc) as env:
-        env.act([7])
-        holder = env.get_info()[0]["nested"]["holder"]
-    assert (type(holder), cell(holder)[0]) == (type(make()), 7)
+def check_last_infos(makers, **options):
+    env_fns = [lambda make=make: Holding(make()) for make in makers]
+    with vectorize_gym(len(makers), env_fns, **options) as env:
+        env.act([7] * env.num)
+        holders = [info["nested"]["holder"] for info in env.get_info()]
+    assert [(type(one), cell(one)[0]) for one in holders] == [(type(make()), 7) for make in makers]
+
+
+@pytest.mark.parametrize("make", DATA + OBJECTS)
+def test_the_last_info_does_not_show_the_reset(make):
+    check_last_infos([make], use_subproc=False)
+
+
+def test_the_last_info_from_a_worker_does_not_show_the_reset():
+    check_last_infos([lambda: Record([0]), lambda: Plain([0])], num_workers=1)
 
 
 @pytest.mark.parametrize("make", DATA)
@@ -144,37 +147,19 @@ def test_envs_may_share_what_their_infos_hold(make):
         assert [cell(info["nested"]["holder"])[0] for info in env.get_info()] == [3, 4, 5]
 
 
-class Sharing(Counter):
-    shared = {"nested": {}}  # noqa: RUF012
-
-    def reset(self, *, seed=None, options=None):
-        self.shared["nested"]["value"] = seed
-        return super().reset(seed=seed)[0], self.shared
-
-    def step(self, action):
-        self.shared["nested"]["value"] = action
-        return *super().step(action)[:4], self.shared
-
-
-class SharingBatch(Tally):
-    def get_info(self):
-        Sharing.shared["nested"]["value"] = self.total[0]
-        return [Sharing.shared]
-
-
 def values(infos):
     return [info["nested"]["value"] for info in infos]
 
 
 def test_envs_in_one_worker_may_share_a_nested_dict():
-    with vectorize_gym(3, Sharing, num_workers=1, seed=0) as env:
+    with vectorize_gym(3, SharingInfo, num_workers=1, seed=0) as env:
         assert values(env.get_info()) == [0, 1, 2]
         env.act([3, 4, 5])
         assert values(env.get_info()) == [3, 4, 5]
 
 
 def test_envs_of_a_pool_may_share_a_nested_dict():
-    with gym3lite.EnvPool(3, Sharing, num_workers=1) as pool:
+    with gym3lite.EnvPool(3, SharingInfo, num_workers=1) as pool:
         pool.recv()
         pool.send([3, 4, 5], [0, 1, 2])
         pool.recv()
@@ -182,7 +167,7 @@ def test_envs_of_a_pool_may_share_a_nested_dict():
 
 
 def test_native_envs_may_share_a_nested_dict():
-    with vectorize_gym(3, SharingBatch, num_workers=1) as env:
+    with vectorize_gym(3, SharingInfoBatch, num_workers=1) as env:
         env.act([3, 4, 5])
         assert values(env.get_info()) == [3, 4, 5]
 

@@ -21,7 +21,7 @@ from helpers import (
 )
 
 import gym3lite
-from contract.holder import Holder
+from contract.worker_envs import Holder
 from gym3lite import vectorize_gym
 from gym3lite._process import system
 

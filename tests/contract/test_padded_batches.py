@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import SIGKILL, Counter, Echo, Scripted, Unknown, make_retro
+from envs import SIGKILL, Counter, Scripted, Unknown, make_retro
 from gymnasium import spaces
 from helpers import (
     actions,
@@ -19,22 +19,10 @@ from helpers import (
 )
 
 import gym3lite
+from contract.worker_envs import SeededEcho
 from gym3lite import ConcatEnv, vectorize_gym
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
-
-
-class SeededEcho(Echo):
-    """Its info tells the exact type of each action."""
-
-    def reset(self, *, seed=None, options=None):
-        if seed is not None:
-            self.observation_space.seed(seed)
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        *results, info = super().step(action)
-        return *results, {**info, "type": repr(action)}
 
 
 def ids(*names):
@@ -88,7 +76,7 @@ def description_of(env):
 
 
 @pytest.mark.parametrize("mix", MIXES)
-def test_lockstep(mix):
+def test_lockstep_in_this_process_equals_concat_env(mix):
     plan, shown, described = reference(mix)
     with vectorize_gym(len(mix[1]), *mix, seed=0, pad=True, use_subproc=False) as env:
         assert_same([description_of(env), play(env, plan)], [described, shown])
@@ -96,7 +84,7 @@ def test_lockstep(mix):
 
 @pytest.mark.parametrize("mix", MIXES[:2])
 @pytest.mark.slow
-def test_in_workers(mix, protocol):
+def test_lockstep_in_workers_equals_concat_env(mix, protocol):
     plan, shown, described = reference(mix)
     with vectorize_gym(3, *mix, seed=0, pad=True, num_workers=2) as env:
         assert_same([description_of(env), play(env, plan)], [described, shown])
@@ -109,7 +97,7 @@ def test_an_env_fn_may_return_an_env():
         assert_same([description_of(env), play(env, plan)], [described, shown])
 
 
-def test_pool():
+def test_a_pool_equals_concat_env():
     plan, shown, described = reference(CLASSIC)
     with gym3lite.EnvPool(3, *CLASSIC, seed=0, pad=True, num_workers=2) as pool:
         assert_same(description_of(pool), described)
@@ -119,18 +107,23 @@ def test_pool():
             pool.send(ac[got], got)
 
 
-def test_manager():
+def test_a_manager_equals_concat_env():
     plan, shown, _ = reference(CLASSIC, steps=1)
     with gym3lite.EnvManager(3, *CLASSIC, seed=0, pad=True, use_subproc=False) as manager:
         steps = manager.step(dict(enumerate(plan[0])))
     assert_same(np.stack([one.obs for one in steps.values()]), shown[1][1])
 
 
-def test_collector():
-    with concatenated(*CLASSIC) as env:
-        shown = play(env, [[2] * 3] * 20)
-    with gym3lite.Collector(3, *CLASSIC, seed=0, pad=True, num_workers=2) as collector:
+def test_a_collector_equals_concat_env_and_its_policy_can_ask_for_the_masks_of_its_rows():
+    def last_choice(ob, first, ac_mask):
+        return ac_mask.sum(1) - 1
+
+    mix = ids(*["CartPole-v1"] * 2, *["Acrobot-v1"] * 2, "MountainCar-v0")
+    with concatenated(*mix) as env:
+        shown = play(env, [[2] * 5] * 20)
+    with gym3lite.Collector(5, *mix, seed=0, pad=True, num_workers=2) as collector:
         found = collector.collect(lambda ob, first: np.full(len(ob), 2), 20)
+        assert collector.collect(last_choice, 2).ac.tolist() == [[1, 1, 2, 2, 2]] * 2
     assert_same(found.ob, np.stack([ob for _, ob, _, _ in shown[:-1]]))
     finals = [info["final_ob"] for *_, infos in shown for info in infos if "final_ob" in info]
     assert_same(found.final_ob, np.stack(finals))
@@ -171,7 +164,7 @@ def test_an_observation_is_checked_against_its_own_space():
             step(env)
 
 
-def test_without_it_the_error_names_it():
+def test_without_pad_the_error_suggests_it():
     with pytest.raises(ValueError, match=r"env 1 has R\[6\].*; pad=True joins these"):
         vectorize_gym(3, *CLASSIC, use_subproc=False)
 
@@ -258,12 +251,3 @@ def test_a_trajectory_has_its_row_and_the_action_that_the_env_took(make):
     for one in episodes:
         taken = [one["info"][1]["action"], one["final_info"]["action"]]
         assert_same([row(one["act"], time) for time in (0, 1)], taken)
-
-
-def test_a_collectors_policy_can_ask_for_the_masks_of_its_rows():
-    def last_choice(ob, first, ac_mask):
-        return ac_mask.sum(1) - 1
-
-    mix = ids(*["CartPole-v1"] * 2, *["Acrobot-v1"] * 2)
-    with gym3lite.Collector(4, *mix, pad=True, num_workers=2) as collector:
-        assert collector.collect(last_choice, 2).ac.tolist() == [[1, 1, 2, 2]] * 2

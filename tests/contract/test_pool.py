@@ -18,7 +18,7 @@ from helpers import (
 )
 
 import gym3lite
-from contract.gated import Gated
+from contract.worker_envs import Gated
 from gym3lite import EnvManager, EnvPool, SubprocError
 from gym3lite._process.control import MessageRing
 

@@ -16,7 +16,7 @@ def test_the_default_is_the_id_or_the_class():
         return gymnasium.wrappers.ClipReward(gymnasium.make("CartPole-v0"), 0, 1)
 
     members = [
-        vectorize_gym(2, [None, wrapped], [CARTPOLE, {}]),
+        vectorize_gym(2, [None, wrapped], [CARTPOLE, {}], use_subproc=False),
         gym3lite.EpisodeStatsWrapper(
             gym3lite.FromGymEnv(gymnasium.wrappers.TimeLimit(Counter(), 3))
         ),

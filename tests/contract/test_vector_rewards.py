@@ -11,25 +11,17 @@ from envs import Counter, Scripted
 from helpers import actions, assert_same, needs, play
 
 import gym3lite
+from contract.worker_envs import TwoGoals, limited
 from gym3lite import FromGymEnv, vectorize_gym
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
-class TwoGoals(Counter):
-    reward_space = gymnasium.spaces.Box(-9, 9, (2,))
-
-    def step(self, action):
-        ob, rew, *rest = super().step(action)
-        return ob, np.array([rew, -1]), *rest
-
-
-def limited():
-    return gymnasium.wrappers.TimeLimit(TwoGoals(), 2)
-
-
 def test_every_wrapper_and_adapter():
-    members = [vectorize_gym(2, limited), gym3lite.SubprocEnv(lambda: FromGymEnv(limited()))]
+    members = [
+        vectorize_gym(2, [limited, lambda: FromGymEnv(limited())], num_workers=1),
+        FromGymEnv(limited()),
+    ]
     recorded = gym3lite.TrajectoryRecorderWrapper(gym3lite.ConcatEnv(members), "out")
     with gym3lite.EpisodeStatsWrapper(recorded) as env:
         start, stepped = play(env, [[1, 2, 3]])

@@ -24,7 +24,9 @@ from gym3lite._process import startup, system
 @pytest.fixture(scope="module")
 def shared_tally(share):
     size = 2
-    return share(SubprocEnv, lambda more: Tally(size + more), {"more": 1})
+    env = share(SubprocEnv, lambda more: Tally(size + more), {"more": 1})
+    assert not env.awaits_first_reset  # it has no reset to wait for
+    return env
 
 
 def test_three_acts_are_all_applied(shared_tally):

@@ -24,10 +24,27 @@ from interop.awkward import Awkward
 pytestmark = pytest.mark.usefixtures("no_leaks", "two_cores")
 
 
-def test_text():
-    with closing(AsyncVectorEnv([partial(Echo, spaces.Text(5))] * 2, shared_memory=False)) as envs:
-        envs.reset()
-        assert envs.step(("hello", "there"))[0] == ("hello", "there")
+@pytest.fixture(scope="module")
+def echoes(share):
+    def make():
+        env = Echo(spaces.Text(5))
+        env.metadata = {"lock": threading.Lock(), "render_fps": 3, "shares_process": True}
+        return env
+
+    return share(AsyncVectorEnv, [make] * 2, shared_memory=False, max_concurrency=1)
+
+
+def test_text_needs_no_shared_memory(echoes):
+    echoes.reset()
+    assert echoes.step(("hello", "there"))[0] == ("hello", "there")
+
+
+def test_max_concurrency_sets_the_workers(echoes):
+    assert len({process.pid for process in echoes.processes}) == 1
+
+
+def test_metadata_that_does_not_pickle_is_left_out(echoes):
+    assert list(echoes.metadata) == ["render_fps", "shares_process", "autoreset_mode"]
 
 
 def test_envs_in_one_worker_share_no_argument():
@@ -41,6 +58,7 @@ def test_envs_in_one_worker_share_no_argument():
             return items.pop(), len(self.kept)
 
     with closing(AsyncVectorEnv([Grabbing] * 2, num_workers=1)) as envs:
+        assert len({process.pid for process in envs.processes}) == 1
         envs.set_attr("kept", ([],) * 2)
         assert envs.call("grab", [1, 2]) == ((2, 1), (2, 1))
         assert envs.step([np.array([1])] * 2)[1].tolist() == [2, 2]
@@ -115,18 +133,17 @@ def test_calls_out_of_order_and_other_mistakes_lose_nothing():
         envs.reset()
 
 
-class Gated(Counter):
-    def gate(self):
-        while not Path("open").exists():
-            time.sleep(0.01)
-
-    def step(self, action):
-        self.gate()
-        return super().step(action)
-
-
 @pytest.mark.parametrize("force", ["fast_steps", slow("messages"), slow("only_fast_steps")])
 def test_each_wait_times_out_and_later_results_are_not_stale(force, monkeypatch):
+    class Gated(Counter):
+        def gate(self):
+            while not Path("open").exists():
+                time.sleep(0.01)
+
+        def step(self, action):
+            self.gate()
+            return super().step(action)
+
     getattr(protocols, force)(monkeypatch)
     with closing(AsyncVectorEnv([Gated] * 2)) as envs:
         envs.reset()
@@ -209,19 +226,3 @@ def test_an_unknown_env_gets_its_own_process_and_one_hint(caplog):
         assert envs.call("pid") == tuple(process.pid for process in envs.processes)
     assert Path("builds").read_text() == "xxxxx"
     assert ["num_workers=2" in record.message for record in caplog.records] == [True]
-
-
-def test_max_concurrency_and_num_workers_set_the_workers():
-    for options in {"max_concurrency": 1}, {"num_workers": 1}:
-        with closing(AsyncVectorEnv([Awkward] * 2, **options)) as envs:
-            assert len({process.pid for process in envs.processes}) == 1
-
-
-def test_metadata_that_does_not_pickle_is_left_out():
-    def make():
-        env = Counter()
-        env.metadata = {"lock": threading.Lock(), "render_fps": 3}
-        return env
-
-    with closing(AsyncVectorEnv([make])) as envs:
-        assert list(envs.metadata) == ["render_fps", "autoreset_mode"]

@@ -126,7 +126,8 @@ def test_vector_env_equals_sync_vector_env(mode, env_fn, options):
 
 
 def test_vector_env_attributes_and_calls():
-    ours, theirs = ToGymVectorEnv(vectorize_gym(3, Careful)), SyncVectorEnv([Careful] * 3)
+    ours = ToGymVectorEnv(vectorize_gym(3, lambda: gymnasium.Wrapper(Counter()), num_workers=2))
+    theirs = SyncVectorEnv([Careful] * 3)
     for env in ours, theirs:
         env.set_attr("length", [1, 2, 3])
         env.set_attr("note", "same")
@@ -150,7 +151,7 @@ def test_gymnasium_wrappers_on_top():
         env = vector_wrappers.NormalizeObservation(vector_wrappers.RecordEpisodeStatistics(env))
         return vector_wrappers.NormalizeReward(env)
 
-    ours = wrapped(ToGymVectorEnv(vectorize_gym(3, env_kwargs=CARTPOLE)))
+    ours = wrapped(ToGymVectorEnv(vectorize_gym(3, env_kwargs=CARTPOLE, use_subproc=False)))
     theirs = wrapped(SyncVectorEnv([partial(gymnasium.make, **CARTPOLE)] * 3))
     assert_same(ours.reset(seed=0), theirs.reset(seed=0))
     for ac in np.random.default_rng(0).integers(2, size=(100, 3)):
@@ -169,16 +170,26 @@ class Doubled(gym3lite.ObservationWrapper):
         super().act(9 - np.asarray(ac))
 
 
+class Borrowing(ToGymVectorEnv):
+    def __del__(self):
+        """Before gymnasium 1.3, dropping a vector env closes it."""
+
+
+@pytest.fixture(scope="module")
+def doubled(share):
+    return share(
+        lambda: Doubled(gym3lite.ConcatEnv([vectorize_gym(2, Counter), FromGymEnv(Counter())]))
+    )
+
+
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_our_wrappers_underneath(mode):
+def test_our_wrappers_underneath(doubled, mode):
     def make_theirs():
         env = gymnasium.wrappers.TransformObservation(Careful(), lambda ob: 2 * ob, None)
         return gymnasium.wrappers.TransformAction(env, lambda ac: 9 - ac, None)
 
-    members = [vectorize_gym(2, Counter), FromGymEnv(Counter())]
-    ours = ToGymVectorEnv(Doubled(gym3lite.ConcatEnv(members)), mode)
+    ours = Borrowing(doubled, mode)
     assert_same_runs(ours, SyncVectorEnv([make_theirs] * 3, autoreset_mode=mode), mode)
-    ours.close()
 
 
 def test_episode_stats_do_not_count_the_reset_step():

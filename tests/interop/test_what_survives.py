@@ -33,7 +33,7 @@ class Described(Counter):
 )
 def test_spaces_and_metadata(adapt):
     original = SyncVectorEnv([Described]) if adapt is ToGymVectorEnv else Described()
-    with vectorize_gym(1, Described) as batch:
+    with vectorize_gym(1, Described, use_subproc=adapt is not ToGymEnv) as batch:
         env = adapt(batch)
     assert isinstance(getattr(env, "single_action_space", env.action_space), Dice)
     assert env.metadata == original.metadata
@@ -100,7 +100,7 @@ def test_a_list_of_frames(given_to):
 
 
 def test_a_missing_attribute_is_an_attribute_error():
-    with gym3lite.ConcatEnv([vectorize_gym(2, Counter)]) as batch:
+    with gym3lite.ConcatEnv([vectorize_gym(2, Counter, num_workers=1)]) as batch:
         env = ToGymVectorEnv(batch)
         for call in env.get_attr, env.call:
             with pytest.raises(AttributeError, match="nothing") as caught:

@@ -17,12 +17,12 @@ import gym3lite
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
-def rows(num, **kwargs):
-    return gym3lite.ConcatEnv([gym3lite.FromGymEnv(Faulty(**kwargs)) for _ in range(num)])
-
-
 def mixed(last_kwargs=None, use_subproc=True, front=gym3lite.vectorize_gym, **options):
     """Slots of 2, 1, 3 and 2 rows."""
+
+    def rows(num, **kwargs):  # goes by value, so workers do not import this file, and so pytest
+        return gym3lite.ConcatEnv([gym3lite.FromGymEnv(Faulty(**kwargs)) for _ in range(num)])
+
     kwargs = [{"num": 2}, {}, {"num": 3}, {"num": 2, **(last_kwargs or {})}]
     env_fns = [rows, Faulty, rows, rows]
     return front(4, env_fns, kwargs, use_subproc=use_subproc, **options)

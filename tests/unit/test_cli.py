@@ -40,10 +40,10 @@ def summary(out):
 
 
 def test_run_reports_episodes_and_reproduces(cli):
-    out, err = cli("run envs:Counter -k length=4 --num 3 --steps 9 --seed 0")
+    out, err = cli("run envs:Counter -k length=4 --num 3 --steps 9 --seed 0 --workers 1")
     assert summary(out)["episodes"] == "6"
     assert err == ""
-    lines = [f"run CartPole-v1 --steps 200 --seed 1 --workers {count}" for count in (0, 1, 3)]
+    lines = [f"run CartPole-v1 --steps 200 --seed 1 --workers {count}" for count in (0, 3)]
     assert len({summary(cli(line).out)["mean return"] for line in lines}) == 1
 
 

@@ -52,7 +52,7 @@ def test_observation_wrappers_map_the_final_observation_too():
 
 def test_episode_stats():
     with gym3lite.EpisodeStatsWrapper(
-        vectorize_gym(2, Counter, [{"length": 2}, {"length": 3}])
+        vectorize_gym(2, Counter, [{"length": 2}, {"length": 3}], use_subproc=False)
     ) as env:
 
         def stats():

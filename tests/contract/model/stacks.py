@@ -52,12 +52,12 @@ def single(row):
 
 def joined(num=NUM, **more):
     """One row in this process, and the others as one Env in a worker."""
-    others = [gym3lite.SubprocEnv(_rows_from_one, {"num": num})] if num > 1 else []
+
+    def rows_from_one():  # it uses nothing from this file, so the worker imports no hypothesis
+        return gym3lite.ConcatEnv([gym3lite.FromGymEnv(Traceable(row)) for row in range(1, num)])
+
+    others = [gym3lite.SubprocEnv(rows_from_one)] if num > 1 else []
     return gym3lite.ConcatEnv([single(0), *others], **more)
-
-
-def _rows_from_one(num):
-    return gym3lite.ConcatEnv([single(row) for row in range(1, num)])
 
 
 class Doubled(gym3lite.ObservationWrapper):
