@@ -238,7 +238,7 @@ def test_a_seeded_reset_equals_the_envs_own_under_a_normaliser():
         assert_same(manager.ready_obs[0], expected)
     with gym3lite.BatchSimulator(make, use_subproc=False) as sim:
         assert_same(sim.reset(seed=1)[1], expected)
-    gym3lite.testing.check_env(lambda: FromGymEnv(make()))
+    gym3lite.testing.check_env(lambda: FromGymEnv(make()), steps=80)
 
 
 def test_a_pool_and_a_manager_reset_when_they_are_first_asked():

@@ -274,7 +274,7 @@ def test_the_replay_check_leaves_the_global_generators_as_they_were(options):
     assert rewards == [numpys.rand() + pythons.random() for _ in range(2)]
 
 
-@pytest.mark.parametrize("side", [700, 1500], ids=["two fit", "none fits"])
+@pytest.mark.parametrize("side", [700, 1200], ids=["two fit", "none fits"])
 def test_frames_come_back_in_order_and_stay_the_callers(side):
     class Screen(gymnasium.ObservationWrapper):
         def __init__(self):

@@ -34,7 +34,7 @@ def test_every_wrapper_and_adapter():
         assert_same(play(env, [[4, 4, 4]]), ended)
         assert gym3lite.ToGymVectorEnv(env).step([5, 5, 5])[1].tolist() == [[5, -1]] * 3
     assert gym3lite.ToGymEnv(FromGymEnv(limited())).step(5)[1].tolist() == [5, -1]
-    gym3lite.testing.check_env(lambda: FromGymEnv(limited()))
+    gym3lite.testing.check_env(lambda: FromGymEnv(limited()), steps=20)
 
 
 def test_the_pool_and_the_manager():

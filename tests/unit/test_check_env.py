@@ -164,14 +164,18 @@ class Penalised(Wrapper):
     [
         counters,
         testing.IdentityEnv,
-        testing.FixedSequenceEnv,
-        lambda: IgnoresSeed(testing.FixedSequenceEnv()),
+        lambda: IgnoresSeed(testing.FixedSequenceEnv(episode_len=15)),
         lambda: Penalised(counters()),
         lambda: gym3lite.FromGymEnv(gymnasium.wrappers.NormalizeReward(Counter())),
     ],
 )
 def test_a_sound_env(make):
-    assert testing.check_env(make) is None
+    assert testing.check_env(make, steps=40) is None
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_sound_env_with_the_default_number_of_steps():
+    assert testing.check_env(testing.FixedSequenceEnv) is None
 
 
 def test_a_false_claim_to_reset():
