@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import SIGKILL, Counter, Scripted, Unknown, make_retro
+from envs import SIGKILL, Counter, Scripted, make_retro
 from gymnasium import spaces
 from helpers import (
     actions,
@@ -19,7 +19,7 @@ from helpers import (
 )
 
 import gym3lite
-from contract.worker_envs import SeededEcho
+from contract.worker_envs import Jealous, Lonely, SeededEcho
 from gym3lite import ConcatEnv, vectorize_gym
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -167,21 +167,6 @@ def test_an_observation_is_checked_against_its_own_space():
 def test_without_pad_the_error_suggests_it():
     with pytest.raises(ValueError, match=r"env 1 has R\[6\].*; pad=True joins these"):
         vectorize_gym(3, *CLASSIC, use_subproc=False)
-
-
-class Lonely(Counter):
-    metadata = {"shares_process": False}  # noqa: RUF012
-
-
-class Jealous(Unknown):
-    """Cannot be built beside another of its class."""
-
-    exists = False
-
-    def __init__(self):
-        super().__init__()
-        assert not Jealous.exists
-        Jealous.exists = True
 
 
 def processes_of(env):

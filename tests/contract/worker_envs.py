@@ -7,7 +7,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
-from envs import WINDOWS, Counter, Echo, Scripted, Tally
+from envs import WINDOWS, Counter, Echo, Scripted, Tally, Unknown
 
 import gym3lite
 
@@ -96,6 +96,21 @@ class SharingInfoBatch(Tally):
     def get_info(self):
         SharingInfo.shared["nested"]["value"] = self.total[0]
         return [SharingInfo.shared]
+
+
+class Lonely(Counter):
+    metadata = {"shares_process": False}  # noqa: RUF012
+
+
+class Jealous(Unknown):
+    """Cannot be built beside another of its class."""
+
+    exists = False
+
+    def __init__(self):
+        super().__init__()
+        assert not Jealous.exists
+        Jealous.exists = True
 
 
 class TwoGoals(Counter):

@@ -115,7 +115,8 @@ def assert_same_runs(ours, theirs, mode, steps=60, options=None):
 )
 @pytest.mark.slow
 def test_vector_env_equals_sync_vector_env(mode, env_fn, options):
-    ours = ToGymVectorEnv(vectorize_gym(3, env_fn), mode)
+    use_subproc = env_fn.func is Careful or mode is AutoresetMode.NEXT_STEP
+    ours = ToGymVectorEnv(vectorize_gym(3, env_fn, use_subproc=use_subproc), mode)
     theirs = SyncVectorEnv([env_fn] * 3, autoreset_mode=mode)
     assert isinstance(ours, gymnasium.vector.VectorEnv)
     assert ours.metadata["autoreset_mode"] is mode
