@@ -42,8 +42,14 @@ def held_bytes():
 
 
 @pytest.fixture(scope="module")
-def holders(share):
+def shared_holders(share):
     return share(vectorize_gym, 4, Holder, num_workers=2)
+
+
+@pytest.fixture
+def holders(shared_holders, no_leaks):
+    yield shared_holders
+    shared_holders.callmethod("hold", [None] * 4)  # Windows keeps the file of a mapped array
 
 
 def test_a_drop_ins_call_gives_each_env_its_own_array():

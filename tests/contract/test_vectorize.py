@@ -169,6 +169,7 @@ class Note:
     pass
 
 class Mine(gymnasium.Env):
+    metadata = {"render_modes": [], "shares_process": True}  # else, on one core, there is a hint
     observation_space = action_space = gymnasium.spaces.Discrete(5)
     def reset(self, seed=None, options=None):
         return 0, {}
