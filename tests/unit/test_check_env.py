@@ -1,7 +1,5 @@
 """check_env finds each kind of breach."""
 
-import copy
-
 import gymnasium
 import numpy as np
 import pytest
@@ -34,10 +32,7 @@ class NeverFirst(Wrapper):
 
 
 class Scaled(Wrapper):
-    can_defer_resets = True
-
-    def get_info(self):
-        return copy.deepcopy(self.env.get_info())
+    can_defer_resets = keeps_final_ob = True
 
     def observe(self):
         rew, ob, first = self.env.observe()
