@@ -44,8 +44,9 @@ def test_an_envs_own_keys_end_no_episode(stack):
     with STACKS[stack]() as env:
         own = play(env, [[1]])[1][3][0]
         assert_same({key: own[key] for key in OWN_INFO}, OWN_INFO)
+        adapters = []  # gymnasium 1.1 closes one that is dropped
         for mode in "NextStep", "Disabled", "SameStep":
-            envs = gym3lite.ToGymVectorEnv(env, mode)
+            adapters.append(envs := gym3lite.ToGymVectorEnv(env, mode))
             envs.reset(seed=0)
             steps = [envs.step([1]) for _ in range(3)]
             assert [(step[2][0], step[3][0]) for step in steps] == [(0, 0), (0, 0), (0, 1)]
