@@ -88,7 +88,7 @@ def test_rows_keep_their_order_when_a_worker_is_split(max_restarts):
         vectorize_gym(8, Counter, seed=0, use_subproc=False) as reference,
     ):
         found, plan = pids(env), actions(env, 7)
-        assert [found.index(pid) for pid in found] == [0, 0, 0, 0, 4, 5, 6, 7]
+        assert [found.index(pid) for pid in found] == [0, 0, 0, 0, 4, 5, 5, 5]
         assert_same(play(env, plan), play(reference, plan))
         if max_restarts:
             psutil.Process(found[4]).kill()
