@@ -286,8 +286,11 @@ def _received_frame(callee: FrameType, caller: FrameType) -> bool:
 
 def pass_on_interrupt(error: BaseException) -> None:
     """Call this first in an `except Exception`, to re-raise what is not an error."""
-    if is_interrupt(error):
-        raise error
+    try:
+        if is_interrupt(error):
+            raise error
+    finally:
+        del error  # its traceback leads back here, and the cycle would keep shared memory mapped
 
 
 @contextmanager
