@@ -264,9 +264,16 @@ def why_not(env: Env, ability: Ability) -> str:
     for _, layer in reversed(list(walk(env))):
         if reason := layer._refusal_of(ability):
             return reason
-        if ability is Ability.DEFERRED_RESETS and not layer.can_defer_resets:
+        if ability is Ability.DEFERRED_RESETS and _declines_to_defer(layer):
             return f"{layer} cannot defer its resets"
     return ""
+
+
+def _declines_to_defer(layer: Env) -> bool:
+    """Our own wrappers' `can_defer_resets` is not asked, since it would only walk inward again."""
+    getter = getattr(type(layer).can_defer_resets, "fget", None)
+    is_derived = layer._inner_envs_by_row() and not is_overridden(getter)
+    return not is_derived and not layer.can_defer_resets
 
 
 def lacks_reset(env: Env) -> bool:
