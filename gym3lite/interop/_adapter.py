@@ -19,8 +19,8 @@ from gym3lite._values.rows import RowSpec, Settable, games_in, whole_games
 from gym3lite._values.spaces import identical, space_to_type, type_to_space
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.env import Env, lacks_reset, read_step, render_mode_of, why_not
-from gym3lite.errors import NotSupportedError, SubprocError
-from gym3lite.interop._driver import Driver, also_original_type, rendering_of
+from gym3lite.errors import NotSupportedError
+from gym3lite.interop._driver import Driver, rendering_of, with_original_types
 from gym3lite.types import ValType
 from gym3lite.wrappers._frames import current_picture
 
@@ -160,12 +160,11 @@ class EnvDriver(Driver):
     def _earlier_ob(self, row: int) -> object:
         return self.ob.take(self.ob.flatten(self._before_step.ob), row)
 
+    @with_original_types
     def apply(self, name: str, functions: Mapping[int, EnvVisitor]) -> list[Any]:
-        try:
-            return self.env.call_on_envs([functions.get(row) for row in range(self.num)])
-        except SubprocError as error:
-            raise also_original_type(error) from None
+        return self.env.call_on_envs([functions.get(row) for row in range(self.num)])
 
+    @with_original_types
     def call_method(
         self, name: str, rows: Sequence[int], args: Sequence[object], kwargs: Info
     ) -> list[Any]:
@@ -174,10 +173,7 @@ class EnvDriver(Driver):
             return super().call_method(name, rows, args, kwargs)
         spread_args = [[arg] * self.num for arg in args]
         spread_kwargs = {key: [value] * self.num for key, value in kwargs.items()}
-        try:
-            return list(self.env.callmethod(AdapterCall(name), *spread_args, **spread_kwargs))
-        except SubprocError as error:
-            raise also_original_type(error) from None
+        return list(self.env.callmethod(AdapterCall(name), *spread_args, **spread_kwargs))
 
     def set_attribute(self, name: str, values: Mapping[int, object]) -> None:
         self.forget_fresh_starts()

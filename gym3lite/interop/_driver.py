@@ -5,9 +5,9 @@ adapter's has any Env.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
@@ -17,6 +17,9 @@ from gym3lite._values.aliases import EnvVisitor, Info
 from gym3lite._values.leaves import Tree
 from gym3lite._values.results import StepResult
 from gym3lite.errors import SubprocError
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Driver(ABC):
@@ -90,6 +93,17 @@ def also_original_type(error: SubprocError) -> SubprocError:
     combined.args = error.args
     vars(combined).update(vars(error))
     return combined
+
+
+def with_original_types(method: Callable[_P, _T]) -> Callable[_P, _T]:
+    @wraps(method)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return method(*args, **kwargs)
+        except SubprocError as error:
+            raise also_original_type(error) from None
+
+    return call
 
 
 def _combined_class(ours: type[SubprocError], theirs: type) -> type[SubprocError]:

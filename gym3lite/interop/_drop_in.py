@@ -12,9 +12,9 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial, wraps
+from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
@@ -39,12 +39,10 @@ from gym3lite._values.leaves import Tree
 from gym3lite._values.results import StepResult
 from gym3lite._values.spaces import type_to_space
 from gym3lite.errors import SubprocError
-from gym3lite.interop._driver import Driver, also_original_type
+from gym3lite.interop._driver import Driver, also_original_type, with_original_types
 
 # Under this key, an info holds "ob" or "rew" as the env returned them. Saved states have it too.
 _RAW_VALUES = "gym3lite.given"
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
 
 class Verbatim(NamedTuple):
@@ -291,17 +289,6 @@ class _DropInBatch(LockstepBatch):
         return [pid for pid in pids if pid]
 
 
-def _with_original_types(method: Callable[_P, _T]) -> Callable[_P, _T]:
-    @wraps(method)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        try:
-            return method(*args, **kwargs)
-        except SubprocError as error:
-            raise also_original_type(error) from None
-
-    return call
-
-
 class DropIn(Driver):
     """Envs in workers, whose results are exactly those that they returned.
 
@@ -309,7 +296,7 @@ class DropIn(Driver):
     :param setter: sets an attribute of an env, as the original would
     """
 
-    @_with_original_types
+    @with_original_types
     def __init__(
         self,
         env_fns: Iterable[EnvFn],
@@ -342,11 +329,11 @@ class DropIn(Driver):
         self._per_env = per_env
         self._takes_batches = as_batches
 
-    @_with_original_types
+    @with_original_types
     def defer_resets(self) -> None:
         self._batch.defer_resets(enabled=True)
 
-    @_with_original_types
+    @with_original_types
     def begin_reset(self, keywords: Mapping[int, Info]) -> None:
         rows = range(self.num)
         self._batch.begin_reset(
@@ -432,11 +419,11 @@ class DropIn(Driver):
         ]
         return self.ob.unflatten([np.stack(parts) for parts in zip(*rows, strict=True)])
 
-    @_with_original_types
+    @with_original_types
     def begin_call(self, name: str, functions: Mapping[int, EnvVisitor]) -> None:
         self._batch.begin_call(name, [functions.get(row) for row in range(self.num)])
 
-    @_with_original_types
+    @with_original_types
     def finish_call(self, timeout: float | None = None) -> list[Any]:
         """Wait for what was begun last. After `begin_call`, return each env's result."""
         if timeout is not None:
@@ -451,11 +438,11 @@ class DropIn(Driver):
         setters = {row: partial(_set, self._setter, name, value) for row, value in values.items()}
         self.apply(f"set_attr({name!r})", setters)
 
-    @_with_original_types
+    @with_original_types
     def get_state(self) -> list[bytes]:
         return self._batch.get_state()
 
-    @_with_original_types
+    @with_original_types
     def set_state(self, states: Sequence[bytes]) -> StepResult:
         self._batch.set_state(arguments.row_states(states, self.num))
         return self.finish_step()
