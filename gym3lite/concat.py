@@ -195,12 +195,7 @@ class ConcatEnv(Env):
             seed, options, mask, self.num, games_in(self.row_specs)
         )
         for index, (env, rows) in enumerate(zip(self.envs, self._spans, strict=True)):
-            if not env.can_reset and reset_args.concerns(rows):
-                reason = why_not(env, Ability.RESET) or f"{env} does not implement reset()"
-                raise NotSupportedError(f"member {index}: {reason}")
-            is_partial = reset_args.concerns(rows) and not all(reset_args.mask[rows])
-            is_forwarded = is_partial and not is_overridden(env.reset)
-            if is_forwarded and (reason := why_not(env, Ability.CHOSEN_ROWS)):
+            if reset_args.concerns(rows) and (reason := _why_not_reset(env, reset_args.mask[rows])):
                 raise NotSupportedError(f"member {index}: {reason}")
 
         def reset_member(env: Env, rows: slice, *, may_refuse: bool) -> None:
@@ -373,6 +368,15 @@ class ConcatEnv(Env):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, envs=_MemberList(state["envs"]))
         self._membership = Membership()
+
+
+def _why_not_reset(member: Env, mask: Sequence[bool]) -> str:
+    """What would make a member refuse to reset these rows, as far as that can be told before."""
+    if not member.can_reset:
+        return why_not(member, Ability.RESET) or f"{member} does not implement reset()"
+    if all(mask) or is_overridden(member.reset):
+        return ""
+    return why_not(member, Ability.CHOSEN_ROWS)
 
 
 def _enroll(env: Env, membership: Membership) -> None:

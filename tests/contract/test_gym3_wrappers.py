@@ -233,15 +233,6 @@ class ScaledWithCare(Scaled):
         return infos
 
 
-class ScaledInItsCopy(ScaledWithCopiedInfos):
-    def get_info(self):
-        infos = super().get_info()
-        for info in infos:
-            if "final_ob" in info:
-                info["final_ob"] *= 10
-        return infos
-
-
 class ScaledInPlace(Scaled):
     def get_info(self):
         infos = super().get_info()
@@ -249,6 +240,10 @@ class ScaledInPlace(Scaled):
             if "final_ob" in info:
                 info["final_ob"] *= 10
         return infos
+
+
+class ScaledInItsCopy(ScaledInPlace, ScaledWithCopiedInfos):
+    pass
 
 
 @each_place
@@ -629,3 +624,10 @@ def test_attributes_and_frames_of_an_env_that_is_held(make):
 @pytest.mark.parametrize("kind", [Dispatcher, Strict])
 def test_attributes_of_an_env_with_a_callmethod_of_its_own(kind):
     assert ToGymVectorEnv(kind(clock()), "SameStep").get_attr("length") == (7,)
+
+
+def test_a_concat_env_refuses_even_an_empty_reset_that_a_member_could_not_take():
+    env = gym3lite.ConcatEnv([clock(), CountsSteps(clock())])
+    env.act([1, 1])
+    with pytest.raises(NotSupportedError, match="member 1: CountsSteps may keep track"):
+        env.reset(mask=[False, False])
