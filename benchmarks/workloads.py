@@ -6,6 +6,7 @@ import gymnasium
 from gymnasium import wrappers
 
 cartpole = partial(gymnasium.make, "CartPole-v1")
+frozen_lake = partial(gymnasium.make, "FrozenLake-v1")
 ant = partial(gymnasium.make, "Ant-v5")
 pong = partial(gymnasium.make, "ale_py:ALE/Pong-v5")
 door_key = partial(gymnasium.make, "minigrid:MiniGrid-DoorKey-8x8-v0")
@@ -44,3 +45,18 @@ class Working(gymnasium.Env):
         for _ in self.terms:
             pass
         return 0, 0.0, False, False, {}
+
+
+class HalfReward(gymnasium.RewardWrapper):
+    """A user's own wrapper. Nothing is known of it, so each env gets a process."""
+
+    def reward(self, reward):
+        return reward / 2
+
+
+def own_cartpole():
+    return HalfReward(cartpole())
+
+
+def own_hopper_stack():
+    return HalfReward(hopper_stack())
