@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from functools import partial
-from unittest import mock
 
 import gym3lite
 from benchmarks import workloads
@@ -10,7 +9,6 @@ from benchmarks.common import limit, print_table
 from benchmarks.waiting import first_ready
 from gym3lite import vectorize_gym
 from gym3lite._cli.measure import compete, lockstep, ratio
-from gym3lite._process import system
 
 
 def cartpoles(stack, num=64, **options):
@@ -40,19 +38,12 @@ def restartable(stack):
     return cartpoles(stack, max_restarts=1), cartpoles(stack)
 
 
-def as_on_arm(stack):
-    with mock.patch.object(system, "ORDERED_MEMORY", new=False):
-        forced = cartpoles(stack)
-    return forced, cartpoles(stack)
-
-
 PAIRS = {
     "ConcatEnv of four batches of 16 CartPoles / the limit": concat,
     "EnvPool of 64 CartPoles in batches of 32 / the limit": partial(pool, infos=False),
     "That EnvPool with get_info() / the limit": partial(pool, infos=True),
     "8 cheap envs, then 8 that cost ten times as much / the limit": uneven,
     "CartPole x 64 with max_restarts / without": restartable,
-    "CartPole x 64 on the path that ARM takes / on that of x86": as_on_arm,
 }
 
 

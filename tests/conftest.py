@@ -82,13 +82,8 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # ViZDoom writes into the working directory
 
 
-@pytest.fixture(autouse=True)
-def _fast_steps_by_default(monkeypatch):
-    protocols.fast_steps(monkeypatch)
-
-
 @pytest.fixture(params=protocols.ALL, ids=lambda force: force.__name__)
-def protocol(request, monkeypatch, _fast_steps_by_default):
+def protocol(request, monkeypatch):
     """Runs the test once for each way in which a step can reach a worker."""
     request.param(monkeypatch)
     return request.param
@@ -134,7 +129,6 @@ def share(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             patch.setenv(MARK, resources.mark)
-            protocols.fast_steps(patch)
             return batches.enter_context(contextlib.closing(make(*args, **kwargs)))
 
     with contextlib.ExitStack() as batches:

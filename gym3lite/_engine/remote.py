@@ -23,7 +23,7 @@ from gym3lite._process.system import Stopwatch
 from gym3lite.errors import SubprocError, SubprocTimeoutError
 
 HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep
-_HANG_UP_CHECK_SECONDS = 0.001
+HANG_UP_CHECK_SECONDS = 0.001
 _LARGEST_KEPT_CALL = 4 << 20  # in bytes. Reusing the room of smaller ones makes them faster.
 IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
 LinkT = TypeVar("LinkT", bound="Link")
@@ -295,7 +295,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
             for shard in range(len(self.links)):
                 self._check_shard(shard)
             self._next_health_check = now + HEALTH_CHECK_SECONDS
-        self._next_hang_up_check = now + _HANG_UP_CHECK_SECONDS
+        self._next_hang_up_check = now + HANG_UP_CHECK_SECONDS
 
     def _check_shard(self, shard: int) -> None:
         link = self.links[shard]

@@ -1,16 +1,18 @@
 """The control memory: all that the caller and its workers share, except the batch's arrays.
 
 memory:  | the fast step's cell, the output's cells | a block for each worker, by its index |
-block:   | status and close cells | request ring | reply ring | fast step's report |
+block:   | status, close cells and bell | request ring | reply ring | fast step's report |
 ring:    | cells | a page for each message that can be under way |
 """
 
 import mmap
 import struct
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from gym3lite._process import system
+from gym3lite._process.bells import SEMAPHORE_BYTES, Bell, PipeBell, SemaphoreBell
+from gym3lite._process.system import fence
 
 WINDOW = 32  # the most messages that are under way at once
 
@@ -43,24 +45,23 @@ BY_CALLER, BY_SUPERVISOR = 1, 2
 CUT_OFF = 9  # the stage that the next SIGTERM is to end
 EXIT_CODE = 16  # written by the supervisor: 0 while the worker runs, and then EXITED plus the code
 EXITED = 1000
+_BELL = slice(24, 24 + SEMAPHORE_BYTES // 8)
+
+_BellT = TypeVar("_BellT", bound=Bell)
 
 
-class MessageRing:
+class MessageRing(Generic[_BellT]):
     """Numbered messages from one process to another.
 
-    It has a ring of pages, a spill file for larger payloads, and a pipe to wake the reader.
+    It has a ring of pages, a spill file for larger payloads, and a bell to wake the reader.
     Reading consumes nothing and writing can be repeated, so Ctrl-C may cut either short.
     """
 
-    def __init__(
-        self, memory: memoryview, spill: system.File, wake_pipe: system.Pipe, *, ordered: bool
-    ) -> None:
+    def __init__(self, memory: memoryview, spill: system.File, bell: _BellT) -> None:
         self._memory = memory
         self.cells = memory[:_PAGE].cast("q")
         self.spill = spill
-        self.wake_pipe = wake_pipe
-        self._ordered = ordered
-        self._latest_in_pipe = memoryview(bytearray(8)).cast("q")
+        self.bell = bell
         self._spilled: dict[int, tuple[int, int]] = {}  # each message's part of the spill file
         self._largest_spill = 0
 
@@ -74,26 +75,31 @@ class MessageRing:
         elif length:
             self._memory[page + _HEADER.size : page + _HEADER.size + length] = payload
         _HEADER.pack_into(self._memory, page, code, slot, length, offset, consumed)
+        fence()
         self.cells[LATEST] = number
-        if self.cells[READER_ASLEEP] or not self._ordered:
-            self.wake()
+        self.wake()
 
     def wake(self) -> None:
-        self.wake_pipe.write(self.cells[: LATEST + 1].tobytes())
+        """Wake the reader, if it sleeps, to see what has been written so far."""
+        fence()
+        if self.cells[READER_ASLEEP]:
+            self.bell.ring()
+
+    def begin_sleep(self) -> None:
+        """The reader calls this, looks once more for work, and then waits for the bell."""
+        self.cells[READER_ASLEEP] = 1
+        fence()
+
+    def end_sleep(self) -> None:
+        self.cells[READER_ASLEEP] = 0
 
     def latest(self) -> int:
         """The number of the last message that can be read."""
-        if self._ordered:
-            return self.cells[LATEST]
-        self.drain_pipe()  # only the pipe proves that the message's memory has reached this core
-        return self._latest_in_pipe[0]
-
-    def drain_pipe(self) -> None:
-        while self.wake_pipe.readinto(self._latest_in_pipe):
-            pass
+        return self.cells[LATEST]
 
     def get(self, number: int) -> tuple[int, int, bytes, int]:
         """The `(code, slot, payload, consumed)` that `put` was given."""
+        fence()
         page = _PAGE * (1 + number % WINDOW)
         code, slot, length, offset, consumed = _HEADER.unpack_from(self._memory, page)
         if not length:
@@ -129,6 +135,7 @@ class MessageRing:
         self.cells[LATEST] = self.cells[READER_ASLEEP] = 0
 
     def release(self) -> None:
+        self.bell.release()
         self.cells.release()
         self._memory.release()
 
@@ -150,41 +157,41 @@ class WorkerFiles(NamedTuple):
     """One side's ends of a worker's own files: those of its two rings, and one for its stack."""
 
     request_spill: system.File
-    request_pipe: system.Pipe
     reply_spill: system.File
     reply_pipe: system.Pipe
     stack: system.File
+    request_pipe: system.Pipe | None = None  # where a semaphore cannot be the worker's bell
 
     @classmethod
     def inherit(cls, descriptors: Iterable[int]) -> "WorkerFiles":
-        request_spill, request_pipe, reply_spill, reply_pipe, stack = descriptors
+        request_spill, reply_spill, reply_pipe, stack, *request_pipe = descriptors
         return cls(
             system.inherited_file(request_spill, "r"),
-            system.inherited_pipe(request_pipe, "r"),
             system.inherited_file(reply_spill, "r+"),
             system.inherited_pipe(reply_pipe, "w"),
             system.inherited_file(stack, "r+"),
+            system.inherited_pipe(request_pipe[0], "r") if request_pipe else None,
         )
 
 
 class ControlBlock:
     """One side's view of one worker's part of the control memory."""
 
-    def __init__(self, memory: mmap.mmap, index: int, files: WorkerFiles, *, ordered: bool) -> None:
+    def __init__(self, memory: mmap.mmap, index: int, files: WorkerFiles) -> None:
         start = _PAGE + index * _BLOCK_BYTES
         with memoryview(memory) as whole, whole[start : start + _BLOCK_BYTES] as block:
             self.cells = open_cells(whole, index)
-            self.requests = MessageRing(
-                block[_REQUESTS:_REPLIES], files.request_spill, files.request_pipe, ordered=ordered
-            )
+            pipe = files.request_pipe
+            bell: Bell = PipeBell(pipe) if pipe else open_semaphore(self.cells)
+            self.requests = MessageRing(block[_REQUESTS:_REPLIES], files.request_spill, bell)
             self.replies = MessageRing(
-                block[_REPLIES:_REPORT], files.reply_spill, files.reply_pipe, ordered=ordered
+                block[_REPLIES:_REPORT], files.reply_spill, PipeBell(files.reply_pipe)
             )
             self.report = block[_REPORT:_REPORT_PAYLOAD].cast("q")
             self.report_payload = block[_REPORT_PAYLOAD:]
 
     def release(self) -> None:
-        for view in self.cells, self.requests, self.replies, self.report, self.report_payload:
+        for view in self.requests, self.replies, self.cells, self.report, self.report_payload:
             view.release()
 
 
@@ -195,6 +202,11 @@ def size_for(workers: int) -> int:
 def open_cells(memory: memoryview, index: int) -> memoryview:
     start = _PAGE + index * _BLOCK_BYTES
     return memory[start : start + _REQUESTS].cast("q")
+
+
+def open_semaphore(cells: memoryview) -> SemaphoreBell:
+    """The bell of the worker that has these cells, unless it has a pipe for that."""
+    return SemaphoreBell(cells[_BELL])
 
 
 def open_step_cell(memory: mmap.mmap) -> memoryview:

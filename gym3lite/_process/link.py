@@ -12,7 +12,7 @@ from typing import Any
 from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
 from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, Death, Link, RemoteOptions
 from gym3lite._interrupts import HeldInterrupts, log
-from gym3lite._process import boot, control, system
+from gym3lite._process import bells, boot, control, system
 from gym3lite._process.control import SharedFiles, WorkerFiles
 from gym3lite._process.ending import EXIT_SECONDS, Ending, WorkerProcess, note_descendants
 from gym3lite._process.startup import (
@@ -79,7 +79,7 @@ class SupervisorLink:
         """Return its process id, or 0 if the supervisor is gone."""
         if not self._is_ready:
             return 0
-        self._channel.send(settings, [file.fileno() for file in files])
+        self._channel.send(settings, [file.fileno() for file in files if file])
         reply = self._receive(IMPORT_SECONDS)
         if reply is None:
             self.process.end(EXIT_SECONDS)
@@ -198,17 +198,18 @@ class ProcessLink(Link):
             keep = on_error.enter_context
             request_spill = keep(system.anonymous_file())
             reply_spill = keep(system.anonymous_file())
-            request_reader, request_writer = map(keep, system.open_pipe())
             reply_reader, reply_writer = map(keep, system.open_pipe(watched_with))
             self._stack_file = keep(system.stack_file(reply_spill))
-            ours = control.WorkerFiles(
-                request_spill, request_writer, reply_spill, reply_reader, self._stack_file
+            request_reader = request_writer = None
+            if not bells.HAS_SEMAPHORES:
+                request_reader, request_writer = map(keep, system.open_pipe())
+            ours = WorkerFiles(
+                request_spill, reply_spill, reply_reader, self._stack_file, request_writer
             )
-            theirs = ours._replace(request_pipe=request_reader, reply_pipe=reply_writer)
-            self._files = [*ours, request_reader]  # with a reader open, no write gets SIGPIPE
-            self.block = control.ControlBlock(
-                memory, settings.block_index, ours, ordered=settings.ordered_memory
-            )
+            theirs = ours._replace(reply_pipe=reply_writer, request_pipe=request_reader)
+            # With a reader open, no write gets SIGPIPE.
+            self._files = [file for file in (*ours, request_reader) if file]
+            self.block = control.ControlBlock(memory, settings.block_index, ours)
             on_error.callback(self.block.release)
             self.requests = self.block.requests
             self.replies = self.block.replies
@@ -219,9 +220,10 @@ class ProcessLink(Link):
             cells[control.CLOSING] = 0
             cells[control.EXIT_CODE] = 0
             cells[control.STAGE] = cells[control.CUT_OFF] = control.SERVING
-            self._reply_pipe = system.PipeWatcher([reply_reader])
+            if bells.HAS_SEMAPHORES:
+                control.open_semaphore(cells).clear()
             pid = supervisor.start_worker(settings, theirs)
-            has_vanished = partial(_has_vanished, pid, self._reply_pipe, supervisor.process)
+            has_vanished = partial(_has_vanished, pid, self.replies.bell, supervisor.process)
             self.process = WorkerProcess(pid, cells, has_vanished)
             reply_writer.close()
             on_error.pop_all()
@@ -254,7 +256,7 @@ class ProcessLink(Link):
 
     def death(self) -> Death | None:
         has_stopped = not self._is_serving()
-        if has_stopped or self._reply_pipe.hung_up():
+        if has_stopped or self.replies.bell.has_hung_up():
             self.process.wait(EXIT_SECONDS)  # it is usually gone a moment later
         if (code := self.process.exit_code()) is not None:
             cause = f"worker {self.process.pid} {system.describe_exit(code)}"
@@ -325,8 +327,6 @@ class ProcessLink(Link):
         self.block.release()
 
 
-def _has_vanished(
-    pid: int, reply_pipe: system.PipeWatcher, supervisor: system.ChildProcess
-) -> bool:
+def _has_vanished(pid: int, replies: bells.PipeBell, supervisor: system.ChildProcess) -> bool:
     """Neither sign is enough: a fork may hold its pipe, and its id may have been reused."""
-    return not supervisor.is_running() and (reply_pipe.hung_up() or system.has_ended(pid))
+    return not supervisor.is_running() and (replies.has_hung_up() or system.has_ended(pid))

@@ -20,24 +20,27 @@ _MOST_SKIPPED_WAITS = 64
 
 
 class Poller:
-    """Polls for one process, while that pays. `resting` tells whether it has stopped for now."""
+    """Polls for one process, while that pays."""
 
     def __init__(self, *, enabled: bool) -> None:
         self.seconds_saved = 2 * _TIME_SLICE
-        self.resting = not enabled
-        self._rest_until = 0.0 if enabled else math.inf
+        self._rest_until = -math.inf if enabled else math.inf
         self._waits_to_skip = 0
         self._long_waits = 0
+
+    def is_worth_it(self) -> bool:
+        """False for a while after polling has lost more time than it saved."""
+        return perf_counter() > self._rest_until
 
     def poll(self, ready: Callable[[], bool]) -> bool:
         """Return whether `ready()` became true in time. If not, the caller should sleep."""
         if ready():
             return True
         started = now = perf_counter()
-        self.resting = now < self._rest_until or self._waits_to_skip > 0
-        if self.resting:
-            if self._waits_to_skip > 0:
-                self._waits_to_skip -= 1
+        if self._waits_to_skip:
+            self._waits_to_skip -= 1
+            return False
+        if not self.is_worth_it():
             return False
         while now < started + POLL_SECONDS:
             yield_core()
@@ -61,5 +64,4 @@ class Poller:
         self.seconds_saved = min(self.seconds_saved, _MOST_SAVINGS) - lost
         if self.seconds_saved < 0:
             self.seconds_saved = 0.0
-            self.resting = True
             self._rest_until = perf_counter() + _REST_PER_SECOND_LOST * lost

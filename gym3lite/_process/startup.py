@@ -50,7 +50,6 @@ class WorkerSettings(NamedTuple):
     """The supervisor fills in the last three: its id, and the descriptors of the worker's files."""
 
     block_index: int
-    ordered_memory: bool
     polls: bool
     core: int | None
     supervisor_pid: int = 0

@@ -24,7 +24,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gym3lite._process import control, system
+from gym3lite._process import bells, control, system
 from gym3lite._process.ending import Ending, WorkerProcess, note_descendants
 from gym3lite._process.startup import SupervisorSettings, WorkerSettings
 
@@ -140,6 +140,8 @@ class Supervisor:
         note_descendants(workers)
         for process in workers:
             process.cells[control.CLOSING] = control.BY_SUPERVISOR
+            if bells.HAS_SEMAPHORES:  # else its pipe has hung up
+                control.open_semaphore(process.cells).ring()
         endings = [Ending(process, self._settings.close_timeout) for process in workers]
         while endings := [ending for ending in endings if ending.advance()]:
             time.sleep(0.01)

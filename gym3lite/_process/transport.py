@@ -11,10 +11,15 @@ from time import perf_counter
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, RowMap, is_opaque
 from gym3lite._engine.protocol import ACT, RECALL, WHOLE_SHARD, Request
-from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, RemoteOptions, RemoteTransport
+from gym3lite._engine.remote import (
+    HANG_UP_CHECK_SECONDS,
+    HEALTH_CHECK_SECONDS,
+    RemoteOptions,
+    RemoteTransport,
+)
 from gym3lite._engine.transport import Receiver
 from gym3lite._interrupts import HeldInterrupts
-from gym3lite._process import control, system
+from gym3lite._process import bells, control, system
 from gym3lite._process.control import READER_ASLEEP
 from gym3lite._process.ending import Ending, note_descendants
 from gym3lite._process.fast_step import (
@@ -22,19 +27,21 @@ from gym3lite._process.fast_step import (
     NANOSECONDS,
     NEEDS_RECALL,
     NUMBER,
-    encode_next_step,
+    POLLS,
+    STRIDE,
 )
 from gym3lite._process.link import ProcessLink, Supervisors
 from gym3lite._process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
 from gym3lite._process.script.output import STAMP, OutputReader
 from gym3lite._process.startup import WorkerSettings
-from gym3lite._process.system import yield_core
+from gym3lite._process.system import fence, yield_core
 from gym3lite.errors import SubprocError
 
 # How long to spin for a fast step: about POLL_SECONDS, on a core of our own. It is a count and
 # not a time, because one yield may last a whole step of the worker that shares our core.
 _SPINS = 600
-_DESCRIPTORS_PER_WORKER = 5
+# How long to sleep for one worker's report, before we ask all by message and watch their health.
+_REPORT_SECONDS = 0.05
 
 _live: "weakref.WeakSet[ProcessTransport]" = weakref.WeakSet()
 
@@ -48,7 +55,6 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map, options)
         self._refuse_unless_room(len(row_map.shard_slots))
-        self._ordered_memory = system.ORDERED_MEMORY
         self._cores = len(system.allowed_cores())
         self._poller = Poller(enabled=self.polls)
         self._shared = control.SharedFiles(
@@ -60,7 +66,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._step_cell = control.open_step_cell(self._control_maps[0])
         self._output = OutputReader(self._shared.output, self._control_maps[0])
         self._finished_step = 0
-        self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
+        self._receivers: Sequence[Receiver] = ()
         self._no_open_requests = True
         self._closing = False
         self._closed = False
@@ -74,7 +80,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _refuse_unless_room(self, workers: int) -> None:
         """The workers that have built an env show what each of the others will take."""
         pids = [link.process.pid for link in self.links]
-        limits.check_workers(workers, pids, descriptors_each=_DESCRIPTORS_PER_WORKER)
+        limits.check_workers(workers, pids, descriptors_each=3 if bells.HAS_SEMAPHORES else 5)
 
     def _map_control(self, workers: int) -> None:
         self._shared.control.truncate(control.size_for(workers))
@@ -93,20 +99,16 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         fills_the_cores = len(self.row_map.shard_slots) % len(cores) == 0
         settings = WorkerSettings(
             block_index=shard,
-            ordered_memory=self._ordered_memory,
             polls=self.polls,
             core=cores[shard % len(cores)] if fills_the_cores else None,
         )
         supervisor = self._supervisors.running(shard)
         close_timeout = self._options.close_timeout
-        pipes = [other.replies.wake_pipe for other in self.links if not other.released]
+        pipes = [other.replies.bell.pipe for other in self.links if not other.released]
         link = ProcessLink(
             self._control_maps[-1], supervisor, settings, close_timeout, pipes[0] if pipes else None
         )
-        if self._reports:
-            _, _, receiver = self._reports[shard]
-            self._reports[shard] = link.block.report, link.block.report_payload, receiver
-        self._reply_pipes = system.PipeWatcher([*pipes, link.replies.wake_pipe])
+        self._reply_pipes = system.PipeWatcher([*pipes, link.replies.bell.pipe])
         return link
 
     def forbid_new_shards(self) -> None:
@@ -123,61 +125,36 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def submit(self, requests: Iterable[Request]) -> None:
         self._no_open_requests = False
         if len(requests := list(requests)) > 1:
-            here = system.current_core()  # as in `_wake_sleepers`
+            here = system.current_core()  # as in `start_fast_step`
             requests.sort(key=lambda request: self.links[request.shard].core == here)
         super().submit(requests)
 
     # Fast steps. fast_step.py has the diagram.
 
     def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:
-        if self._ordered_memory:
-            self._reports = [
-                (link.block.report, link.block.report_payload, receiver)
-                for link, receiver in zip(self.links, receivers, strict=True)
-            ]
+        self._receivers = receivers
 
     def start_fast_step(self, code: int) -> bool:
-        if self._poller.resting or not self._reports:
+        if not self._receivers:
             return False
-        self._step_cell[0] = encode_next_step(self._finished_step, code)
-        for link in self.links:
-            if link.requests.cells[READER_ASLEEP]:
-                self._wake_sleepers()
-                break
-        return True
-
-    def _wake_sleepers(self) -> None:
-        """A worker on our own core may take it at once, so those come last."""
+        if self._poller.is_worth_it():
+            code |= POLLS
+        fence()
+        self._step_cell[0] = self._finished_step // STRIDE * STRIDE + STRIDE + code
+        fence()
         asleep = [link for link in self.links if link.requests.cells[READER_ASLEEP]]
-        here = system.current_core()
-        for link in sorted(asleep, key=lambda link: link.core == here):
-            link.requests.wake()
+        if asleep:
+            here = system.current_core()  # a worker on our core may take it, so those come last
+            for link in sorted(asleep, key=lambda link: link.core == here):
+                link.requests.bell.ring()
+        return True
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:
         if self.failure:
             self.check()
         try:
-            number = self._step_cell[0]
-            if number != self._finished_step:
-                started = perf_counter()
-                spins = _SPINS
-                for report, payload, receiver in self._reports:
-                    while report[NUMBER] != number and spins and not (enough and enough()):
-                        yield_core()
-                        spins -= 1
-                    if not self._no_open_requests and self._was_recalled(receiver.shard):
-                        continue
-                    if report[NUMBER] != number or (length := report[LENGTH]) == NEEDS_RECALL:
-                        self._recall(receiver)
-                    else:
-                        receiver.accept(payload[:length].tobytes() if length else b"")
-                self._finished_step = number
-                waited = perf_counter() - started
-                if waited > POLL_SECONDS or not spins:
-                    self._judge_slow_step(waited, gave_up=not spins)
-                elif self._no_open_requests:
-                    self._poller.seconds_saved += WAKE_UP_SECONDS
-                    return
+            if (number := self._step_cell[0]) != self._finished_step:
+                self._finish_fast_step(number, enough)
             if not self._no_open_requests or perf_counter() > self._next_hang_up_check:
                 super().wait(enough)
                 self._no_open_requests = self.is_idle
@@ -187,6 +164,50 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         finally:  # as `_deliver_output`, but with no call on the fast path
             if self._output.cells[STAMP] != self._output.seen:
                 self._output.deliver()
+
+    def _finish_fast_step(self, number: int, enough: Callable[[], bool] | None) -> None:
+        """Take in each worker's report, or else send it a RECALL."""
+        started = perf_counter()
+        spins = _SPINS if number & POLLS else 0
+        all_reported = self._no_open_requests
+        for link in reversed(self.links):  # the last to be woken is likely to be the last to end
+            report = link.block.report
+            while report[NUMBER] != number and spins and not (enough and enough()):
+                yield_core()
+                spins -= 1
+            if report[NUMBER] != number and (enough or not self._sleep_for_report(link, number)):
+                all_reported = False
+                break
+        fence()
+        for link, receiver in zip(self.links, self._receivers):  # noqa: B905
+            block = link.block
+            if not all_reported and self._was_recalled(receiver.shard):
+                continue
+            is_late = not all_reported and not _has_reported(link, number)
+            if is_late or (length := block.report[LENGTH]) == NEEDS_RECALL:
+                self._recall(receiver)
+            else:
+                receiver.accept(block.report_payload[:length].tobytes() if length else b"")
+        self._finished_step = number
+        now = perf_counter()
+        if all_reported:  # which shows that they are alive
+            self._next_hang_up_check = now + HANG_UP_CHECK_SECONDS
+        if spins and now - started < POLL_SECONDS:
+            self._poller.seconds_saved += WAKE_UP_SECONDS
+        elif number & POLLS:
+            self._judge_slow_step(now - started, gave_up=not spins)
+
+    def _sleep_for_report(self, link: ProcessLink, number: int) -> bool:
+        """Return whether it came in time."""
+        link.replies.begin_sleep()
+        deadline = perf_counter() + _REPORT_SECONDS
+        seconds = _REPORT_SECONDS
+        while link.block.report[NUMBER] != number and seconds > 0:
+            if not link.replies.bell.wait(seconds):
+                break
+            seconds = deadline - perf_counter()
+        link.replies.end_sleep()
+        return link.block.report[NUMBER] == number
 
     def _was_recalled(self, shard: int) -> bool:
         """Whether a wait that Ctrl-C cut short has already sent this shard a RECALL."""
@@ -199,12 +220,12 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def _judge_slow_step(self, waited: float, *, gave_up: bool) -> None:
         """Tell the poller how much of the wait the workers' own work does not explain."""
-        busy = [report[NANOSECONDS] / 1e9 for report, _, _ in self._reports]
+        busy = [link.block.report[NANOSECONDS] / 1e9 for link in self.links]
         lost = waited - max(*busy, sum(busy) / self._cores)
         if gave_up or lost > POLL_SECONDS:  # a worker that lost its core halfway only looks busy
             self._poller.count_loss(max(lost, POLL_SECONDS))
         else:
-            self._poller.seconds_saved += 3 * WAKE_UP_SECONDS  # our sleep, and the messages
+            self._poller.seconds_saved += WAKE_UP_SECONDS
 
     # Waiting for messages
 
@@ -219,15 +240,14 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         if self._poller.poll(arrived):
             return
         for worker in awaited:
-            worker.replies.cells[READER_ASLEEP] = 1
-        yield_core()  # a system call, so that other cores see the flags before we look again
-        readable = [] if arrived() else self._reply_pipes.wait(HEALTH_CHECK_SECONDS)
+            worker.replies.begin_sleep()
+        readable = set() if arrived() else set(self._reply_pipes.wait(HEALTH_CHECK_SECONDS))
         self.check()
         for worker in awaited:
-            worker.replies.cells[READER_ASLEEP] = 0
+            worker.replies.end_sleep()
         for worker in self.links:
-            if worker.replies.wake_pipe in readable:
-                worker.replies.drain_pipe()
+            if worker.replies.bell.pipe in readable:
+                worker.replies.bell.drain()
 
     def _deliver_output(self) -> None:
         if self._output.cells[STAMP] != self._output.seen:
@@ -327,7 +347,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _release(self) -> None:
         self._closed = True
         self.links = []
-        self._reports = []
+        self._receivers = ()
         _live.discard(self)
         for file in self._shared:
             file.close()
@@ -347,6 +367,12 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             link.release()
         self._supervisors.disown()
         self._release()
+
+
+def _has_reported(link: ProcessLink, number: int) -> bool:
+    has_reported = link.block.report[NUMBER] == number
+    fence()
+    return has_reported
 
 
 def _for_other_transports(

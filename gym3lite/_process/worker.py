@@ -14,13 +14,12 @@ from gym3lite._engine.protocol import DONE, FAILED, RECALL, WHOLE_SHARD, Termina
 from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import control, fast_step, system
-from gym3lite._process.control import CUT_OFF, READER_ASLEEP, SERVING, STAGE
+from gym3lite._process.control import CUT_OFF, SERVING, STAGE
 from gym3lite._process.polling import Poller
 from gym3lite._process.script import output
 from gym3lite._process.startup import WorkerSettings
 
-_FIRST_SLEEP = 0.005
-_LATER_SLEEPS = 1.0
+_ORPHAN_CHECK_SECONDS = 1
 
 
 def main(argument: str, script: bytes) -> None:
@@ -52,14 +51,11 @@ class Worker:
         self._shared = control.SharedFiles.inherit(settings.shared)
         files = control.WorkerFiles.inherit(settings.own)
         memory = system.map_file(self._shared.control)
-        self._block = control.ControlBlock(
-            memory, settings.block_index, files, ordered=settings.ordered_memory
-        )
+        self._block = control.ControlBlock(memory, settings.block_index, files)
         self._cells = self._block.cells
         self._step_cell = control.open_step_cell(memory)
         self._poller = Poller(enabled=settings.polls)
         self._move_to_core = system.core_mover(settings.core)
-        self._request_pipe = system.PipeWatcher([files.request_pipe])
         self._shard = Shard(self._cells, self._open_buffers)  # type: ignore[arg-type]
         self._can_be_interrupted = False
         self._lifetime = system.WorkerLifetime(self, settings.supervisor_pid, files.stack)
@@ -110,12 +106,16 @@ class Worker:
         def has_work() -> bool:
             return step_cell[0] != last_fast_step or requests.latest() > answered
 
-        while self._poller.poll(has_work) or self._sleep_until(has_work):
+        polls = True
+        while (polls and self._poller.poll(has_work)) or self._sleep_until(has_work):
+            system.fence()  # a RECALL must not be seen before its step
             if step_cell[0] != last_fast_step:
                 last_fast_step, recall_reply = fast_step.serve(
                     shard, step_cell, block, self._move_to_core
                 )
+                polls = bool(last_fast_step & fast_step.POLLS)
                 continue
+            polls = True
             self._move_to_core()
             answered += 1
             code, slot, payload, consumed = requests.get(answered)
@@ -128,25 +128,20 @@ class Worker:
             replies.put(answered, code, slot, payload, consumed)
             del payload  # it may be large
             if code == FAILED:  # the caller may be asleep on another worker
-                replies.wake()
+                replies.bell.ring()
             if requests.latest() > answered:
                 system.yield_core()  # a caller that waits for this core can now keep our queue full
 
     def _sleep_until(self, has_work: Callable[[], bool]) -> bool:
         """Block until there is work. Return False if none will come."""
         requests = self._block.requests
-        requests.cells[READER_ASLEEP] = 1
-        # The caller may have read the flag just before we set it, so the first sleep is short.
-        seconds = _FIRST_SLEEP
-        while True:
-            requests.drain_pipe()
-            closing = self._block.cells[control.CLOSING]  # read first: earlier work is still done
-            if has_work():
-                requests.cells[READER_ASLEEP] = 0
-                return True
-            if closing or self._lifetime.is_orphaned() or self._request_pipe.hung_up(seconds):
-                return False
-            seconds = _LATER_SLEEPS
+        requests.begin_sleep()
+        while not (self._cells[control.CLOSING] or has_work()):
+            has_caller = requests.bell.wait(_ORPHAN_CHECK_SECONDS)
+            if not has_work() and (not has_caller or self._lifetime.is_orphaned()):
+                break
+        requests.end_sleep()
+        return has_work()  # what came before a request to close is still done
 
     def _open_buffers(self, layout: Layout) -> Buffers:
         return Buffers(layout, system.map_file(self._shared.arrays), is_opaque)

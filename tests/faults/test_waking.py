@@ -25,10 +25,12 @@ def no_health_checks(monkeypatch):
         monkeypatch.setattr(module, "HEALTH_CHECK_SECONDS", NEVER)
 
 
-def test_caller_and_worker_wake_each_other(protocol, no_health_checks):
+def test_caller_and_worker_wake_each_other(protocol, no_health_checks, monkeypatch):
+    monkeypatch.setattr(transport, "_REPORT_SECONDS", NEVER)
+
     class Sleepy(Counter):
         def step(self, action):
-            worker._LATER_SLEEPS = NEVER
+            worker._ORPHAN_CHECK_SECONDS = NEVER
             Path(f"stepped-{self.steps}").touch()
             return super().step(action)
 

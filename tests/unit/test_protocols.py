@@ -10,7 +10,7 @@ from helpers import step
 
 from gym3lite import vectorize_gym
 from gym3lite._engine.protocol import RECALL, STEP, WITH_INFOS
-from gym3lite._process import control
+from gym3lite._process import control, transport
 
 STEPS = 21
 
@@ -24,10 +24,14 @@ def with_text():
 
 @pytest.mark.parametrize(
     ("protocol", "env_fn", "max_restarts"),
-    [(protocols.only_fast_steps, Counter, 0), *((one, with_text(), 1) for one in protocols.ALL)],
+    [
+        (protocols.only_fast_steps, Counter, 0),
+        *((force, with_text(), 1) for force in protocols.ALL),
+    ],
     indirect=["protocol"],
 )
-def test_the_forced_protocol_is_used(protocol, env_fn, max_restarts):
+def test_the_forced_protocol_is_used(protocol, env_fn, max_restarts, monkeypatch):
+    monkeypatch.setattr(transport, "_REPORT_SECONDS", 30)
     with (
         vectorize_gym(1, env_fn, seed=0, max_restarts=max_restarts) as env,
         mock.patch.object(
@@ -39,9 +43,5 @@ def test_the_forced_protocol_is_used(protocol, env_fn, max_restarts):
         ob = env.observe()[1]
     assert float(ob[0, 1] if env_fn is Counter else ob[1][0]) == STEPS
     codes = [call.args[2] & ~WITH_INFOS for call in put.call_args_list]
-    if protocol is protocols.switching:
-        assert 0 < codes.count(STEP) < STEPS
-    elif protocol is protocols.only_fast_steps:
-        assert codes == []
-    else:
-        assert codes == [RECALL if protocol is protocols.recalled_steps else STEP] * STEPS
+    expected = {protocols.recalled_steps: [RECALL], protocols.messages: [STEP]}
+    assert codes == expected.get(protocol, []) * STEPS

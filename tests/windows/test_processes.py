@@ -8,7 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
@@ -47,10 +46,6 @@ def test_a_crash_is_named(crash, code, text):
     with pytest.raises(SubprocError, match=text) as caught:
         in_worker(crash)
     assert caught.value.exitcode == code
-
-
-def test_an_x86_python_takes_fast_steps():
-    assert (sysconfig.get_platform() == "win-amd64") == system.ORDERED_MEMORY
 
 
 def test_a_crash_would_show_no_dialog():

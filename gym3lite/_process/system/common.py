@@ -1,18 +1,12 @@
 """What is the same on POSIX and on Windows: interpreter flags, exit hooks and time limits."""
 
+import _thread
 import atexit
 import contextlib
-import platform
 import sys
 import time
 from collections.abc import Callable
 from typing import Protocol
-
-# Whether other cores see our stores in program order. If not, only a system call can publish them.
-if sys.platform == "win32":  # where `platform.machine` would start a shell
-    ORDERED_MEMORY = "AMD64" in sys.version
-else:
-    ORDERED_MEMORY = platform.machine().lower() in ("x86_64", "amd64")
 
 # The `sys.flags` that a child should have too, with their options on the command line.
 _FLAG_LETTERS = {
@@ -54,6 +48,19 @@ class Worker(Protocol):
 
     def was_closed_by_caller(self) -> bool:
         """If so, the caller ends what the worker leaves behind."""
+
+
+def fence() -> None:
+    """Keep other cores from seeing a later load or store before an earlier one.
+
+    On ARM, a counter could otherwise overtake its message. On any processor, two processes that
+    each set a flag and then read the other's could both miss it. Python has no call for this, but
+    releasing a lock and then taking it has that effect.
+    """
+    lock = _thread.allocate_lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
 
 
 def flush_streams() -> None:
