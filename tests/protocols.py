@@ -5,13 +5,15 @@ running the code that it is about.
 """
 
 import itertools
+import math
 import os
 import sys
 from pathlib import Path
 from unittest import mock
 
 from gym3lite._engine import limits
-from gym3lite._process import bells, polling, system, transport
+from gym3lite._process import polling, system, transport
+from gym3lite._process.system import bells
 
 
 def _set_polling(patch, pattern):
@@ -19,8 +21,7 @@ def _set_polling(patch, pattern):
     answers = itertools.cycle(pattern)
 
     class Forced(polling.Poller):
-        def is_worth_it(self):
-            return next(answers)
+        rests_until = property(lambda self: 0 if next(answers) else math.inf, lambda *_: None)
 
     patch.setattr(transport, "Poller", Forced)
 

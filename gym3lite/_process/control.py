@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from gym3lite._process import system
-from gym3lite._process.bells import SEMAPHORE_BYTES, Bell, PipeBell, SemaphoreBell
 from gym3lite._process.system import fence
+from gym3lite._process.system.bells import SEMAPHORE_BYTES, Bell, PipeBell, SemaphoreBell
 
 WINDOW = 32  # the most messages that are under way at once
 

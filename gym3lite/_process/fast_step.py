@@ -24,8 +24,8 @@ from time import perf_counter_ns
 from gym3lite._engine import serving
 from gym3lite._engine.protocol import DONE, RUNNING_SLOT, WHOLE_SHARD
 from gym3lite._engine.shard import Shard
-from gym3lite._process.control import READER_ASLEEP, ControlBlock
-from gym3lite._process.system import fence, yield_core
+from gym3lite._process.control import CLOSING, LATEST, READER_ASLEEP, ControlBlock
+from gym3lite._process.system import REORDERS_STORES, fence, yield_core
 
 # A step's number is a multiple of STRIDE, plus its request code, plus POLLS if both sides poll.
 POLLS, STRIDE = 4, 8
@@ -33,22 +33,34 @@ POLLS, STRIDE = 4, 8
 NUMBER, LENGTH, NANOSECONDS = 0, 1, 2
 NEEDS_RECALL = -1  # in place of a length
 
-_STEPS_PER_CORE_CHECK = 8
+_CORE_CHECK_PERIOD = 8 * STRIDE
 _QUICK_POLLS = range(24)  # before the ordinary poll, which also looks for messages
 
 
 def serve(
-    shard: Shard, step_cell: memoryview, block: ControlBlock, move_to_core: Callable[[], None]
+    shard: Shard,
+    step_cell: memoryview,
+    block: ControlBlock,
+    move_to_core: Callable[[], None],
+    answered: int,
 ) -> tuple[int, tuple[int, bytes]]:
-    """Step for as long as the next number comes at once. Return the last, and its RECALL reply."""
+    """Step for as long as steps come. Return the last one's number, and its RECALL reply.
+
+    Each line here runs with cold caches, so this waits by itself and makes few calls.
+
+    :param answered: the number of the last message that this worker has answered
+    """
     report = block.report
     payload = block.report_payload
-    replies = block.replies
+    request_cells = block.requests.cells
+    reply_cells = block.replies.cells
+    sleep = block.requests.bell.wait
     status = shard.status
     while True:
         number = step_cell[0]
-        fence()
-        if number // STRIDE % _STEPS_PER_CORE_CHECK == 0:
+        if REORDERS_STORES:
+            fence()
+        if number % _CORE_CHECK_PERIOD < STRIDE:
             move_to_core()
         started = perf_counter_ns()
         try:
@@ -66,14 +78,22 @@ def serve(
             report[LENGTH] = len(reply)
         else:
             report[LENGTH] = NEEDS_RECALL
-        fence()
+        if not number & POLLS:
+            request_cells[READER_ASLEEP] = 1  # before the report, so the next step has to see it
+        if REORDERS_STORES:
+            fence()
         report[NUMBER] = number
-        fence()
-        if replies.cells[READER_ASLEEP]:
-            replies.bell.ring()
-        for _ in _QUICK_POLLS if number & POLLS else ():
-            yield_core()
-            if step_cell[0] != number:
-                break
-        else:
+        if number & POLLS and not reply_cells[READER_ASLEEP]:
+            for _ in _QUICK_POLLS:
+                yield_core()
+                if step_cell[0] != number:
+                    break
+            if step_cell[0] != number:  # so the caller has seen the report
+                continue
+        block.replies.wake()
+        if not number & POLLS:
+            if request_cells[LATEST] == answered and not block.cells[CLOSING]:
+                sleep()
+            request_cells[READER_ASLEEP] = 0
+        if step_cell[0] == number:
             return number, (code, reply)

@@ -12,7 +12,7 @@ from typing import Any
 from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
 from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, Death, Link, RemoteOptions
 from gym3lite._interrupts import HeldInterrupts, log
-from gym3lite._process import bells, boot, control, system
+from gym3lite._process import boot, control, system
 from gym3lite._process.control import SharedFiles, WorkerFiles
 from gym3lite._process.ending import EXIT_SECONDS, Ending, WorkerProcess, note_descendants
 from gym3lite._process.startup import (
@@ -21,6 +21,7 @@ from gym3lite._process.startup import (
     worker_environment,
     write_boot_file,
 )
+from gym3lite._process.system import bells
 
 
 class SupervisorLink:

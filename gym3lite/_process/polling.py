@@ -12,7 +12,7 @@ from time import perf_counter
 from gym3lite._process.system import yield_core
 
 POLL_SECONDS = 0.001
-WAKE_UP_SECONDS = 20e-6
+_WAKE_UP_SECONDS = 20e-6
 _TIME_SLICE = 0.004
 _MOST_SAVINGS = 5 * _TIME_SLICE
 _REST_PER_SECOND_LOST = 100
@@ -20,17 +20,23 @@ _MOST_SKIPPED_WAITS = 64
 
 
 class Poller:
-    """Polls for one process, while that pays."""
+    """Polls for one process, while that pays.
+
+    :ivar rests_until: the `perf_counter` time before which it does not
+    """
 
     def __init__(self, *, enabled: bool) -> None:
-        self.seconds_saved = 2 * _TIME_SLICE
-        self._rest_until = -math.inf if enabled else math.inf
+        self._seconds_saved = 2 * _TIME_SLICE
+        self.rests_until = -math.inf if enabled else math.inf
         self._waits_to_skip = 0
         self._long_waits = 0
 
-    def is_worth_it(self) -> bool:
-        """False for a while after polling has lost more time than it saved."""
-        return perf_counter() > self._rest_until
+    def count_step(self, seconds_lost: float) -> None:
+        """Count a polled wait for all workers, less the time that their own work explains."""
+        if seconds_lost > POLL_SECONDS:
+            self._count_loss(seconds_lost)
+        else:
+            self._seconds_saved += _WAKE_UP_SECONDS
 
     def poll(self, ready: Callable[[], bool]) -> bool:
         """Return whether `ready()` became true in time. If not, the caller should sleep."""
@@ -40,7 +46,7 @@ class Poller:
         if self._waits_to_skip:
             self._waits_to_skip -= 1
             return False
-        if not self.is_worth_it():
+        if now < self.rests_until:
             return False
         while now < started + POLL_SECONDS:
             yield_core()
@@ -48,9 +54,9 @@ class Poller:
             now = perf_counter()
             if ready():
                 if now - before > POLL_SECONDS:
-                    self.count_loss(now - before)
+                    self._count_loss(now - before)
                 else:
-                    self.seconds_saved += WAKE_UP_SECONDS
+                    self._seconds_saved += _WAKE_UP_SECONDS
                     self._long_waits = 0
                 return True
         # The waits are simply long, so polling through them only burns a core.
@@ -58,10 +64,10 @@ class Poller:
         self._long_waits = min(self._long_waits + 1, 10)
         return False
 
-    def count_loss(self, seconds: float) -> None:
+    def _count_loss(self, seconds: float) -> None:
         """Another task kept the core for this long, though what we polled for was ready."""
         lost = min(seconds, _TIME_SLICE)
-        self.seconds_saved = min(self.seconds_saved, _MOST_SAVINGS) - lost
-        if self.seconds_saved < 0:
-            self.seconds_saved = 0.0
-            self._rest_until = perf_counter() + _REST_PER_SECOND_LOST * lost
+        self._seconds_saved = min(self._seconds_saved, _MOST_SAVINGS) - lost
+        if self._seconds_saved < 0:
+            self._seconds_saved = 0.0
+            self.rests_until = perf_counter() + _REST_PER_SECOND_LOST * lost

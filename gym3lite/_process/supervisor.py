@@ -24,9 +24,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gym3lite._process import bells, control, system
+from gym3lite._process import control, system
 from gym3lite._process.ending import Ending, WorkerProcess, note_descendants
 from gym3lite._process.startup import SupervisorSettings, WorkerSettings
+from gym3lite._process.system import bells
 
 _CALLER_CHECK_SECONDS = 0.5
 

@@ -19,7 +19,7 @@ from gym3lite._engine.remote import (
 )
 from gym3lite._engine.transport import Receiver
 from gym3lite._interrupts import HeldInterrupts
-from gym3lite._process import bells, control, system
+from gym3lite._process import control, system
 from gym3lite._process.control import READER_ASLEEP
 from gym3lite._process.ending import Ending, note_descendants
 from gym3lite._process.fast_step import (
@@ -31,10 +31,10 @@ from gym3lite._process.fast_step import (
     STRIDE,
 )
 from gym3lite._process.link import ProcessLink, Supervisors
-from gym3lite._process.polling import POLL_SECONDS, WAKE_UP_SECONDS, Poller
+from gym3lite._process.polling import POLL_SECONDS, Poller
 from gym3lite._process.script.output import STAMP, OutputReader
 from gym3lite._process.startup import WorkerSettings
-from gym3lite._process.system import fence, yield_core
+from gym3lite._process.system import REORDERS_STORES, bells, fence, yield_core
 from gym3lite.errors import SubprocError
 
 # How long to spin for a fast step: about POLL_SECONDS, on a core of our own. It is a count and
@@ -66,7 +66,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._step_cell = control.open_step_cell(self._control_maps[0])
         self._output = OutputReader(self._shared.output, self._control_maps[0])
         self._finished_step = 0
+        self._next_step = STRIDE + (POLLS if self.polls else 0)  # its number, less its code
         self._receivers: Sequence[Receiver] = ()
+        self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
         self._no_open_requests = True
         self._closing = False
         self._closed = False
@@ -108,6 +110,10 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         link = ProcessLink(
             self._control_maps[-1], supervisor, settings, close_timeout, pipes[0] if pipes else None
         )
+        if self._receivers:
+            self._request_cells[shard] = link.requests.cells
+            receiver = self._receivers[shard]
+            self._reports[shard] = link.block.report, link.block.report_payload, receiver
         self._reply_pipes = system.PipeWatcher([*pipes, link.replies.bell.pipe])
         return link
 
@@ -125,7 +131,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def submit(self, requests: Iterable[Request]) -> None:
         self._no_open_requests = False
         if len(requests := list(requests)) > 1:
-            here = system.current_core()  # as in `start_fast_step`
+            here = system.current_core()  # as in `_wake_sleepers`
             requests.sort(key=lambda request: self.links[request.shard].core == here)
         super().submit(requests)
 
@@ -133,21 +139,34 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:
         self._receivers = receivers
+        # What each step reads, without the way there.
+        self._request_cells = [link.requests.cells for link in self.links]
+        self._reports = [
+            (link.block.report, link.block.report_payload, receiver)
+            for link, receiver in zip(self.links, receivers, strict=True)
+        ]
 
     def start_fast_step(self, code: int) -> bool:
         if not self._receivers:
             return False
-        if self._poller.is_worth_it():
-            code |= POLLS
+        if REORDERS_STORES:
+            fence()
+        self._step_cell[0] = self._next_step + code
         fence()
-        self._step_cell[0] = self._finished_step // STRIDE * STRIDE + STRIDE + code
-        fence()
-        asleep = [link for link in self.links if link.requests.cells[READER_ASLEEP]]
-        if asleep:
-            here = system.current_core()  # a worker on our core may take it, so those come last
-            for link in sorted(asleep, key=lambda link: link.core == here):
-                link.requests.bell.ring()
+        for cells in self._request_cells:
+            if cells[READER_ASLEEP]:
+                self._wake_sleepers()
+                break
         return True
+
+    def _wake_sleepers(self) -> None:
+        """A worker on our own core may take it at once, so those come last."""
+        here = system.current_core()
+        rings = [link.requests for link in self.links if link.core != here]
+        rings += [link.requests for link in self.links if link.core == here]
+        for ring in rings:
+            if ring.cells[READER_ASLEEP]:
+                ring.bell.ring()
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:
         if self.failure:
@@ -155,6 +174,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         try:
             if (number := self._step_cell[0]) != self._finished_step:
                 self._finish_fast_step(number, enough)
+                if self._no_open_requests:
+                    return
             if not self._no_open_requests or perf_counter() > self._next_hang_up_check:
                 super().wait(enough)
                 self._no_open_requests = self.is_idle
@@ -169,45 +190,66 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         """Take in each worker's report, or else send it a RECALL."""
         started = perf_counter()
         spins = _SPINS if number & POLLS else 0
-        all_reported = self._no_open_requests
-        for link in reversed(self.links):  # the last to be woken is likely to be the last to end
-            report = link.block.report
+        for report, _, _ in self._reports:
             while report[NUMBER] != number and spins and not (enough and enough()):
                 yield_core()
                 spins -= 1
-            if report[NUMBER] != number and (enough or not self._sleep_for_report(link, number)):
-                all_reported = False
+            if report[NUMBER] != number:
+                all_reported = not enough and self._sleep_for_reports(number)
                 break
-        fence()
-        for link, receiver in zip(self.links, self._receivers):  # noqa: B905
-            block = link.block
-            if not all_reported and self._was_recalled(receiver.shard):
+        else:
+            all_reported = True
+        if all_reported and self._no_open_requests:
+            if REORDERS_STORES:
+                fence()
+            for report, payload, receiver in self._reports:
+                if (length := report[LENGTH]) == NEEDS_RECALL:
+                    self._recall(receiver)
+                else:
+                    receiver.accept(payload[:length].tobytes() if length else b"")
+        else:
+            self._recall_the_late(number)
+        now = perf_counter()
+        self._next_hang_up_check = now + HANG_UP_CHECK_SECONDS
+        if number & POLLS:
+            is_slow = now - started > POLL_SECONDS
+            self._poller.count_step(now - started - self._seconds_of_work() if is_slow else 0)
+        polls = POLLS if now > self._poller.rests_until else 0
+        self._next_step = number - number % STRIDE + STRIDE + polls
+        self._finished_step = number
+
+    def _seconds_of_work(self) -> float:
+        """How long the last step would have taken with nothing but the workers' own work."""
+        busy = [link.block.report[NANOSECONDS] / 1e9 for link in self.links]
+        return max(*busy, sum(busy) / self._cores)
+
+    def _sleep_for_reports(self, number: int) -> bool:
+        """Return whether all came in time. The last worker to be woken is likely to end last."""
+        for link in reversed(self.links):
+            report = link.block.report
+            if report[NUMBER] == number:
                 continue
-            is_late = not all_reported and not _has_reported(link, number)
-            if is_late or (length := block.report[LENGTH]) == NEEDS_RECALL:
+            link.replies.begin_sleep()
+            deadline = perf_counter() + _REPORT_SECONDS
+            while report[NUMBER] != number and (seconds := deadline - perf_counter()) > 0:
+                if not link.replies.bell.wait(seconds):
+                    break
+            link.replies.end_sleep()
+            if report[NUMBER] != number:
+                return False
+        return True
+
+    def _recall_the_late(self, number: int) -> None:
+        """A report that has come is taken as it is, since its worker may have died since."""
+        for report, payload, receiver in self._reports:
+            if not self._no_open_requests and self._was_recalled(receiver.shard):
+                continue
+            has_reported = report[NUMBER] == number
+            fence()
+            if not has_reported or (length := report[LENGTH]) == NEEDS_RECALL:
                 self._recall(receiver)
             else:
-                receiver.accept(block.report_payload[:length].tobytes() if length else b"")
-        self._finished_step = number
-        now = perf_counter()
-        if all_reported:  # which shows that they are alive
-            self._next_hang_up_check = now + HANG_UP_CHECK_SECONDS
-        if spins and now - started < POLL_SECONDS:
-            self._poller.seconds_saved += WAKE_UP_SECONDS
-        elif number & POLLS:
-            self._judge_slow_step(now - started, gave_up=not spins)
-
-    def _sleep_for_report(self, link: ProcessLink, number: int) -> bool:
-        """Return whether it came in time."""
-        link.replies.begin_sleep()
-        deadline = perf_counter() + _REPORT_SECONDS
-        seconds = _REPORT_SECONDS
-        while link.block.report[NUMBER] != number and seconds > 0:
-            if not link.replies.bell.wait(seconds):
-                break
-            seconds = deadline - perf_counter()
-        link.replies.end_sleep()
-        return link.block.report[NUMBER] == number
+                receiver.accept(payload[:length].tobytes())
 
     def _was_recalled(self, shard: int) -> bool:
         """Whether a wait that Ctrl-C cut short has already sent this shard a RECALL."""
@@ -217,15 +259,6 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _recall(self, receiver: Receiver) -> None:
         request = Request(receiver.shard, RECALL, WHOLE_SHARD, b"", ACT, receiver.accept)
         self.submit([request])
-
-    def _judge_slow_step(self, waited: float, *, gave_up: bool) -> None:
-        """Tell the poller how much of the wait the workers' own work does not explain."""
-        busy = [link.block.report[NANOSECONDS] / 1e9 for link in self.links]
-        lost = waited - max(*busy, sum(busy) / self._cores)
-        if gave_up or lost > POLL_SECONDS:  # a worker that lost its core halfway only looks busy
-            self._poller.count_loss(max(lost, POLL_SECONDS))
-        else:
-            self._poller.seconds_saved += WAKE_UP_SECONDS
 
     # Waiting for messages
 
@@ -348,6 +381,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._closed = True
         self.links = []
         self._receivers = ()
+        self._reports = []
         _live.discard(self)
         for file in self._shared:
             file.close()
@@ -367,12 +401,6 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             link.release()
         self._supervisors.disown()
         self._release()
-
-
-def _has_reported(link: ProcessLink, number: int) -> bool:
-    has_reported = link.block.report[NUMBER] == number
-    fence()
-    return has_reported
 
 
 def _for_other_transports(

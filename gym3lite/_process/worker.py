@@ -19,8 +19,6 @@ from gym3lite._process.polling import Poller
 from gym3lite._process.script import output
 from gym3lite._process.startup import WorkerSettings
 
-_ORPHAN_CHECK_SECONDS = 1
-
 
 def main(argument: str, script: bytes) -> None:
     """For a worker that is a fresh interpreter."""
@@ -111,7 +109,7 @@ class Worker:
             system.fence()  # a RECALL must not be seen before its step
             if step_cell[0] != last_fast_step:
                 last_fast_step, recall_reply = fast_step.serve(
-                    shard, step_cell, block, self._move_to_core
+                    shard, step_cell, block, self._move_to_core, answered
                 )
                 polls = bool(last_fast_step & fast_step.POLLS)
                 continue
@@ -137,8 +135,7 @@ class Worker:
         requests = self._block.requests
         requests.begin_sleep()
         while not (self._cells[control.CLOSING] or has_work()):
-            has_caller = requests.bell.wait(_ORPHAN_CHECK_SECONDS)
-            if not has_work() and (not has_caller or self._lifetime.is_orphaned()):
+            if self._lifetime.is_orphaned() or not requests.bell.wait():
                 break
         requests.end_sleep()
         return has_work()  # what came before a request to close is still done

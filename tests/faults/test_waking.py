@@ -12,7 +12,8 @@ from helpers import eventually, posix, step, within
 
 from gym3lite import EnvPool, SubprocError, vectorize_gym
 from gym3lite._engine import remote
-from gym3lite._process import control, link, transport, worker
+from gym3lite._process import control, link, transport
+from gym3lite._process.system import bells
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(40)]
 
@@ -30,7 +31,7 @@ def test_caller_and_worker_wake_each_other(protocol, no_health_checks, monkeypat
 
     class Sleepy(Counter):
         def step(self, action):
-            worker._ORPHAN_CHECK_SECONDS = NEVER
+            bells._ORPHAN_CHECK_SECONDS = NEVER
             Path(f"stepped-{self.steps}").touch()
             return super().step(action)
 

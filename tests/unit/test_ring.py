@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from gym3lite._process import control, system
-from gym3lite._process.bells import PipeBell
+from gym3lite._process.system.bells import PipeBell
 
 LARGE = 20 << 20
 

@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import contextlib
+import platform
 import sys
 import time
 from collections.abc import Callable
@@ -61,6 +62,13 @@ def fence() -> None:
     lock.acquire()
     lock.release()
     lock.acquire()
+
+
+# x86 lets only a load overtake a store, so a counter and its message need no fence there.
+if sys.platform == "win32":  # where `platform.machine` would start a shell
+    REORDERS_STORES = "AMD64" not in sys.version
+else:
+    REORDERS_STORES = platform.machine().lower() not in ("x86_64", "amd64")
 
 
 def flush_streams() -> None:

@@ -5,7 +5,6 @@ A ring that comes before the wait is not lost, and a wait may end for no reason.
 
 import ctypes
 import sys
-import time
 from typing import Protocol
 
 from gym3lite._process import system
@@ -13,9 +12,9 @@ from gym3lite._process import system
 # macOS and Windows have no semaphores that live in a process's own shared memory.
 HAS_SEMAPHORES = sys.platform == "linux"
 SEMAPHORE_BYTES = 128  # a `sem_t` takes at most this much
+_ORPHAN_CHECK_SECONDS = 1.0
 
 _SemaphoreMemory = ctypes.c_char * SEMAPHORE_BYTES
-_Timespec = ctypes.c_long * 2
 
 
 class Bell(Protocol):
@@ -23,7 +22,7 @@ class Bell(Protocol):
 
     def ring(self) -> None: ...
 
-    def wait(self, seconds: int) -> bool:
+    def wait(self) -> bool:
         """Return False if nobody is left to ring it."""
 
     def release(self) -> None: ...
@@ -43,8 +42,9 @@ class SemaphoreBell:
     def ring(self) -> None:
         _libc.sem_post(self._semaphore)
 
-    def wait(self, seconds: int) -> bool:
-        _libc.sem_timedwait(self._semaphore, _Timespec(int(time.time()) + 1 + seconds))
+    def wait(self) -> bool:
+        """This needs no time limit, since Linux signals a worker whose supervisor has died."""
+        _libc.sem_wait(self._semaphore)
         return True
 
     def release(self) -> None:
@@ -61,8 +61,8 @@ class PipeBell:
     def ring(self) -> None:
         self.pipe.write(b"!")
 
-    def wait(self, seconds: float) -> bool:
-        has_hung_up = self._watcher.hung_up(seconds)
+    def wait(self, seconds: float | None = None) -> bool:
+        has_hung_up = self._watcher.hung_up(seconds or _ORPHAN_CHECK_SECONDS)
         self.drain()
         return not has_hung_up
 
