@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import compress
 from typing import Any
 
-from gym3lite._engine import protocol
+from gym3lite._engine import info_tables, protocol
 from gym3lite._engine.buffers import Index, Layout, Numbers, pick
 from gym3lite._engine.descriptions import Description, Tasks, join_spaces
 from gym3lite._engine.pickling import dumps_each
@@ -19,7 +18,7 @@ from gym3lite._engine.protocol import (
     Operation,
     Request,
 )
-from gym3lite._engine.row_groups import PackedInfos, RowGroup
+from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.transport import ShardFunction, Transport
@@ -33,7 +32,6 @@ from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
 
 _STEP_WITH_INFOS = STEP | protocol.WITH_INFOS
-ALL_ROWS = slice(None)
 
 
 class Batch:
@@ -48,7 +46,7 @@ class Batch:
     """
 
     _REW_DTYPE = "float32"
-    _JOINS_UNLIKE_SPACES = _SEEDS_GENERATORS = False
+    _JOINS_UNLIKE_SPACES = _SEEDS_GENERATORS = _TAKES_ANY_DTYPE = False
 
     def __init__(self, transport: Transport, blueprint: Blueprint) -> None:
         self._transport = transport
@@ -92,7 +90,14 @@ class Batch:
             dict(enumerate(self._tasks.descriptions)) | blueprint.later_envs,
             pad=self._pads or self._JOINS_UNLIKE_SPACES,
         )
-        self._layout = Layout(ob_space, ac_space, self.num, self._REW_DTYPE, self.rew_shape)
+        self._layout = Layout(
+            ob_space,
+            ac_space,
+            self.num,
+            self._REW_DTYPE,
+            self.rew_shape,
+            takes_any_dtype=self._TAKES_ANY_DTYPE,
+        )
         if spare_rows := self._spare_rows():
             self._layout = self._layout.with_rows(self.num + spare_rows)
         self.ob, self.ac = self._layout.ob, self._layout.ac
@@ -316,28 +321,31 @@ class Batch:
     def _read(self, groups: Sequence[RowGroup], rows: Index, ob: object = None) -> StepResult:
         """A copy of the current result of these rows, whose groups must be idle."""
         result = self._buffers.read(rows, ob)
-        places: dict[int, int] = {}  # where each row is in the result, if not at its own number
-        if not isinstance(rows, slice):
-            places = {row: place for place, row in enumerate(rows.tolist())}
-        for group in groups:
-            if group.infos != NO_INFOS:
-                self._load_infos(group, groups)
-                infos, reset_infos = group.load_infos()
-                numbers = pick(places, group.row_numbers) if places else group.row_numbers
-                for row, info in compress(zip(numbers, infos), infos):  # noqa: B905
-                    result.infos[row] = info.copy()
-                for place, info in reset_infos.items():
-                    result.reset_infos[numbers[place]] = info.copy()
+        if packed := self._load_infos(groups):
+            tables, infos, reset_infos = info_tables.join(packed)
+            info_tables.unpack(tables, infos, reset_infos)
+            if not isinstance(rows, slice):
+                places = {row: place for place, row in enumerate(rows.tolist())}
+                infos = {places[row]: info for row, info in infos.items()}
+                reset_infos = {places[row]: info for row, info in reset_infos.items()}
+            result.infos = infos
+            result.reset_infos = reset_infos
         return result
 
-    def _load_infos(self, group: RowGroup, also_wanted: Sequence[RowGroup]) -> PackedInfos:
-        if not group.infos:
-            self._fetch_infos([other for other in also_wanted if not other.infos], verify=False)
-        try:
-            return group.load_packed_infos()
-        except SubprocError:
-            self._fetch_infos([group], verify=True)  # the worker may be able to name the key
-            raise
+    def _load_infos(self, groups: Sequence[RowGroup]) -> list[info_tables.Packed]:
+        """The infos of those of these groups that have any."""
+        packed = []
+        for group in groups:
+            if group.infos == NO_INFOS:
+                continue
+            if not group.infos:
+                self._fetch_infos([other for other in groups if not other.infos], verify=False)
+            try:
+                packed.append(group.load_infos())
+            except SubprocError:
+                self._fetch_infos([group], verify=True)  # the worker may be able to name the key
+                raise
+        return packed
 
     def _fetch_infos(self, groups: list[RowGroup], *, verify: bool) -> None:
         transport = self._transport

@@ -16,10 +16,15 @@ from gym3lite._values.leaves import Leaf, Tree, read_rows, write_rows
 from gym3lite._values.results import StepResult
 from gym3lite.types import Discrete, Real, TensorType, ValType
 
+ALL_ROWS = slice(None)
 _CACHE_LINE = 64
 # The columns of `Buffers.flags`. They are one array, so that one store clears them before a step.
 FIRST, TERMINATED, TRUNCATED, HAS_FINAL_OB = range(4)
 _BOOL = Discrete(2, "bool")
+_DTYPE_NUMBERS = {
+    np.dtype(name): number
+    for number, name in enumerate("? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split())
+}
 # The arrays that make up a step's result, apart from the final observations.
 _RESULTS = "flags", "rew", "alive", "task", "ob"
 
@@ -34,6 +39,7 @@ _T = TypeVar("_T")
 class Layout:
     """Which arrays a batch has, and where. Raises MemoryError if the machine cannot hold them.
 
+    :param takes_any_dtype: make room for GivenActions, if an action is one array
     :ivar step_size: the bytes that one step of all rows takes to record
     """
 
@@ -45,9 +51,11 @@ class Layout:
         rew_dtype: str = "float32",
         rew_shape: tuple[int, ...] = (),
         *,
+        takes_any_dtype: bool = False,
         must_fit_here: bool = True,
     ) -> None:
         self.num = num
+        self._takes_any_dtype = takes_any_dtype
         self.ob = Tree(ob_space, "ob")
         self.ac = Tree(ac_space, "ac")
         self.rew = Leaf(TensorType(Real(rew_dtype), rew_shape), "reward")
@@ -61,6 +69,9 @@ class Layout:
             "final_ob": self.ob.leaves,
             "ac": self.ac.leaves,
         }
+        if takes_any_dtype and self.ac.is_leaf and not self.ac.leaves[0].opaque:
+            widest = TensorType(Real("float64"), self.ac.leaves[0].shape)
+            self.groups["given_ac"] = [Leaf(widest, "ac"), Leaf(TensorType(Discrete(256), ()), "")]
         sizes = {name: list(map(self._size_of, leaves)) for name, leaves in self.groups.items()}
         self.step_size = sum(sum(sizes[name]) for name in ("rew", "flags", "alive", "ob", "ac"))
         lines = (math.ceil(size / _CACHE_LINE) for group in sizes.values() for size in group)
@@ -76,8 +87,38 @@ class Layout:
 
     def __reduce__(self) -> tuple[object, ...]:
         # Unpickled dtypes are copies, and the fast paths compare dtypes by identity.
-        rebuild = partial(Layout, must_fit_here=False)  # another machine holds only some rows
+        rebuild = partial(
+            Layout,
+            takes_any_dtype=self._takes_any_dtype,
+            must_fit_here=False,  # another machine holds only some rows
+        )
         return rebuild, (self.ob.type, self.ac.type, self.num, self.rew.dtype.name, self.rew.shape)
+
+
+class GivenActions:
+    """Room for a batch of actions of any dtype, for envs that must get them as the user gave them.
+
+    :param dtype_number: its first entry tells which dtype `room` holds now
+    """
+
+    def __init__(self, room: Array, dtype_number: Array) -> None:
+        self._shape = room.shape
+        self._views = [np.ndarray(room.shape, dtype, room) for dtype in _DTYPE_NUMBERS]
+        self._dtype_number = dtype_number.data
+
+    def write(self, actions: object) -> bool:
+        """Return False if they are not an array of numbers, of the batch's shape."""
+        if type(actions) is not np.ndarray or actions.shape != self._shape:
+            return False
+        number = _DTYPE_NUMBERS.get(actions.dtype)
+        if number is None:
+            return False
+        self._views[number][...] = actions
+        self._dtype_number[0] = number
+        return True
+
+    def read(self, rows: Index) -> Array:
+        return self._views[self._dtype_number[0]][rows].copy()
 
 
 class Buffers:
@@ -118,6 +159,8 @@ class Buffers:
         self.pickled_results = [array for name in _RESULTS for array in pickled[name]]
         self._pickled_final_ob = pickled["final_ob"]
         self.pickled_actions = pickled["ac"]
+        is_given = "given_ac" in arrays and not self.pickled_actions
+        self.given_ac = GivenActions(*arrays["given_ac"]) if is_given else None
         self._row_numbers = np.arange(layout.num)
         if memory is None:
             self.alive[:] = True
@@ -127,15 +170,35 @@ class Buffers:
 
         :param ob: their observations, which are the costly part, if the caller wants them
         """
-        first, terminated, truncated, has_final_ob = self.flags[rows].T.copy()
+        if rows is ALL_ROWS:
+            return self.read_all(ob)
+        flags = self.flags[rows].T.copy()
         final_obs = {}
-        if places := has_final_ob.nonzero()[0].tolist():
-            numbers = self._row_numbers[rows]
-            take = self.layout.ob.take
-            final_obs = {place: take(self.final_ob, numbers.item(place)) for place in places}
+        if places := flags[HAS_FINAL_OB].nonzero()[0].tolist():
+            numbers = self._row_numbers[rows][places].tolist()
+            final_obs = dict(zip(places, self.layout.ob.take_each(self.final_ob, numbers)))  # noqa: B905
         rew = self.rew[rows].copy()
         alive = self.alive[rows].copy()
-        return StepResult(rew, ob, first, terminated, truncated, alive, final_obs, {}, {})
+        return StepResult(
+            rew, ob, flags[FIRST], flags[TERMINATED], flags[TRUNCATED], alive, final_obs, {}, {}
+        )
+
+    def read_all(self, ob: object) -> StepResult:
+        """A quicker `read`, which each step of a drop-in calls."""
+        final_obs = {}
+        if rows := self.has_final_ob.nonzero()[0].tolist():
+            final_obs = dict(zip(rows, self.layout.ob.take_each(self.final_ob, rows)))  # noqa: B905
+        return StepResult(
+            self.rew.copy(),
+            ob,
+            self.first.copy(),
+            self.terminated.copy(),
+            self.truncated.copy(),
+            self.alive.copy(),
+            final_obs,
+            {},
+            {},
+        )
 
     def copy_rows(self, rows: Index, *, only_pickled: bool) -> RowsCopy:
         results, final_ob = self._arrays(only_pickled=only_pickled)
@@ -202,11 +265,6 @@ class RowMap:
         for slots, shard_entries in zip(self.shard_slots, per_shard, strict=True):
             entries.update(zip(slots, shard_entries, strict=True))
         return [entries[slot] for slot in range(self.num_slots)]
-
-    def row_order(self) -> list[int] | None:
-        """Where each row is when the shards' rows are joined. None if they are in order."""
-        joined = [row for shard in range(len(self.shard_slots)) for row in self.rows(shard)]
-        return None if joined == sorted(joined) else np.argsort(joined).tolist()
 
 
 def as_index(rows: Numbers) -> Index:

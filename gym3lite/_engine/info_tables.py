@@ -1,17 +1,21 @@
-"""Send infos that hold only numbers as rows of a table, and build dicts only on request.
+"""Send infos that hold only numbers as records in tables, and build dicts only on request.
 
-Most envs give the same few numbers at every step, and numpy's scalars are slow to pickle.
+Most envs give the same few numbers at every step, and numpy's scalars are slow to pickle. Infos
+with the same keys and types share a table, so the caller can take whole columns from it.
 """
 
 import pickle
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gym3lite._values.aliases import Array, Bools, Info
+from gym3lite._values.aliases import Array, Info
+
+# Where an info comes from: any step but an episode's last, that one, or the reset that follows it.
+OF_STEP, OF_LAST_STEP, OF_RESET = range(3)
 
 # Each type's code, which means the same to `struct` and to numpy.
 _CODES: dict[type, str] = {
@@ -25,122 +29,193 @@ _CODES: dict[type, str] = {
 }
 _PYTHON_TYPES = frozenset({float, int, bool})
 _DTYPES = {"d": "<f8", "f": "<f4", "q": "<i8", "i": "<i4", "?": "?"}
+_MOST_ARRAY_BYTES = 1024
+_MOST_DEPTH = 3
+ROW = "_row"
+# Keys that have a meaning in gymnasium's batched infos, or to the drop-ins.
+_RESERVED_PREFIXES = "_", "final_ob", "final_info", "gym3lite."
 
-# The pickled keys and types; a record for each row; and by position, the infos that do not fit.
-Packed: TypeAlias = tuple[bytes, bytes, dict[int, Info]]
-
-
-class _Schema(NamedTuple):
-    """The keys and the types that the records have."""
-
-    keys: tuple[str, ...]
-    types: tuple[type, ...]
-    pickled: bytes
-    record: struct.Struct
-    dtype: np.dtype[np.void]
-
-
-@lru_cache(maxsize=64)
-def _schema(keys: tuple[str, ...], types: tuple[type, ...]) -> _Schema | None:
-    # gymnasium's batched infos give the other keys a meaning.
-    is_plain = all(
-        type(key) is str and key and not key.startswith(("_", "final_ob")) for key in keys
-    )
-    if not (is_plain and _CODES.keys() >= set(types)):
-        return None
-    codes = [_CODES[value_type] for value_type in types]
-    dtype = np.dtype([(key, _DTYPES[code]) for key, code in zip(keys, codes, strict=True)])
-    return _Schema(
-        keys, types, pickle.dumps((keys, types)), struct.Struct("<" + "".join(codes)), dtype
-    )
+Entry: TypeAlias = tuple[int, int, Info]  # where the info comes from, and its row in the batch
+Tables: TypeAlias = dict[bytes, bytearray]  # the records of each pickled schema
+# Some tables; and by row, the other infos of steps and those of resets.
+Packed: TypeAlias = tuple[Tables, dict[int, Info], dict[int, Info]]
+# Each key, with a number's type, or an array's dtype and shape, or the fields of a dict.
+Fields: TypeAlias = tuple[tuple[str, "type | _ArrayField | Fields"], ...]
 
 
-@lru_cache(maxsize=64)
-def _load_schema(pickled: bytes) -> _Schema:
-    return _schema(*pickle.loads(pickled))  # type: ignore[return-value]
+class _ArrayField(NamedTuple):
+    """An array in a record."""
+
+    dtype: str
+    shape: tuple[int, ...]
 
 
-def pack(infos: list[Info], ended: bytes) -> Packed | list[Info]:
-    """Pack infos as a table if the first or the last is all numbers, and else return them.
-
-    :param ended: a flag for each info. An episode's last info stays a dict, as trainers want it.
-    """
-    for example in infos[0], infos[-1]:
-        if example and (schema := _schema((*example,), (*map(type, example.values()),))):
-            break
-    else:
-        return infos
-    keys, types, pickled, record, _ = schema
-    records = []
-    others = {}
-    try:
-        for position, info in enumerate(infos):
-            fits = (*info,) == keys and (*map(type, info.values()),) == types
-            if fits and not ended[position]:
-                records.append(record.pack(*info.values()))
-            else:
-                records.append(bytes(record.size))
-                others[position] = info
-    except struct.error:  # an int beyond 64 bits
-        return infos
-    return pickled, b"".join(records), others
+class _NotTabularError(Exception):
+    """An info holds something that a record cannot."""
 
 
-def unpack(packed: Packed) -> list[Info]:
-    schema = _load_schema(packed[0])
-    rows: Iterable[Iterable[object]] = schema.record.iter_unpack(packed[1])
-    if not _PYTHON_TYPES.issuperset(schema.types):
-        records = np.frombuffer(packed[1], schema.dtype)
-        columns = [
-            records[key].tolist() if value_type in _PYTHON_TYPES else records[key]
-            for key, value_type in zip(schema.keys, schema.types, strict=True)
-        ]
-        rows = zip(*columns, strict=True)
-    infos = [dict(zip(schema.keys, values)) for values in rows]  # noqa: B905
-    for position, info in packed[2].items():
-        infos[position] = info
-    return infos
+class Schema:
+    """What the records of a table hold: a row's number, and then its info."""
+
+    def __init__(self, origin: int, fields: Fields) -> None:
+        self.origin = origin
+        self.fields = fields
+        self.pickled = pickle.dumps((origin, fields))
+        self.dtype = np.dtype([(ROW, "<i8"), *_numpy_fields(fields)])
+        self.pack = struct.Struct(f"<q{_struct_codes(fields)}").pack
 
 
-class Table(NamedTuple):
-    """The infos of a whole batch, in the rows of `has_row`. The other rows' records are zeros."""
-
-    schema: bytes
-    records: Array
-    has_row: Bools
-
-    def infos(self) -> dict[int, Info]:
-        infos = unpack((self.schema, self.records.tobytes(), {}))
-        return {row: infos[row] for row in self.has_row.nonzero()[0].tolist()}
-
-
-def join(
-    parts: Sequence[Packed | list[Info]], pickled: bytes, order: list[int] | None
-) -> tuple[dict[int, Info], Table]:
-    """Join the shards' infos. Return copies of those that do not fit the schema, and the table.
-
-    :param pickled: the table's schema
-    :param order: where each row is among the shards' joined rows
-    """
-    dtype = _load_schema(pickled).dtype
-    start = 0
-    chunks = []
-    others = {}
-    for part in parts:
-        if isinstance(part, tuple) and part[0] == pickled:
-            _, chunk, unpacked = part
+def _numpy_fields(fields: Fields) -> list[Any]:
+    described: list[Any] = []
+    for key, field in fields:
+        if isinstance(field, type):
+            described.append((key, _DTYPES[_CODES[field]]))
+        elif isinstance(field, _ArrayField):
+            described.append((key, *field))
         else:
-            unpacked = dict(enumerate(unpack(part) if isinstance(part, tuple) else part))
-            chunk = bytes(len(unpacked) * dtype.itemsize)
-        for position, info in unpacked.items():
-            others[start + position] = info.copy()
-        chunks.append(chunk)
-        start += len(chunk) // dtype.itemsize
-    records = np.frombuffer(b"".join(chunks), dtype)
-    if order:
-        records = records[order]
-        others = {row: others[place] for row, place in enumerate(order) if place in others}
-    has_row = np.frombuffer(bytearray(b"\1" * start), bool)
-    for row in others:
-        has_row[row] = False
-    return others, Table(pickled, records, has_row)
+            described.append((key, _numpy_fields(field)))
+    return described
+
+
+def _struct_codes(fields: Fields) -> str:
+    codes = ""
+    for _, field in fields:
+        if isinstance(field, type):
+            codes += _CODES[field]
+        elif isinstance(field, _ArrayField):
+            codes += f"{np.dtype((field.dtype, field.shape)).itemsize}s"
+        else:
+            codes += _struct_codes(field)
+    return codes
+
+
+_schema = lru_cache(maxsize=64)(Schema)
+
+
+@lru_cache(maxsize=64)
+def _load_schema(pickled: bytes) -> Schema:
+    return Schema(*pickle.loads(pickled))
+
+
+# In a worker
+
+
+def pack(entries: Iterable[Entry], tables: Tables) -> list[Entry]:
+    """Add a record to `tables` for each info that fits in one, and return the other entries."""
+    others = []
+    for entry in entries:
+        origin, row, info = entry
+        values: Iterable[object] = info.values()
+        try:
+            schema = flat_schema(origin, *info, *map(type, values))
+            if schema is None:
+                values = []
+                schema = _schema(origin, _flatten(info, values, _MOST_DEPTH))
+            record = schema.pack(row, *values)
+        except (_NotTabularError, struct.error):  # the latter for an int beyond 64 bits
+            others.append(entry)
+        else:
+            tables.setdefault(schema.pickled, bytearray()).extend(record)
+    return others
+
+
+def as_dicts(entries: Iterable[Entry]) -> Packed:
+    infos: dict[int, Info] = {}
+    reset_infos: dict[int, Info] = {}
+    for origin, row, info in entries:
+        (reset_infos if origin == OF_RESET else infos)[row] = info
+    return {}, infos, reset_infos
+
+
+@lru_cache(maxsize=64)
+def flat_schema(origin: int, *keys_and_types: Any) -> Schema | None:
+    """The schema of an info with these keys and then these types, if they are all numbers."""
+    count = len(keys_and_types) // 2
+    keys, types = keys_and_types[:count], keys_and_types[count:]
+    if all(map(_is_plain, keys)) and _CODES.keys() >= set(types):
+        return _schema(origin, tuple(zip(keys, types, strict=True)))
+    return None
+
+
+def _flatten(info: Info, values: list[object], depth: int) -> Fields:
+    """Return an info's fields, and append what its record is made of to `values`."""
+    fields: list[Any] = []
+    for key, value in info.items():
+        value_type = type(value)
+        if not _is_plain(key):
+            raise _NotTabularError
+        if value_type in _CODES:
+            fields.append((key, value_type))
+            values.append(value)
+        elif value_type is dict and value and depth:
+            fields.append((key, _flatten(value, values, depth - 1)))
+        elif value_type is np.ndarray and _is_small_array_of_numbers(value):
+            fields.append((key, _ArrayField(value.dtype.str, value.shape)))
+            values.append(value.tobytes())
+        else:
+            raise _NotTabularError
+    return tuple(fields)
+
+
+def _is_plain(key: object) -> bool:
+    return type(key) is str and key != "" and not key.startswith(_RESERVED_PREFIXES)
+
+
+def _is_small_array_of_numbers(array: Array) -> bool:
+    is_numbers = array.dtype.kind in "biuf" and array.dtype.isnative
+    return is_numbers and array.ndim > 0 and 0 < array.nbytes <= _MOST_ARRAY_BYTES
+
+
+# In the caller
+
+
+class Table:
+    """The infos that have one schema.
+
+    :ivar records: a structured array, whose names are the infos' keys
+    :ivar rows: the row of each record, in no particular order
+    """
+
+    def __init__(self, pickled_schema: bytes, records: bytes) -> None:
+        schema = _load_schema(pickled_schema)
+        self.origin = schema.origin
+        self.fields = schema.fields
+        self.records = np.frombuffer(records, schema.dtype)
+        self.rows = self.records[ROW].copy()
+
+
+def join(parts: Iterable[Packed]) -> tuple[list[Table], dict[int, Info], dict[int, Info]]:
+    """The tables of several shards or slots, and copies of their other infos."""
+    chunks: dict[bytes, list[bytearray]] = {}
+    infos: dict[int, Info] = {}
+    reset_infos: dict[int, Info] = {}
+    for tables, other_infos, other_reset_infos in parts:
+        for pickled, chunk in tables.items():
+            chunks.setdefault(pickled, []).append(chunk)
+        if other_infos or other_reset_infos:
+            infos |= {row: info.copy() for row, info in other_infos.items()}
+            reset_infos |= {row: info.copy() for row, info in other_reset_infos.items()}
+    joined = [Table(pickled, b"".join(records)) for pickled, records in chunks.items()]
+    return joined, infos, reset_infos
+
+
+def unpack(tables: Iterable[Table], infos: dict[int, Info], reset_infos: dict[int, Info]) -> None:
+    """Add each record to the dict that it belongs in."""
+    for table in tables:
+        by_row = reset_infos if table.origin == OF_RESET else infos
+        by_row.update(zip(table.rows.tolist(), _dicts(table.fields, table.records), strict=True))
+
+
+def _dicts(fields: Fields, records: Array) -> list[Info]:
+    infos: list[Info] = [{} for _ in range(len(records))]
+    for key, field in fields:
+        column: Any = records[key]
+        if isinstance(field, _ArrayField):
+            column = map(np.ndarray.copy, column)
+        elif not isinstance(field, type):
+            column = _dicts(field, column)
+        elif field in _PYTHON_TYPES:
+            column = column.tolist()
+        for info, value in zip(infos, column):  # noqa: B905
+            info[key] = value
+    return infos

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from gym3lite._engine.batch import ALL_ROWS, Batch
-from gym3lite._engine.buffers import pick
+from gym3lite._engine.batch import Batch
+from gym3lite._engine.buffers import ALL_ROWS, pick
 from gym3lite._engine.membership import Membership
 from gym3lite._engine.pickling import SeparateCopies
 from gym3lite._engine.protocol import NO_INFOS, Operation, Request
@@ -34,7 +34,6 @@ class LockstepBatch(Batch):
         super()._start()
         if not self._buffers.pickled_actions:
             self._transport.allow_fast_steps(self._groups)
-        self._row_order = self._transport.row_map.row_order()
         self._ob_has_objects = any(leaf.opaque for leaf in self.ob.leaves)
         self._ob_is_one_array = self.ob.is_leaf and not self._ob_has_objects
 

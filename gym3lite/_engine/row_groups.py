@@ -1,16 +1,15 @@
 """The caller's record of rows that step together."""
 
+import marshal
+import pickle
 from collections.abc import Callable
-from typing import TypeAlias
 
 from gym3lite._engine import protocol
 from gym3lite._engine.buffers import Buffers, Numbers, RowsCopy, as_index
-from gym3lite._engine.info_tables import Packed, unpack
+from gym3lite._engine.info_tables import Packed
 from gym3lite._engine.remote import unpickle
-from gym3lite._engine.slots import RowInfos
-from gym3lite._values.aliases import Info
 
-PackedInfos: TypeAlias = tuple[Packed | list[Info], dict[int, Info]]  # RowInfos, perhaps as a table
+_NOTHING: Packed = {}, {}, {}
 
 
 class RowGroup:
@@ -34,8 +33,7 @@ class RowGroup:
         self.slot = slot
         self.row_numbers = rows
         self.rows = as_index(rows)
-        self.infos: bytes | PackedInfos = b""
-        self.no_infos: RowInfos = [{}] * len(rows), {}
+        self.infos: bytes | Packed = b""
         self.keeps_copy = False
         self.last_good: RowsCopy | None = None
         self._buffers = buffers
@@ -45,7 +43,10 @@ class RowGroup:
         if self._buffers.pickled_results:
             copied, reply = unpickle(reply, self.row_numbers, "an observation")
             self._buffers.paste_rows(self.rows, copied, only_pickled=True)
-        self.accept_infos(reply)
+        if self.keeps_copy or self._on_ready:
+            self.accept_infos(reply)
+        else:
+            self.infos = reply
 
     def accept_infos(self, infos: bytes) -> None:
         """Take the infos of a result whose arrays are already in the caller's buffers."""
@@ -55,21 +56,18 @@ class RowGroup:
         if self._on_ready:
             self._on_ready(self.slot)
 
-    def load_packed_infos(self) -> PackedInfos:
+    def load_infos(self) -> Packed:
         """The infos that have been fetched. They are ours: the user gets copies."""
-        if not self.infos or self.infos == protocol.NO_INFOS:
-            return self.no_infos
-        if isinstance(self.infos, bytes):
-            loaded: PackedInfos = unpickle(self.infos, self.row_numbers, "an info")
-            self.infos = loaded
-        return self.infos
-
-    def load_infos(self) -> RowInfos:
-        infos, reset_infos = self.load_packed_infos()
-        if isinstance(infos, tuple):
-            infos = unpack(infos)
-            self.infos = infos, reset_infos
-        return infos, reset_infos
+        infos = self.infos
+        if not isinstance(infos, bytes):
+            return infos
+        if not infos or infos == protocol.NO_INFOS:
+            return _NOTHING
+        if not infos.startswith(pickle.PROTO):  # it is only tables
+            return marshal.loads(infos), {}, {}
+        loaded: Packed = unpickle(infos, self.row_numbers, "an info")
+        self.infos = loaded
+        return loaded
 
     def release(self) -> None:
         """Let go of the shared memory, since a traceback may keep this object alive."""

@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import io
+import marshal
 import os
 import pickle
 import traceback
@@ -96,18 +97,19 @@ def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
 def infos_if_they_pickle(shard: Shard, which: int) -> bytes:
     """The pickled infos, or b"" on failure: only a user who asks gets the error."""
     try:
-        infos, reset_infos = shard.infos(which)
-        if not (any(infos) or reset_infos):
-            return protocol.NO_INFOS
-        ended = shard.buffers.has_final_ob[shard.rows_of(which)].tobytes()
-        return _dumps((info_tables.pack(infos, ended), reset_infos))
+        tables: info_tables.Tables = {}
+        entries = shard.infos(which, tables)
+        if entries and (others := info_tables.pack(entries, tables)):
+            _, infos, reset_infos = info_tables.as_dicts(others)
+            return _dumps((tables, infos, reset_infos))
+        return marshal.dumps(tables) if tables else protocol.NO_INFOS  # far quicker than pickle
     except Exception:
         return b""
 
 
 def pickled_infos(shard: Shard, which: int, *, verify: bool) -> bytes:
     """The infos as bytes, or an error that names the key that cannot make the trip."""
-    infos = shard.infos(which)
+    infos = info_tables.as_dicts(shard.infos(which))
     try:
         pickled = _dumps(infos)
         if verify:

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from gym3lite._engine import pickling
+from gym3lite._engine import info_tables, pickling
 from gym3lite._engine.buffers import Layout, Numbers, first_in, pick
 from gym3lite._engine.descriptions import Description, Factory
 from gym3lite._engine.membership import shifted
@@ -217,8 +217,11 @@ def _derive_seed(seed: int | None, *counts: int) -> int | None:
 def _infos_that_can_be_sent(group: RowGroup) -> RowInfos:
     """The user may never ask for these, so a bad one must not stop the restart."""
     try:
-        infos = group.load_infos()
-        pickle.loads(pickling.dumps(infos))
+        tables, infos, reset_infos = info_tables.join([group.load_infos()])
+        info_tables.unpack(tables, infos, reset_infos)
+        pickle.loads(pickling.dumps((infos, reset_infos)))
     except Exception:
-        return group.no_infos
-    return infos
+        infos, reset_infos = {}, {}
+    rows = group.row_numbers
+    by_place = {place: reset_infos[row] for place, row in enumerate(rows) if row in reset_infos}
+    return [infos.get(row, {}) for row in rows], by_place

@@ -13,9 +13,10 @@ from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Index, Layout, Numbers, RowsCopy, as_index, is_opaque
 from gym3lite._engine.descriptions import Description, Factory, describe, make_slot
 from gym3lite._engine.generators import Seeder
+from gym3lite._engine.info_tables import OF_RESET, OF_STEP, Entry, Tables
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.slots import RowInfos, SingleEnvSlot, Slot, Successor
-from gym3lite._values.aliases import Array, EnvVisitor, Info
+from gym3lite._values.aliases import Array, EnvVisitor
 from gym3lite._values.arguments import MethodArguments, ResetArguments
 from gym3lite._values.copying import detach
 from gym3lite._values.masks import Side, mask_of
@@ -195,6 +196,8 @@ class Shard:
             self._flags_index = rows
             self._no_flags = False
             self._read_actions = partial(self._actions_in, rows)
+        if buffers.given_ac:
+            self._read_actions = partial(buffers.given_ac.read, rows)
 
     def take_over(self, cause: str, last_results: dict[int, tuple[RowsCopy, RowInfos]]) -> None:
         """Restore the last results of the shard that this one replaces.
@@ -248,18 +251,18 @@ class Shard:
         actions = self.buffers.ac[0][rows]
         return map(self._scalars.__getitem__, actions.data) if self._scalars else actions.copy()
 
-    def infos(self, which: int) -> RowInfos:
+    def infos(self, which: int, tables: Tables | None = None) -> list[Entry]:
+        """The infos that are not empty. Some may go straight into `tables` instead."""
         if which == WHOLE_SHARD and self._are_all_single:
-            return SingleEnvSlot.infos_of_all(self._single_slots)
-        infos: list[Info] = []
-        reset_infos: dict[int, Info] = {}
+            return SingleEnvSlot.infos_of_all(self._single_slots, self._rows_in_batch, tables)
+        entries: list[Entry] = []
         for slot in self.select(which):
             self.status[RUNNING_SLOT] = slot.index
-            slot_infos, slot_reset_infos = slot.infos()
-            for place, info in slot_reset_infos.items():
-                reset_infos[len(infos) + place] = info
-            infos += slot_infos
-        return infos, reset_infos
+            rows = self._rows_in_batch[self._local_rows[slot.index]]
+            infos, reset_infos = slot.infos()
+            entries += [(OF_STEP, row, info) for row, info in zip(rows, infos, strict=True) if info]
+            entries += [(OF_RESET, rows[place], info) for place, info in reset_infos.items()]
+        return entries
 
     def reset(self, reset_args: ResetArguments) -> None:
         def reset_slot(slot: Slot) -> None:

@@ -48,6 +48,12 @@ class SingleEnvAdapter:
         ob, info = self._reset(seed, options)
         return ob, info if self._render_mode is None else self._with_frame(info)
 
+    def before_casts(
+        self, ob: object, rew: object, info: Info | None, *, has_ended: bool
+    ) -> tuple[object, Info | None]:
+        """Sees each step that the arrays may not hold as it is. Returns its reward and info."""
+        return rew, info
+
     def _step_and_render(self, action: object) -> SingleStep:
         ob, rew, terminated, truncated, info = self._step(action)
         return ob, rew, terminated, truncated, self._with_frame(info)

@@ -9,9 +9,10 @@ import numpy as np
 from numpy import ndarray
 
 from gym3lite._engine.buffers import FIRST, HAS_FINAL_OB, TERMINATED, TRUNCATED, Buffers
+from gym3lite._engine.info_tables import OF_LAST_STEP, OF_RESET, OF_STEP, Entry, Tables, flat_schema
 from gym3lite._values.aliases import EnvVisitor, Info, Options, SingleStep
 from gym3lite._values.arguments import MethodArguments, ResetArguments, one_per_row, split_call
-from gym3lite._values.copying import KeptObjects, detach_info
+from gym3lite._values.copying import IMMUTABLE, KeptObjects, detach_info, may_hold_objects
 from gym3lite._values.leaves import Tree, as_reward, write_rows
 from gym3lite._values.results import FINAL_OB_REMEDY, StepResult
 from gym3lite._values.rows import games_in
@@ -21,7 +22,7 @@ from gym3lite.types import ValType
 
 # The info of each of some rows; and by place among those, the infos of their automatic resets.
 RowInfos: TypeAlias = tuple[list[Info], dict[int, Info]]
-_NO_INFO: Info = {}  # one object pickles once, and the caller copies each info anyway
+_NUMBER_TYPES = IMMUTABLE - {str, bytes, type(None)}
 _NO_FLAGS = bytes(4)
 
 
@@ -43,6 +44,9 @@ class SingleEnv(Protocol):
     step: Callable[[object], SingleStep]
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]: ...
+    def before_casts(
+        self, ob: object, rew: object, info: Info | None, *, has_ended: bool
+    ) -> tuple[object, Info | None]: ...
     def method(self, name: str) -> Callable[..., object]: ...
     def save(self, result: Info) -> bytes: ...
     def check_saveable(self) -> None: ...
@@ -197,6 +201,9 @@ class SingleEnvSlot(Slot):
         # `_info` is not None while there is a `_reset_info`, so the hot loop tests only the one.
         self._info: Info | None = None
         self._reset_info: Info | None = None
+        # The last info that was nothing but numbers, and its schema while it is still `_info`.
+        self._flat_info: Info = {}
+        self._schema: Any = None
         self._next_seed: int | None = None
 
     def attach(self, buffers: Buffers, first_row: int) -> None:
@@ -209,12 +216,17 @@ class SingleEnvSlot(Slot):
         self._flags: Any = buffers.flags[first_row].view(np.uint8).data
         self._ob_leaves = list(zip(self._ob.leaves, buffers.ob, strict=True))
         self._final_leaves = list(zip(buffers.ob, buffers.final_ob, strict=True))
-        # An observation that is one array of exactly this dtype and shape needs no other check.
+        self._number_types = frozenset() if rew_shape else _NUMBER_TYPES
+        # An array of exactly this dtype and shape, or else an int, needs no other check.
         self._ob_row: Any = None
-        self._dtype = self._shape = None
-        if self._ob.is_leaf and not self._ob.leaves[0].opaque:
-            self._ob_row = buffers.ob[0][first_row, ...]
-            self._dtype, self._shape = self._ob_row.dtype, self._ob_row.shape
+        self._dtype = self._shape = self._int_type = None
+        leaf = self._ob.leaves[0] if self._ob.is_leaf else None
+        if leaf and leaf.shape and not leaf.opaque:
+            self._ob_row = buffers.ob[0][first_row]
+            self._dtype, self._shape = self._ob_row.dtype, leaf.shape
+        elif leaf and leaf.is_int:
+            self._ob_row = buffers.ob[0][self.rows].data
+            self._int_type = int
 
     def start(self, seed: int | None, *, after_loss: bool) -> None:
         if after_loss or seed is not None:
@@ -251,27 +263,60 @@ class SingleEnvSlot(Slot):
                 slot._pending_reset()
                 continue
             ob, rew, terminated, truncated, info = slot._step_env(action)
-            if type(ob) is ndarray and ob.dtype is slot._dtype and ob.shape == slot._shape:
+            if type(rew) not in slot._number_types:
+                info = slot._write_unusual(ob, rew, info, has_ended=terminated or truncated)
+            elif type(ob) is ndarray and ob.dtype is slot._dtype and ob.shape == slot._shape:
                 slot._ob_row[...] = ob
-            else:
-                slot._write_ob(ob)
-            try:
                 slot._rew[slot._row] = rew
-            except TypeError:
-                slot._rew[slot._row] = _as_reward(rew)
+            elif type(ob) is slot._int_type and -(2**63) <= ob < 2**63:
+                slot._ob_row[0] = ob
+                slot._rew[slot._row] = rew
+            else:
+                info = slot._write_unusual(ob, rew, info, has_ended=terminated or truncated)
             if terminated or truncated:
                 slot._end_episode(info, terminated=bool(terminated), truncated=bool(truncated))
-            elif info or slot._info is not None:
-                slot._info = detach_info(info) if info else None  # the next env may reuse it
+            elif info:  # which is copied, since the next env may reuse it
+                slot._schema = flat_schema(OF_STEP, *info, *map(type, info.values()))
+                if slot._schema:
+                    slot._info = slot._flat_info = {**info}
+                else:
+                    slot._info = detach_info(info)
                 slot._reset_info = None
+            elif slot._info is not None:
+                slot._info = slot._reset_info = None
+
+    def _write_unusual(
+        self, ob: object, rew: object, info: Info | None, *, has_ended: bool
+    ) -> Info | None:
+        """Write a result that needs checks or casts. Return the info to show with it."""
+        rew, info = self._env.before_casts(ob, rew, info, has_ended=has_ended)
+        self._write_ob(ob)
+        is_checked = self._env.rew_shape or type(rew) in _NUMBER_TYPES
+        self._rew[self._row] = rew if is_checked else _as_reward(rew)
+        return info
 
     @staticmethod
-    def infos_of_all(slots: list["SingleEnvSlot"]) -> RowInfos:
-        """A quicker `infos`."""
-        reset_infos = {
-            place: slot._reset_info for place, slot in enumerate(slots) if slot._reset_info
-        }
-        return [slot._info or _NO_INFO for slot in slots], reset_infos
+    def infos_of_all(
+        slots: list["SingleEnvSlot"], rows: Iterable[int], tables: Tables | None
+    ) -> list[Entry]:
+        """A quicker `Shard.infos`."""
+        entries = []
+        schema: Any = None
+        for slot, row in zip(slots, rows):  # noqa: B905
+            info = slot._info
+            if info is None:
+                continue
+            if info is slot._flat_info and tables is not None:
+                if slot._schema is not schema:
+                    schema = slot._schema
+                    records = tables.setdefault(schema.pickled, bytearray())
+                records += schema.pack(row, *info.values())
+                continue
+            if info:
+                entries.append((OF_LAST_STEP if slot._flags[HAS_FINAL_OB] else OF_STEP, row, info))
+            if slot._reset_info:
+                entries.append((OF_RESET, row, slot._reset_info))
+        return entries
 
     def infos(self) -> RowInfos:
         return [self._info or {}], {0: self._reset_info} if self._reset_info else {}
@@ -293,6 +338,9 @@ class SingleEnvSlot(Slot):
         """Checks as `Tree.observations` does, but makes no array for a scalar that always fits."""
         if type(ob) is ndarray and ob.dtype is self._dtype and ob.shape == self._shape:
             self._ob_row[...] = ob
+            return
+        if type(ob) is self._int_type and -(2**63) <= ob < 2**63:
+            self._ob_row[0] = ob
             return
         try:
             parts = [ob] if self._ob.is_leaf else self._ob.flatten(ob, lenient=True)
@@ -316,7 +364,7 @@ class SingleEnvSlot(Slot):
             self._pending_reset = self._start_episode if self._env.autoresets else None
             return
         self._flags[FIRST] = True
-        kept = KeptObjects(self._info) if info else None
+        kept = KeptObjects(self._info) if info and may_hold_objects(self._info) else None
         self._reset_info = self._reset_env(None, None)
         if kept:
             kept.undo_changes()

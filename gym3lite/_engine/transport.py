@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn, Protocol, TypeAlias
 
-from gym3lite._engine import protocol
+from gym3lite._engine import info_tables, protocol
 from gym3lite._engine.buffers import Buffers, Layout, Numbers, RowMap
 from gym3lite._engine.membership import Membership
 from gym3lite._engine.protocol import CALL, STEP, WHOLE_SHARD, Operation, Request
 from gym3lite._engine.shard import Shard
-from gym3lite._engine.slots import BadResultError, RowInfos
+from gym3lite._engine.slots import BadResultError
 from gym3lite._interrupts import HeldInterrupts, noting_envs_handlers
 from gym3lite._values.copying import detach_info
 from gym3lite._values.rows import with_names
@@ -72,7 +72,7 @@ class Transport(ABC):
 
     @abstractmethod
     def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
-        """A request whose result is these infos: RowInfos that are ours to keep, or their pickle.
+        """A request whose result is these infos: Packed and ours to keep, or their pickle.
 
         :param verify: the last pickle did not load, so let the shard look for the key at fault
         """
@@ -160,11 +160,9 @@ class InlineTransport(Transport):
         return Request(shard, CALL, WHOLE_SHARD, function, operation)
 
     def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
-        def copied_infos(shard: Shard) -> RowInfos:
-            infos, reset_infos = shard.infos(which)
-            return (
-                [detach_info(info) if info else {} for info in infos],
-                {place: detach_info(info) for place, info in reset_infos.items()},
+        def copied_infos(shard: Shard) -> info_tables.Packed:
+            return info_tables.as_dicts(
+                (origin, row, detach_info(info)) for origin, row, info in shard.infos(which)
             )
 
         return self.call(shard, protocol.GET_INFO, copied_infos)

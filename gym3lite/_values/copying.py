@@ -204,6 +204,20 @@ class _ObjectRecord(NamedTuple):
     holds: set[int]
 
 
+def may_hold_objects(info: Info) -> bool:
+    """False for most last infos, which hold numbers, arrays and `RecordEpisodeStatistics`' dict."""
+    for value in info.values():
+        if type(value) is dict:
+            is_data = IMMUTABLE.issuperset(map(type, (*value, *value.values())))
+        else:
+            is_data = type(value) in IMMUTABLE or (
+                type(value) is np.ndarray and not value.dtype.hasobject
+            )
+        if not is_data:
+            return True
+    return False
+
+
 class KeptObjects:
     """A snapshot of the custom objects in a detached info, taken before a reset."""
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -31,6 +32,7 @@ class Leaf:
         self.dtype = types_np.dtype(leaf_type)
         self.shape: tuple[int, ...] = leaf_type.shape
         self.opaque = isinstance(leaf_type, OpaqueType)
+        self.is_int = not self.shape and self.dtype == np.int64
         # A value of one of these types always fits, and so needs no check.
         self.scalar_types: frozenset[type] = frozenset()
         if not self.shape and not self.opaque:
@@ -56,7 +58,7 @@ class Leaf:
             return value
         if not shape and type(value) in self.scalar_types:
             return np.array(value)
-        if not shape and type(value) is int and self.dtype == np.int64 and abs(value) < 2**63:
+        if not shape and type(value) is int and self.is_int and abs(value) < 2**63:
             return np.array(value, np.int64)
         try:
             array = _as_numbers(value, self.dtype)
@@ -68,6 +70,9 @@ class Leaf:
             raise ValueError(f"{self.name} has shape {array.shape}, expected {shape}")
         if np.can_cast(array.dtype, self.dtype):
             return array.astype(self.dtype, copy=False)
+        if array.dtype.kind == self.dtype.kind == "f":  # usual for observations, so it is quick
+            with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+                return array.astype(self.dtype)
         with np.errstate(all="ignore"):
             cast = array.astype(self.dtype)
         lost = np.isinf(cast) != np.isinf(array) if self.dtype.kind == "f" else cast != array
@@ -254,6 +259,15 @@ class Tree:
                 for leaf, array in zip(self.leaves, arrays, strict=True)
             ]
         )
+
+    def take_each(self, arrays: Sequence[Array], rows: list[int]) -> list[Any]:
+        """`take` for each of these rows."""
+        if not self.is_leaf or self.leaves[0].opaque:
+            return [self.take(arrays, row) for row in rows]
+        array = arrays[0]
+        if array.ndim == 1:  # a scalar is a copy already
+            return [array[row] for row in rows]
+        return [array[row].copy() for row in rows]
 
     def own(self, value: object) -> Any:
         """Check one env's value, and return a copy that shares nothing with it."""

@@ -1,8 +1,8 @@
 """What AsyncVectorEnv and SubprocVecEnv share: envs in workers, whose values pass unchanged.
 
 An Env casts actions, rewards and observations to the dtypes of its spaces, and a drop-in must not.
-So a value that the shared arrays would change travels beside them: an action in the step's
-message, and a reward or an observation in the info.
+So a value that the shared arrays would change travels beside them: an action in room of its own
+or in the step's message, and a reward or an observation in the info.
 """
 
 import copy
@@ -21,18 +21,17 @@ from gymnasium import Space
 from numpy.typing import NDArray
 
 from gym3lite._engine import info_tables
-from gym3lite._engine.batch import ALL_ROWS
 from gym3lite._engine.buffers import pick
 from gym3lite._engine.info_tables import Table
 from gym3lite._engine.launch import close_with, launch
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement
 from gym3lite._engine.pickling import dumps_each
-from gym3lite._engine.protocol import ACT, NO_INFOS, STEP, WITH_INFOS, Request
+from gym3lite._engine.protocol import ACT, STEP, WITH_INFOS, Request
 from gym3lite._engine.single_envs import GymnasiumAdapter, SingleEnvAdapter, adapter_for
 from gym3lite._interrupts import ignoring, pass_on_interrupt
 from gym3lite._values import arguments
-from gym3lite._values.aliases import EnvFn, EnvVisitor, Info, Options, SingleStep
+from gym3lite._values.aliases import EnvFn, EnvVisitor, Info, Options
 from gym3lite._values.arguments import ResetArguments
 from gym3lite._values.copying import IMMUTABLE
 from gym3lite._values.leaves import Tree
@@ -43,6 +42,7 @@ from gym3lite.interop._driver import Driver, also_original_type, with_original_t
 
 # Under this key, an info holds "ob" or "rew" as the env returned them. Saved states have it too.
 _RAW_VALUES = "gym3lite.given"
+_STEP_WITH_INFOS = STEP | WITH_INFOS
 
 
 class Verbatim(NamedTuple):
@@ -68,27 +68,26 @@ class _VerbatimAdapter(SingleEnvAdapter):
 
     def __init__(self, inner: SingleEnvAdapter, rules: Verbatim) -> None:
         self._inner = inner
-        self._inner_step = inner.step
+        self._step = inner.step
         self._casts_obs, self.autoresets = rules
         self.ob_space, self.ac_space = inner.ob_space, inner.ac_space
         self._ob = Tree(inner.ob_space, "ob")
         super().__init__(inner.env, render_mode=None)
         self.rew_shape = ()  # a vector is one of the things that go in the info
 
-    def _step(self, action: object) -> SingleStep:
-        ob, rew, terminated, truncated, info = self._inner_step(action)
+    def before_casts(
+        self, ob: object, rew: Any, info: Info | None, *, has_ended: bool
+    ) -> tuple[object, Info | None]:
         raw: Info = {}
         if type(rew) not in IMMUTABLE and np.ndim(rew):
             raw["rew"] = np.array(rew)
             rew = 0.0
-        if terminated or truncated:
+        if has_ended:
             if type(ob) is not np.ndarray or not self._ob.is_leaf or not self._fits_arrays(ob):
                 raw["ob"] = copy.deepcopy(ob)
         elif not self._casts_obs and not self._fits_arrays(ob):
             raw["ob"] = ob
-        if raw:
-            info = {**(info or {}), _RAW_VALUES: raw}
-        return ob, rew, terminated, truncated, info
+        return rew, {**(info or {}), _RAW_VALUES: raw} if raw else info
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]:
         if not isinstance(options, _ResetKeywords):
@@ -104,6 +103,8 @@ class _VerbatimAdapter(SingleEnvAdapter):
     def _fits_arrays(self, ob: object) -> bool:
         """Whether the arrays will hold this observation in its own dtypes."""
         leaves = self._ob.leaves
+        if self._ob.is_leaf and type(ob) is int:
+            return leaves[0].is_int
         if self._ob.is_leaf and type(ob) is np.ndarray:
             return bool(ob.dtype == leaves[0].dtype and ob.shape)
         parts = zip(leaves, self._ob.flatten(ob, lenient=True), strict=True)
@@ -162,6 +163,7 @@ class _DropInBatch(LockstepBatch):
     """
 
     _REW_DTYPE = "float64"
+    _TAKES_ANY_DTYPE = True
     _JOINS_UNLIKE_SPACES = True  # each front end has the rules of its original
 
     def _start(self) -> None:
@@ -181,8 +183,11 @@ class _DropInBatch(LockstepBatch):
             self._is_idle, self._calls = False, []
             if was_idle and is_batched and not self.awaits_first_reset:
                 self._transport.wait()
-                if self._write_exactly(ac):
-                    return self._step(self._groups)
+                given = self._buffers.given_ac
+                if given.write(ac) if given else self._write_exactly(ac):
+                    if not self._transport.start_fast_step(_STEP_WITH_INFOS):
+                        self._step(self._groups)
+                    return
             actions = per_env(ac)
             if len(actions) != self.num:
                 raise ValueError(f"got {len(actions)} actions for {self.num} envs")
@@ -213,10 +218,9 @@ class _DropInBatch(LockstepBatch):
         if was_idle:
             self._ensure_reset()
         self._wait_at_most(0)
-        code = STEP | WITH_INFOS
         self._transport.submit(
             [
-                Request(group.shard, code, group.slot, payload, ACT, group.accept)
+                Request(group.shard, _STEP_WITH_INFOS, group.slot, payload, ACT, group.accept)
                 for group, payload in zip(self._groups, payloads, strict=True)
             ]
         )
@@ -249,28 +253,16 @@ class _DropInBatch(LockstepBatch):
             return []
         return [result for (result,) in self._transport.row_map.by_slot(per_shard)]
 
-    def read_latest(self, *, as_table: bool) -> tuple[StepResult, Table | None]:
-        """Wait for the latest call. With `as_table`, infos that came as a table stay one."""
+    def read_latest(self) -> tuple[StepResult, list[Table]]:
+        """Wait for the latest call. The infos that came in tables stay there."""
         with self._transport.lock:
             self._wait_for_rows()
             self._is_idle = True
-            for group in self._groups:
-                if as_table and group.infos != NO_INFOS:
-                    infos, _ = self._load_infos(group, self._groups)
-                    if isinstance(infos, tuple):
-                        return self._read_with_table(schema=infos[0])
-            return self._read(self._groups, ALL_ROWS, self._copy_ob()), None
-
-    def _read_with_table(self, schema: bytes) -> tuple[StepResult, Table]:
-        result = self._buffers.read(ALL_ROWS, self._copy_ob())
-        parts = []
-        for group in self._groups:
-            infos, reset_infos = self._load_infos(group, self._groups)
-            parts.append(infos)
-            for place, info in reset_infos.items():
-                result.reset_infos[group.row_numbers[place]] = info.copy()
-        result.infos, table = info_tables.join(parts, schema, self._row_order)
-        return result, table
+            result = self._buffers.read_all(self._copy_ob())
+            if not (packed := self._load_infos(self._groups)):
+                return result, []
+        tables, result.infos, result.reset_infos = info_tables.join(packed)
+        return result, tables
 
     def _wait_at_most(self, seconds: float) -> None:
         """Even with no time, this raises a failure, and turns a fast step into messages."""
@@ -316,6 +308,7 @@ class DropIn(Driver):
         self._batch = launch(_DropInBatch, self.num, functions, None, placement, wrap=wrap)
         close_with(self, self._batch)
         self.ob, self.ac = self._batch.ob, self._batch.ac
+        self._observes_ints = self.ob.is_leaf and self.ob.leaves[0].is_int
         self._processes: list[_WorkerHandle] = []
         self.processes()
         self._rew_shape: tuple[int, ...] = ()  # as the envs last gave it
@@ -357,25 +350,29 @@ class DropIn(Driver):
             raise also_original_type(error) from None
 
     def finish_step(self, timeout: float | None = None) -> StepResult:
-        return self.finish_step_with_table(timeout, as_table=False)[0]
+        return self.finish_step_with_tables(timeout, keeps_tables=False)[0]
 
-    def finish_step_with_table(
-        self, timeout: float | None = None, *, as_table: bool = True
-    ) -> tuple[StepResult, Table | None]:
-        """Like `finish_step`, but infos that are all numbers may come in a table."""
+    def finish_step_with_tables(
+        self, timeout: float | None = None, *, keeps_tables: bool = True
+    ) -> tuple[StepResult, list[Table]]:
+        """Like `finish_step`, but if all infos are numbers, they come in tables instead."""
         try:
             if timeout is not None:
                 self._wait_at_most(timeout)
-            result, table = self._batch.read_latest(as_table=as_table)
+            result, tables = self._batch.read_latest()
         except SubprocError as error:
             raise also_original_type(error) from None
-        for info in *result.infos.values(), *result.reset_infos.values():
-            if _RAW_VALUES in info:
-                self._use_raw_values(result)
-                break
+        if self._observes_ints:  # as the envs gave them, or else they are among the raw values
+            result.final_obs = {row: int(ob) for row, ob in result.final_obs.items()}
+        has_dicts = result.infos or result.reset_infos
+        if has_dicts:
+            self._use_raw_values(result)
+        if tables and (has_dicts or not keeps_tables):
+            info_tables.unpack(tables, result.infos, result.reset_infos)
+            tables = []
         if self._rew_shape and result.rew.ndim == 1:  # every env has just been reset
             result.rew = np.zeros((self.num, *self._rew_shape))
-        return result, table
+        return result, tables
 
     def _wait_at_most(self, timeout: float) -> None:
         if not self._batch.has_finished(timeout):
@@ -386,7 +383,8 @@ class DropIn(Driver):
         obs = {}
         rewards = {}
         for row, info in result.infos.items():
-            raw = info.pop(_RAW_VALUES, {})
+            if not (raw := info.pop(_RAW_VALUES, None)):
+                continue
             if "rew" in raw:
                 rewards[row] = raw["rew"]
             if "ob" in raw and row in result.final_obs:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gym3lite._engine.info_tables import Table
+from gym3lite._engine.info_tables import OF_LAST_STEP, ROW, Table, unpack
 from gym3lite._values.aliases import Array, Info
+from gym3lite._values.results import StepResult
 
 _COMMON_NUMBERS = frozenset({int, float, bool, np.float64, np.float32, np.int64})
 
@@ -32,32 +33,79 @@ def batch_infos(infos: Mapping[int, Info], num: int) -> Info:
     return batched
 
 
-def batch_table(table: Table, infos: dict[int, Info]) -> Info:
-    """Like `batch_infos`, for the rows of a table and the infos of the other rows."""
-    records = table.records
-    has_row = table.has_row
-    others = batch_infos(infos, len(records)) if infos else {}
+def batch_step_infos(result: StepResult, tables: list[Table], *, is_same_step: bool) -> Info:
+    """The infos that a step returns. They are either all in `tables`, or all in `result`."""
+    final_obs = result.final_obs if is_same_step else {}
+    if not (result.infos or result.reset_infos):
+        try:
+            return _batch_tables(tables, final_obs, len(result.rew)) if tables or final_obs else {}
+        except _UnlikeColumnsError:
+            unpack(tables, result.infos, result.reset_infos)
+    infos = result.infos
+    for row, final_ob in final_obs.items():
+        last_step = {"final_info": infos.get(row, {}), "final_obs": final_ob}
+        infos[row] = {**last_step, **result.reset_infos.get(row, {})}
+    return batch_infos(dict(sorted(infos.items())), len(result.rew))
+
+
+class _UnlikeColumnsError(Exception):
+    """Two tables have the same key for things that do not fit in one array of numbers."""
+
+
+def _batch_tables(tables: list[Table], final_obs: dict[int, Any], num: int) -> Info:
     batched: Info = {}
-    if not has_row[0]:
-        if not has_row.any():
-            return others
-        # Keys are in the order of the first row that has each.
-        for row in range(has_row.argmax()):
-            batched |= {name: None for key in infos[row] for name in (key, f"_{key}")}
+    endings: Info = {}
+    if final_obs:
+        objects = np.empty(num, object)
+        has_ended = np.zeros(num, bool)
+        for row, final_ob in final_obs.items():
+            objects[row] = final_ob
+            has_ended[row] = True
+        endings = {
+            "final_info": {},
+            "_final_info": has_ended,
+            "final_obs": objects,
+            "_final_obs": has_ended.copy(),
+        }
+    if not tables:
+        return endings
+    # Keys are in the order of the first row that has each.
+    first_ended = min(final_obs, default=num)
+    by_first_row = [(table.rows.item(table.rows.argmin()), table.origin, table) for table in tables]
+    for first_row, origin, table in sorted(by_first_row):
+        if first_row >= first_ended:
+            batched |= endings
+        mask = np.zeros(num, bool)
+        mask[table.rows] = True
+        into = endings["final_info"] if endings and origin == OF_LAST_STEP else batched
+        _add_columns(into, table.records, table.rows, mask)
+    return batched | endings
+
+
+def _add_columns(batched: Info, records: Array, rows: Array, mask: Array) -> None:
     for key in records.dtype.names or ():
-        other = others.pop(key, None)
-        mask_key = f"_{key}"
-        other_mask = others.pop(mask_key, None)
-        if other is None and other_mask is None:
-            batched[key] = records[key].copy()
-            batched[mask_key] = has_row.copy()
-        elif type(other) is np.ndarray and other.ndim == 1 and other.dtype.kind in "biuf":
-            batched[key] = np.where(has_row, records[key], other)
-            batched[mask_key] = has_row | other_mask
+        if key == ROW:
+            continue
+        column = records[key]
+        is_dict = column.dtype.names is not None
+        if key not in batched:
+            shape = mask.shape + column.shape[1:]
+            whole: Any = {} if is_dict else np.zeros(shape, column.dtype)
+            batched[key] = whole
+            batched[f"_{key}"] = mask.copy()
         else:
-            return batch_infos(dict(sorted((table.infos() | infos).items())), len(records))
-    batched.update(others)
-    return batched
+            whole = batched[key]
+            if is_dict != (type(whole) is dict):
+                raise _UnlikeColumnsError
+            if not is_dict and whole.shape[1:] != column.shape[1:]:
+                raise _UnlikeColumnsError
+            if not is_dict and whole.dtype != column.dtype:
+                batched[key] = whole = whole.astype(np.promote_types(whole.dtype, column.dtype))
+            batched[f"_{key}"][rows] = True
+        if is_dict:
+            _add_columns(whole, column, rows, mask)
+        else:
+            whole[rows] = column
 
 
 def _index(column: dict[int, Any], num: int) -> slice | Array:

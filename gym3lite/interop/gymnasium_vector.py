@@ -33,7 +33,7 @@ from gym3lite.errors import NotSupportedError
 from gym3lite.interop._adapter import Adapter, EnvDriver
 from gym3lite.interop._driver import Driver, attribute_of_env, has_attribute, rendering_of
 from gym3lite.interop._drop_in import DropIn, Verbatim, spaces_of
-from gym3lite.interop._vector_infos import batch_infos, batch_table
+from gym3lite.interop._vector_infos import batch_infos, batch_step_infos
 
 __all__ = ["AsyncVectorEnv", "ToGymVectorEnv"]
 
@@ -75,20 +75,9 @@ class _VectorApi:
         infos = {row: result.current_info(row) for row in rows}
         return self._observations(result), batch_infos(infos, self.num_envs)
 
-    def _step_results(self, result: StepResult, table: Table | None) -> _Step:
-        infos = result.infos
-        if result.final_obs and self.autoreset_mode is _SAME_STEP:
-            for row, final_ob in result.final_obs.items():
-                last_step = {"final_info": infos.get(row, {}), "final_obs": final_ob}
-                infos[row] = {**last_step, **result.reset_infos.get(row, {})}
-        if len(infos) > 1:
-            infos = dict(sorted(infos.items()))
-        if table:
-            batched = batch_table(table, infos)
-        else:
-            batched = batch_infos(infos, self.num_envs) if infos else {}
-        rew = result.rew.astype(np.float64, copy=False)
-        return self._observations(result), rew, result.terminated, result.truncated, batched
+    def _step_results(self, result: StepResult, tables: list[Table]) -> _Step:
+        batched = batch_step_infos(result, tables, is_same_step=self.autoreset_mode is _SAME_STEP)
+        return self._observations(result), result.rew, result.terminated, result.truncated, batched
 
     def _observations(self, result: StepResult) -> Any:
         """gymnasium batches text and other objects as tuples."""
@@ -219,9 +208,8 @@ class AsyncVectorEnv(_VectorApi, _Original):
         self._state = _STEPPING
 
     def step_wait(self, timeout: float | None = None) -> _Step:
-        return self._step_results(
-            *self._finish(_STEPPING, self._driver.finish_step_with_table, timeout)
-        )
+        result, tables = self._finish(_STEPPING, self._driver.finish_step_with_tables, timeout)
+        return self._step_results(result, tables)
 
     def call_async(self, name: str, /, *args: object, **kwargs: object) -> None:
         self._require_idle("call_async")
@@ -358,7 +346,9 @@ class ToGymVectorEnv(Adapter, _VectorApi, VectorEnv[Any, Any, Array]):
         if self.autoreset_mode is AutoresetMode.DISABLED:
             self._refuse_if_any_ended()
         self._driver.begin_step(actions)
-        return self._step_results(self._driver.finish_step(), None)
+        result = self._driver.finish_step()
+        result.rew = result.rew.astype(np.float64, copy=False)
+        return self._step_results(result, [])
 
     def _refuse_if_any_ended(self) -> None:
         # An agent that has left waits for the rest of its game.

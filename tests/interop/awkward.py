@@ -43,6 +43,33 @@ class Awkward(gymnasium.Env):
         return np.full((2, 2, 3), self.time, np.uint8)
 
 
+class Numeric(Awkward):
+    """Observes a number of a given type. Its infos are all numbers, with keys that come and go."""
+
+    observation_space = spaces.Discrete(99)
+
+    def __init__(self, ob_type):
+        super().__init__()
+        self.ob_type = ob_type
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"level": 1.5, "mask": np.int8([1, 0])}
+
+    def step(self, action):
+        *results, _ = super().step(action)
+        info = {"level": 0.5 * int(self.time), "speed": np.float32(0.1)}
+        if self.time % 2 == 0:
+            info |= {"episode": {"l": int(self.time)}, "mask": np.int8([0, self.time])}
+        return *results, info
+
+    def _observe(self):
+        return self.ob_type(self.time)
+
+
+def make(ob_type=None, **kwargs):
+    return Numeric(ob_type) if ob_type else Awkward(**kwargs)
+
+
 BOX, PAIR = spaces.Box(-1, 1, (2,)), spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))])
 THIRDS = np.arange(6).reshape(3, 2) / 3
 # Each for three envs: their keywords, and the actions of some steps.
@@ -50,5 +77,9 @@ CASES = {
     "discrete": ({}, [np.arange(3), [0, 1, 2], np.int32([2, 1, 0]), np.array([7, -1, 0])]),
     "box": ({"action_space": BOX}, [np.float32(THIRDS), THIRDS, THIRDS.tolist(), THIRDS[:, :1]]),
     "integer box": ({"action_space": spaces.Box(0, 2, (2,), int)}, [np.float32(THIRDS)]),
+    "any dtype": ({}, [np.array([1, 0, 1], dtype) for dtype in ("?", "u1", "f2", ">i4", "O")]),
+    "int": ({"ob_type": int}, [np.arange(3)]),
+    "numpy int": ({"ob_type": np.int64}, [np.arange(3)]),
+    "array of no axes": ({"ob_type": np.array}, [np.arange(3)]),
     "nested": ({"nested": True}, [np.arange(3)]),
 }

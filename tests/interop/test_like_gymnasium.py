@@ -11,7 +11,7 @@ from helpers import assert_same, slow
 
 import gym3lite
 from gym3lite import AsyncVectorEnv
-from interop.awkward import BOX, CASES, PAIR, Awkward
+from interop.awkward import BOX, CASES, PAIR, Awkward, make
 
 pytestmark = pytest.mark.usefixtures("two_cores")
 
@@ -44,7 +44,7 @@ def run(kind, env_fn, plan, **options):
 @pytest.mark.parametrize("name", ["box", *(slow(name) for name in GYM_CASES if name != "box")])
 def test_equals_the_original(name, mode):
     kwargs, plan = GYM_CASES[name]
-    play = partial(run, env_fn=partial(Awkward, **kwargs), plan=plan, autoreset_mode=mode)
+    play = partial(run, env_fn=partial(make, **kwargs), plan=plan, autoreset_mode=mode)
     assert_same(play(AsyncVectorEnv), play(gymnasium.vector.AsyncVectorEnv))
 
 

@@ -11,7 +11,7 @@ from helpers import assert_same, needs
 
 import gym3lite
 from gym3lite import SubprocVecEnv
-from interop.awkward import CASES, PAIR, Awkward
+from interop.awkward import CASES, PAIR, Awkward, make
 
 pytestmark = [needs("stable_baselines3"), pytest.mark.usefixtures("two_cores")]
 
@@ -23,7 +23,7 @@ SB3_CASES = {
 
 
 def limited(**kwargs):
-    return gymnasium.wrappers.TimeLimit(Awkward(**kwargs), 3)
+    return gymnasium.wrappers.TimeLimit(make(**kwargs), 3)
 
 
 def run(kind, env_fn, plan):

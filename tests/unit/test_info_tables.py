@@ -1,6 +1,6 @@
 """Infos that travel as a table arrive as they left, as dicts and as gymnasium's columns."""
 
-import pickle
+import marshal
 from itertools import pairwise
 
 import numpy as np
@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gym3lite._engine import info_tables
-from gym3lite.interop._vector_infos import batch_infos, batch_table
+from gym3lite._engine.info_tables import OF_LAST_STEP, OF_RESET, OF_STEP
+from gym3lite._values.results import StepResult
+from gym3lite.interop._vector_infos import batch_infos, batch_step_infos
 
 NUMBERS = [
     st.floats(),
@@ -19,16 +21,26 @@ NUMBERS = [
     st.integers(-9, 9).map(np.int64),
     st.integers(-9, 9).map(np.int32),
 ]
-KEYS = st.sampled_from(["a", "b", "c", "é d", "", "final_obs", 1])
-ANY_VALUE = st.one_of(*NUMBERS, st.sampled_from(["text", None, {"a": 1}, np.ones(2), np.True_]))
+ARRAYS = [np.ones(2), np.arange(2, dtype="i1"), np.eye(2, dtype=bool), np.ones(1, "f2")]
+PLAIN_KEYS = st.sampled_from(["a", "b", "é d"])
+TABULAR = st.recursive(
+    st.one_of(*NUMBERS, *NUMBERS, st.sampled_from(ARRAYS)),
+    lambda values: st.dictionaries(PLAIN_KEYS, values, min_size=1, max_size=2),
+    max_leaves=3,
+)
+OTHERS = ["text", None, {}, np.True_, np.ones(()), np.ones(0), np.ones(2, ">f4"), np.ones(200)]
+KEYS = st.sampled_from(["a", "b", "", "_row", "final_obs", 1])
 
 
 @st.composite
-def batches(draw):
-    usual = draw(st.dictionaries(KEYS, st.sampled_from(NUMBERS), min_size=1, max_size=3))
-    usual = st.fixed_dictionaries(usual)
-    info = st.one_of(usual, usual, st.dictionaries(KEYS, ANY_VALUE, max_size=2))
-    return draw(st.lists(info, min_size=1, max_size=6))
+def steps(draw):
+    """Each row's info, and for the rows that have ended, that of the reset."""
+    usual = draw(st.dictionaries(PLAIN_KEYS, st.sampled_from(NUMBERS), max_size=3))
+    kinds = [st.fixed_dictionaries(usual), st.dictionaries(PLAIN_KEYS, TABULAR, max_size=2)]
+    if draw(st.booleans()):
+        kinds.append(st.dictionaries(KEYS, st.sampled_from(OTHERS) | TABULAR, max_size=2))
+    infos = draw(st.lists(st.one_of(kinds), min_size=1, max_size=6))
+    return infos, draw(st.dictionaries(st.integers(0, len(infos) - 1), st.one_of(kinds)))
 
 
 def exactly(value):
@@ -39,34 +51,48 @@ def exactly(value):
     return type(value), repr(value)
 
 
-def sent(infos, ended=None):
-    return pickle.loads(pickle.dumps(info_tables.pack(infos, ended or bytes(len(infos)))))
+def sent(infos, reset_infos, rows):
+    entries = [(OF_LAST_STEP if row in reset_infos else OF_STEP, row, infos[row]) for row in rows]
+    entries += [(OF_RESET, row, reset_infos.get(row)) for row in rows]
+    tables = {}
+    others = info_tables.pack([entry for entry in entries if entry[2]], tables)
+    return marshal.loads(marshal.dumps(tables)), *info_tables.as_dicts(others)[1:]
 
 
-@given(batches())
-def test_as_dicts(infos):
-    if isinstance(found := sent(infos), tuple):
-        found = info_tables.unpack(found)
-    assert [[*exactly(one).items()] for one in found] == [[*exactly(one).items()] for one in infos]
+def in_order(infos):
+    return [(row, [*exactly(info).items()]) for row, info in sorted(infos.items()) if info]
 
 
-@settings(max_examples=300)
-@given(batches(), st.data())
-def test_as_columns(infos, data):
+@given(steps())
+def test_as_dicts(step):
+    infos, reset_infos = step
+    tables, *found = info_tables.join([sent(infos, reset_infos, range(len(infos)))])
+    info_tables.unpack(tables, *found)
+    assert [*map(in_order, found)] == [in_order(dict(enumerate(infos))), in_order(reset_infos)]
+
+
+@settings(max_examples=400)
+@given(steps(), st.data())
+def test_as_columns(step, data):
+    infos, reset_infos = step
     num = len(infos)
-    dealt = data.draw(st.permutations(range(num)))
+    rows = data.draw(st.permutations(range(num)))
     edges = sorted({0, num, *data.draw(st.lists(st.integers(0, num), max_size=3))})
-    parts = [sent([infos[row] for row in dealt[a:b]]) for a, b in pairwise(edges)]
-    for schema in {part[0] for part in parts if isinstance(part, tuple)}:
-        others, table = info_tables.join(parts, schema, np.argsort(dealt).tolist())
-        expected = batch_infos(dict(enumerate(infos)), num)
-        assert [*exactly(batch_table(table, others)).items()] == [*exactly(expected).items()]
+    parts = [sent(infos, reset_infos, rows[start:stop]) for start, stop in pairwise(edges)]
+    result = StepResult.without_endings((np.zeros(num), None, np.zeros(num)))
+    result.final_obs = {row: np.full(2, row) for row in sorted(reset_infos)}
+    tables, result.infos, result.reset_infos = info_tables.join(parts)
+    if result.infos or result.reset_infos:
+        info_tables.unpack(tables, result.infos, result.reset_infos)
+    expected = dict(enumerate(infos))
+    for row, reset_info in reset_infos.items():
+        expected[row] = {"final_info": infos[row], "final_obs": np.full(2, row), **reset_info}
+    found = batch_step_infos(result, tables, is_same_step=True)
+    assert repr(exactly(found)) == repr(exactly(batch_infos(expected, num)))
 
 
-def test_only_the_unusual_infos_stay_dicts():
-    ending = {"x": 3.0}
-    assert sent([{"x": 1.0}, ending, {}, {"x": 2}, {"x": 2.0}], [0, 1, 0, 0, 0])[2] == {
-        1: ending,
-        2: {},
-        3: {"x": 2},
-    }
+def test_only_infos_with_more_than_numbers_stay_dicts():
+    ending = {"x": 3.0, "episode": {"r": 1.0, "l": 2}}
+    infos = [{"x": 1.0}, ending, {"x": "text"}, {"x": 2, "mask": np.ones(3)}, {"x": 2**64}]
+    tables, others, _ = sent(infos, {1: {}}, range(5))
+    assert (len(tables), list(others)) == (3, [2, 4])
