@@ -38,12 +38,15 @@ def main(argument: str, script_settings: bytes) -> None:
         system.fill_standard_descriptors()
         Supervisor(settings).run()
     else:
-        from gym3lite._process import template, worker
+        from gym3lite._process import exiting, template, worker
 
         worker.set_up_process(script_settings, settings.shared, settings.inherited)
         forked = Supervisor(settings, template.prepare).run()
         template.renew_generators()
+        pid = os.getpid()
         worker.run(forked)
+        if os.getpid() == pid:  # else an env has forked, and this is its child
+            exiting.exit_fork()
 
 
 class Supervisor:

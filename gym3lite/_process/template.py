@@ -14,6 +14,7 @@ import random
 import socket
 import sys
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from functools import partial, partialmethod
 from typing import Any
@@ -62,6 +63,8 @@ def prepare(
     """
     if not system.is_safe_to_fork(own_descriptors):
         return False
+    # At exit torch undoes its registrations, for which each worker would copy 100 MB.
+    when_imported("torch", lambda torch: system.skip_native_exit_handlers_so_far())
     watch = _RandomnessWatch()
     for name in modules:
         if name not in sys.modules:
@@ -77,8 +80,18 @@ def prepare(
                 report(None)  # a thread may keep us from exiting
                 sys.exit()
         report([name])
+    if "torch" in sys.modules:
+        _skip_torchs_finalizers()
     gc.freeze()  # a collection would write to, and so copy, the pages of all these objects
     return True
+
+
+def _skip_torchs_finalizers() -> None:
+    for finalizer in gc.get_referrers(weakref.finalize):
+        if type(finalizer) is weakref.finalize and (entry := finalizer.peek()):
+            owner = entry[0]
+            if type(owner).__module__ == "torch.library":
+                finalizer.atexit = False
 
 
 def renew_generators() -> None:

@@ -1,7 +1,6 @@
 """The main loop of a worker process."""
 
 import contextlib
-import gc
 import json
 import pickle
 import traceback
@@ -83,7 +82,6 @@ class Worker:
     def on_exit(self) -> None:
         self._can_be_interrupted = False
         self._cells[STAGE] = control.EXITING
-        gc.unfreeze()  # else what the template's modules hold, such as a file, is never finalised
         del self._shard  # our signal handler may be kept to the end, and ALE reports that as a leak
 
     def was_closed_by_caller(self) -> bool:

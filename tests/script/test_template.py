@@ -1,11 +1,13 @@
 """Workers are forked from a template that has done their imports, where that cannot show."""
 
+import gzip
 import importlib
 import os
 import random
 import sys
 import textwrap
 import uuid
+from contextlib import ExitStack
 from pathlib import Path
 
 import gymnasium
@@ -68,10 +70,48 @@ def test_a_module_is_imported_by_each_worker_where_there_are_no_forks(write_modu
     assert imports(name) == 3
 
 
-def test_a_file_that_is_never_closed_is_flushed_at_the_end(write_module):
-    code = "def get():\n    Env.log = open(f'{os.getpid()}.log', 'w')\n    Env.log.write('kept')"
+KEPT_OPEN = {
+    "in a class": "Env.log = open(path, 'w'); Env.log.write('kept')",
+    "in a library": "np.log_file = open(path, 'w'); np.log_file.write('kept')",
+    "in a cycle": "ring = [open(path, 'w')]; ring.append(ring); ring[0].write('kept')",
+    "compressed": "np.log_file = gzip.open(path + '.gz', 'wt'); np.log_file.write('kept')",
+    "by a finaliser": "diary.file = open(path, 'w')",
+    "by a reference": "globals()['last'] = Env(); np.ref = weakref.ref(last, partial(save, path))",
+    "by an exit handler": "atexit.register(save, path)",
+    "by a thread": "threading.Timer(0.5, save, [path]).start()",
+    "in C": "libc.fputs(b'kept', ctypes.c_void_p(libc.fopen(path.encode(), b'w')))",
+}
+
+
+@pytest.mark.parametrize("imports", ["", pytest.param("import torch", marks=needs("torch"))])
+def test_what_is_never_closed_is_written_at_the_end(imports, write_module):
+    code = textwrap.dedent(f"""
+        import atexit, ctypes, gzip, threading, weakref
+        from functools import partial
+        {imports}
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        class Diary:
+            def __del__(self): self.file.write('kept')
+        diary = Diary()
+        def save(path, *_):
+            with open(path, 'w') as file: file.write('kept')
+        def get():
+    """)
+    for name, line in KEPT_OPEN.items():
+        code += f"    path = f'{name} {{os.getpid()}}.log'; {line}\n"
     got(write_module(code))
-    assert [path.read_text() for path in Path().glob("*.log")] == ["kept"] * 2
+    for name in KEPT_OPEN:
+        opener = gzip.open if name == "compressed" else open
+        with ExitStack() as files:
+            logs = [files.enter_context(opener(path, "rt")) for path in Path().glob(f"{name} *")]
+            assert [log.read() for log in logs] == ["kept"] * 2, name
+
+
+@needs("torch")
+def test_a_native_exit_keeps_its_code_after_torch(write_module):
+    with pytest.raises(SubprocError, match="exit code 3"):
+        got(write_module("import ctypes, torch\ndef get(): ctypes.CDLL(None).exit(3)"))
 
 
 def test_the_template_builds_no_env():
