@@ -119,7 +119,7 @@ class SupervisorLink:
 class Supervisors:
     """A batch's supervisors: one for each set of environment variables that its workers have."""
 
-    def __init__(self, shared: SharedFiles, options: RemoteOptions) -> None:
+    def __init__(self, shared: SharedFiles, options: RemoteOptions, cores: list[int]) -> None:
         self._options = options
         self._environment = worker_environment()
         self._settings = SupervisorSettings(
@@ -129,6 +129,7 @@ class Supervisors:
             close_timeout=options.close_timeout,
             shared=[file.fileno() for file in shared],
             inherited=options.script.descriptors,
+            cores=cores,
         )
         self._all: list[SupervisorLink] = []  # also the lost ones, whose workers may be closing
         self._latest: dict[frozenset[tuple[str, str]], SupervisorLink] = {}

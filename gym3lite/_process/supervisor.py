@@ -30,10 +30,12 @@ from gym3lite._process.startup import SupervisorSettings, WorkerSettings
 from gym3lite._process.system import bells
 
 _CALLER_CHECK_SECONDS = 0.5
+_SPARE_DESCRIPTORS = 16  # for a worker's tie to the lifeline, and the next worker's files
 
 
 def main(argument: str, script_settings: bytes) -> None:
     settings = SupervisorSettings(**json.loads(argument))
+    system.use_cores(settings.cores)
     if not settings.may_fork:
         system.fill_standard_descriptors()
         Supervisor(settings).run()
@@ -100,6 +102,7 @@ class Supervisor:
             cells = self._cells(block)
             cells[control.EXIT_CODE] = 0
             self._workers.pop(block, None)  # else a late exit would be blamed on the new worker
+            system.reserve_descriptors(_SPARE_DESCRIPTORS)
             tie = self._lifeline.open_tie(block)
             pid = self._children.fork() if self._forks else self._spawn(settings, tie)
         except OSError as error:

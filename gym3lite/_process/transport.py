@@ -55,12 +55,12 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map, options)
         self._refuse_unless_room(len(row_map.shard_slots))
-        self._cores = len(system.allowed_cores())
+        self._cores = system.allowed_cores()
         self._poller = Poller(enabled=self.polls)
         self._shared = control.SharedFiles(
             *(system.anonymous_file() for _ in control.SharedFiles._fields)
         )
-        self._supervisors = Supervisors(self._shared, options)
+        self._supervisors = Supervisors(self._shared, options, self._cores)
         self._control_maps: list[mmap.mmap] = []  # a new one each time the file grows
         self._map_control(len(row_map.shard_slots))
         self._step_cell = control.open_step_cell(self._control_maps[0])
@@ -97,7 +97,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _connect(self, shard: int) -> ProcessLink:
         # With a worker per core and the caller as well, the kernel finds two workers on one core
         # as balanced as any other placement, and leaves them there.
-        cores = system.allowed_cores()
+        cores = self._cores
         fills_the_cores = len(self.row_map.shard_slots) % len(cores) == 0
         settings = WorkerSettings(
             block_index=shard,
@@ -221,7 +221,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _seconds_of_work(self) -> float:
         """How long the last step would have taken with nothing but the workers' own work."""
         busy = [link.block.report[NANOSECONDS] / 1e9 for link in self.links]
-        return max(*busy, sum(busy) / self._cores)
+        return max(*busy, sum(busy) / len(self._cores))
 
     def _sleep_for_reports(self, number: int) -> bool:
         """Return whether all came in time. The last worker to be woken is likely to end last."""

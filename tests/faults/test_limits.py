@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from envs import Counter, Scripted, Unknown
 from gymnasium import spaces
-from helpers import CARTPOLE, posix, run_script, step
+from helpers import CARTPOLE, needs, posix, run_script, step
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
+from gym3lite._process import system
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -102,20 +103,44 @@ def test_envs_that_would_outgrow_memory_are_refused_early():
 
 
 @posix
-@pytest.mark.parametrize("hard_limit", [120, 1000])
+@pytest.mark.parametrize("hard_limit", [120, 240])
 def test_a_low_limit_on_descriptors_is_raised_if_it_can_be(hard_limit):
     code = f"""
-        import resource, gym3lite
+        import resource, psutil, gym3lite
         from envs import Unknown
         resource.setrlimit(resource.RLIMIT_NOFILE, (50, {hard_limit}))
         try:
             with gym3lite.vectorize_gym(60, Unknown) as env:
-                print(len(set(env.callmethod("pid"))), "processes")
+                pids = env.callmethod("pid")
+                has_lifelines = psutil.Process(pids[0]).parent().num_fds() > 60
+                print(len(set(pids)), "processes", has_lifelines)
         except OSError as error:
             print(error)
     """
-    expected = "60 processes" if hard_limit > 120 else r"limit of 120 .*ulimit -n.*num_workers"
+    expected = "60 processes True" if hard_limit > 120 else r"limit of 120 .*ulimit -n.*num_workers"
     assert re.search(expected, run_script(code)[0])
+
+
+@posix
+@needs("torch")
+@pytest.mark.skipif(len(system.allowed_cores()) < 2, reason="one core cannot be narrowed")
+@pytest.mark.parametrize("variable", ["OMP_PROC_BIND=true", "OMP_PLACES=threads"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_workers_get_the_jobs_cores_when_openmp_pins_the_caller(variable, count):
+    cores = system.allowed_cores()[-count:]
+    code = f"""
+        import os
+        os.sched_setaffinity(0, {cores})
+        os.environ.update([{variable.split("=")}])
+        import torch, gym3lite
+        from envs import Scripted
+        assert len(os.sched_getaffinity(0)) == 1
+        with gym3lite.vectorize_gym(2, Scripted) as env:
+            ask = lambda: (torch.ones(9).sum(), os.getpid(), sorted(os.sched_getaffinity(0)))
+            _, pids, affinities = zip(*env.callmethod("run", [ask] * 2))
+        print(len(set(pids)), *affinities)
+    """
+    assert run_script(code)[0] == f"{count} {cores} {cores}\n"
 
 
 @posix

@@ -24,6 +24,9 @@ _FLAG_LETTERS = {
     "verbose": "v",
 }
 
+# With any of these, importing torch or another user of OpenMP pins the main thread to one place.
+OPENMP_PINNING = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+
 _USUAL_GAP_SECONDS = 0.1
 
 # What a worker does when it exits. The list is registered before the template imports anything, so

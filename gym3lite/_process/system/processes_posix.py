@@ -5,6 +5,7 @@ import ctypes
 import io
 import math
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -13,7 +14,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gym3lite._process.system.common import flush_streams, python_that_boots, wait_while
+from gym3lite._process.system.common import (
+    OPENMP_PINNING,
+    flush_streams,
+    python_that_boots,
+    wait_while,
+)
 from gym3lite._process.system.files_posix import open_pipe
 
 TERMINATED = -int(signal.SIGTERM)  # as an exit code
@@ -228,9 +234,33 @@ def _has_children() -> bool:
 
 
 def allowed_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
+    """The job's cores, also if OpenMP has pinned this thread to some of them."""
+    if not hasattr(os, "sched_getaffinity"):
+        return list(range(os.cpu_count() or 1))
+    cores = os.sched_getaffinity(0)
+    if any(name in os.environ for name in OPENMP_PINNING):
+        places = list(_openmp_places())
+        if cores in places:
+            cores = cores.union(*places)
+    return sorted(cores)
+
+
+def _openmp_places() -> Iterator[set[int]]:
+    """The sets of cores that the loaded OpenMP libraries pin their threads to."""
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    for path in set(re.findall(r" (/.*/lib[gi]?omp[^/]*\.so[.\d]*)$", maps, re.MULTILINE)):
+        with contextlib.suppress(AttributeError):  # a plugin of such a library
+            library = ctypes.CDLL(path)
+            for place in range(library.omp_get_num_places()):
+                cores = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+                library.omp_get_place_proc_ids(place, cores)
+                yield set(cores)
+
+
+def use_cores(cores: list[int]) -> None:
+    """Let this thread, and what it starts, run on all of these."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
 
 
 def physical_memory() -> float:

@@ -281,6 +281,10 @@ def allowed_cores() -> list[int]:
     return _set_bits(ours.value)
 
 
+def use_cores(cores: list[int]) -> None:
+    """Nothing is needed: a child gets the cores of our process, and not those of a thread."""
+
+
 def _set_bits(mask: int) -> list[int]:
     return [bit for bit in range(mask.bit_length()) if mask & (1 << bit)]
 
