@@ -2,6 +2,7 @@ import argparse
 import os
 
 from benchmarks import (
+    barrier,
     cluster,
     collecting,
     common,
@@ -13,12 +14,15 @@ from benchmarks import (
     paths,
     planning,
     profiles,
+    sb3_ppo,
     stepping,
     waiting,
 )
 
 SECTIONS = {
     "drop-ins": drop_ins.drop_in_speed,
+    "ppo": sb3_ppo.ppo_run,
+    "yardstick": barrier.against_the_yardstick,
     "lockstep": stepping.lockstep_speed,
     "paths": paths.paths,
     "collector": collecting.collector_speed,
@@ -31,6 +35,7 @@ SECTIONS = {
     "scaling": footprint.scaling,
     "startup": footprint.startup,
     "heavy": footprint.heavy_startup,
+    "many": footprint.many_processes,
     "manners": manners.manners,
     "pool": waiting.pool,
     "cached": waiting.cached,

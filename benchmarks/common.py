@@ -11,6 +11,12 @@ from gym3lite._engine.limits import usable_cores
 
 ROOT = Path(__file__).parent.parent
 CORES = usable_cores()
+SAME_STEP = {"autoreset_mode": "SameStep"}
+
+
+def actions_for(env_fn, num):
+    with closing(env_fn()) as env:
+        return sample_actions(space_to_type(env.action_space), (num,))
 
 
 def limit(stack, env_fn, processes=CORES, count=1):

@@ -1,70 +1,74 @@
 """The drop-ins against the limit and their namesakes, on envs as trainers wrap them."""
 
-from contextlib import ExitStack
-from typing import NamedTuple
+from contextlib import ExitStack, closing
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import gym3lite
 from benchmarks import common, workloads
-from benchmarks.common import limit, print_table, shares, stepping
-from gym3lite._cli.measure import compete
-
-SAME_STEP = {"autoreset_mode": AutoresetMode.SAME_STEP}
-
-
-class Workload(NamedTuple):
-    env_fn: object
-    num: int
-    own_processes: bool = False
-    as_sb3: bool = False
-
+from benchmarks.common import SAME_STEP, actions_for, limit, print_table, shares, stepping
+from gym3lite._cli.measure import compete, timed
 
 WORKLOADS = {
-    "CartPole x 16": Workload(workloads.cartpole, 16),
-    "CartPole x 16, as SubprocVecEnv": Workload(workloads.cartpole, 16, as_sb3=True),
-    "CartPole x 64": Workload(workloads.cartpole, 64),
-    "Hopper stack x 16": Workload(workloads.hopper_stack, 16),
-    "Breakout stack x 8": Workload(workloads.breakout_stack, 8),
-    "MiniGrid x 32": Workload(workloads.door_key, 32),
-    "dm_control x 16": Workload(workloads.walker, 16),
-    "Airstriker x 4": Workload(workloads.airstriker, 4),
-    "Hopper stack x 16, a process each": Workload(workloads.hopper_stack, 16, own_processes=True),
+    "Own CartPole x 16": (workloads.own_cartpole, 16),
+    "Own Hopper stack x 16": (workloads.own_hopper_stack, 16),
+    "Own Breakout stack x 8": (workloads.own_breakout_stack, 8),
+    "CartPole x 16": (workloads.cartpole, 16),
+    "Hopper stack x 16": (workloads.hopper_stack, 16),
+    "MiniGrid x 32": (workloads.door_key, 32),
+    "dm_control x 16": (workloads.walker, 16),
+    "Airstriker x 4": (workloads.airstriker, 4),
 }
-CHARTED = ["gym3lite", "SyncVectorEnv", "AsyncVectorEnv", "SubprocVecEnv"]
+CHARTED = ["gym3lite", "SyncVectorEnv", "AsyncVectorEnv", "SubprocVecEnv", "ParallelEnv"]
 
 
-def ours(workload):
-    env_fns = [workload.env_fn] * workload.num
-    options = {"num_workers": workload.num} if workload.own_processes else {}
-    if workload.as_sb3:
-        return gym3lite.SubprocVecEnv(env_fns, **options)
-    return gym3lite.AsyncVectorEnv(env_fns, **SAME_STEP, **options)
+def torchrl_peer(stack, env_fn, num):
+    import torch
+    from torchrl.envs import GymWrapper, ParallelEnv
+
+    actions = list(map(torch.from_numpy, actions_for(env_fn, num)))
+    env = ParallelEnv(
+        num, lambda: GymWrapper(env_fn(), categorical_action_encoding=True), mp_start_method="fork"
+    )
+    latest = stack.enter_context(closing(env)).reset()
+
+    def step(action):
+        nonlocal latest
+        _, latest = env.step_and_maybe_reset(latest.set("action", action))
+
+    return timed(step, actions, num)
 
 
-def peers(workload):
+def peers(stack, env_fn, num):
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
-    env_fns = [workload.env_fn] * workload.num
-    shared_memory = workload.env_fn is not workloads.door_key  # which cannot hold its mission
-    yield "AsyncVectorEnv", AsyncVectorEnv(env_fns, shared_memory, context="fork", **SAME_STEP)
-    yield "SubprocVecEnv", SubprocVecEnv(env_fns, start_method="fork")
-    if workload.env_fn is not workloads.airstriker and not workload.own_processes:
-        yield "SyncVectorEnv", SyncVectorEnv(env_fns, **SAME_STEP)
+    env_fns = [env_fn] * num
+    has_text = env_fn is workloads.door_key  # which their shared memory cannot hold
+    found = {
+        "AsyncVectorEnv": stepping(
+            stack, AsyncVectorEnv(env_fns, not has_text, context="fork", **SAME_STEP)
+        ),
+        "SubprocVecEnv": stepping(stack, SubprocVecEnv(env_fns, start_method="fork")),
+    }
+    if env_fn is not workloads.airstriker:  # both of these build one in this process
+        found["SyncVectorEnv"] = stepping(stack, SyncVectorEnv(env_fns, **SAME_STEP))
+        if not has_text:
+            found["ParallelEnv"] = torchrl_peer(stack, env_fn, num)
+    return found
 
 
 def drop_in_speed(options):
     table = []
-    for name, workload in WORKLOADS.items():
+    for name, (env_fn, num) in WORKLOADS.items():
         if options.only not in name:
             continue
         with ExitStack() as stack:
-            others = () if options.no_peers else peers(workload)
-            contestants = {peer: stepping(stack, env) for peer, env in others}
-            contestants["gym3lite"] = stepping(stack, ours(workload))
-            processes = workload.num if workload.env_fn is workloads.airstriker else common.CORES
-            contestants["limit"] = limit(stack, workload.env_fn, processes)
+            contestants = {} if options.no_peers else peers(stack, env_fn, num)
+            ours = gym3lite.AsyncVectorEnv([env_fn] * num, **SAME_STEP)
+            contestants["gym3lite"] = stepping(stack, ours)
+            processes = num if env_fn is workloads.airstriker else common.CORES
+            contestants["limit"] = limit(stack, env_fn, processes)
             rates = compete(contestants, options.rounds)
         found = shares(rates)
         row = {key: found[key] for key in CHARTED if key in found}
@@ -73,21 +77,23 @@ def drop_in_speed(options):
         )
     print_table(table)
     if not options.only and not options.no_peers:
-        draw_chart([row for row in table if "," not in row["Workload"]], options.chart)
+        draw_chart(table, options.chart)
 
 
 def draw_chart(table, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    figure = Figure(figsize=(14, 3.8), layout="constrained")
     axes = figure.subplots()
-    colours = ["#0b62d6", "#555555", "#999999", "#cccccc"]
+    colours = ["#0b62d6", "#444444", "#777777", "#aaaaaa", "#d5d5d5"]
     for index, (name, colour) in enumerate(zip(CHARTED, colours, strict=True)):
         heights = [row.get(name, np.nan) for row in table]
-        places = np.arange(len(table)) + 0.21 * (index - 1.5)
-        axes.bar_label(axes.bar(places, heights, 0.2, label=name, color=colour), fmt="%.2f", size=8)
+        places = np.arange(len(table)) + 0.18 * (index - 2)
+        axes.bar_label(
+            axes.bar(places, heights, 0.17, label=name, color=colour), fmt="%.2f", size=7
+        )
     axes.set_xticks(range(len(table)), [row["Workload"] for row in table])
     axes.set(ylim=(0, 1.05), ylabel=f"share of the limit on {common.CORES} cores")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(ncols=4, loc="outside upper center", frameon=False)
+    figure.legend(ncols=5, loc="outside upper center", frameon=False)
     figure.savefig(path, dpi=110)

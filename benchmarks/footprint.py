@@ -5,7 +5,8 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 
 import gymnasium
 import numpy as np
@@ -13,8 +14,8 @@ import psutil
 
 import gym3lite
 from benchmarks import workloads
-from benchmarks.common import CORES, limit, print_table
-from gym3lite._cli.measure import compete, lockstep, ratio
+from benchmarks.common import CORES, actions_for, limit, print_table
+from gym3lite._cli.measure import compete, lockstep, ratio, timed
 
 BARE = f"""
 import gymnasium
@@ -81,6 +82,7 @@ def heavy_startup(options):
         "AsyncVectorEnv, by fork": lambda: gymnasium.vector.AsyncVectorEnv(env_fns, context="fork"),
     }
     bare, seconds, memory = [], {name: [] for name in contestants}, {}
+    closings = {}
     for _ in range(max(1, options.rounds // 5)):
         started = time.perf_counter()
         with subprocess.Popen([sys.executable, "-c", IMPORT_TORCH], stdout=-1) as process:
@@ -91,16 +93,58 @@ def heavy_startup(options):
             with closing(start()) as envs:
                 envs.reset()
                 seconds[name].append(time.perf_counter() - started)
-                memory[name] = megabytes(process.pid for process in envs.processes)
+                pids = [process.pid for process in envs.processes]
+                memory[name] = megabytes(pids)
+                closings[name] = peak_while(envs.close, pids)
     rows = [
         {
             "16 workers": name,
             "Ready (s)": statistics.median(seconds[name]),
             "Against one bare `import torch`": ratio(seconds[name], bare),
             "Worker PSS (MB)": memory[name],
+            "Close (s)": closings[name][0],
+            "Peak while closing (MB)": closings[name][1],
         }
         for name in contestants
     ]
+    print_table(rows)
+
+
+def peak_while(action, pids):
+    """How long the action takes, and the most megabytes that these workers hold meanwhile."""
+    processes = processes_of(pids)
+    peak = 0
+    with ThreadPoolExecutor(1) as threads:
+        started = time.perf_counter()
+        running = threads.submit(lambda: (action(), time.perf_counter() - started)[1])
+        while not running.done():
+            total = 0
+            for process in processes:
+                with suppress(psutil.Error):
+                    total += process.memory_full_info().pss
+            peak = max(peak, total)
+    return running.result(), round(peak / 1e6)
+
+
+def many_processes(options):
+    rows = []
+    for num in 64, 256, 1024:
+        before = psutil.Process().num_fds()
+        started = time.perf_counter()
+        with closing(gym3lite.AsyncVectorEnv([workloads.own_cartpole] * num)) as envs:
+            envs.reset()
+            ready = time.perf_counter() - started
+            contestant = timed(envs.step, actions_for(workloads.cartpole, num), num)
+            contestant(2)  # gymnasium checks each env's first steps
+            row = {
+                "Own CartPoles": num,
+                "Start (ms)": round(1e3 * ready / num),
+                "Step (µs)": round(1e6 / contestant(2)),
+                "PSS (MB)": megabytes(process.pid for process in envs.processes) / num,
+                "Descriptors": (psutil.Process().num_fds() - before) / num,
+            }
+            started = time.perf_counter()
+        rows.append({**row, "Close (ms)": round(1e3 * (time.perf_counter() - started) / num)})
     print_table(rows)
 
 

@@ -15,11 +15,6 @@ def cartpoles(stack, num=64, **options):
     return lockstep(stack.enter_context(vectorize_gym(num, workloads.cartpole, **options)))
 
 
-def concat(stack):
-    env = gym3lite.ConcatEnv([vectorize_gym(16, workloads.cartpole) for _ in range(4)])
-    return lockstep(stack.enter_context(env)), limit(stack, workloads.cartpole)
-
-
 def pool(stack, *, infos):
     env = stack.enter_context(gym3lite.EnvPool(64, workloads.cartpole, batch_size=32))
     return first_ready(env, env.get_info if infos else lambda ids: None), limit(
@@ -39,7 +34,6 @@ def restartable(stack):
 
 
 PAIRS = {
-    "ConcatEnv of four batches of 16 CartPoles / the limit": concat,
     "EnvPool of 64 CartPoles in batches of 32 / the limit": partial(pool, infos=False),
     "That EnvPool with get_info() / the limit": partial(pool, infos=True),
     "8 cheap envs, then 8 that cost ten times as much / the limit": uneven,

@@ -58,5 +58,9 @@ def own_cartpole():
     return HalfReward(cartpole())
 
 
+def own_breakout_stack():
+    return HalfReward(breakout_stack())
+
+
 def own_hopper_stack():
     return HalfReward(hopper_stack())

@@ -138,6 +138,10 @@ class RemoteTransport(Transport, Generic[LinkT]):
         """A cheap hint that some shard has died."""
         return False
 
+    def _all_are_idle_and_well(self) -> bool:
+        """A cheaper way to see that than to check each shard, given that none has hung up."""
+        return False
+
     def regroup(self, shard_slots: list[Numbers]) -> None:
         self._make_room(len(shard_slots))
         self.row_map.shard_slots = shard_slots
@@ -291,9 +295,11 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     def _check_health(self) -> None:
         now = perf_counter()
-        if now > self._next_health_check or self._some_link_hung_up():
-            for shard in range(len(self.links)):
-                self._check_shard(shard)
+        has_hung_up = self._some_link_hung_up()
+        if has_hung_up or now > self._next_health_check:
+            if has_hung_up or not self._all_are_idle_and_well():
+                for shard in range(len(self.links)):
+                    self._check_shard(shard)
             self._next_health_check = now + HEALTH_CHECK_SECONDS
         self._next_hang_up_check = now + HANG_UP_CHECK_SECONDS
 

@@ -156,6 +156,9 @@ class Supervisors:
             previous.end()
         return self._of_worker[worker]
 
+    def all_run(self) -> bool:
+        return all(supervisor.process.is_running() for supervisor in self._all)
+
     def _variables(self, worker: int) -> frozenset[tuple[str, str]]:
         return frozenset(self._options.variables(worker).items())
 
@@ -255,6 +258,12 @@ class ProcessLink(Link):
 
     def _is_serving(self) -> bool:
         return self.block.cells[control.STAGE] == control.SERVING
+
+    def is_idle_and_well(self) -> bool:
+        """As far as shared memory tells."""
+        cells = self.block.cells
+        is_serving = cells[control.STAGE] == control.SERVING
+        return is_serving and not (self.open or cells[control.EXIT_CODE])
 
     def death(self) -> Death | None:
         has_stopped = not self._is_serving()

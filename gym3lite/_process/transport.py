@@ -210,7 +210,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         else:
             self._recall_the_late(number)
         now = perf_counter()
-        self._next_hang_up_check = now + HANG_UP_CHECK_SECONDS
+        if all_reported:  # which shows that they are alive
+            self._next_hang_up_check = now + HANG_UP_CHECK_SECONDS
+            self._next_health_check = now + HEALTH_CHECK_SECONDS
         if number & POLLS:
             is_slow = now - started > POLL_SECONDS
             self._poller.count_step(now - started - self._seconds_of_work() if is_slow else 0)
@@ -288,6 +290,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def _some_link_hung_up(self) -> bool:
         return self._reply_pipes.hung_up()
+
+    def _all_are_idle_and_well(self) -> bool:
+        return self._supervisors.all_run() and all(map(ProcessLink.is_idle_and_well, self.links))
 
     def _lose(self, shard: int, error: SubprocError) -> None:
         link = self.links[shard]

@@ -40,7 +40,7 @@ class SemaphoreBell:
         _libc.sem_init(self._semaphore, is_shared, 0)
 
     def ring(self) -> None:
-        _libc.sem_post(self._semaphore)
+        _quick_libc.sem_post(self._semaphore)
 
     def wait(self) -> bool:
         """This needs no time limit, since Linux signals a worker whose supervisor has died."""
@@ -78,3 +78,4 @@ class PipeBell:
 
 if HAS_SEMAPHORES:
     _libc = ctypes.CDLL(None)
+    _quick_libc = ctypes.PyDLL(None)  # its calls keep the GIL
