@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from gym3lite._engine import limits
-from gym3lite._process import polling, system, transport
+from gym3lite._process import fast_stepper, polling, system, transport
 from gym3lite._process.system import bells
 
 
@@ -33,12 +33,12 @@ def fast_steps(patch):
 def only_fast_steps(patch):
     """The caller never stops polling for a step, so it would not notice a hang or a death."""
     _set_polling(patch, [True])
-    patch.setattr(transport, "_SPINS", 10**12)
+    patch.setattr(fast_stepper, "_SPINS", 10**12)
 
 
 def recalled_steps(patch):
     """Each step starts fast, and is finished by a message."""
-    patch.setattr(transport, "NEEDS_RECALL", mock.ANY)
+    patch.setattr(fast_stepper, "NEEDS_RECALL", mock.ANY)
 
 
 def sleeping(patch):

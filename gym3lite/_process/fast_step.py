@@ -15,7 +15,7 @@ is handled only there. The one store that starts a step also commits it: after a
 sees that the cell is ahead of the last step that it finished. A lost worker's replacement has no
 step to recall, so it gets a STEP in place of the RECALL.
 
-The caller's half is in transport.py.
+The caller's half is in fast_stepper.py.
 """
 
 from collections.abc import Callable

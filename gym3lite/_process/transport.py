@@ -20,28 +20,14 @@ from gym3lite._engine.remote import (
 from gym3lite._engine.transport import Receiver
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import control, system
-from gym3lite._process.control import READER_ASLEEP
 from gym3lite._process.ending import Ending, note_descendants
-from gym3lite._process.fast_step import (
-    LENGTH,
-    NANOSECONDS,
-    NEEDS_RECALL,
-    NUMBER,
-    POLLS,
-    STRIDE,
-)
+from gym3lite._process.fast_stepper import FastStepper
 from gym3lite._process.link import ProcessLink, Supervisors
-from gym3lite._process.polling import POLL_SECONDS, Poller
+from gym3lite._process.polling import Poller
 from gym3lite._process.script.output import STAMP, OutputReader
 from gym3lite._process.startup import WorkerSettings
-from gym3lite._process.system import REORDERS_STORES, bells, fence, yield_core
+from gym3lite._process.system import bells
 from gym3lite.errors import SubprocError
-
-# How long to spin for a fast step: about POLL_SECONDS, on a core of our own. It is a count and
-# not a time, because one yield may last a whole step of the worker that shares our core.
-_SPINS = 600
-# How long to sleep for one worker's report, before we ask all by message and watch their health.
-_REPORT_SECONDS = 0.05
 
 _live: "weakref.WeakSet[ProcessTransport]" = weakref.WeakSet()
 
@@ -65,10 +51,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._map_control(len(row_map.shard_slots))
         self._step_cell = control.open_step_cell(self._control_maps[0])
         self._output = OutputReader(self._shared.output, self._control_maps[0])
-        self._finished_step = 0
-        self._next_step = STRIDE + (POLLS if self.polls else 0)  # its number, less its code
-        self._receivers: Sequence[Receiver] = ()
-        self._reports: list[tuple[memoryview, memoryview, Receiver]] = []
+        self._stepper: FastStepper | None = None
         self._no_open_requests = True
         self._closing = False
         self._closed = False
@@ -110,10 +93,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         link = ProcessLink(
             self._control_maps[-1], supervisor, settings, close_timeout, pipes[0] if pipes else None
         )
-        if self._receivers:
-            self._request_cells[shard] = link.requests.cells
-            receiver = self._receivers[shard]
-            self._reports[shard] = link.block.report, link.block.report_payload, receiver
+        if self._stepper:
+            self._stepper.connect([*self.links[:shard], link, *self.links[shard + 1 :]])
         self._reply_pipes = system.PipeWatcher([*pipes, link.replies.bell.pipe])
         return link
 
@@ -131,49 +112,32 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def submit(self, requests: Iterable[Request]) -> None:
         self._no_open_requests = False
         if len(requests := list(requests)) > 1:
-            here = system.current_core()  # as in `_wake_sleepers`
+            here = system.current_core()  # a worker on our core may take it, so those come last
             requests.sort(key=lambda request: self.links[request.shard].core == here)
         super().submit(requests)
 
     # Fast steps. fast_step.py has the diagram.
 
     def allow_fast_steps(self, receivers: Sequence[Receiver]) -> None:
-        self._receivers = receivers
-        # What each step reads, without the way there.
-        self._request_cells = [link.requests.cells for link in self.links]
-        self._reports = [
-            (link.block.report, link.block.report_payload, receiver)
-            for link, receiver in zip(self.links, receivers, strict=True)
-        ]
+        cores = len(self._cores)
+        self._stepper = FastStepper(self._step_cell, self.links, receivers, self._poller, cores)
 
     def start_fast_step(self, code: int) -> bool:
-        if not self._receivers:
+        if not self._stepper:
             return False
-        if REORDERS_STORES:
-            fence()
-        self._step_cell[0] = self._next_step + code
-        fence()
-        for cells in self._request_cells:
-            if cells[READER_ASLEEP]:
-                self._wake_sleepers()
-                break
+        self._stepper.start(code)
         return True
-
-    def _wake_sleepers(self) -> None:
-        """A worker on our own core may take it at once, so those come last."""
-        here = system.current_core()
-        rings = [link.requests for link in self.links if link.core != here]
-        rings += [link.requests for link in self.links if link.core == here]
-        for ring in rings:
-            if ring.cells[READER_ASLEEP]:
-                ring.bell.ring()
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:
         if self.failure:
             self.check()
         try:
-            if (number := self._step_cell[0]) != self._finished_step:
-                self._finish_fast_step(number, enough)
+            stepper = self._stepper
+            if stepper and self._step_cell[0] != stepper.finished:
+                was_recalled = None if self._no_open_requests else self._was_recalled
+                if all_were_alive_at := stepper.finish(enough, self._recall, was_recalled):
+                    self._next_hang_up_check = all_were_alive_at + HANG_UP_CHECK_SECONDS
+                    self._next_health_check = all_were_alive_at + HEALTH_CHECK_SECONDS
                 if self._no_open_requests:
                     return
             if not self._no_open_requests or perf_counter() > self._next_hang_up_check:
@@ -185,73 +149,6 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         finally:  # as `_deliver_output`, but with no call on the fast path
             if self._output.cells[STAMP] != self._output.seen:
                 self._output.deliver()
-
-    def _finish_fast_step(self, number: int, enough: Callable[[], bool] | None) -> None:
-        """Take in each worker's report, or else send it a RECALL."""
-        started = perf_counter()
-        spins = _SPINS if number & POLLS else 0
-        for report, _, _ in self._reports:
-            while report[NUMBER] != number and spins and not (enough and enough()):
-                yield_core()
-                spins -= 1
-            if report[NUMBER] != number:
-                all_reported = not enough and self._sleep_for_reports(number)
-                break
-        else:
-            all_reported = True
-        if all_reported and self._no_open_requests:
-            if REORDERS_STORES:
-                fence()
-            for report, payload, receiver in self._reports:
-                if (length := report[LENGTH]) == NEEDS_RECALL:
-                    self._recall(receiver)
-                else:
-                    receiver.accept(payload[:length].tobytes() if length else b"")
-        else:
-            self._recall_the_late(number)
-        now = perf_counter()
-        if all_reported:  # which shows that they are alive
-            self._next_hang_up_check = now + HANG_UP_CHECK_SECONDS
-            self._next_health_check = now + HEALTH_CHECK_SECONDS
-        if number & POLLS:
-            is_slow = now - started > POLL_SECONDS
-            self._poller.count_step(now - started - self._seconds_of_work() if is_slow else 0)
-        polls = POLLS if now > self._poller.rests_until else 0
-        self._next_step = number - number % STRIDE + STRIDE + polls
-        self._finished_step = number
-
-    def _seconds_of_work(self) -> float:
-        """How long the last step would have taken with nothing but the workers' own work."""
-        busy = [link.block.report[NANOSECONDS] / 1e9 for link in self.links]
-        return max(*busy, sum(busy) / len(self._cores))
-
-    def _sleep_for_reports(self, number: int) -> bool:
-        """Return whether all came in time. The last worker to be woken is likely to end last."""
-        for link in reversed(self.links):
-            report = link.block.report
-            if report[NUMBER] == number:
-                continue
-            link.replies.begin_sleep()
-            deadline = perf_counter() + _REPORT_SECONDS
-            while report[NUMBER] != number and (seconds := deadline - perf_counter()) > 0:
-                if not link.replies.bell.wait(seconds):
-                    break
-            link.replies.end_sleep()
-            if report[NUMBER] != number:
-                return False
-        return True
-
-    def _recall_the_late(self, number: int) -> None:
-        """A report that has come is taken as it is, since its worker may have died since."""
-        for report, payload, receiver in self._reports:
-            if not self._no_open_requests and self._was_recalled(receiver.shard):
-                continue
-            has_reported = report[NUMBER] == number
-            fence()
-            if not has_reported or (length := report[LENGTH]) == NEEDS_RECALL:
-                self._recall(receiver)
-            else:
-                receiver.accept(payload[:length].tobytes())
 
     def _was_recalled(self, shard: int) -> bool:
         """Whether a wait that Ctrl-C cut short has already sent this shard a RECALL."""
@@ -385,8 +282,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _release(self) -> None:
         self._closed = True
         self.links = []
-        self._receivers = ()
-        self._reports = []
+        self._stepper = None
         _live.discard(self)
         for file in self._shared:
             file.close()

@@ -12,7 +12,7 @@ from helpers import eventually, posix, step, within
 
 from gym3lite import EnvPool, SubprocError, vectorize_gym
 from gym3lite._engine import remote
-from gym3lite._process import control, link, transport
+from gym3lite._process import control, fast_stepper, link, transport
 from gym3lite._process.system import bells
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(40)]
@@ -27,7 +27,7 @@ def no_health_checks(monkeypatch):
 
 
 def test_caller_and_worker_wake_each_other(protocol, no_health_checks, monkeypatch):
-    monkeypatch.setattr(transport, "_REPORT_SECONDS", NEVER)
+    monkeypatch.setattr(fast_stepper, "_REPORT_SECONDS", NEVER)
 
     class Sleepy(Counter):
         def step(self, action):

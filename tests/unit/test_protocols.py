@@ -10,7 +10,7 @@ from helpers import step
 
 from gym3lite import vectorize_gym
 from gym3lite._engine.protocol import RECALL, STEP, WITH_INFOS
-from gym3lite._process import control, transport
+from gym3lite._process import control, fast_stepper
 
 STEPS = 21
 
@@ -31,7 +31,7 @@ def with_text():
     indirect=["protocol"],
 )
 def test_the_forced_protocol_is_used(protocol, env_fn, max_restarts, monkeypatch):
-    monkeypatch.setattr(transport, "_REPORT_SECONDS", 30)
+    monkeypatch.setattr(fast_stepper, "_REPORT_SECONDS", 30)
     with (
         vectorize_gym(1, env_fn, seed=0, max_restarts=max_restarts) as env,
         mock.patch.object(
