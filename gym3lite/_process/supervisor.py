@@ -40,7 +40,8 @@ def main(argument: str, script_settings: bytes) -> None:
         system.fill_standard_descriptors()
         Supervisor(settings).run()
     else:
-        from gym3lite._process import exiting, template, worker
+        from gym3lite._process import template, worker
+        from gym3lite._process.system import exiting
 
         worker.set_up_process(script_settings, settings.shared, settings.inherited)
         forked = Supervisor(settings, template.prepare).run()

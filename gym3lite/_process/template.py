@@ -14,7 +14,6 @@ import random
 import socket
 import sys
 import time
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from functools import partial, partialmethod
 from typing import Any
@@ -23,6 +22,7 @@ import numpy as np
 
 from gym3lite._engine.import_hooks import when_imported
 from gym3lite._process import script, system
+from gym3lite._process.system import exiting
 
 # Large, and used with forks every day. What they make at random while they import does no harm.
 _LIBRARIES = "torch", "scipy", "pandas", "matplotlib", "stable_baselines3"
@@ -64,7 +64,7 @@ def prepare(
     if not system.is_safe_to_fork(own_descriptors):
         return False
     # At exit torch undoes its registrations, for which each worker would copy 100 MB.
-    when_imported("torch", lambda torch: system.skip_native_exit_handlers_so_far())
+    when_imported("torch", lambda torch: exiting.skip_native_handlers_so_far())
     watch = _RandomnessWatch()
     for name in modules:
         if name not in sys.modules:
@@ -81,17 +81,9 @@ def prepare(
                 sys.exit()
         report([name])
     if "torch" in sys.modules:
-        _skip_torchs_finalizers()
+        exiting.skip_finalizers_for("torch.library")
     gc.freeze()  # a collection would write to, and so copy, the pages of all these objects
     return True
-
-
-def _skip_torchs_finalizers() -> None:
-    for finalizer in gc.get_referrers(weakref.finalize):
-        if type(finalizer) is weakref.finalize and (entry := finalizer.peek()):
-            owner = entry[0]
-            if type(owner).__module__ == "torch.library":
-                finalizer.atexit = False
 
 
 def renew_generators() -> None:

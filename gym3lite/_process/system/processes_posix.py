@@ -189,18 +189,6 @@ def has_ended(pid: int) -> bool:
 CAN_FORK = sys.platform == "linux"  # macOS's own libraries break in a fork
 
 
-def exit_natively() -> None:
-    """Run native libraries' exit handlers and flush their files, but do nothing more in Python."""
-    ctypes.PyDLL(None).exit(0)
-
-
-def skip_native_exit_handlers_so_far() -> None:
-    """Handlers run last to first, so this adds one that flushes C's files and one that exits."""
-    libc = ctypes.CDLL(None)
-    libc.on_exit(libc["_exit"], None)
-    libc["__cxa_atexit"](libc.fflush, None, None)
-
-
 def is_safe_to_fork(own_descriptors: Collection[int]) -> bool:
     """Whether we have no other thread, no child, and no open file or memory that forks would share.
 

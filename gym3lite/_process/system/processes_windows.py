@@ -190,14 +190,6 @@ def exit_at_once() -> NoReturn:
     os._exit(0)
 
 
-def exit_natively() -> None:
-    """Only a fork needs this."""
-
-
-def skip_native_exit_handlers_so_far() -> None:
-    """Only a template needs this."""
-
-
 def event_name(purpose: str, pid: int) -> str:
     """A worker has an event for each signal that it would get on POSIX."""
     return f"gym3lite-{purpose}-{pid}"

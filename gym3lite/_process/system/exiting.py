@@ -2,6 +2,7 @@
 
 Python's own exit takes every module apart. That writes to all of their memory, so each fork would
 first get a copy of it: with torch, over 100 MB and 0.2 s. Only what the envs made needs an end.
+Only Linux has forked workers.
 """
 
 import atexit
@@ -12,10 +13,11 @@ import site
 import sys
 import sysconfig
 import threading
+import weakref
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 
-from gym3lite._process import system
+from gym3lite._process.system.common import flush_streams
 
 _CODE = type, FunctionType, ModuleType
 
@@ -36,9 +38,25 @@ def exit_fork() -> None:
             with contextlib.suppress(AttributeError, TypeError):
                 setattr(owner, name, None)
         gc.collect()
-        system.flush_streams()
+        flush_streams()
     finally:
-        system.exit_natively()
+        ctypes.PyDLL(None).exit(0)  # runs native libraries' exit handlers, and flushes their files
+
+
+def skip_native_handlers_so_far() -> None:
+    """Handlers run last to first, so this adds one that flushes C's files and one that exits."""
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc["_exit"], None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+def skip_finalizers_for(module: str) -> None:
+    """Do not run the `weakref.finalize` callbacks of this module's present objects at exit."""
+    for finalizer in gc.get_referrers(weakref.finalize):
+        if type(finalizer) is weakref.finalize and (entry := finalizer.peek()):
+            owner = entry[0]
+            if type(owner).__module__ == module:
+                finalizer.atexit = False
 
 
 def _variables_of_the_user() -> Iterator[tuple[object, str]]:
