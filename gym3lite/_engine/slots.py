@@ -291,8 +291,12 @@ class SingleEnvSlot(Slot):
         """Write a result that needs checks or casts. Return the info to show with it."""
         rew, info = self._env.before_casts(ob, rew, info, has_ended=has_ended)
         self._write_ob(ob)
-        is_checked = self._env.rew_shape or type(rew) in _NUMBER_TYPES
-        self._rew[self._row] = rew if is_checked else _as_reward(rew)
+        if isinstance(rew, ndarray) and not self._env.rew_shape:  # numpy 1 would warn
+            rew = _as_reward(rew)
+        try:
+            self._rew[self._row] = rew
+        except TypeError:
+            self._rew[self._row] = _as_reward(rew)
         return info
 
     @staticmethod

@@ -1,11 +1,14 @@
 """Bad values are refused by name, and sloppy ones work, on every transport."""
 
+from decimal import Decimal
+from fractions import Fraction
+
 import gymnasium
 import numpy as np
 import pytest
 from envs import Counter, Echo, Scripted
 from gymnasium import spaces
-from helpers import assert_same, needs
+from helpers import assert_same, needs, step
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -262,3 +265,9 @@ def test_a_manager_takes_a_discrete_action_of_shape_one():
         assert [step.reward for step in steps.values()] == [3, 4]
         with pytest.raises(ValueError, match="shape"):
             manager.step({0: [3, 4]})
+
+
+def test_a_reward_may_be_anything_that_is_a_number():
+    rewards = iter([Fraction(1, 2), Decimal("0.25"), np.array([2.0]), np.array(3), np.True_])
+    with gym3lite.FromGymEnv(Scripted(result=lambda: {"rew": next(rewards)})) as env:
+        assert [step(env)[0][0] for _ in range(5)] == [0.5, 0.25, 2, 3, 1]
