@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import protocols
@@ -54,6 +55,20 @@ def test_supervisor_death_is_reported_and_the_envs_are_closed(no_leaks):
         with pytest.raises(SubprocError, match=rf"supervisor \d+ {KILLED}") as caught:
             step(env)
         assert caught.value.exitcode == KILLED_CODE
+
+
+@posix
+def test_workers_that_ignore_sigterm_end_with_their_supervisor(no_leaks):
+    def stubborn():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        return Counter()
+
+    with vectorize_gym(1, stubborn) as env:
+        supervisor = supervisor_of(env)
+        step(env)
+        time.sleep(0.1)
+        kill(supervisor)
+        assert eventually(lambda: not no_leaks.processes())
 
 
 def test_supervisor_death_is_reported_while_a_worker_is_stuck(no_leaks):

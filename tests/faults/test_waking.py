@@ -31,13 +31,13 @@ def test_caller_and_worker_wake_each_other(protocol, no_health_checks, monkeypat
 
     class Sleepy(Counter):
         def step(self, action):
-            bells._ORPHAN_CHECK_SECONDS = NEVER
+            bells._LONGEST_SLEEP = NEVER
             Path(f"stepped-{self.steps}").touch()
             return super().step(action)
 
     with vectorize_gym(1, Sleepy, {"pause": 0.05}) as env:
         step(env)
-        time.sleep(0.1)
+        time.sleep(1.1)  # until the sleep that began before that step has ended
         env.act([1])
         assert eventually(Path("stepped-1").exists)  # though we have not asked for the result
         assert env.observe()[1][0, 1] == 2

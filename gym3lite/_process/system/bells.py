@@ -5,6 +5,7 @@ A ring that comes before the wait is not lost, and a wait may end for no reason.
 
 import ctypes
 import sys
+import time
 from typing import Protocol
 
 from gym3lite._process import system
@@ -12,7 +13,7 @@ from gym3lite._process import system
 # macOS and Windows have no semaphores that live in a process's own shared memory.
 HAS_SEMAPHORES = sys.platform == "linux"
 SEMAPHORE_BYTES = 128  # a `sem_t` takes at most this much
-_ORPHAN_CHECK_SECONDS = 1.0
+_LONGEST_SLEEP = 1  # in seconds, so that a worker notices if its supervisor is gone
 
 _SemaphoreMemory = ctypes.c_char * SEMAPHORE_BYTES
 
@@ -33,6 +34,7 @@ class SemaphoreBell:
 
     def __init__(self, memory: memoryview) -> None:
         self._semaphore = _SemaphoreMemory.from_buffer(memory)  # which keeps the memory mapped
+        self._deadline = (ctypes.c_long * 2)()  # a `timespec`
 
     def clear(self) -> None:
         """Call this before its first use, and after a process has died waiting for it."""
@@ -43,8 +45,8 @@ class SemaphoreBell:
         _quick_libc.sem_post(self._semaphore)
 
     def wait(self) -> bool:
-        """This needs no time limit, since Linux signals a worker whose supervisor has died."""
-        _libc.sem_wait(self._semaphore)
+        if _libc.sem_timedwait(self._semaphore, self._deadline):  # one deadline serves many waits
+            self._deadline[0] = int(time.time()) + _LONGEST_SLEEP
         return True
 
     def release(self) -> None:
@@ -62,7 +64,7 @@ class PipeBell:
         self.pipe.write(b"!")
 
     def wait(self, seconds: float | None = None) -> bool:
-        has_hung_up = self._watcher.hung_up(seconds or _ORPHAN_CHECK_SECONDS)
+        has_hung_up = self._watcher.hung_up(seconds or _LONGEST_SLEEP)
         self.drain()
         return not has_hung_up
 
