@@ -40,7 +40,9 @@ class SupervisorLink:
             lifeline, self._lifeline = system.open_lifeline()
             theirs.callback(lifeline.close)
             on_error.callback(self._lifeline.close)
-            self._settings = settings._replace(channel=channel.fileno(), lifeline=lifeline.fileno())
+            self._settings = settings._replace(
+                channel=channel.fileno(), lifeline=lifeline.fileno(), cores=system.allowed_cores()
+            )
             argument = json.dumps(self._settings._asdict())
             flags = [] if settings.may_fork else [boot.BARE_PACKAGE]
             self.process = system.ChildProcess(
@@ -119,7 +121,7 @@ class SupervisorLink:
 class Supervisors:
     """A batch's supervisors: one for each set of environment variables that its workers have."""
 
-    def __init__(self, shared: SharedFiles, options: RemoteOptions, cores: list[int]) -> None:
+    def __init__(self, shared: SharedFiles, options: RemoteOptions) -> None:
         self._options = options
         self._environment = worker_environment()
         self._settings = SupervisorSettings(
@@ -129,7 +131,6 @@ class Supervisors:
             close_timeout=options.close_timeout,
             shared=[file.fileno() for file in shared],
             inherited=options.script.descriptors,
-            cores=cores,
         )
         self._all: list[SupervisorLink] = []  # also the lost ones, whose workers may be closing
         self._latest: dict[frozenset[tuple[str, str]], SupervisorLink] = {}

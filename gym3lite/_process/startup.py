@@ -42,7 +42,7 @@ class SupervisorSettings(NamedTuple):
     close_timeout: float
     shared: list[int]
     inherited: list[int]
-    cores: list[int]
+    cores: Sequence[int] = ()
     channel: int = -1
     lifeline: int = -1
 
@@ -62,7 +62,8 @@ def worker_environment() -> dict[str, str]:
     # With MPI's variables, a child that imports mpi4py would take itself for one of the ranks.
     inherited = {key: text for key, text in os.environ.items() if not key.startswith(_MPI_PREFIXES)}
     for name in system.OPENMP_PINNING:  # every worker would pin itself to the first core
-        inherited.pop(name, None)
+        if inherited.get(name, "none").lower() not in ("false", "disabled", "none"):
+            del inherited[name]
     return {**_ALLOCATOR, **dict.fromkeys(THREAD_LIMITS, "1"), **inherited}
 
 

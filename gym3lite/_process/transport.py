@@ -46,7 +46,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._shared = control.SharedFiles(
             *(system.anonymous_file() for _ in control.SharedFiles._fields)
         )
-        self._supervisors = Supervisors(self._shared, options, self._cores)
+        self._supervisors = Supervisors(self._shared, options)
         self._control_maps: list[mmap.mmap] = []  # a new one each time the file grows
         self._map_control(len(row_map.shard_slots))
         self._step_cell = control.open_step_cell(self._control_maps[0])
@@ -125,7 +125,11 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def start_fast_step(self, code: int) -> bool:
         if not self._stepper:
             return False
-        self._stepper.start(code)
+        try:
+            self._stepper.start(code)
+        except ValueError:
+            self.check()  # as in `wait`
+            raise
         return True
 
     def wait(self, enough: Callable[[], bool] | None = None) -> None:

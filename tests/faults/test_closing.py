@@ -157,3 +157,10 @@ def test_close_needs_no_free_descriptor():
         print([os.path.exists(f"/proc/{pid}") for pid in pids])
     """
     assert run_script(code) == ("[False, False]\n", "")
+
+
+def test_a_close_as_a_step_starts_gives_the_usual_error(monkeypatch):
+    env = vectorize_gym(1, Counter, seed=0)
+    monkeypatch.setattr("gym3lite._process.fast_stepper.fence", env.close)  # as a handler might
+    with pytest.raises(RuntimeError, match="closed"):
+        env.act([0])

@@ -1,5 +1,6 @@
 """Bad arguments and batches too large for the machine are refused quickly, by name."""
 
+import os
 import re
 import threading
 
@@ -141,6 +142,14 @@ def test_workers_get_the_jobs_cores_when_openmp_pins_the_caller(variable, count)
         print(len(set(pids)), *affinities)
     """
     assert run_script(code)[0] == f"{count} {cores} {cores}\n"
+
+
+def test_workers_lose_only_the_openmp_variables_that_pin(monkeypatch):
+    monkeypatch.setenv("OMP_PLACES", "cores")
+    monkeypatch.setenv("KMP_AFFINITY", "disabled")
+    with vectorize_gym(1, Scripted) as env:
+        (variables,) = env.callmethod("run", [lambda: dict(os.environ)])
+    assert (variables.get("OMP_PLACES"), variables.get("KMP_AFFINITY")) == (None, "disabled")
 
 
 @posix
