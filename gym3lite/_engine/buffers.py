@@ -83,7 +83,9 @@ class Layout:
         return 0 if leaf.opaque else self.num * math.prod(leaf.shape) * leaf.dtype.itemsize
 
     def with_rows(self, num: int) -> "Layout":
-        return Layout(self.ob.type, self.ac.type, num, self.rew.dtype.name, self.rew.shape)
+        spaces = self.ob.type, self.ac.type
+        rew = self.rew.dtype.name, self.rew.shape
+        return Layout(*spaces, num, *rew, takes_any_dtype=self._takes_any_dtype)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Unpickled dtypes are copies, and the fast paths compare dtypes by identity.

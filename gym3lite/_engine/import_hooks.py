@@ -7,18 +7,24 @@ from types import ModuleType
 from typing import Any
 
 
-def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
+def when_imported(
+    name: str, callback: Callable[[ModuleType], object], before: Callable[[], object] = lambda: None
+) -> None:
+    """:param before: is called just before the module runs, unless it has already"""
     if module := sys.modules.get(name):
         callback(module)
     else:
-        sys.meta_path.insert(0, _Hook(name, callback))
+        sys.meta_path.insert(0, _Hook(name, callback, before))
 
 
 class _Hook:
     """An import finder that lets the later ones find its module, and calls back once it has run."""
 
-    def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+    def __init__(
+        self, name: str, callback: Callable[[ModuleType], object], before: Callable[[], object]
+    ) -> None:
         self._name = name
+        self._before = before
         self._callback = callback
 
     def find_spec(
@@ -37,6 +43,8 @@ class _Hook:
         execute = loader.exec_module
 
         def execute_and_call_back(module: ModuleType) -> None:
+            if module.__name__ == self._name:
+                self._before()
             execute(module)
             if module.__name__ == self._name:  # a loader may serve many modules
                 self._callback(module)

@@ -95,7 +95,7 @@ def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
 
 
 def infos_if_they_pickle(shard: Shard, which: int) -> bytes:
-    """The pickled infos, or b"" on failure: only a user who asks gets the error."""
+    """The infos as bytes, or b"" on failure: only a user who asks gets the error."""
     try:
         tables: info_tables.Tables = {}
         entries = shard.infos(which, tables)

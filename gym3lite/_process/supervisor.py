@@ -49,7 +49,7 @@ def main(argument: str, script_settings: bytes) -> None:
         pid = os.getpid()
         worker.run(forked)
         if os.getpid() == pid:  # else an env has forked, and this is its child
-            exiting.exit_fork()
+            exiting.exit_fork(template.LIBRARIES_THAT_NEED_NO_END)
 
 
 class Supervisor:

@@ -34,6 +34,7 @@ _HARMLESS = {
     "psutil",
     "sympy",
 }
+LIBRARIES_THAT_NEED_NO_END = {*_HARMLESS, "ale_py", "gym3lite", "gymnasium", "mujoco"}
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
 # numpy's generators get their entropy through the private alias that `random` has for `os.urandom`.
 _URANDOM_ALIASES = [
@@ -63,8 +64,7 @@ def prepare(
     """
     if not system.is_safe_to_fork(own_descriptors):
         return False
-    # At exit torch undoes its registrations, for which each worker would copy 100 MB.
-    when_imported("torch", lambda torch: exiting.skip_native_handlers_so_far())
+    _spare_workers_torchs_exit()
     watch = _RandomnessWatch()
     for name in modules:
         if name not in sys.modules:
@@ -84,6 +84,31 @@ def prepare(
         exiting.skip_finalizers_for("torch.library")
     gc.freeze()  # a collection would write to, and so copy, the pages of all these objects
     return True
+
+
+def _spare_workers_torchs_exit() -> None:
+    """At exit torch undoes its registrations, for which each worker would copy 70 MB.
+
+    Its native handlers can be skipped only with all earlier ones, so those must be known too.
+    """
+    at_start = system.native_libraries()
+    loaded_before_torch: set[str] = set()
+
+    def skip_if_all_are_known(torch: object) -> None:
+        packages = [sys.modules.get(name) for name in LIBRARIES_THAT_NEED_NO_END]
+        folders = [folder for package in packages for folder in getattr(package, "__path__", ())]
+        known = [f"{folder}{end}" for folder in folders for end in ("/", ".libs/")]
+        known.append(
+            os.path.join(os.path.dirname(os.__file__), "lib-dynload")
+        )  # the standard library's
+        if all(path.startswith(tuple(known)) for path in loaded_before_torch - at_start):
+            exiting.skip_native_handlers_so_far()
+
+    when_imported(
+        "torch",
+        skip_if_all_are_known,
+        before=lambda: loaded_before_torch.update(system.native_libraries()),
+    )
 
 
 def renew_generators() -> None:

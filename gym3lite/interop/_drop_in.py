@@ -355,7 +355,7 @@ class DropIn(Driver):
     def finish_step_with_tables(
         self, timeout: float | None = None, *, keeps_tables: bool = True
     ) -> tuple[StepResult, list[Table]]:
-        """Like `finish_step`, but if all infos are numbers, they come in tables instead."""
+        """Like `finish_step`, but if all infos fit in tables, they stay there."""
         try:
             if timeout is not None:
                 self._wait_at_most(timeout)

@@ -4,6 +4,8 @@ import gzip
 import importlib
 import os
 import random
+import shutil
+import subprocess
 import sys
 import textwrap
 import uuid
@@ -16,7 +18,7 @@ import protocols
 import psutil
 import pytest
 from envs import Scripted
-from helpers import eventually, needs, start_script
+from helpers import eventually, missing, needs, start_script
 
 from gym3lite import SubprocError, vectorize_gym
 
@@ -73,7 +75,8 @@ def test_a_module_is_imported_by_each_worker_where_there_are_no_forks(write_modu
 KEPT_OPEN = {
     "in a class": "Env.log = open(path, 'w'); Env.log.write('kept')",
     "in a library": "np.log_file = open(path, 'w'); np.log_file.write('kept')",
-    "in a cycle": "ring = [open(path, 'w')]; ring.append(ring); ring[0].write('kept')",
+    "by garbage": "np.shared = open(path, 'w'); np.h = h = Helper(); h.ring = h",
+    "beside an odd class": "np.odd = Odd('Odd', (), {})(); save(path)",
     "compressed": "np.log_file = gzip.open(path + '.gz', 'wt'); np.log_file.write('kept')",
     "by a finaliser": "diary.file = open(path, 'w')",
     "by a reference": "globals()['last'] = Env(); np.ref = weakref.ref(last, partial(save, path))",
@@ -94,6 +97,10 @@ def test_what_is_never_closed_is_written_at_the_end(imports, write_module):
         class Diary:
             def __del__(self): self.file.write('kept')
         diary = Diary()
+        class Helper:
+            def __del__(self): np.shared.write('kept')
+        class Odd(type):
+            __eq__ = type.__eq__
         def save(path, *_):
             with open(path, 'w') as file: file.write('kept')
         def get():
@@ -106,6 +113,45 @@ def test_what_is_never_closed_is_written_at_the_end(imports, write_module):
         with ExitStack() as files:
             logs = [files.enter_context(opener(path, "rt")) for path in Path().glob(f"{name} *")]
             assert [log.read() for log in logs] == ["kept"] * 2, name
+
+
+def test_a_daemon_thread_sees_nothing_of_the_exit(write_module, capfd):
+    code = textwrap.dedent("""
+        import threading
+        LEVEL = 7
+        class Slow:
+            def __del__(self, sleep=time.sleep): sleep(0.1)
+        def beat():
+            np.first, np.log, np.last = Slow(), open(f'{os.getpid()}.log', 'w', 1), Slow()
+            while True:
+                np.log.write(f'{LEVEL}\\n')
+                time.sleep(0.001)
+        def get():
+            threading.Thread(target=beat, daemon=True).start()
+            time.sleep(0.2)
+    """)
+    got(write_module(code))
+    assert [set(path.read_text().split()) for path in Path().glob("*.log")] == [{"7"}] * 2
+    assert capfd.readouterr().err == ""
+
+
+@needs("torch")
+@pytest.mark.parametrize("order", ["{load}; import torch", "import torch; {load}"])
+def test_a_native_librarys_exit_handler_runs_beside_torch(order, write_module):
+    Path("sim.c").write_text("""
+        #include <stdio.h>
+        #include <stdlib.h>
+        static int has_stepped;
+        static void save(void) { if (has_stepped) fputs("kept ", fopen("sim.log", "a")); }
+        __attribute__((constructor)) static void start(void) { atexit(save); }
+        int step(void) { return has_stepped = 1; }
+    """)
+    if not shutil.which("cc"):
+        missing("no C compiler is installed")
+    subprocess.run("cc -shared -fPIC sim.c -o libsim.so".split(), check=True)
+    load = "import ctypes; sim = ctypes.CDLL('./libsim.so')"
+    got(write_module(f"{order.format(load=load)}\ndef get(): return sim.step()"))
+    assert Path("sim.log").read_text() == "kept kept "
 
 
 @needs("torch")

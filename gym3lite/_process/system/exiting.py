@@ -1,20 +1,18 @@
-"""Exit a forked worker as a program does, but without unloading what it shares with its template.
+"""Exit a forked worker as a program does, but without unloading the libraries of its template.
 
 Python's own exit takes every module apart. That writes to all of their memory, so each fork would
-first get a copy of it: with torch, over 100 MB and 0.2 s. Only what the envs made needs an end.
-Only Linux has forked workers.
+first get a copy of it: with torch, over 100 MB and 0.2 s. Only Linux has forked workers.
 """
 
 import atexit
 import contextlib
 import ctypes
 import gc
-import site
+import io
 import sys
-import sysconfig
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import FunctionType, ModuleType
 
 from gym3lite._process.system.common import flush_streams
@@ -22,25 +20,74 @@ from gym3lite._process.system.common import flush_streams
 _CODE = type, FunctionType, ModuleType
 
 
-def exit_fork() -> None:
-    """The template's objects must be frozen, which is how the worker's own are told from them."""
+def exit_fork(libraries: Collection[str]) -> None:
+    """Exit or, where that is not safe, return so that Python's own exit can follow.
+
+    The template's objects must be frozen, which is how the worker's own are told from them.
+
+    :param libraries: packages whose variables hold nothing that needs an end
+    """
     # Python has no public names for its first two steps. multiprocessing uses these too.
     with contextlib.suppress(BaseException):  # the wait for a thread has been cut off
         threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
     atexit._run_exitfuncs()  # noqa: SLF001
-    try:
-        variables = list(_variables_of_the_user())
-        values = [vars(owner)[name] for owner, name in variables]
-        for finalisable in _holders_first([*gc.get_objects(), *values]):
-            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(finalisable))
-        del values
-        for owner, name in reversed(variables):  # native objects end only with their last reference
-            with contextlib.suppress(AttributeError, TypeError):
-                setattr(owner, name, None)
-        gc.collect()
-        flush_streams()
-    finally:
-        ctypes.PyDLL(None).exit(0)  # runs native libraries' exit handlers, and flushes their files
+    with contextlib.suppress(Exception):
+        if len(sys._current_frames()) == 1:  # noqa: SLF001  # only Python can stop a daemon thread
+            _finalise(libraries)
+            ctypes.PyDLL(None).exit(0)  # runs native libraries' handlers, and flushes their files
+    gc.unfreeze()  # else what the template's classes hold, such as a file, is never finalised
+
+
+def _finalise(libraries: Collection[str]) -> None:
+    """Garbage goes first, and files last, since the others may write to them."""
+    gc.collect()
+    variables = list(_variables_outside(libraries))
+    objects = _holders_first([*gc.get_objects(), *(vars(owner)[name] for owner, name in variables)])
+    for finalisable in sorted(objects, key=lambda value: isinstance(value, io.IOBase)):
+        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(finalisable))
+    del objects
+    flush_streams()
+    for owner, name in reversed(variables):  # a native object ends only with its last reference
+        with contextlib.suppress(AttributeError, TypeError):
+            setattr(owner, name, None)
+    gc.collect()
+    flush_streams()
+
+
+def _variables_outside(libraries: Collection[str]) -> Iterator[tuple[object, str]]:
+    """The data in the other packages' modules, and in their classes."""
+    for module_name, module in list(sys.modules.items()):
+        if type(module) is not ModuleType or module_name.partition(".")[0] in libraries:
+            continue
+        classes = [value for value in vars(module).values() if issubclass(type(value), type)]
+        for owner in module, *(cls for cls in classes if cls.__module__ == module_name):
+            for name, value in vars(owner).items():
+                is_code = issubclass(type(value), _CODE) or hasattr(type(value), "__get__")
+                if not (is_code or str(name).startswith("__")):
+                    yield owner, name
+
+
+def _holders_first(objects: list[object]) -> list[object]:
+    """Those that have a `__del__`, each before any that it holds, as a buffer before its file."""
+    types = {id(cls): cls for cls in map(type, objects)}
+    with_del = {key for key, cls in types.items() if hasattr(cls, "__del__")}
+    finalisable = {id(value): value for value in objects if id(type(value)) in with_del}
+    unvisited = set(map(id, objects))
+    ordered = []
+    stack = [(value, False) for value in finalisable.values()]
+    while stack:
+        value, has_been_searched = stack.pop()
+        if has_been_searched:
+            ordered.append(value)
+        elif id(value) in unvisited and not issubclass(type(value), _CODE):
+            unvisited.remove(id(value))
+            if id(value) in finalisable:
+                stack.append((value, True))
+            stack += [(held, False) for held in gc.get_referents(value)]
+    return ordered[::-1]
+
+
+# For a template to call
 
 
 def skip_native_handlers_so_far() -> None:
@@ -57,36 +104,3 @@ def skip_finalizers_for(module: str) -> None:
             owner = entry[0]
             if type(owner).__module__ == module:
                 finalizer.atexit = False
-
-
-def _variables_of_the_user() -> Iterator[tuple[object, str]]:
-    """The data in the modules that are not installed, and in their classes."""
-    installed = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-    for module_name, module in list(sys.modules.items()):
-        path = vars(module).get("__file__") if type(module) is ModuleType else None
-        if not path or path.startswith(installed) or module_name.startswith("gym3lite."):
-            continue
-        classes = [value for value in vars(module).values() if issubclass(type(value), type)]
-        for owner in module, *(cls for cls in classes if cls.__module__ == module_name):
-            for name, value in vars(owner).items():
-                if not (str(name).startswith("__") or issubclass(type(value), _CODE)):
-                    yield owner, name
-
-
-def _holders_first(objects: list[object]) -> list[object]:
-    """Those that have a `__del__`, each before any that it holds, as a buffer before its file."""
-    types = {cls for cls in set(map(type, objects)) if hasattr(cls, "__del__")}
-    finalisable = {id(value): value for value in objects if type(value) in types}
-    candidates = set(map(id, objects))
-    ordered = []
-    stack = [(value, False) for value in finalisable.values()]
-    while stack:
-        value, has_been_searched = stack.pop()
-        if has_been_searched:
-            ordered.append(value)
-        elif id(value) in candidates and not issubclass(type(value), _CODE):
-            candidates.remove(id(value))
-            if id(value) in finalisable:
-                stack.append((value, True))
-            stack += [(held, False) for held in gc.get_referents(value)]
-    return ordered[::-1]

@@ -206,6 +206,12 @@ def is_safe_to_fork(own_descriptors: Collection[int]) -> bool:
         return False
 
 
+def native_libraries() -> set[str]:
+    """The paths of those that this process has loaded."""
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    return set(re.findall(r" (/.*\.so[.\d]*)$", maps, re.MULTILINE))
+
+
 def _has_shared_memory() -> bool:
     lines = Path("/proc/self/maps").read_bytes().splitlines()
     return any(line.split()[1] in (b"rw-s", b"rwxs") for line in lines)
@@ -235,8 +241,9 @@ def allowed_cores() -> list[int]:
 
 def _openmp_places() -> Iterator[set[int]]:
     """The sets of cores that the loaded OpenMP libraries pin their threads to."""
-    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    for path in set(re.findall(r" (/.*/lib[gi]?omp[^/]*\.so[.\d]*)$", maps, re.MULTILINE)):
+    for path in native_libraries():
+        if not re.match("lib[gi]?omp", os.path.basename(path)):
+            continue
         with contextlib.suppress(AttributeError):  # a plugin of such a library
             library = ctypes.CDLL(path)
             for place in range(library.omp_get_num_places()):
@@ -245,7 +252,7 @@ def _openmp_places() -> Iterator[set[int]]:
                 yield set(cores)
 
 
-def use_cores(cores: list[int]) -> None:
+def use_cores(cores: Iterable[int]) -> None:
     """Let this thread, and what it starts, run on all of these."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)

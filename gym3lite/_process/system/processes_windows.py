@@ -190,6 +190,11 @@ def exit_at_once() -> NoReturn:
     os._exit(0)
 
 
+def native_libraries() -> set[str]:
+    """Only a template needs these."""
+    return set()
+
+
 def event_name(purpose: str, pid: int) -> str:
     """A worker has an event for each signal that it would get on POSIX."""
     return f"gym3lite-{purpose}-{pid}"
@@ -273,7 +278,7 @@ def allowed_cores() -> list[int]:
     return _set_bits(ours.value)
 
 
-def use_cores(cores: list[int]) -> None:
+def use_cores(cores: Iterable[int]) -> None:
     """Nothing is needed: a child gets the cores of our process, and not those of a thread."""
 
 
