@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from gym3lite._engine import limits
-from gym3lite._process import fast_stepper, polling, system, transport
+from gym3lite._process import control, fast_stepper, polling, system, transport
 from gym3lite._process.system import bells
 
 
@@ -57,7 +57,9 @@ def switching(patch):
 
 
 def portable(patch):
-    """As on a Mac: no memfd, no /proc, no affinity, no forks, and no semaphores."""
+    """As on an ARM Mac: fences, and no memfd, /proc, affinity, forks or semaphores."""
+    for module in control, fast_stepper:
+        patch.setattr(module, "REORDERS_STORES", True)
     patch.setattr(system, "CAN_FORK", False)
     patch.setattr(system, "address_of", lambda file: None)
     if sys.platform == "linux":

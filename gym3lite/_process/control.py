@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from gym3lite._process import system
-from gym3lite._process.system import fence
+from gym3lite._process.system import REORDERS_STORES, fence
 from gym3lite._process.system.bells import SEMAPHORE_BYTES, Bell, PipeBell, SemaphoreBell
 
 WINDOW = 32  # the most messages that are under way at once
@@ -75,7 +75,8 @@ class MessageRing(Generic[_BellT]):
         elif length:
             self._memory[page + _HEADER.size : page + _HEADER.size + length] = payload
         _HEADER.pack_into(self._memory, page, code, slot, length, offset, consumed)
-        fence()
+        if REORDERS_STORES:
+            fence()
         self.cells[LATEST] = number
         self.wake()
 
@@ -99,7 +100,8 @@ class MessageRing(Generic[_BellT]):
 
     def get(self, number: int) -> tuple[int, int, bytes, int]:
         """The `(code, slot, payload, consumed)` that `put` was given."""
-        fence()
+        if REORDERS_STORES:
+            fence()
         page = _PAGE * (1 + number % WINDOW)
         code, slot, length, offset, consumed = _HEADER.unpack_from(self._memory, page)
         if not length:

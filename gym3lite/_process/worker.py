@@ -104,7 +104,8 @@ class Worker:
 
         polls = True
         while (polls and self._poller.poll(has_work)) or self._sleep_until(has_work):
-            system.fence()  # a RECALL must not be seen before its step
+            if system.REORDERS_STORES:  # a RECALL must not be seen before its step
+                system.fence()
             if step_cell[0] != last_fast_step:
                 last_fast_step, recall_reply = fast_step.serve(
                     shard, step_cell, block, self._move_to_core, answered
