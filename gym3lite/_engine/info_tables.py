@@ -31,6 +31,7 @@ _PYTHON_TYPES = frozenset({float, int, bool})
 _DTYPES = {"d": "<f8", "f": "<f4", "q": "<i8", "i": "<i4", "?": "?"}
 _MOST_ARRAY_BYTES = 1024
 _MOST_DEPTH = 3
+_MOST_SCHEMAS = 1024  # that are cached. An env whose keys come and go may have hundreds.
 ROW = "_row"
 # Keys that have a meaning in gymnasium's batched infos, or to the drop-ins.
 _RESERVED_PREFIXES = "_", "final_ob", "final_info", "gym3lite."
@@ -89,10 +90,10 @@ def _struct_codes(fields: Fields) -> str:
     return codes
 
 
-_schema = lru_cache(maxsize=64)(Schema)
+_schema = lru_cache(maxsize=_MOST_SCHEMAS)(Schema)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=_MOST_SCHEMAS)
 def _load_schema(pickled: bytes) -> Schema:
     return Schema(*pickle.loads(pickled))
 
@@ -127,7 +128,7 @@ def as_dicts(entries: Iterable[Entry]) -> Packed:
     return {}, infos, reset_infos
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=_MOST_SCHEMAS)
 def flat_schema(origin: int, *keys_and_types: Any) -> Schema | None:
     """The schema of an info with these keys and then these types, if they are all numbers."""
     count = len(keys_and_types) // 2
