@@ -98,7 +98,7 @@ def _spare_workers_torchs_exit() -> None:
         packages = [sys.modules.get(name) for name in LIBRARIES_THAT_NEED_NO_END]
         folders = [folder for package in packages for folder in getattr(package, "__path__", ())]
         known = [f"{folder}{end}" for folder in folders for end in ("/", ".libs/")]
-        known.append(f"{os.path.dirname(os.__file__)}/lib-dynload/")  # the standard library's
+        known.append(f"{os.path.dirname(random.__file__)}/lib-dynload/")  # the standard library
         if all(path.startswith(tuple(known)) for path in loaded_before_torch - at_start):
             exiting.skip_native_handlers_so_far()
 
