@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial, partialmethod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ def _spare_workers_torchs_exit() -> None:
         packages = [sys.modules.get(name) for name in LIBRARIES_THAT_NEED_NO_END]
         folders = [folder for package in packages for folder in getattr(package, "__path__", ())]
         known = [f"{folder}{end}" for folder in folders for end in ("/", ".libs/")]
-        known.append(f"{os.path.dirname(random.__file__)}/lib-dynload/")  # the standard library
+        known.append(f"{Path(random.__file__).parent}/lib-dynload/")  # the standard library's
         if all(path.startswith(tuple(known)) for path in loaded_before_torch - at_start):
             exiting.skip_native_handlers_so_far()
 

@@ -33,10 +33,16 @@ video = needs("imageio", "imageio_ffmpeg")
 
 
 def frames(path):
-    import imageio.v2
+    """Not with imageio's reader, which takes the size from ffmpeg's log and now and then fails."""
+    from imageio_ffmpeg import get_ffmpeg_exe
 
-    with imageio.v2.get_reader(path) as reader:
-        return np.stack(list(reader.iter_data()))
+    command = [get_ffmpeg_exe(), "-i", path, *"-v error -nostdin -f image2pipe -c:v ppm -".split()]
+    pictures = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    _, size, _, pixels = pictures.split(b"\n", 3)
+    width, height = map(int, size.split())
+    header = len(pictures) - len(pixels)
+    rows = np.frombuffer(pictures, np.uint8).reshape(-1, header + height * width * 3)
+    return rows[:, header:].reshape(-1, height, width, 3)
 
 
 def brightness(path):
