@@ -92,7 +92,7 @@ def draw_chart(table, path):
         axes.bar_label(
             axes.bar(places, heights, 0.17, label=name, color=colour), fmt="%.2f", size=7
         )
-    axes.set_xticks(range(len(table)), [row["Workload"] for row in table])
+    axes.set_xticks(range(len(table)), [row["Workload"].replace(" x ", "\nx ") for row in table])
     axes.set(ylim=(0, 1.05), ylabel=f"share of the limit on {common.CORES} cores")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(ncols=5, loc="outside upper center", frameon=False)

@@ -113,7 +113,7 @@ def heavy_startup(options):
 def peak_while(action, pids):
     """How long the action takes, and the most megabytes that these workers hold meanwhile."""
     processes = processes_of(pids)
-    peak = 0
+    peak = sum(process.memory_full_info().pss for process in processes)
     with ThreadPoolExecutor(1) as threads:
         started = time.perf_counter()
         running = threads.submit(lambda: (action(), time.perf_counter() - started)[1])

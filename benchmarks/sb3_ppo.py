@@ -5,6 +5,8 @@ import time
 from contextlib import closing
 from functools import partial
 
+import gymnasium
+
 import gym3lite
 from benchmarks import workloads
 from benchmarks.common import print_table
@@ -14,11 +16,15 @@ NUM_ENVS = 16
 STEPS = 32_768  # one rollout of the default length, and the learning from it
 
 
+def own_hopper():
+    return workloads.HalfReward(gymnasium.make("Hopper-v5"))
+
+
 def whole_run(make_envs):
     from stable_baselines3 import PPO
 
     started = time.perf_counter()
-    with closing(make_envs([workloads.own_hopper_stack] * NUM_ENVS)) as envs:
+    with closing(make_envs([own_hopper] * NUM_ENVS)) as envs:
         built = time.perf_counter()
         model = PPO("MlpPolicy", envs, seed=0, device="cpu")
         learn, learning = model.train, []
