@@ -177,6 +177,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             return
         for worker in awaited:
             worker.replies.begin_sleep()
+        system.yield_core()  # a worker on our core may answer, which saves a pool a wake-up
         readable = set() if arrived() else set(self._reply_pipes.wait(HEALTH_CHECK_SECONDS))
         self.check()
         for worker in awaited:
