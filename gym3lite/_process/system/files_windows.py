@@ -209,11 +209,6 @@ class Pipe(Handles):
         kernel32.ReadFile(self.handle, buffer, len(buffer), byref(count), None)
         return buffer.raw[: count.value]
 
-    def readinto(self, buffer: memoryview) -> int:
-        content = self.read(buffer.nbytes)
-        buffer.cast("B")[: len(content)] = content
-        return len(content)
-
     def close(self) -> None:
         """This wakes the reader. If its writer is killed, it learns that after its sleep."""
         handles = self._handles
