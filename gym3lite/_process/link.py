@@ -262,9 +262,7 @@ class ProcessLink(Link):
 
     def is_idle_and_well(self) -> bool:
         """As far as shared memory tells."""
-        cells = self.block.cells
-        is_serving = cells[control.STAGE] == control.SERVING
-        return is_serving and not (self.open or cells[control.EXIT_CODE])
+        return not self.open and self._is_serving() and self.process.exit_code() is None
 
     def death(self) -> Death | None:
         has_stopped = not self._is_serving()
