@@ -42,7 +42,6 @@ from gym3lite.interop._driver import Driver, also_original_type, with_original_t
 
 # Under this key, an info holds "ob" or "rew" as the env returned them. Saved states have it too.
 _RAW_VALUES = "gym3lite.given"
-_STEP_WITH_INFOS = STEP | WITH_INFOS
 
 
 class Verbatim(NamedTuple):
@@ -185,9 +184,7 @@ class _DropInBatch(LockstepBatch):
                 self._transport.wait()
                 given = self._buffers.given_ac
                 if given.write(ac) if given else self._write_exactly(ac):
-                    if not self._transport.start_fast_step(_STEP_WITH_INFOS):
-                        self._step(self._groups)
-                    return
+                    return self._step(self._groups)
             actions = per_env(ac)
             if len(actions) != self.num:
                 raise ValueError(f"got {len(actions)} actions for {self.num} envs")
@@ -218,9 +215,10 @@ class _DropInBatch(LockstepBatch):
         if was_idle:
             self._ensure_reset()
         self._wait_at_most(0)
+        code = STEP | WITH_INFOS
         self._transport.submit(
             [
-                Request(group.shard, _STEP_WITH_INFOS, group.slot, payload, ACT, group.accept)
+                Request(group.shard, code, group.slot, payload, ACT, group.accept)
                 for group, payload in zip(self._groups, payloads, strict=True)
             ]
         )
