@@ -17,7 +17,6 @@ from gym3lite._engine.batch_env import BatchOwner
 from gym3lite._engine.buffers import pick
 from gym3lite._engine.launch import launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.pickling import dumps_each
 from gym3lite._engine.protocol import ACT, SOME_SLOTS, Request
 from gym3lite._engine.remote import unpickle
 from gym3lite._engine.row_groups import RowGroup
@@ -268,7 +267,7 @@ class PoolBatch(Batch):
     def _request_for(self, shard: int, slots: list[int], code: int) -> Request:
         actions = [array[self._rows_of(slots)] for array in self._buffers.pickled_actions]
         order = slots, actions, None
-        payload = dumps_each([order])[0] if actions else pickle.dumps(order)
+        payload = self._transport.pickling().dumps(order) if actions else pickle.dumps(order)
         which = slots[0] if len(slots) == 1 else SOME_SLOTS
         accept = partial(self._accept_several, shard, slots)
         request = Request(shard, code, which, payload, ACT, accept)

@@ -8,7 +8,6 @@ from typing import Any
 from gym3lite._engine import info_tables, protocol
 from gym3lite._engine.buffers import Index, Layout, Numbers, pick
 from gym3lite._engine.descriptions import Description, Tasks, join_spaces
-from gym3lite._engine.pickling import dumps_each
 from gym3lite._engine.protocol import (
     ACT,
     FIRST_RESET,
@@ -314,7 +313,8 @@ class Batch:
         ]
         if actions := self._buffers.pickled_actions:
             orders = [(None, read_rows(actions, group.rows), None) for group in groups]
-            for request, payload in zip(requests, dumps_each(orders), strict=True):
+            payloads = self._transport.pickling().dumps_each(orders)
+            for request, payload in zip(requests, payloads, strict=True):
                 request.payload = payload
         return requests
 

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 
+from gym3lite._engine import classes
 from gym3lite._interrupts import HeldInterrupts, ignoring, pass_on_interrupt
 from gym3lite._process import system
 from gym3lite._values.aliases import Array
@@ -43,21 +44,8 @@ def dumps(value: object) -> bytes:
     return Pickling().dumps(value)
 
 
-def dumps_each(
-    values: Iterable[object], refusal: str = "", dump: Callable[[object], bytes] = cloudpickle.dumps
-) -> list[bytes]:
-    """Pickle each value, safely from interrupts. The default `dump` is quick enough for actions.
-
-    :param refusal: if given, a failure becomes a TypeError whose message starts with this
-    """
-    try:
-        with HeldInterrupts():  # pickle and cloudpickle catch any Exception in places
-            return [dump(value) for value in values]
-    except Exception as error:
-        if not refusal:
-            raise
-        pass_on_interrupt(error)
-        raise TypeError(f"{refusal}: {error}") from error
+def dumps_reply(value: object) -> bytes:
+    return _ReplyPickling().dumps(value)
 
 
 class SeparateCopies(list[_T]):
@@ -90,7 +78,18 @@ class Pickling:
         return self.dumps_each([value], refusal)[0]
 
     def dumps_each(self, values: Iterable[object], refusal: str = "") -> list[bytes]:
-        return dumps_each(values, refusal, self._dump)
+        """Pickle each value, safely from interrupts.
+
+        :param refusal: if given, a failure becomes a TypeError whose message starts with this
+        """
+        try:
+            with HeldInterrupts():  # pickle and cloudpickle catch any Exception in places
+                return [self._dump(value) for value in values]
+        except Exception as error:
+            if not refusal:
+                raise
+            pass_on_interrupt(error)
+            raise TypeError(f"{refusal}: {error}") from error
 
     def _dump(self, value: object) -> bytes:
         file = io.BytesIO()
@@ -117,6 +116,15 @@ class Pickling:
         return _reduce_multiprocessing(value)
 
 
+class _ReplyPickling(Pickling):
+    """Pickles for the caller, which has the originals of its classes."""
+
+    def reduce(self, value: Any) -> tuple[Any, ...] | None:
+        if isinstance(value, type):
+            return classes.reduce_to_original(value)
+        return super().reduce(value)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle's pickler, with the reductions of a Pickling. It notes the modules needed."""
 
@@ -125,8 +133,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._pickling = pickling
 
     def reducer_override(self, value: Any) -> Any:
+        if known := self._pickling.reduce(value):
+            return known
         try:
-            reduced = self._pickling.reduce(value) or super().reducer_override(value)
+            reduced = super().reducer_override(value)
         except NameError:
             if sys.version_info < (3, 14) or not isinstance(value, FunctionType):
                 raise
@@ -135,6 +145,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._pickling.modules.append(value.__name__)
         elif reduced is NotImplemented and isinstance(value, type | FunctionType):  # goes by name
             self._pickling.modules.append(value.__module__)
+        elif isinstance(value, type):
+            return classes.reduce_to_copy(value, reduced)
         return reduced
 
 

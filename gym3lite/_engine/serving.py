@@ -184,7 +184,7 @@ def _dumps(value: object) -> bytes:
         _pickler.dump(value)
         return _file.getvalue()
     except Exception:  # such as an instance of a class from the caller's __main__
-        return pickling.dumps(value)
+        return pickling.dumps_reply(value)
     finally:
         _pickler.clear_memo()
         _file.seek(0)

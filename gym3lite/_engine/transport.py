@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 from gym3lite._engine import info_tables, protocol
 from gym3lite._engine.buffers import Buffers, Layout, Numbers, RowMap
 from gym3lite._engine.membership import Membership
+from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import CALL, STEP, WHOLE_SHARD, Operation, Request
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import BadResultError
@@ -105,6 +106,10 @@ class Transport(ABC):
     def local_pid(self, shard: int) -> int | None:
         """The id of the shard's worker, if that is a process of this machine."""
         return None
+
+    def pickling(self) -> Pickling:
+        """How to pickle a message for the shards."""
+        return Pickling()
 
     def regroup(self, shard_slots: list[Numbers]) -> None:
         """Reassign slots while envs are built. Existing shards stay, and the rest are started."""

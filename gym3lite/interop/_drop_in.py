@@ -26,7 +26,6 @@ from gym3lite._engine.info_tables import Table
 from gym3lite._engine.launch import close_with, launch
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement
-from gym3lite._engine.pickling import dumps_each
 from gym3lite._engine.protocol import ACT, STEP, WITH_INFOS, Request
 from gym3lite._engine.single_envs import GymnasiumAdapter, SingleEnvAdapter, adapter_for
 from gym3lite._interrupts import ignoring, pass_on_interrupt
@@ -211,7 +210,7 @@ class _DropInBatch(LockstepBatch):
             (None, (), actions[group.rows] if is_array else pick(actions, group.row_numbers))
             for group in self._groups
         ]
-        payloads = dumps_each(orders, "the actions cannot be pickled")
+        payloads = self._transport.pickling().dumps_each(orders, "the actions cannot be pickled")
         if was_idle:
             self._ensure_reset()
         self._wait_at_most(0)

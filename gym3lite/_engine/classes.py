@@ -1,0 +1,80 @@
+"""Copy the classes that another process cannot import, such as the script's.
+
+Such a class has a key, which its copies share. So a process never has two copies of one class, and
+when a copy comes back, the process that defined the class finds the original and leaves it alone.
+"""
+
+import os
+import sys
+import uuid
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+
+@dataclass
+class _Record:
+    """What this process knows of a class that has been copied.
+
+    :param defined_in: the id of this process, unless the class is a copy
+    :param lasts: the original is at the top of the script, and so it will always be found
+    """
+
+    key: str
+    defined_in: int | None
+    lasts: bool
+
+
+_records: dict[int, _Record] = {}  # by the id of the class, whose metaclass may allow no hash
+_by_key: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+_lasting: dict[str, type] = {}  # keeps them, since a notebook may define them again
+
+
+def reduce_to_original(cls: type) -> tuple[Any, ...] | None:
+    """For a reply: how the caller can find the original of this class, if it surely can."""
+    record = _records.get(id(cls))
+    if record and record.lasts and record.defined_in != os.getpid():
+        return _find, (record.key,)
+    return None
+
+
+def reduce_to_copy(cls: type, by_cloudpickle: tuple[Any, ...]) -> tuple[Any, ...]:
+    make, arguments, *rest = by_cloudpickle
+    if not rest:  # a class that is built in, but has no name
+        return by_cloudpickle
+    state, _, _, fill = rest
+    if id(cls) not in _records:
+        lasts = vars(sys.modules["__main__"]).get(cls.__qualname__) is cls
+        _remember(cls, _Record(uuid.uuid4().hex, os.getpid(), lasts))
+    record = _records[id(cls)]
+    if record.lasts:
+        _lasting[record.key] = cls
+    new = _find_or_make, (record.key, record.lasts, partial(make, *arguments))
+    return *new, state, None, None, partial(_fill_if_copy, fill)
+
+
+def _remember(cls: type, record: _Record) -> None:
+    _records[id(cls)] = record
+    _by_key[record.key] = cls
+    weakref.finalize(cls, _records.pop, id(cls), None).atexit = False
+
+
+def _find(key: str) -> type:
+    return _by_key[key]
+
+
+def _find_or_make(key: str, lasts: bool, make: Callable[[], type]) -> type:  # noqa: FBT001
+    """Even to make a class and drop it would call the `__init_subclass__` of its bases."""
+    cls = _by_key.get(key)
+    if cls is None:
+        cls = make()
+        if id(cls) not in _records:  # cloudpickle may have found one that it knows
+            _remember(cls, _Record(key, None, lasts))
+    return cls
+
+
+def _fill_if_copy(fill: Callable[[type, Any], object], cls: type, state: object) -> None:
+    if _records[id(cls)].defined_in != os.getpid():
+        fill(cls, state)
