@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
 from functools import partial
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, overload
@@ -314,7 +313,7 @@ def _collect_in_shard(
 def _load_policy(shard: Shard, pickled_policy: bytes) -> Policy:
     shard.status[RUNNING_SLOT] = IMPORTING
     try:
-        with shard.seeder.overriding_imports() if shard.seeder else nullcontext(), importing():
+        with shard.importing(), importing():
             policy: Policy = pickle.loads(pickled_policy)
     except Exception:
         shard.status[RUNNING_SLOT] = IN_POLICY

@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -372,3 +373,16 @@ class Mortal(gymnasium.Env):
 
     def echo(self, value):
         return value
+
+
+class Noisy(Counter):
+    """Draws from the global generators as it is built."""
+
+    metadata = {}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__()
+        self._noise = random.random(), np.random.random()
+
+    def noise(self):
+        return self._noise

@@ -1,11 +1,16 @@
 """Save, restore and seed a process's global random generators."""
 
+import hashlib
+import itertools
+import json
 import pickle
 import random
 import sys
-from collections.abc import Collection, Iterator
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +19,11 @@ from gym3lite._engine.import_hooks import when_imported
 _NUMPY = "numpy's global generator"
 _RANDOM = "the global generator of `random`"
 _TORCH = "torch's global generator"
+
+_FIRST_WORD_AFTER_SEEDING = 1 << 31  # of a Mersenne Twister
+_RANDOM_AT_START = random.getstate()
+_unseeded_uses = itertools.count()
+_open_streams: "weakref.WeakSet[CallersStreams]" = weakref.WeakSet()
 
 
 def states() -> dict[str, object]:
@@ -36,18 +46,87 @@ def restore(saved: dict[str, Any]) -> None:
         torch.set_rng_state(torch.tensor(saved[_TORCH], dtype=torch.uint8))
 
 
+class Seeds(NamedTuple):
+    """What one worker's streams follow from.
+
+    :param entropies: for numpy, `random` and torch
+    :param spawn_key: tells the worker from the others of its batch
+    """
+
+    entropies: Sequence[int]
+    spawn_key: tuple[int, ...]
+
+
+class CallersStreams:
+    """Entropy for one batch, from the caller's generators. Nothing is drawn from them.
+
+    So two batches may find a generator in the same state. If the script has seeded it, the later
+    batch repeats the earlier, if that has dropped its streams. Otherwise the two differ.
+    """
+
+    def __init__(self) -> None:
+        random_state = random.getstate()
+        # `random` does not tell whether it was seeded, but only whether it has drawn since.
+        numpy_is_seeded = is_numpy_seeded()
+        has_drawn = random_state[1][0] != _FIRST_WORD_AFTER_SEEDING
+        random_is_seeded = numpy_is_seeded or not (has_drawn or random_state == _RANDOM_AT_START)
+        self.entropies = [
+            _unused_entropy(numpy_state(), is_seeded=numpy_is_seeded),
+            _unused_entropy(repr(random_state).encode(), is_seeded=random_is_seeded),
+        ]
+        try:
+            torch = sys.modules["torch"]
+            torch_state = bytes(torch.get_rng_state().tolist())
+            self.entropies.append(_unused_entropy(torch_state, is_seeded=is_torch_seeded(torch)))
+        except (KeyError, AttributeError):  # torch is absent, or still importing
+            self.entropies.append(self.entropies[0])
+        _open_streams.add(self)
+
+
+def numpy_state() -> bytes:
+    return json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
+
+
+def is_numpy_seeded() -> bool:
+    return not is_self_seeded(np.random.get_bit_generator())
+
+
+def is_self_seeded(bits: np.random.BitGenerator) -> bool:
+    """Whether it was given no seed. numpy then picks one of 128 bits."""
+    entropy = getattr(bits.seed_seq, "entropy", None)
+    return isinstance(entropy, int) and entropy >= 2**64
+
+
+def is_torch_seeded(torch: ModuleType) -> bool:
+    return bool(torch.initial_seed() < 2**32)  # the seed that torch picks has 64 bits
+
+
+def _unused_entropy(state: bytes, *, is_seeded: bool) -> int:
+    entropy = int.from_bytes(hashlib.sha256(state).digest()[:16], "big")
+    if not is_seeded:
+        return entropy + next(_unseeded_uses)
+    taken = {used for streams in list(_open_streams) for used in streams.entropies}
+    return next(free for free in itertools.count(entropy) if free not in taken)
+
+
 class Seeder:
     """Seeds all the global generators, with streams that differ from other workers'."""
 
-    def __init__(self, seeds: np.random.SeedSequence) -> None:
-        self._seeds = seeds
+    def __init__(self, seeds: Seeds) -> None:
+        entropies, spawn_key = seeds
+        self._sequences = [
+            np.random.SeedSequence(entropy, spawn_key=spawn_key) for entropy in entropies
+        ]
         self.seed_all()
 
     def seed_all(self) -> None:
         self._seed({_NUMPY, _RANDOM, _TORCH})
 
     def _seed(self, names: Collection[str]) -> None:
-        numpy_seed, random_seed, torch_seed = self._seeds.spawn(1)[0].generate_state(3).tolist()
+        numpy_seed, random_seed, torch_seed = (
+            int(sequence.spawn(1)[0].generate_state(3)[place])
+            for place, sequence in enumerate(self._sequences)
+        )
         if _NUMPY in names:
             np.random.seed(numpy_seed)
         if _RANDOM in names:

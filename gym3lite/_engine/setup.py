@@ -12,6 +12,7 @@ import numpy as np
 from gym3lite._engine import info_tables, pickling
 from gym3lite._engine.buffers import Layout, Numbers, first_in, pick
 from gym3lite._engine.descriptions import Description, Factory
+from gym3lite._engine.generators import CallersStreams, Seeds
 from gym3lite._engine.membership import shifted
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup
@@ -54,14 +55,20 @@ class Blueprint:
 
 
 class ShardSetup:
-    """Makes the requests that build and start each shard, and counts the restarts."""
+    """Makes the requests that build and start each shard, and counts the restarts.
+
+    :param seeds_generators: the workers' global generators follow from the slots' seeds, if those
+        are given, and whatever the envs' constructors do to them
+    """
 
     def __init__(
         self, transport: Transport, blueprint: Blueprint, *, seeds_generators: bool
     ) -> None:
         self._transport = transport
         self._blueprint = blueprint
-        self._seeds_generators = seeds_generators and transport.is_remote  # not the caller's own
+        self._seeds_generators = seeds_generators
+        self._streams = CallersStreams() if transport.is_remote else None
+        self._starts: Counter[int] = Counter()  # of workers, by their first slot
         self.restarts_left = blueprint.max_restarts
         self._replacements: Counter[int] = Counter()  # by slot, since it was last given a seed
 
@@ -115,10 +122,6 @@ class ShardSetup:
 
     def build(self, shard: int, *, isolates: bool = False, restart: int = 0) -> Request:
         blueprint, slots = self._blueprint, self._transport.row_map.shard_slots[shard]
-        generator_seeds = [
-            np.random.SeedSequence(blueprint.seeds[slot], spawn_key=(slot, restart))
-            for slot in (slots if self._seeds_generators else ())
-        ]
         build = partial(
             Shard.build,
             factory=blueprint.factory,
@@ -126,12 +129,26 @@ class ShardSetup:
             worker_index=shard,
             indices=slots,
             slots_in_batch=len(blueprint.recipes),
-            generator_seeds=generator_seeds,
+            generator_seeds=self._generator_seeds(slots, restart),
             isolates=isolates,
+            seeds_again=self._seeds_generators,
         )
         request = self._transport.call(shard, SETUP, build)
         request.keeps += (blueprint.keeps,)
         return request
+
+    def _generator_seeds(self, slots: Numbers, restart: int) -> list[Seeds]:
+        if self._streams is None:  # the generators are the caller's own
+            return []
+        entropies = self._streams.entropies
+        if not self._seeds_generators:
+            self._starts[slots[0]] += 1
+            return [Seeds(entropies, (slots[0], self._starts[slots[0]]))]
+        slot_seeds = zip(slots, pick(self._blueprint.seeds, slots), strict=True)
+        return [
+            Seeds(entropies if seed is None else [seed] * 3, (slot, restart))
+            for slot, seed in slot_seeds
+        ]
 
     def drop_recipes(self) -> None:
         self._blueprint.recipes, self._blueprint.keeps = [], None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, MutableSequence, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import accumulate, pairwise, starmap
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ import numpy as np
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Index, Layout, Numbers, RowsCopy, as_index, is_opaque
 from gym3lite._engine.descriptions import Description, Factory, describe, make_slot
-from gym3lite._engine.generators import Seeder
+from gym3lite._engine.generators import Seeder, Seeds
 from gym3lite._engine.info_tables import OF_RESET, OF_STEP, Entry, Tables
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.slots import RowInfos, SingleEnvSlot, Slot, Successor
@@ -32,7 +32,8 @@ class Shard:
     :param status: its RUNNING_SLOT and PROGRESS cells, which the caller may be watching
     :ivar slots_nearby: on a cluster, how many slots the batch's other shards have on this machine
     :ivar stepper: while it is set, it takes each step of the whole shard
-    :ivar seeder, episode_returns: only in a Collector
+    :ivar seeder: not in the caller's process
+    :ivar episode_returns: only in a Collector
     """
 
     def __init__(
@@ -56,14 +57,16 @@ class Shard:
         worker_index: int,
         indices: Numbers,
         slots_in_batch: int,
-        generator_seeds: Sequence[np.random.SeedSequence],
+        generator_seeds: Sequence[Seeds],
         *,
         isolates: bool,
+        seeds_again: bool,
     ) -> dict[int, Description]:
         """Build the envs in order, and describe each by its slot.
 
-        :param generator_seeds: for each slot, if the global generators are to be seeded
+        :param generator_seeds: for the first slot, or for each with `seeds_again`, or for none
         :param isolates: stop at an env that may not share a process, and keep only that one
+        :param seeds_again: in the end, since a constructor may have seeded all workers alike
         """
         self.seeder = Seeder(generator_seeds[0]) if generator_seeds else None
         self.set_up(factory, worker_index)
@@ -86,11 +89,11 @@ class Shard:
                 # The safe envs move elsewhere, since only for them is a second build harmless.
                 while len(self.slots) > 1:
                     self.slots.pop(0).close()
-                if self.seeder and position:
+                if self.seeder and position and seeds_again:
                     self.seeder = Seeder(generator_seeds[position])
                 break
             previous = description
-        if self.seeder:  # again, since an import or a constructor may have seeded all workers alike
+        if self.seeder and seeds_again:
             self.seeder.seed_all()
         return descriptions
 
@@ -101,10 +104,14 @@ class Shard:
         self.factory = factory
         self.task = ""
 
+    def importing(self) -> AbstractContextManager[None]:
+        return self.seeder.overriding_imports() if self.seeder else nullcontext()
+
     def build_slot(self, index: int, recipe: object) -> Slot:
         self.status[RUNNING_SLOT] = IMPORTING
         try:
-            make = self.factory.prepare(recipe)
+            with self.importing():
+                make = self.factory.prepare(recipe)
         finally:
             self.status[RUNNING_SLOT] = index
         return make_slot(index, make())

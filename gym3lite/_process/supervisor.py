@@ -45,7 +45,6 @@ def main(argument: str, script_settings: bytes) -> None:
 
         worker.set_up_process(script_settings, settings.shared, settings.inherited)
         forked = Supervisor(settings, template.prepare).run()
-        template.renew_generators()
         pid = os.getpid()
         worker.run(forked)
         if os.getpid() == pid:  # else an env has forked, and this is its child

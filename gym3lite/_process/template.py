@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from gym3lite._engine import generators
 from gym3lite._engine.import_hooks import when_imported
 from gym3lite._process import script, system
 from gym3lite._process.system import exiting
@@ -30,6 +31,7 @@ _LIBRARIES = "torch", "scipy", "pandas", "matplotlib", "stable_baselines3"
 _HARMLESS = {
     *_LIBRARIES,
     *sys.stdlib_module_names,
+    "fsspec",  # tensorboard imports it
     "numpy",
     "more_itertools",
     "psutil",
@@ -46,7 +48,6 @@ _WATCHED = (
     (os, "urandom"),
     (os, "getpid"),
     *((random, name) for name in _URANDOM_ALIASES),
-    (random, "seed"),
     (random.Random, "seed"),
     (socket.socket, "bind"),
     (time, "time"),
@@ -110,19 +111,16 @@ def _spare_workers_torchs_exit() -> None:
     )
 
 
-def renew_generators() -> None:
-    """Give a new fork its own global random streams. `random` does that by itself."""
-    np.random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-
-
 class _RandomnessWatch:
-    """Notices an import that seeds or draws, or asks for the time, a port or the process's id."""
+    """Notices an import that draws at random, or asks for the time, a port or the process's id.
+
+    What is drawn after a seed would be the same in each worker too.
+    """
 
     def __init__(self) -> None:
         self._was_used = False
         self._random_state = random.getstate()
+        self._random_is_seeded = False
         for name in _LIBRARIES:
             when_imported(name, self._forget_draws)
 
@@ -131,7 +129,7 @@ class _RandomnessWatch:
 
     def can_import(self, name: str) -> bool:
         before = set(sys.modules)
-        numpy_state = _numpy_state()
+        numpy_state = generators.numpy_state()
         try:
             with script.importing(), self._watching():
                 importlib.import_module(name)
@@ -142,8 +140,8 @@ class _RandomnessWatch:
         self._unwatch(namespaces)
         return not (
             self._was_used
-            or random.getstate() != self._random_state
-            or _numpy_state() != numpy_state
+            or (random.getstate() != self._random_state and not self._random_is_seeded)
+            or (generators.numpy_state() != numpy_state and not generators.is_numpy_seeded())
             or _torch_generator_was_used()
             or any(map(_holds_a_generator, namespaces))
         )
@@ -151,10 +149,11 @@ class _RandomnessWatch:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as restoring:
-            for owner, name in _WATCHED:
+            notes = dict.fromkeys(_WATCHED, self._note_use) | {(random, "seed"): self._note_seed}
+            for (owner, name), note in notes.items():
                 function = getattr(owner, name)
                 bind = partialmethod if isinstance(owner, type) else partial
-                stand_in = bind(_noting, function=function, note=self._note_use)
+                stand_in = bind(_noting, function=function, note=note)
                 restoring.callback(self._restore, owner, name, function, stand_in)
                 setattr(owner, name, stand_in)
             yield
@@ -171,7 +170,13 @@ class _RandomnessWatch:
                 if type(value) is partial and value.func is _noting:
                     names[name] = value.keywords["function"]
 
-    def _note_use(self) -> None:
+    def _note_seed(self, *args: object) -> None:
+        if args and args[0] is not None:
+            self._random_is_seeded = True
+        else:
+            self._note_use()
+
+    def _note_use(self, *args: object) -> None:
         frame = inspect.currentframe()
         while frame and frame.f_code.co_name != "<module>":
             if frame.f_globals.get("__name__") == "logging":  # each record notes the time
@@ -182,9 +187,9 @@ class _RandomnessWatch:
 
 
 def _noting(
-    *args: Any, function: Callable[..., object], note: Callable[[], None], **kwargs: Any
+    *args: Any, function: Callable[..., object], note: Callable[..., None], **kwargs: Any
 ) -> Any:
-    note()
+    note(*args)
     return function(*args, **kwargs)
 
 
@@ -192,20 +197,12 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _numpy_state() -> str:
-    state: Any = np.random.get_state(legacy=False)
-    parts = [np.asarray(part).tobytes() for part in state["state"].values()]
-    return repr({**state, "state": parts})
-
-
 def _torch_generator_was_used() -> bool:
     """It does not exist before torch is imported, so there is no earlier state to compare."""
-    if not (torch := sys.modules.get("torch")):
+    if not (torch := sys.modules.get("torch")) or generators.is_torch_seeded(torch):
         return False
-    seed = torch.initial_seed()
-    untouched = torch.Generator().manual_seed(seed).get_state()
-    was_seeded = seed < 2**32  # the seed that torch picks has 64 bits
-    return was_seeded or not torch.equal(torch.get_rng_state(), untouched)
+    untouched = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+    return not torch.equal(torch.get_rng_state(), untouched)
 
 
 def _holds_a_generator(names: dict[str, Any]) -> bool:

@@ -3,7 +3,6 @@
 import gzip
 import importlib
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import gymnasium
-import numpy as np
 import protocols
 import psutil
 import pytest
@@ -169,12 +167,6 @@ def test_the_template_builds_no_env():
         assert env.call_on_envs([lambda env: env.result == os.getpid()] * 2) == [True, True]
 
 
-def test_each_worker_has_its_own_global_streams():
-    with start(Scripted) as env:
-        draws = env.callmethod("run", [lambda: (random.random(), np.random.random())] * 2)
-    assert len(set(np.ravel(draws))) == 4
-
-
 @pytest.mark.parametrize(
     "value",
     [
@@ -194,11 +186,10 @@ def test_what_a_module_makes_for_its_process_is_not_shared(value, write_module):
     assert len(set(got(write_module(f"VALUE = {value}\nget = lambda: VALUE")))) == 2
 
 
-@pytest.mark.parametrize("generator", [random, np.random])
-def test_a_modules_seeding_of_a_global_generator_is_kept(generator, write_module):
-    name = generator.__name__.replace("numpy", "np")
-    expected = (random.Random if generator is random else np.random.RandomState)(3).random()
-    assert got(write_module(f"{name}.seed(3)\nget = {name}.random")) == [expected] * 2
+@pytest.mark.parametrize("generator", ["random", "np.random"])
+def test_a_module_that_seeds_is_shared_but_not_its_stream(generator, write_module):
+    name = write_module(f"{generator}.seed(3)\nget = {generator}.random")
+    assert (len(set(got(name))), imports(name)) == (2, 2)
 
 
 def test_a_module_that_picks_a_free_port_is_imported_by_each(write_module):
@@ -295,18 +286,27 @@ def test_the_module_of_an_id_is_imported_ahead(write_module):
 
 
 @needs("torch")
-@pytest.mark.parametrize("seeded", [False, True])
-def test_torch_is_shared_but_not_its_stream(seeded, write_module):
+@pytest.mark.parametrize(
+    ("line", "is_shared"), [("", True), ("torch.manual_seed(3)", True), ("torch.rand(1)", False)]
+)
+def test_torch_is_shared_but_not_its_stream(line, is_shared, write_module):
     name = write_module(
         "WAS_THERE = 'torch' in __import__('sys').modules\n"
-        f"import torch\n{'torch.manual_seed(3)' if seeded else ''}\n"
+        f"import torch\n{line}\n"
         "get = lambda: (WAS_THERE, torch.rand(1).item())"
     )
     (was_there, draw), (_, other) = got(name)
-    assert (was_there, draw == other, imports(name)) == (seeded, seeded, 4 if seeded else 2)
+    assert draw != other
+    assert (was_there, imports(name)) == ((False, 2) if is_shared else (True, 4))
+
+
+@needs("stable_baselines3", "tensorboard")
+def test_stable_baselines3_is_shared_beside_tensorboard(write_module):
+    got(name := write_module("import stable_baselines3.common.monitor\nget = int"))
+    assert imports(name) == 2
 
 
 @needs("torch")
 def test_torch_is_not_imported_ahead_of_the_variables_that_a_module_sets(write_module):
-    code = "os.environ.update(OMP_NUM_THREADS='2', MKL_NUM_THREADS='2'); random.seed(0)\n"
+    code = "os.environ.update(OMP_NUM_THREADS='2', MKL_NUM_THREADS='2'); random.random()\n"
     assert got(write_module(f"{code}import torch\nget = torch.get_num_threads")) == [2, 2]
