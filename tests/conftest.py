@@ -28,7 +28,12 @@ settings.load_profile("seeded")
 
 
 collect_ignore = (
-    ["faults/disturbed", "faults/test_worker_process.py", "script/test_template.py"]
+    [
+        "faults/disturbed",
+        "faults/test_worker_process.py",
+        "script/test_fork.py",
+        "script/test_template.py",
+    ]
     if WINDOWS
     else ["windows"]
 )

@@ -27,6 +27,7 @@ KILLED = "exited with exit code 9" if WINDOWS else "was killed by SIGKILL"
 CRASHED = "access violation" if WINDOWS else "SIGSEGV"
 KILLED_CODE, TERMINATED_CODE, CRASHED_CODE = (9, 15, 0xC0000005) if WINDOWS else (-9, -15, -11)
 
+START_METHODS = ["spawn"] if WINDOWS else ["spawn", "fork"]
 SPARE_SIGNAL = signal.SIGBREAK if WINDOWS else signal.SIGUSR1
 
 posix, windows = pytest.mark.posix, pytest.mark.windows

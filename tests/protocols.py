@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from gym3lite._engine import limits
+from gym3lite._engine import limits, options
 from gym3lite._process import control, fast_stepper, polling, system, transport
 from gym3lite._process.system import bells
 
@@ -69,4 +69,10 @@ def portable(patch):
     patch.setattr(bells, "HAS_SEMAPHORES", False)
 
 
-ALL = [only_fast_steps, recalled_steps, sleeping, messages, switching, portable]
+def forked(patch):
+    """Workers are forks of the caller, where there are forks."""
+    if sys.platform != "win32":
+        patch.setitem(options._DEFAULTS, "start_method", "fork")
+
+
+ALL = [only_fast_steps, recalled_steps, sleeping, messages, switching, portable, forked]

@@ -88,7 +88,7 @@ def numpy_state() -> bytes:
 
 
 def is_numpy_seeded() -> bool:
-    return not is_self_seeded(np.random.get_bit_generator())
+    return not is_self_seeded(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
 def is_self_seeded(bits: np.random.BitGenerator) -> bool:

@@ -9,10 +9,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
-from gym3lite._engine import limits
+from gym3lite._engine import forked_recipes, limits
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.buffers import Numbers, pick
 from gym3lite._engine.descriptions import Description, describe
+from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.options import Placement
 from gym3lite._engine.pickling import COPY_WARNING
 from gym3lite._engine.protocol import SETUP
@@ -79,20 +80,21 @@ class Envs:
         pad: bool = False,
     ) -> None:
         self._placement = placement
-        pickling = placement.pickling()
-        self.factory = Factory(
-            render_mode, max_rows, wrap, placement.worker_init, pickling, pad=pad
-        )
+        packing = placement.packing()
+        self.factory = Factory(render_mode, max_rows, wrap, placement.worker_init, packing, pad=pad)
         recipes = make_recipes(num, env_fn, env_kwargs, render_mode)
         self._ids = list(map(_id_of, recipes))
         self.recipes: list[object] = [*recipes]
         self._modules: list[str] = []
-        self._array_file = pickling and pickling.array_file
-        if pickling:
-            self.recipes[:], self._modules = pickle_recipes(
-                recipes, pickling, placement.worker_init
-            )
-            if pickling.copies_shared_memory:
+        self._array_file = None
+        self._inheritance = None
+        if isinstance(packing, Inheritance):
+            self._inheritance = packing
+            self.recipes[:] = forked_recipes.refer_to(recipes, packing)
+        elif packing:
+            self._array_file = packing.array_file
+            self.recipes[:], self._modules = pickle_recipes(recipes, packing, placement.worker_init)
+            if packing.copies_shared_memory:
                 warnings.warn(COPY_WARNING, stacklevel=4)
 
     def start(self, batch_class: type[_BatchT], blueprint: Blueprint) -> _BatchT:
@@ -102,9 +104,12 @@ class Envs:
         blueprint.keeps = self._array_file
         blueprint.max_restarts = placement.max_restarts
         blueprint.isolates = placement.isolates
+        blueprint.builds_first_env_alone = placement.conventions.builds_first_env_alone
         num = len(blueprint.recipes)
         planned = placement.workers_for(num)
-        transport = placement.transport(blueprint.recipes, planned, self._modules)
+        transport = placement.transport(
+            blueprint.recipes, planned, self._modules, self._inheritance
+        )
         names = row_names if row_names and len(row_names) == num else self._ids
         transport.names_of = partial(pick, names)  # for errors in constructors
         batch = batch_class(transport, blueprint)
@@ -120,7 +125,7 @@ class Envs:
         """Build, describe and close each of these envs."""
         recipes = pick(self.recipes, envs)
         workers = min(len(envs), self._placement.num_workers or self._placement.default_workers())
-        transport = self._placement.transport(recipes, workers, self._modules)
+        transport = self._placement.transport(recipes, workers, self._modules, self._inheritance)
         transport.names_of = partial(pick, pick(self._ids, envs))
         try:
             return _survey(transport, self.factory, recipes)
@@ -166,17 +171,26 @@ def _report_sharing(batch: Batch, planned_workers: int) -> None:
     if batch.num_workers > planned_workers:
         hint_at_sharing(obstacles.values(), num, batch.num_workers, planned_workers)
         return
-    for slot, (name, is_certain) in obstacles.items():
-        if is_certain and batch.shares_a_worker(slot):
+    for slot, obstacle in obstacles.items():
+        if obstacle.is_certain and batch.shares_a_worker(slot):
+            name = obstacle.class_name
             log.warn(f"{name} needs a process to itself, but shares one: pass num_workers={num}")
             return
 
 
 def hint_at_sharing(obstacles: Iterable[Obstacle], num: int, processes: int, planned: int) -> None:
-    if unknown := [name for name, is_certain in obstacles if not is_certain]:
+    unknown = next((obstacle for obstacle in obstacles if not obstacle.is_certain), None)
+    if unknown and unknown.held_object:
         log.warning(
-            f"{num} envs run in {processes} processes, because {unknown[0]} is not known to be "
-            "able to share one. If `gym3lite check` shows that it is, sharing is faster: put "
+            f"{num} envs run in {processes} processes, because env_fn holds {unknown.held_object}, "
+            "which envs in one process would share. If they may, sharing is faster: "
+            f"pass num_workers={planned}."
+        )
+    elif unknown:
+        log.warning(
+            f"{num} envs run in {processes} processes, because {unknown.class_name} is not "
+            "known to be able to share one. If `gym3lite check` shows that it is, sharing is "
+            "faster: put "
             '`"shares_process": True` in a `metadata` dict in the body of your outermost class, '
             f"or pass num_workers={planned}."
         )

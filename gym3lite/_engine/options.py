@@ -13,8 +13,9 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from typing_extensions import TypedDict
 
-from gym3lite._engine import limits
+from gym3lite._engine import limits, start_methods
 from gym3lite._engine.buffers import RowMap
+from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.ray import RayTransport
 from gym3lite._engine.remote import RemoteOptions
@@ -28,18 +29,8 @@ _FunctionT = TypeVar("_FunctionT", bound=Callable[..., object])
 _Variables: TypeAlias = Mapping[str, str | int | os.PathLike[str]]
 
 
-class WorkerOptions(TypedDict, total=False):
-    """
-    :param num_workers: defaults to one per env, or per core if the envs are known to share safely
-    :param timeout: the seconds that one env may take over one call
-    :param close_timeout: the seconds that one env may take over its `close`
-    :param max_restarts: how many times in all a worker that dies or times out is replaced
-    :param worker_env: environment variables that are set before a worker imports anything, or a
-        function from the worker's index to them
-    :param worker_init: is called in each worker with its index, before its envs are built
-    :param backend: "process", or "ray" to use the cluster that this program is connected to
-    :param ray_options: passed to each Ray actor's `options()`, such as `num_cpus` or `resources`
-    """
+class OtherWorkerOptions(TypedDict, total=False):
+    """All but `start_method`, for a front end that has it as a parameter of its own."""
 
     num_workers: int | None
     timeout: float | None
@@ -51,11 +42,29 @@ class WorkerOptions(TypedDict, total=False):
     ray_options: dict[str, Any] | None
 
 
+class WorkerOptions(OtherWorkerOptions, total=False):
+    """
+    :param num_workers: defaults to one per env, or per core if the envs are known to share safely
+    :param timeout: the seconds that one env may take over one call
+    :param close_timeout: the seconds that one env may take over its `close`
+    :param max_restarts: how many times in all a worker that dies or times out is replaced
+    :param start_method: "fork" for workers that are forks of this process, or "spawn"
+    :param worker_env: environment variables that are set before a worker imports anything, or a
+        function from the worker's index to them
+    :param worker_init: is called in each worker with its index, before its envs are built
+    :param backend: "process", or "ray" to use the cluster that this program is connected to
+    :param ray_options: passed to each Ray actor's `options()`, such as `num_cpus` or `resources`
+    """
+
+    start_method: str | None
+
+
 _DEFAULTS = WorkerOptions(
     num_workers=None,
     timeout=None,
     close_timeout=30.0,
     max_restarts=0,
+    start_method=None,
     worker_env=None,
     worker_init=None,
     backend="process",
@@ -75,6 +84,7 @@ def takes_worker_options(function: _FunctionT) -> _FunctionT:
             annotation=WorkerOptions.__annotations__[name],
         )
         for name, default in _DEFAULTS.items()
+        if name not in signature.parameters
     ]
     vars(function)["__signature__"] = signature.replace(parameters=[*parameters, *options])
     texts = (inspect.cleandoc(owner.__doc__ or "") for owner in (function, WorkerOptions))
@@ -86,7 +96,12 @@ class Placement:
     """Checked worker options: where envs run, and what happens when they fail."""
 
     def __init__(
-        self, options: WorkerOptions, *, use_subproc: bool, most_by_default: int | None = None
+        self,
+        options: WorkerOptions,
+        *,
+        use_subproc: bool,
+        most_by_default: int | None = None,
+        conventions: start_methods.Conventions = start_methods.OUR_OWN,
     ) -> None:
         for name in options.keys() - _DEFAULTS.keys():
             guesses = difflib.get_close_matches(name, _DEFAULTS, n=1)
@@ -121,6 +136,17 @@ class Placement:
                 "timeout, max_restarts, worker_env, worker_init and backend need workers: "
                 "they cannot go with use_subproc=False"
             )
+        self.conventions = conventions
+        self._forks = self._chooses_fork(chosen)
+
+    def _chooses_fork(self, chosen: WorkerOptions) -> bool:
+        start_method = chosen["start_method"]
+        start_methods.check(start_method)
+        if start_method == "fork" and self._on_ray:
+            raise ValueError("start_method='fork' cannot go with backend='ray'")
+        if start_method is None and self.conventions.follows_multiprocessing and not self._on_ray:
+            return start_methods.forks_by_default(has_worker_env=bool(chosen["worker_env"]))
+        return start_method == "fork"
 
     @property
     def isolates(self) -> bool:
@@ -141,25 +167,30 @@ class Placement:
         """The least memory that an env takes on this machine."""
         return limits.CALLERS_BYTES_PER_ENV if self._on_ray else limits.LEAST_BYTES_PER_ENV
 
-    def pickling(self) -> Pickling | None:
-        """How to pickle the recipes, or None if they stay in this process."""
-        return Pickling(maps_arrays=not self._on_ray) if self.use_subproc else None
+    def packing(self) -> Pickling | Inheritance | None:
+        """What takes the recipes to the workers, or None if they stay in this process."""
+        if not self.use_subproc:
+            return None
+        return Inheritance() if self._forks else Pickling(maps_arrays=not self._on_ray)
 
     def transport(
         self,
         recipes: Sequence[object],
         num_workers: int,
-        modules: Sequence[str] = (),
+        modules: Sequence[str],
+        inheritance: Inheritance | None,
     ) -> Transport:
         """:param modules: the modules that the envs need"""
         if not self.use_subproc:
             return InlineTransport(len(recipes))
         row_map = RowMap(assign_to_workers(recipes, num_workers))
         with HeldInterrupts():  # it pickles, and takes locks of the standard library
-            script = ScriptSettings(is_local=not self._on_ray)
+            script = None if inheritance else ScriptSettings(is_local=not self._on_ray)
         preloaded = modules if len(recipes) > 1 else ()
         timeouts = self._timeout or math.inf, self._close_timeout
-        options = RemoteOptions(*timeouts, script, self._variables, preloaded)
+        options = RemoteOptions(
+            *timeouts, script, inheritance, self.conventions, self._variables, preloaded
+        )
         if self._on_ray:
             return RayTransport(row_map, options, self._ray_options)
         return ProcessTransport(row_map, options)

@@ -19,21 +19,15 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 
-from gym3lite._engine import classes
+from gym3lite._engine import classes, shared_memory
+from gym3lite._engine.inheritance import Inheritance
 from gym3lite._interrupts import HeldInterrupts, ignoring, pass_on_interrupt
 from gym3lite._process import system
 from gym3lite._values.aliases import Array
 
 _T = TypeVar("_T")
 _LARGE_BYTES = 1 << 20
-_ONLY_INHERITED = frozenset(
-    f"multiprocessing.{name}"
-    for name in ("connection", "heap", "pool", "queues", "sharedctypes", "synchronize")
-)
-_REMEDY = (
-    "use the Queue, Lock, Event or Value of a multiprocessing.Manager(), or pass a SharedMemory "
-    "block and make the array in the env"
-)
+_REMEDY = shared_memory.FORK_REMEDY
 COPY_WARNING = (
     "env_fn or env_kwargs holds an array or a tensor in shared memory, but each env gets a copy, "
     f"and sees no later change. To share it, {_REMEDY}"
@@ -45,7 +39,7 @@ def dumps(value: object) -> bytes:
 
 
 def dumps_reply(value: object) -> bytes:
-    return _ReplyPickling().dumps(value)
+    return _ReplyPickling(inheritance=Inheritance.from_caller).dumps(value)
 
 
 class SeparateCopies(list[_T]):
@@ -63,11 +57,15 @@ class Pickling:
     """Makes pickles that belong together. A large array that several hold is written once.
 
     :param maps_arrays: whether they are for this machine, so that large arrays can go in a file
+    :param inheritance: what the other side has, because one side is a fork of the other
     :ivar array_file: to be kept until the last of the pickles has been loaded
     :ivar modules: the modules that loading the pickles imports, in that order
     """
 
-    def __init__(self, *, maps_arrays: bool = False) -> None:
+    def __init__(
+        self, *, maps_arrays: bool = False, inheritance: Inheritance | None = None
+    ) -> None:
+        self._inheritance = inheritance
         self.array_file = _ArrayFile() if maps_arrays else None
         self.modules: list[str] = []
         self.copies_shared_memory = False
@@ -91,13 +89,18 @@ class Pickling:
             pass_on_interrupt(error)
             raise TypeError(f"{refusal}: {error}") from error
 
+    def new_file(self) -> io.BytesIO:
+        return io.BytesIO()
+
     def _dump(self, value: object) -> bytes:
-        file = io.BytesIO()
+        file = self.new_file()
         _Pickler(file, self).dump(value)
         return file.getvalue()
 
     def reduce(self, value: Any) -> tuple[Any, ...] | None:
         """How to rebuild a value, if not in cloudpickle's way."""
+        if self._inheritance and (reference := self._inheritance.reduce(value)):
+            return reference
         cls = type(value)
         if cls is CodeType:
             return _load_code, (marshal.dumps(value), _lines_without_file(value.co_filename))
@@ -106,14 +109,14 @@ class Pickling:
             distinct = dict(zip(keys, value, strict=True))
             pickles = {key: self._dump(item) for key, item in distinct.items()}
             return _load_each, ([pickles[key] for key in keys],)
-        self.copies_shared_memory |= _is_in_shared_memory(value)
+        self.copies_shared_memory |= shared_memory.is_shared(value)
         if self.array_file and _is_large(value):
             geometry = value.shape, value.strides, value.dtype
             key = cls, value.ctypes.data, geometry, value.flags.writeable
             if key not in self._written:
                 self._written[key] = value, self.array_file.append(value)
             return self._written[key][1]
-        return _reduce_multiprocessing(value)
+        return shared_memory.reduce_multiprocessing(value)
 
 
 class _ReplyPickling(Pickling):
@@ -121,7 +124,7 @@ class _ReplyPickling(Pickling):
 
     def reduce(self, value: Any) -> tuple[Any, ...] | None:
         if isinstance(value, type):
-            return classes.reduce_to_original(value)
+            return classes.reduce_to_original(value) or super().reduce(value)
         return super().reduce(value)
 
 
@@ -235,37 +238,3 @@ def _map(
     array: Array = np.ndarray(buffer=system.map_privately(address, offset, length), **layout)
     array.setflags(**flags)
     return array if array_class is np.ndarray else array.view(array_class)
-
-
-# Objects that are meant to be shared between processes
-
-
-def _reduce_multiprocessing(value: Any) -> tuple[Any, ...] | None:
-    """Let a manager's proxy through, and refuse the objects that only a fork can inherit.
-
-    A Connection, for one, would arrive as the number of some other file.
-    """
-    cls = type(value)
-    if cls.__module__ in _ONLY_INHERITED and not isinstance(value, BaseException):
-        raise TypeError(f"a multiprocessing {cls.__name__} cannot reach a worker: {_REMEDY}")
-    if _is_a(value, "multiprocessing.managers", "BaseProxy"):
-        rebuild, (function, token, serializer, options) = value.__reduce__()
-        authkey = bytes(value._authkey)  # noqa: SLF001
-        return rebuild, (function, token, serializer, {**options, "authkey": authkey})
-    return None
-
-
-def _is_in_shared_memory(value: Any) -> bool:
-    if _is_a(value, "torch", "Tensor"):
-        is_cpu = value.device.type == "cpu"  # `value.is_cpu` needs torch 1.13
-        return bool(is_cpu and str(value.layout) == "torch.strided" and value.is_shared())
-    if type(value) is not np.ndarray or not value.flags.writeable:
-        return False
-    while isinstance(value, np.ndarray | memoryview) and not isinstance(value, np.memmap):
-        value = value.base if isinstance(value, np.ndarray) else value.obj
-    return isinstance(value, mmap.mmap) or hasattr(value, "_wrapper")  # of a RawArray
-
-
-def _is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing the class's module."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -17,8 +17,10 @@ from gymnasium.envs import registration
 
 from gym3lite import _snapshots
 from gym3lite._engine import single_envs
+from gym3lite._engine.forked_recipes import ForkedRecipe
 from gym3lite._engine.games import GameEnv, is_game
 from gym3lite._engine.import_hooks import when_imported
+from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.layers import layers_of
 from gym3lite._engine.pickling import Pickling, dumps
 from gym3lite._engine.sharing import Obstacle, obstacle_to_sharing
@@ -133,7 +135,7 @@ class Factory:
         max_rows: int | None,
         wrap: SingleEnvWrap | None,
         worker_init: Callable[[int], object] | None,
-        pickling: Pickling | None,
+        packing: Pickling | Inheritance | None,
         *,
         pad: bool,
     ) -> None:
@@ -142,11 +144,16 @@ class Factory:
         self._render_mode = render_mode
         self._max_rows = max_rows
         self._wrap = wrap
-        self._snapshot_hooks = dict(_snapshots.hooks)
-        self._registries = _Registries() if pickling else None
+        self._snapshot_hooks = {}
+        self._registries = None
         self._init = None
-        if pickling:
-            self._init = pickling.dumps(worker_init, "worker_init must be picklable")
+        if isinstance(packing, Inheritance):
+            self._init = packing.add(worker_init)
+        elif packing:
+            self._snapshot_hooks = dict(_snapshots.hooks)
+            self._registries = _Registries()
+            self._init = packing.dumps(worker_init, "worker_init must be picklable")
+        self._uncopyable = ""  # what the latest recipe holds
         self._pad = pad
         self._has_built = False
 
@@ -158,13 +165,20 @@ class Factory:
             worker_init(index)
 
     def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
-        function, kwargs = _load(recipe) if isinstance(recipe, bytes) else recipe
+        loaded = _load(recipe) if isinstance(recipe, bytes) else recipe
+        if isinstance(loaded, ForkedRecipe):
+            self._uncopyable = loaded.uncopyable
+            loaded = _load(loaded.copy) if self._has_built and loaded.copy else loaded.original
+        function, kwargs = loaded
         if self._registries and not self._has_built:
             self._registries.override_ids()
         return partial(self._build, partial(function, **kwargs))
 
     def obstacle_to_sharing(self, env: single_envs.SingleEnvAdapter | Env) -> Obstacle | None:
-        return obstacle_to_sharing(_users_env(env))
+        obstacle = obstacle_to_sharing(_users_env(env))
+        if obstacle is None and self._uncopyable:
+            return Obstacle(type(env).__name__, is_certain=False, held_object=self._uncopyable)
+        return obstacle
 
     def remembers_episodes(self, env: single_envs.SingleEnvAdapter | Env) -> bool:
         layers = layers_of(_users_env(env))
@@ -175,7 +189,7 @@ class Factory:
     def _build(self, make: Callable[[], object]) -> single_envs.SingleEnvAdapter | Env:
         env = self._registries.call(make) if self._registries else make()
         self._has_built = True
-        self._refuse_if_seen(env)
+        self._refuse_if_seen(layers_of(env)[-1])
         try:
             if self._wrap:
                 return self._wrap(single_envs.adapt(env, None))

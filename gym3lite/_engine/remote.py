@@ -14,8 +14,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from gym3lite._engine import protocol, serving
 from gym3lite._engine.buffers import Numbers, RowMap
+from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import DONE, IN_POLICY, Failure, Operation, Request
+from gym3lite._engine.start_methods import Conventions
 from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts, ignoring, log, pass_on_interrupt
 from gym3lite._process.script import ScriptSettings
@@ -26,19 +28,26 @@ HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and s
 HANG_UP_CHECK_SECONDS = 0.001
 _LARGEST_KEPT_CALL = 4 << 20  # in bytes. Reusing the room of smaller ones makes them faster.
 IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
+_CUDA_REMEDY = (
+    "\nThis worker is a fork, and CUDA does not work in a fork of a process that has used it: "
+    'pass start_method="spawn"'
+)
 LinkT = TypeVar("LinkT", bound="Link")
 
 
 class RemoteOptions(NamedTuple):
     """The worker options that every remote transport follows.
 
+    :param script, inheritance: workers that are forks of the caller have only the second
     :param variables: gives the environment variables for a worker's index
     :param modules: the modules that the envs need, where importing them ahead saves time
     """
 
     timeout: float
     close_timeout: float
-    script: ScriptSettings
+    script: ScriptSettings | None
+    inheritance: Inheritance | None
+    conventions: Conventions
     variables: Callable[[int], dict[str, str]]
     modules: Sequence[str] = ()
 
@@ -151,6 +160,9 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     # Sending
 
+    def pickling(self, *, maps_arrays: bool = False) -> Pickling:
+        return Pickling(maps_arrays=maps_arrays, inheritance=self._options.inheritance)
+
     def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
         return self._calls(operation, {shard: function})[0]
 
@@ -158,7 +170,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         return self._calls(operation, dict(enumerate(functions)))
 
     def _calls(self, operation: Operation, by_shard: dict[int, ShardFunction]) -> list[Request]:
-        pickling = Pickling(maps_arrays=self.is_local)
+        pickling = self.pickling(maps_arrays=self.is_local)
         refusal = f"the arguments of {operation.name} cannot be pickled"
         payloads = pickling.dumps_each(by_shard.values(), refusal)
         requests = []
@@ -281,6 +293,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
             text = f"raised in {place}: {failure.text}"
             if slot == IN_POLICY:
                 text = f"stopped {failure.task}, because the policy raised {failure.text}"
+            if self._options.inheritance and "cuda" in failure.text.lower():
+                text += _CUDA_REMEDY
             blame = self._blame(shard, slot, text)
             request.error = error = SubprocError(*blame, None, failure.traceback)
             with ignoring(Exception):  # its module may import only in the worker

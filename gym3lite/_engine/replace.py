@@ -88,6 +88,9 @@ _DECIDE = Operation("replace()", fatal=True)
 class CurriculumBatch(LockstepBatch):
     """A batch whose spaces stay as they were, whichever envs come to fill its rows."""
 
+    def pickling(self) -> Pickling:
+        return self._transport.pickling()
+
     def replace_env(
         self, row: int, recipe: object, name: str | None, describe_apart: Callable[[], Description]
     ) -> None:
@@ -186,7 +189,7 @@ class Replacements:
         (made,) = make_recipes(1, [env_fn], [env_kwargs], self._render_mode)
         recipe: object = made
         if self._placement.use_subproc:  # with no mapped arrays, since it may be loaded much later
-            (recipe,), _ = pickle_recipes([made], Pickling(), None)
+            (recipe,), _ = pickle_recipes([made], self._batch.pickling(), None)
         describe = partial(self._describe_apart, row, env_fn, env_kwargs, recipe)
         self._batch.replace_env(row, recipe, name, describe)
 

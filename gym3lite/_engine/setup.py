@@ -3,7 +3,7 @@
 import math
 import pickle
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -35,6 +35,7 @@ class Blueprint:
     :param seeds: each slot's latest seed, from which its seed after a restart derives
     :param keeps: what the recipes refer to
     :param isolates: envs that may not share a process get new workers
+    :param builds_first_env_alone: no other constructor runs until the first has finished
     :param must_share: such an env raises CannotShareError instead
     :param row_names: in place of the envs' own
     :param seeds_count_up: they came from one int, so an Env of several rows takes several
@@ -47,6 +48,7 @@ class Blueprint:
     keeps: object = None
     max_restarts: int = 0
     isolates: bool = False
+    builds_first_env_alone: bool = False
     must_share: bool = False
     row_names: Sequence[str] | None = None
     pad: bool = False
@@ -79,13 +81,23 @@ class ShardSetup:
         evicted: list[int] = []  # safe envs that had to leave their shard to one that is not
         planned = len(transport.row_map.shard_slots)
         settled: list[Numbers] = []
+        if self._blueprint.builds_first_env_alone:
+            descriptions = self._run([self.build(0, [0])])[0]
+            others = range(1, transport.row_map.num_slots)
+            if isolates and descriptions[0].obstacle:
+                settled.append([0])
+                transport.regroup([[0], *self._shards_for(others, descriptions)])
+        head_start = {} if settled else dict(descriptions)  # of the first shard
         while unsettled := transport.row_map.shard_slots[len(settled) :]:
-            shards = range(len(settled), len(settled) + len(unsettled))
-            calls = [self.build(shard, isolates=isolates) for shard in shards]
-            transport.submit(calls)
-            transport.wait()
+            replies = self._run(
+                self.build(
+                    shard, [slot for slot in slots if slot not in head_start], isolates=isolates
+                )
+                for shard, slots in enumerate(unsettled, len(settled))
+            )
+            replies[0] = head_start | replies[0]
+            head_start = {}
             new_shards: list[Numbers] = []
-            replies: list[dict[int, Description]] = list(map(transport.result, calls))
             for built in replies:
                 descriptions |= built
             for slots, built in zip(unsettled, replies, strict=True):
@@ -107,6 +119,12 @@ class ShardSetup:
                 transport.regroup([*settled, *new_shards])
         return [descriptions[slot] for slot in range(len(descriptions))]
 
+    def _run(self, builds: Iterable[Request]) -> list[dict[int, Description]]:
+        calls = list(builds)
+        self._transport.submit(calls)
+        self._transport.wait()
+        return list(map(self._transport.result, calls))
+
     def _shards_for(self, slots: Numbers, described: dict[int, Description]) -> list[Numbers]:
         """New shards for the slots that a worker has left unbuilt.
 
@@ -120,8 +138,10 @@ class ShardSetup:
         alone: list[Numbers] = [[slot] for slot in sorted({*slots} - {*together})]
         return [*alone, together] if together else alone
 
-    def build(self, shard: int, *, isolates: bool = False, restart: int = 0) -> Request:
-        blueprint, slots = self._blueprint, self._transport.row_map.shard_slots[shard]
+    def build(
+        self, shard: int, slots: Numbers, *, isolates: bool = False, restart: int = 0
+    ) -> Request:
+        blueprint = self._blueprint
         build = partial(
             Shard.build,
             factory=blueprint.factory,
@@ -138,7 +158,7 @@ class ShardSetup:
         return request
 
     def _generator_seeds(self, slots: Numbers, restart: int) -> list[Seeds]:
-        if self._streams is None:  # the generators are the caller's own
+        if self._streams is None or not slots:  # in this process, the generators are the caller's
             return []
         entropies = self._streams.entropies
         if not self._seeds_generators:
@@ -216,7 +236,10 @@ class ShardSetup:
             for slot in row_map.shard_slots[shard]
         ]
         take_over = partial(Shard.take_over, cause=cause, last_results=last_results)
-        requests = [self.build(shard, restart=restart), self.start(shard, layout, lost, restart)]
+        requests = [
+            self.build(shard, row_map.shard_slots[shard], restart=restart),
+            self.start(shard, layout, lost, restart),
+        ]
         if resets_deferred:
             defer = partial(Shard.defer_resets, enabled=True)
             requests.append(self._transport.call(shard, SETUP, defer))

@@ -68,8 +68,9 @@ class Shard:
         :param isolates: stop at an env that may not share a process, and keep only that one
         :param seeds_again: in the end, since a constructor may have seeded all workers alike
         """
-        self.seeder = Seeder(generator_seeds[0]) if generator_seeds else None
-        self.set_up(factory, worker_index)
+        if not self.slots:  # else it has built its first env ahead of the others
+            self.seeder = Seeder(generator_seeds[0]) if generator_seeds else None
+            self.set_up(factory, worker_index)
         nearby = self.slots_nearby
         slots_here = slots_in_batch if nearby is None else nearby + len(recipes)
         gauge = limits.MemoryGauge(slots_here, len(recipes))
@@ -78,7 +79,7 @@ class Shard:
         for position, (index, recipe) in enumerate(zip(indices, recipes, strict=True)):
             slot = self.build_slot(index, recipe)
             self.slots.append(slot)
-            description = descriptions[index] = describe(slot.env, factory, previous)
+            description = descriptions[index] = describe(slot.env, self.factory, previous)
             try:  # rather than build envs until the machine is full
                 if not previous or description.ob_space is not previous.ob_space:
                     Layout(description.ob_space, description.ac_space, slots_here * slot.num)

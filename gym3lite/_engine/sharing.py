@@ -50,10 +50,12 @@ class Obstacle(NamedTuple):
     """The layer that keeps an env from sharing a process.
 
     :param is_certain: it is known or declared to need a process, and not merely unknown
+    :param held_object: what its env_fn holds, if that is the obstacle and the layer is not
     """
 
     class_name: str
     is_certain: bool
+    held_object: str = ""
 
 
 def obstacle_to_sharing(env: object) -> Obstacle | None:

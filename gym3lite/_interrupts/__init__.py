@@ -63,6 +63,9 @@ class HeldInterrupts:
     def disable() -> None:
         """Stop holding in this process. A worker's SIGTERM must reach a stuck env at once."""
         _Hold.is_enabled = False
+        if hold := _Hold.current:  # this is a fork, which will never get to the end of the block
+            _Hold.current = None
+            hold.put_handlers_back()
 
     def __enter__(self) -> None:
         if _Hold.is_enabled and _in_main_thread():
@@ -153,15 +156,15 @@ class _Hold:
             self._callers_timers = signals.running_timers(self._numbers)
             _Hold.current = self
         except BaseException:
-            self._put_handlers_back()
+            self.put_handlers_back()
             raise
 
     def end(self) -> None:
         try:
             _Hold.current = None
-            self._put_handlers_back()
+            self.put_handlers_back()
         except BaseException:  # a handler has raised
-            self._put_handlers_back()
+            self.put_handlers_back()
             raise
         finally:
             for timer in self._timers:
@@ -169,7 +172,7 @@ class _Hold:
             if self._held or self._error:
                 self.deliver()
 
-    def _put_handlers_back(self) -> None:
+    def put_handlers_back(self) -> None:
         for number in self._numbers:
             stand_in = signals.handler_of(number)
             if type(stand_in) is _StandIn:  # else an env has installed its own meanwhile

@@ -9,12 +9,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
 from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, Death, Link, RemoteOptions
 from gym3lite._interrupts import HeldInterrupts, log
 from gym3lite._process import boot, control, system
 from gym3lite._process.control import SharedFiles, WorkerFiles
 from gym3lite._process.ending import EXIT_SECONDS, Ending, WorkerProcess, note_descendants
+from gym3lite._process.forking import fork_supervisor
 from gym3lite._process.startup import (
     SupervisorSettings,
     WorkerSettings,
@@ -25,9 +27,18 @@ from gym3lite._process.system import bells
 
 
 class SupervisorLink:
-    """Starts a supervisor, has it start workers, and ends it."""
+    """Starts a supervisor, has it start workers, and ends it.
 
-    def __init__(self, settings: SupervisorSettings, environment: Mapping[str, str]) -> None:
+    :param inheritance: if there is one, the supervisor is a fork of this process
+    """
+
+    def __init__(
+        self,
+        settings: SupervisorSettings,
+        environment: Mapping[str, str],
+        inheritance: Inheritance | None,
+    ) -> None:
+        self._inheritance = inheritance
         self._environment = environment
         self._is_ready = False
         self._start(settings)
@@ -43,14 +54,19 @@ class SupervisorLink:
             self._settings = settings._replace(
                 channel=channel.fileno(), lifeline=lifeline.fileno(), cores=system.allowed_cores()
             )
-            argument = json.dumps(self._settings._asdict())
-            flags = [] if settings.may_fork else [boot.BARE_PACKAGE]
-            self.process = system.ChildProcess(
-                [*settings.command, *flags, "gym3lite._process.supervisor", argument],
-                self._environment,
-                [channel.fileno(), lifeline.fileno(), *settings.shared, *settings.inherited],
-            )
+            self.process = self._new_process(self._settings)
             on_error.pop_all()
+
+    def _new_process(self, settings: SupervisorSettings) -> system.ChildProcess:
+        if self._inheritance:
+            return fork_supervisor(settings, self._environment, self._inheritance, self.disown)
+        argument = json.dumps(settings._asdict())
+        flags = [] if settings.may_fork else [boot.BARE_PACKAGE]
+        return system.ChildProcess(
+            [*settings.command, *flags, "gym3lite._process.supervisor", argument],
+            self._environment,
+            [settings.channel, settings.lifeline, *settings.shared, *settings.inherited],
+        )
 
     def wait_until_ready(self, timeout: float) -> None:
         """If an import makes forking unsafe, fails or hangs, start again without that module.
@@ -123,14 +139,15 @@ class Supervisors:
 
     def __init__(self, shared: SharedFiles, options: RemoteOptions) -> None:
         self._options = options
-        self._environment = worker_environment()
+        self._environment = worker_environment(options.conventions.dropped_variables)
+        script = options.script
         self._settings = SupervisorSettings(
-            command=write_boot_file(shared.boot, options.script),
+            command=write_boot_file(shared.boot, script) if script else [],
             modules=list(options.modules) if system.CAN_FORK else [],
             may_fork=system.CAN_FORK,
             close_timeout=options.close_timeout,
             shared=[file.fileno() for file in shared],
-            inherited=options.script.descriptors,
+            inherited=script.descriptors if script else [],
         )
         self._all: list[SupervisorLink] = []  # also the lost ones, whose workers may be closing
         self._latest: dict[frozenset[tuple[str, str]], SupervisorLink] = {}
@@ -165,7 +182,8 @@ class Supervisors:
 
     def _start(self, variables: frozenset[tuple[str, str]], settings: SupervisorSettings) -> None:
         with HeldInterrupts():
-            self._all.append(SupervisorLink(settings, self._environment | dict(variables)))
+            environment = self._environment | dict(variables)
+            self._all.append(SupervisorLink(settings, environment, self._options.inheritance))
             self._latest[variables] = self._all[-1]
 
     def end(self) -> None:

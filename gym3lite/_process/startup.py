@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import machinery
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gym3lite._process import boot, system
 
@@ -20,7 +20,6 @@ THREAD_LIMITS = (
     "MKL_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
-_MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_", "HYDRA_", "HYDI_", "MPIR_", "MPI_LOCAL", "PRTE_")
 # Else glibc hands each freed frame back to the kernel, and the next one faults its pages in again.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
@@ -53,14 +52,15 @@ class WorkerSettings(NamedTuple):
     block_index: int
     polls: bool
     core: int | None
+    identity: Sequence[Any]
     supervisor_pid: int = 0
     shared: Sequence[int] = ()
     own: Sequence[int] = ()
 
 
-def worker_environment() -> dict[str, str]:
-    # With MPI's variables, a child that imports mpi4py would take itself for one of the ranks.
-    inherited = {key: text for key, text in os.environ.items() if not key.startswith(_MPI_PREFIXES)}
+def worker_environment(dropped: tuple[str, ...]) -> dict[str, str]:
+    """:param dropped: the prefixes of variables to leave out"""
+    inherited = {key: text for key, text in os.environ.items() if not key.startswith(dropped)}
     for name in system.OPENMP_PINNING:  # every worker would pin itself to the first core
         if inherited.get(name, "none").lower() not in ("false", "disabled", "none"):
             del inherited[name]

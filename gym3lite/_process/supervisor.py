@@ -1,7 +1,8 @@
 """The process between the caller and its workers. It never runs env code.
 
     caller                              supervisor
-      start it            ────────────▶ imports what the envs need (template.py)
+      start it            ────────────▶ imports what the envs need (template.py), unless it is a
+                                        fork of the caller (forking.py)
                           ◀──────────── "ready"
       a worker's settings
       and its files       ────────────▶ forks it or, if that is unsafe, starts a fresh interpreter
@@ -22,6 +23,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gym3lite._process import control, system
@@ -45,10 +47,8 @@ def main(argument: str, script_settings: bytes) -> None:
 
         worker.set_up_process(script_settings, settings.shared, settings.inherited)
         forked = Supervisor(settings, template.prepare).run()
-        pid = os.getpid()
-        worker.run(forked)
-        if os.getpid() == pid:  # else an env has forked, and this is its child
-            exiting.exit_fork(template.LIBRARIES_THAT_NEED_NO_END)
+        end = partial(exiting.exit_fork, template.LIBRARIES_THAT_NEED_NO_END)
+        sys.exit(worker.run(forked, end))
 
 
 class Supervisor:

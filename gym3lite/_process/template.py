@@ -9,6 +9,7 @@ import contextlib
 import gc
 import importlib
 import inspect
+import multiprocessing
 import os
 import random
 import socket
@@ -45,6 +46,7 @@ _URANDOM_ALIASES = [
 ]
 # What gives each process another value.
 _WATCHED = (
+    (multiprocessing, "current_process"),
     (os, "urandom"),
     (os, "getpid"),
     *((random, name) for name in _URANDOM_ALIASES),

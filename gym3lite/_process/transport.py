@@ -24,6 +24,7 @@ from gym3lite._process.ending import Ending, note_descendants
 from gym3lite._process.fast_stepper import FastStepper
 from gym3lite._process.link import ProcessLink, Supervisors
 from gym3lite._process.polling import Poller
+from gym3lite._process.script.multiprocess import new_identity
 from gym3lite._process.script.output import STAMP, OutputReader
 from gym3lite._process.startup import WorkerSettings
 from gym3lite._process.system import bells
@@ -82,10 +83,12 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         # as balanced as any other placement, and leaves them there.
         cores = self._cores
         fills_the_cores = len(self.row_map.shard_slots) % len(cores) == 0
+        name = self._options.conventions.process_name.format(shard)
         settings = WorkerSettings(
             block_index=shard,
             polls=self.polls,
             core=cores[shard % len(cores)] if fills_the_cores else None,
+            identity=new_identity(name, forks=bool(self._options.inheritance)),
         )
         supervisor = self._supervisors.running(shard)
         close_timeout = self._options.close_timeout

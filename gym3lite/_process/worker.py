@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import pickle
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,8 +17,9 @@ from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import control, fast_step, system
 from gym3lite._process.control import CUT_OFF, SERVING, STAGE
 from gym3lite._process.polling import Poller
-from gym3lite._process.script import output
+from gym3lite._process.script import multiprocess, output
 from gym3lite._process.startup import WorkerSettings
+from gym3lite._process.system import exiting
 
 
 def main(argument: str, script: bytes) -> None:
@@ -24,7 +27,7 @@ def main(argument: str, script: bytes) -> None:
     fields, inherited = json.loads(argument)
     settings = WorkerSettings(*fields)
     set_up_process(script, settings.shared, inherited)
-    run(settings)
+    sys.exit(run(settings, exiting.wait_for_threads))
 
 
 def set_up_process(script: bytes, shared: Sequence[int], inherited: Sequence[int]) -> None:
@@ -36,9 +39,17 @@ def set_up_process(script: bytes, shared: Sequence[int], inherited: Sequence[int
     pickle.loads(script).apply(partial(output.send, control.SharedFiles.inherit(shared)))
 
 
-def run(settings: WorkerSettings) -> None:
+def run(settings: WorkerSettings, end: Callable[[], None]) -> int:
+    """Serve, and then call `end`. If that does not exit, return the exit code."""
     HeldInterrupts.disable()
-    Worker(settings).run()
+    pid = os.getpid()
+
+    def serve() -> None:
+        Worker(settings).run()
+        if os.getpid() == pid:  # else an env has forked, and this is its child
+            end()
+
+    return multiprocess.run_as_child(serve, multiprocess.Identity(*settings.identity))
 
 
 class Worker:

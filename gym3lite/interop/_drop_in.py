@@ -281,7 +281,6 @@ class _DropInBatch(LockstepBatch):
 class DropIn(Driver):
     """Envs in workers, whose results are exactly those that they returned.
 
-    :param start_method: only checked, because workers are never forks of the caller
     :param setter: sets an attribute of an env, as the original would
     """
 
@@ -289,13 +288,10 @@ class DropIn(Driver):
     def __init__(
         self,
         env_fns: Iterable[EnvFn],
-        start_method: str | None,
         placement: Placement,
         rules: Verbatim,
         setter: Callable[[Any, str, object], None],
     ) -> None:
-        if start_method is not None:
-            multiprocessing.get_context(start_method)
         if not isinstance(env_fns, Iterable) or not (functions := list(env_fns)):
             raise TypeError(f"env_fns must be a list of functions that build envs, got {env_fns!r}")
         self.num = len(functions)

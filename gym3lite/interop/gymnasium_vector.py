@@ -20,6 +20,7 @@ from typing_extensions import Unpack
 from gym3lite._engine.info_tables import Table
 from gym3lite._engine.layers import owner_of
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.start_methods import GYMNASIUM
 from gym3lite._interrupts import pass_on_interrupt
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import Array, Bools, EnvFn, Info, Seed
@@ -114,7 +115,8 @@ class AsyncVectorEnv(_VectorApi, _Original):
     """`gymnasium.vector.AsyncVectorEnv` on gym3lite's workers, with the same results.
 
     Each env gets a process, unless `num_workers` is given or the env is known to be able to share
-    one. `shared_memory`, `copy`, `context` and `daemon` change nothing, and `worker` is refused.
+    one. `context` is another name for `start_method`. `shared_memory`, `copy` and `daemon` change
+    nothing, and `worker` is refused.
     """
 
     _driver: DropIn
@@ -144,10 +146,15 @@ class AsyncVectorEnv(_VectorApi, _Original):
         self.daemon = daemon
         self.autoreset_mode = mode
         self.max_concurrency = max_concurrency
-        placement = Placement(options, use_subproc=True, most_by_default=max_concurrency)
+        options["start_method"] = options.get("start_method") or context
+        if context not in (None, options["start_method"]):
+            raise ValueError("context and start_method are the same option: pass only one")
+        placement = Placement(
+            options, use_subproc=True, most_by_default=max_concurrency, conventions=GYMNASIUM
+        )
         rules = Verbatim(casts_obs=True, autoresets=mode is not AutoresetMode.DISABLED)
         try:
-            self._driver = DropIn(env_fns, context, placement, rules, _set_wrapper_attribute)
+            self._driver = DropIn(env_fns, placement, rules, _set_wrapper_attribute)
         except UnlikeSpacesError as error:
             raise RuntimeError(str(error)) from None
         self.num_envs = self._driver.num

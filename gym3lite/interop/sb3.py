@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from typing_extensions import Self, Unpack
 
-from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.options import (
+    OtherWorkerOptions,
+    Placement,
+    WorkerOptions,
+    takes_worker_options,
+)
+from gym3lite._engine.start_methods import STABLE_BASELINES3
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import Array, Bools, EnvFn, Info
 from gym3lite._values.leaves import Tree
@@ -152,7 +158,7 @@ class SubprocVecEnv(_VecEnvApi):
     """stable-baselines3's `SubprocVecEnv` on gym3lite's workers, with the same results.
 
     Each env gets a process, unless `num_workers` is given or the env is known to be able to share
-    one. `start_method` changes nothing.
+    one.
     """
 
     _driver: DropIn
@@ -162,13 +168,14 @@ class SubprocVecEnv(_VecEnvApi):
         self,
         env_fns: Sequence[EnvFn],
         start_method: str | None = None,
-        **options: Unpack[WorkerOptions],
+        **options: Unpack[OtherWorkerOptions],
     ) -> None:
         self.closed = False
-        placement = Placement(options, use_subproc=True)
+        chosen: WorkerOptions = {**options, "start_method": start_method}
+        placement = Placement(chosen, use_subproc=True, conventions=STABLE_BASELINES3)
         rules = Verbatim(casts_obs=False, autoresets=True)
         # As in the original, `set_attr` sets it on each env's outermost wrapper.
-        self._driver = DropIn(env_fns, start_method, placement, rules, setattr)
+        self._driver = DropIn(env_fns, placement, rules, setattr)
         try:
             self._driver.take_actions(_per_env, as_batches=self._driver.ac.is_leaf)
             super().__init__(self._driver.num, *self._driver.ask("its spaces", spaces_of, [0])[0])

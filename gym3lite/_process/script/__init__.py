@@ -42,10 +42,7 @@ class ScriptSettings:
 
     def apply(self, send: Callable[[bytes], object]) -> None:
         """`send` takes the messages that the caller is to pass to `deliver`."""
-
-        def send_call(function: Callable[..., None], *args: object) -> None:
-            send(pickle.dumps(partial(function, *args)))
-
+        send_call = partial(_send_call, send)
         sys.argv[:] = self._argv
         for call in self._calls:
             with ignoring(Exception):
@@ -57,6 +54,23 @@ class ScriptSettings:
         interpreter.refuse_prompts()
         with importing():
             interpreter.apply_reducers(self._reducers)
+
+
+def adapt_fork(send: Callable[[bytes], object]) -> None:
+    """In a fork of the caller, which has all of its settings. `send` is as for `apply`."""
+    send_call = partial(_send_call, send)
+    loggers = output.describe_logging()
+    output.leave_handlers_and_streams()
+    output.forward_prints(output.redirected_streams(), send_call)
+    output.forward_logs(loggers, send_call)
+    multiprocess.protect_shared_memory()
+    interpreter.refuse_prompts()
+
+
+def _send_call(
+    send: Callable[[bytes], object], function: Callable[..., None], *args: object
+) -> None:
+    send(pickle.dumps(partial(function, *args)))
 
 
 @contextlib.contextmanager

@@ -3,11 +3,14 @@
 import contextvars
 import gc
 import multiprocessing
+import os
 import pickle
 import sys
 import uuid
 import weakref
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -61,10 +64,52 @@ def apply(settings: MultiprocessingSettings) -> None:
         when_imported(_TRACKER, partial(_use_tracker, settings.tracker))
     if settings.forks:
         _make_fork_the_default()
-    if sys.platform != "win32":  # which removes a block with its last user
-        when_imported("multiprocessing.shared_memory", _leave_attached_blocks_alone)
+    multiprocessing.current_process().name = "Template"  # a script may ask if it is MainProcess
+    protect_shared_memory()
     _install_reducer()
     system.before_fork(_give_tokens_to_all)
+
+
+def protect_shared_memory() -> None:
+    if sys.platform != "win32":  # which removes a block with its last user
+        when_imported("multiprocessing.shared_memory", _leave_attached_blocks_alone)
+
+
+class Identity(NamedTuple):
+    """What `multiprocessing` tells a worker about itself and its parent."""
+
+    name: str
+    numbers: Sequence[int]
+    parent_name: str
+    parent_pid: int
+
+
+def new_identity(name: str, *, forks: bool) -> Identity:
+    """In the caller. With no name, it is that of the next child that `multiprocessing` starts."""
+    process: Any = multiprocessing.get_context("fork" if forks else "spawn").Process(name=name)  # type: ignore[attr-defined]
+    parent = multiprocessing.current_process()
+    return Identity(process.name, process._identity, parent.name, os.getpid())  # noqa: SLF001
+
+
+def run_as_child(main: Callable[[], None], identity: Identity) -> int:
+    """Run `main` as `multiprocessing` runs a child's, and return the exit code.
+
+    That also readies inherited queues, locks and proxies. Its own way to start a process would
+    wait for the child, and refuses a daemon's, so this does what its launchers do after the fork.
+    """
+
+    def target() -> None:
+        vars(sys)["__stdin__"] = sys.stdin  # it has closed the first
+        main()
+
+    process: Any = BaseProcess(target=target, name=identity.name, daemon=False)
+    vars(process).update(
+        _start_method=None,
+        _identity=tuple(identity.numbers),
+        _parent_name=identity.parent_name,
+        _parent_pid=identity.parent_pid,
+    )
+    return int(process._bootstrap())  # noqa: SLF001
 
 
 def _leave_attached_blocks_alone(shared_memory: ModuleType) -> None:

@@ -24,6 +24,7 @@ from gym3lite._process import control, system
 from gym3lite._values.copying import IMMUTABLE
 
 _SENT = "_sent_by_gym3lite"
+_callers_own: list[object] = []  # kept in a fork, where closing them would write to their files
 _LAST_RESORT = logging.lastResort
 # Undocumented, but nothing else lists the loggers or tells what `logging.disable` was given.
 # Without it, workers get only the root logger's settings.
@@ -86,6 +87,17 @@ def describe_logging() -> LogSettings:
 
 def _is_configured(logger: logging.Logger) -> bool:
     return bool(logger.level or logger.handlers or logger.disabled or not logger.propagate)
+
+
+def leave_handlers_and_streams() -> None:
+    """In a fork of the caller, whose own are to get the output."""
+    _callers_own.extend([sys.stdout, sys.stderr])
+    for logger in _loggers():
+        _callers_own.extend(logger.handlers)
+        logger.handlers = []
+    if reconfigure := getattr(sys.__stdout__, "reconfigure", None):
+        with contextlib.suppress(OSError, ValueError):
+            reconfigure(line_buffering=True)
 
 
 def forward_logs(settings: LogSettings, send_call: Callable[..., None]) -> None:

@@ -10,9 +10,11 @@ from gym3lite._process.system.common import *
 
 if sys.platform == "win32":
     from gym3lite._process.system.files_windows import *
+    from gym3lite._process.system.forking_windows import *
     from gym3lite._process.system.lifetime_windows import *
     from gym3lite._process.system.processes_windows import *
 else:
     from gym3lite._process.system.files_posix import *
+    from gym3lite._process.system.forking_posix import *
     from gym3lite._process.system.lifetime_posix import *
     from gym3lite._process.system.processes_posix import *

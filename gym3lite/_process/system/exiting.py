@@ -1,7 +1,7 @@
 """Exit a forked worker as a program does, but without unloading the libraries of its template.
 
 Python's own exit takes every module apart. That writes to all of their memory, so each fork would
-first get a copy of it: with torch, over 100 MB and 0.2 s. Only Linux has forked workers.
+first get a copy of it: with torch, over 100 MB and 0.2 s. Only Linux has templates.
 """
 
 import atexit
@@ -9,11 +9,13 @@ import contextlib
 import ctypes
 import gc
 import io
+import os
 import sys
 import threading
 import weakref
 from collections.abc import Collection, Iterator
 from types import FunctionType, ModuleType
+from typing import NoReturn
 
 from gym3lite._process.system.common import flush_streams
 
@@ -27,15 +29,49 @@ def exit_fork(libraries: Collection[str]) -> None:
 
     :param libraries: packages whose variables hold nothing that needs an end
     """
-    # Python has no public names for its first two steps. multiprocessing uses these too.
-    with contextlib.suppress(BaseException):  # the wait for a thread has been cut off
-        threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
-    atexit._run_exitfuncs()  # noqa: SLF001
+    _run_exit_handlers()
     with contextlib.suppress(Exception):
-        if len(sys._current_frames()) == 1:  # noqa: SLF001  # only Python can stop a daemon thread
+        if not _has_daemon_threads():  # only Python can stop one
             _finalise(libraries)
             ctypes.PyDLL(None).exit(0)  # runs native libraries' handlers, and flushes their files
     gc.unfreeze()  # else what the template's classes hold, such as a file, is never finalised
+
+
+def exit_callers_fork(callers_packages: Collection[str]) -> NoReturn:
+    """End only what is the worker's own. The caller's objects and native libraries live on."""
+    try:
+        _run_exit_handlers()
+        if _has_daemon_threads():
+            _flush_files()
+        else:
+            _finalise(callers_packages)
+        if sys.platform == "linux":
+            libc = ctypes.CDLL(None)
+            libc.fflush(ctypes.c_void_p.in_dll(libc, "stdout"))
+    finally:
+        os._exit(0)
+
+
+def wait_for_threads() -> None:
+    # Python has no public names for the first two steps of its exit. multiprocessing uses them too.
+    with contextlib.suppress(BaseException):  # the wait has been cut off
+        threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+def _run_exit_handlers() -> None:
+    wait_for_threads()
+    atexit._run_exitfuncs()  # noqa: SLF001
+
+
+def _has_daemon_threads() -> bool:
+    return len(sys._current_frames()) > 1  # noqa: SLF001
+
+
+def _flush_files() -> None:
+    for value in _holders_first(gc.get_objects()):
+        with contextlib.suppress(Exception):
+            if isinstance(value, io.IOBase) and value.writable():
+                value.flush()
 
 
 def _finalise(libraries: Collection[str]) -> None:

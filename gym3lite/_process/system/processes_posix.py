@@ -47,7 +47,10 @@ class ChildProcess:
             command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors, **options
         )
         process.returncode = 0  # we do the waiting: Popen's takes a lock, which a Ctrl-C can leak
-        self.pid = process.pid
+        self._watch(process.pid)
+
+    def _watch(self, pid: int) -> None:
+        self.pid = pid
         self._has_ended = False
         self.exit_code: int | None = None
 
@@ -87,14 +90,17 @@ class Children:
 
     def __init__(self) -> None:
         self.exit_pipe, self._exit_pipe_writer = open_pipe()
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         signal.set_wakeup_fd(self._exit_pipe_writer.fileno(), warn_on_full_buffer=False)
-        numbers = [getattr(signal, name) for name in _SUPERVISORS_SIGNALS]
+        numbers = {getattr(signal, name) for name in _SUPERVISORS_SIGNALS}
+        for number in signal.valid_signals():  # the user's handlers are for the workers
+            if callable(signal.getsignal(number)):
+                numbers.add(number)
         self._handlers = {
             number: signal.signal(number, lambda number, frame: None)
             for number in numbers
             if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN  # nohup
         }
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def fork(self) -> int:
         """Return the child's id and, in the child, 0."""
@@ -207,9 +213,11 @@ def is_safe_to_fork(own_descriptors: Collection[int]) -> bool:
 
 
 def native_libraries() -> set[str]:
-    """The paths of those that this process has loaded."""
+    """The paths of those that this process has loaded, on Linux."""
+    if sys.platform != "linux":
+        return set()
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    return set(re.findall(r" (/.*\.so[.\d]*)$", maps, re.MULTILINE))
+    return set(re.findall(r" r-xp [^/\n]*(/.*\.so[.\d]*)$", maps, re.MULTILINE))
 
 
 def _has_shared_memory() -> bool:
