@@ -113,10 +113,10 @@ def two_cores(monkeypatch):
 
 
 @pytest.fixture
-def no_leaks():
+def no_leaks(tmp_path):
     """Fails the test if it leaves a process, a descriptor, a thread or shared memory behind."""
     gc.collect()
-    resources = Resources()
+    resources = Resources(tmp_path)
     yield resources
     resources.assert_restored()
 

@@ -211,9 +211,13 @@ def _count_children():
 
 
 class Resources:
-    """Marks the environment, so that even orphaned descendants can be told from strangers."""
+    """Marks the environment, so that even orphaned descendants can be told from strangers.
 
-    def __init__(self):
+    :param folder: tells forks of this process, whose marks cannot be seen, by their directory
+    """
+
+    def __init__(self, folder=None):
+        self._folder = folder
         self.mark = os.environ[MARK] = uuid.uuid4().hex
         self._before = self.held()
 
@@ -226,7 +230,15 @@ class Resources:
                 ours = ours and process.pid != os.getpid()  # Windows shows our present variables
                 if ours and not (but_script and process.cmdline()[-1:] == ["script.py"]):
                     found.append(process)
-        return found
+        return [*found, *self._forks()]
+
+    def _forks(self):
+        command = self._folder and not WINDOWS and _read("/proc/self/cmdline")
+        for pid in set(psutil.pids()) - {os.getpid()} if command else ():
+            with contextlib.suppress(OSError, psutil.Error):
+                is_here = os.readlink(f"/proc/{pid}/cwd") == str(self._folder)
+                if is_here and _read(f"/proc/{pid}/cmdline") == command:
+                    yield psutil.Process(pid)
 
     def held(self):
         threads = sum(thread.name == "gym3lite" for thread in threading.enumerate())

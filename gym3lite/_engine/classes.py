@@ -2,6 +2,9 @@
 
 Such a class has a key, which its copies share. So a process never has two copies of one class, and
 when a copy comes back, the process that defined the class finds the original and leaves it alone.
+
+A class that came with an env is in use, and may have state of its own by now. So if it comes again
+with a call's arguments, it takes only the attributes that the caller has changed meanwhile.
 """
 
 import os
@@ -11,7 +14,11 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeAlias
+
+from gym3lite._engine.fingerprints import fingerprint
+
+Purpose: TypeAlias = Literal["env", "call", "other"]
 
 
 @dataclass
@@ -20,11 +27,13 @@ class _Record:
 
     :param defined_in: the id of this process, unless the class is a copy
     :param lasts: the original is at the top of the script, and so it will always be found
+    :param data: if it came with an env, the fingerprints of the data that it last came with
     """
 
     key: str
     defined_in: int | None
     lasts: bool
+    data: dict[str, bytes] | None = None
 
 
 _records: dict[int, _Record] = {}  # by the id of the class, whose metaclass may allow no hash
@@ -40,7 +49,7 @@ def reduce_to_original(cls: type) -> tuple[Any, ...] | None:
     return None
 
 
-def reduce_to_copy(cls: type, by_cloudpickle: tuple[Any, ...]) -> tuple[Any, ...]:
+def reduce_to_copy(cls: type, by_cloudpickle: tuple[Any, ...], purpose: Purpose) -> tuple[Any, ...]:
     make, arguments, *rest = by_cloudpickle
     if not rest:  # a class that is built in, but has no name
         return by_cloudpickle
@@ -52,7 +61,7 @@ def reduce_to_copy(cls: type, by_cloudpickle: tuple[Any, ...]) -> tuple[Any, ...
     if record.lasts:
         _lasting[record.key] = cls
     new = _find_or_make, (record.key, record.lasts, partial(make, *arguments))
-    return *new, state, None, None, partial(_fill_if_copy, fill)
+    return *new, state, None, None, partial(_fill_if_copy, fill, purpose)
 
 
 def _remember(cls: type, record: _Record) -> None:
@@ -75,6 +84,24 @@ def _find_or_make(key: str, lasts: bool, make: Callable[[], type]) -> type:  # n
     return cls
 
 
-def _fill_if_copy(fill: Callable[[type, Any], object], cls: type, state: object) -> None:
-    if _records[id(cls)].defined_in != os.getpid():
-        fill(cls, state)
+def _fill_if_copy(
+    fill: Callable[[type, Any], object],
+    purpose: Purpose,
+    cls: type,
+    state: tuple[dict[str, Any], Any],
+) -> None:
+    record = _records[id(cls)]
+    if record.defined_in == os.getpid():
+        return
+    attributes, slots = state
+    earlier = record.data
+    if purpose == "env" or earlier is not None:
+        record.data = {
+            name: fingerprint(value)
+            for name, value in attributes.items()
+            if not hasattr(type(value), "__get__")
+        }
+        if purpose == "call" and earlier is not None:
+            changed = [name for name, data in record.data.items() if data != earlier.get(name)]
+            attributes = {name: attributes[name] for name in changed}
+    fill(cls, (attributes, slots))

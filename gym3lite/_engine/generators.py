@@ -88,13 +88,35 @@ def numpy_state() -> bytes:
 
 
 def is_numpy_seeded() -> bool:
-    return not is_self_seeded(np.random.get_bit_generator())  # type: ignore[attr-defined]
+    return not _is_self_seeded(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
-def is_self_seeded(bits: np.random.BitGenerator) -> bool:
+def _is_self_seeded(bits: np.random.BitGenerator) -> bool:
     """Whether it was given no seed. numpy then picks one of 128 bits."""
     entropy = getattr(bits.seed_seq, "entropy", None)
     return isinstance(entropy, int) and entropy >= 2**64
+
+
+def has_no_seed(value: object) -> bool:
+    """Whether this is a generator of numpy's that was given none."""
+    bits = _bits_of(value)
+    return bits is not None and _is_self_seeded(bits)
+
+
+def reduce_to_new(generator: object) -> tuple[Any, ...]:
+    """For pickle: a generator of the same kind, with a stream of its own."""
+    return _new_generator, (type(generator), type(_bits_of(generator)))
+
+
+def _new_generator(cls: type, bits_class: type) -> object:
+    return cls() if cls is bits_class else cls(bits_class())
+
+
+def _bits_of(value: Any) -> np.random.BitGenerator | None:
+    if type(value) is np.random.Generator:
+        return value.bit_generator
+    bits = value._bit_generator if type(value) is np.random.RandomState else value  # noqa: SLF001
+    return bits if issubclass(type(bits), np.random.BitGenerator) else None
 
 
 def is_torch_seeded(torch: ModuleType) -> bool:

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -15,7 +14,6 @@ from gym3lite._engine.buffers import Numbers, pick
 from gym3lite._engine.descriptions import Description, describe
 from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.options import Placement
-from gym3lite._engine.pickling import COPY_WARNING
 from gym3lite._engine.protocol import SETUP
 from gym3lite._engine.recipes import Factory, Recipe, SingleEnvWrap, make_recipes, pickle_recipes
 from gym3lite._engine.setup import Blueprint
@@ -94,8 +92,6 @@ class Envs:
         elif packing:
             self._array_file = packing.array_file
             self.recipes[:], self._modules = pickle_recipes(recipes, packing, placement.worker_init)
-            if packing.copies_shared_memory:
-                warnings.warn(COPY_WARNING, stacklevel=4)
 
     def start(self, batch_class: type[_BatchT], blueprint: Blueprint) -> _BatchT:
         """Start a batch from a blueprint of the first envs, adding what the placement decides."""

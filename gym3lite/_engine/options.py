@@ -15,6 +15,7 @@ from typing_extensions import TypedDict
 
 from gym3lite._engine import limits, start_methods
 from gym3lite._engine.buffers import RowMap
+from gym3lite._engine.exact_pickling import ExactPickling
 from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.ray import RayTransport
@@ -171,7 +172,9 @@ class Placement:
         """What takes the recipes to the workers, or None if they stay in this process."""
         if not self.use_subproc:
             return None
-        return Inheritance() if self._forks else Pickling(maps_arrays=not self._on_ray)
+        if self._forks:
+            return Inheritance()
+        return ExactPickling(is_local=not self._on_ray, maps_arrays=not self._on_ray)
 
     def transport(
         self,

@@ -13,8 +13,9 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from functools import cache, cached_property, lru_cache
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -27,11 +28,7 @@ from gym3lite._values.aliases import Array
 
 _T = TypeVar("_T")
 _LARGE_BYTES = 1 << 20
-_REMEDY = shared_memory.FORK_REMEDY
-COPY_WARNING = (
-    "env_fn or env_kwargs holds an array or a tensor in shared memory, but each env gets a copy, "
-    f"and sees no later change. To share it, {_REMEDY}"
-)
+_CACHED_FUNCTION = type(cache(int))
 
 
 def dumps(value: object) -> bytes:
@@ -62,13 +59,14 @@ class Pickling:
     :ivar modules: the modules that loading the pickles imports, in that order
     """
 
+    PURPOSE: ClassVar[classes.Purpose] = "other"
+
     def __init__(
         self, *, maps_arrays: bool = False, inheritance: Inheritance | None = None
     ) -> None:
         self._inheritance = inheritance
         self.array_file = _ArrayFile() if maps_arrays else None
         self.modules: list[str] = []
-        self.copies_shared_memory = False
         # Each entry keeps its array alive, so that no other array can get the same address.
         self._written: dict[object, tuple[Array, tuple[Any, ...] | None]] = {}
 
@@ -109,7 +107,10 @@ class Pickling:
             distinct = dict(zip(keys, value, strict=True))
             pickles = {key: self._dump(item) for key, item in distinct.items()}
             return _load_each, ([pickles[key] for key in keys],)
-        self.copies_shared_memory |= shared_memory.is_shared(value)
+        if cls is _CACHED_FUNCTION and not (self._inheritance or _can_be_imported(value)):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if cls is cached_property:  # before Python 3.12 it holds a lock
+            return cls, (value.func,), {"attrname": value.attrname}
         if self.array_file and _is_large(value):
             geometry = value.shape, value.strides, value.dtype
             key = cls, value.ctypes.data, geometry, value.flags.writeable
@@ -117,6 +118,12 @@ class Pickling:
                 self._written[key] = value, self.array_file.append(value)
             return self._written[key][1]
         return shared_memory.reduce_multiprocessing(value)
+
+
+class CallPickling(Pickling):
+    """Pickles the arguments of a call to envs that are running."""
+
+    PURPOSE = "call"
 
 
 class _ReplyPickling(Pickling):
@@ -149,7 +156,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif reduced is NotImplemented and isinstance(value, type | FunctionType):  # goes by name
             self._pickling.modules.append(value.__module__)
         elif isinstance(value, type):
-            return classes.reduce_to_copy(value, reduced)
+            return classes.reduce_to_copy(value, reduced, self._pickling.PURPOSE)
         return reduced
 
 
@@ -166,6 +173,14 @@ def _annotated_with_text(function: FunctionType) -> FunctionType:
         function, format=annotationlib.Format.STRING
     )
     return copy
+
+
+def _can_be_imported(function: Any) -> bool:
+    return function.__module__ != "__main__" and "<" not in function.__qualname__
+
+
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return lru_cache(**parameters)(function)
 
 
 def _load_each(pickles: list[bytes]) -> list[object]:

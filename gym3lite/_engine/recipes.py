@@ -6,6 +6,7 @@ import importlib
 import inspect
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import cached_property, partial
 from types import ModuleType
@@ -278,6 +279,8 @@ class _Registries:
             return False
         missing = [env_id for env_id in self._specs[gym.__name__] if env_id not in _registry(gym)]
         self._register(gym, missing)
+        # The import that registered them in the caller may follow, for an entry point.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
         return any(env_id in _registry(gym) for env_id in missing)
 
     def _register(self, gym: ModuleType, ids: list[str]) -> None:

@@ -14,8 +14,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from gym3lite._engine import protocol, serving
 from gym3lite._engine.buffers import Numbers, RowMap
+from gym3lite._engine.exact_pickling import ExactPickling
 from gym3lite._engine.inheritance import Inheritance
-from gym3lite._engine.pickling import Pickling
+from gym3lite._engine.pickling import CallPickling, Pickling
 from gym3lite._engine.protocol import DONE, IN_POLICY, Failure, Operation, Request
 from gym3lite._engine.start_methods import Conventions
 from gym3lite._engine.transport import ShardFunction, Transport
@@ -161,7 +162,12 @@ class RemoteTransport(Transport, Generic[LinkT]):
     # Sending
 
     def pickling(self, *, maps_arrays: bool = False) -> Pickling:
-        return Pickling(maps_arrays=maps_arrays, inheritance=self._options.inheritance)
+        return CallPickling(maps_arrays=maps_arrays, inheritance=self._options.inheritance)
+
+    def recipe_pickling(self) -> Pickling:
+        """With no mapped arrays, since the recipe may be loaded much later."""
+        inheritance = self._options.inheritance
+        return ExactPickling(is_local=self.is_local, maps_arrays=False, inheritance=inheritance)
 
     def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
         return self._calls(operation, {shard: function})[0]

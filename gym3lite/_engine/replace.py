@@ -88,8 +88,8 @@ _DECIDE = Operation("replace()", fatal=True)
 class CurriculumBatch(LockstepBatch):
     """A batch whose spaces stay as they were, whichever envs come to fill its rows."""
 
-    def pickling(self) -> Pickling:
-        return self._transport.pickling()
+    def recipe_pickling(self) -> Pickling | None:
+        return self._transport.recipe_pickling()
 
     def replace_env(
         self, row: int, recipe: object, name: str | None, describe_apart: Callable[[], Description]
@@ -188,8 +188,8 @@ class Replacements:
         self._batch.check()
         (made,) = make_recipes(1, [env_fn], [env_kwargs], self._render_mode)
         recipe: object = made
-        if self._placement.use_subproc:  # with no mapped arrays, since it may be loaded much later
-            (recipe,), _ = pickle_recipes([made], self._batch.pickling(), None)
+        if pickling := self._batch.recipe_pickling():
+            (recipe,), _ = pickle_recipes([made], pickling, None)
         describe = partial(self._describe_apart, row, env_fn, env_kwargs, recipe)
         self._batch.replace_env(row, recipe, name, describe)
 

@@ -2,11 +2,13 @@
 
 import mmap
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-FORK_REMEDY = 'start_method="fork" gives envs the script\'s own objects'
+from gym3lite._values.aliases import Array
+
 _ONLY_INHERITED = frozenset(
     f"multiprocessing.{name}"
     for name in ("connection", "heap", "pool", "queues", "sharedctypes", "synchronize")
@@ -32,18 +34,66 @@ def reduce_multiprocessing(value: Any) -> tuple[Any, ...] | None:
 
 
 def is_shared(value: Any) -> bool:
-    """Whether this array or tensor is in memory that a fork would share with us."""
-    if _is_a(value, "torch", "Tensor"):
+    """Whether this array, view or tensor is in memory that some process can write for all."""
+    if is_tensor(value):
         is_cpu = value.device.type == "cpu"  # `value.is_cpu` needs torch 1.13
         return bool(is_cpu and str(value.layout) == "torch.strided" and value.is_shared())
-    if not isinstance(value, np.ndarray | memoryview):
+    if not issubclass(type(value), np.ndarray | memoryview):
         return False
-    *_, owner = _bases(value)
-    return isinstance(owner, mmap.mmap) or hasattr(owner, "_wrapper") or _is_shared_tensor(owner)
+    if (memmap := _memmap_under(value)) is not None:
+        return memmap.mode in ("r+", "w+")
+    owner = _bases(value)[-1]
+    if isinstance(owner, mmap.mmap):
+        with memoryview(owner) as view:
+            return not view.readonly
+    return hasattr(owner, "_wrapper") or (is_tensor(owner) and is_shared(owner))  # of a RawArray
 
 
-def _is_shared_tensor(value: object) -> bool:
-    return _is_a(value, "torch", "Tensor") and is_shared(value)
+def is_tensor(value: object) -> bool:
+    return _is_a(value, "torch", "Tensor")
+
+
+def place_in_file(array: object) -> tuple[object, ...] | None:
+    """The file, its part that is mapped, and the array's layout there, if it can be opened."""
+    if type(array) is not np.ndarray and type(array) is not np.memmap:
+        return None
+    memmap = _memmap_under(array)
+    if memmap is None or memmap.mode == "c" or not Path(memmap.filename or "").is_file():
+        return None
+    mapping = str(memmap.filename), memmap.mode == "r", memmap.offset, memmap.nbytes
+    return mapping, array.ctypes.data - memmap.ctypes.data, array.strides
+
+
+def reduce_memmap(value: Any) -> tuple[Any, ...] | None:
+    if place := place_in_file(value):
+        return _reopen, (*place, type(value), value.shape, value.dtype, value.flags.writeable)
+    return None
+
+
+def _reopen(
+    mapping: tuple[str, bool, int, int],
+    offset: int,
+    strides: tuple[int, ...],
+    cls: type[Array],
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    is_writeable: bool,  # noqa: FBT001
+) -> Array:
+    path, is_read_only, start, length = mapping
+    whole = np.memmap(path, np.uint8, "r" if is_read_only else "r+", start, length)
+    array = np.ndarray.__new__(cls, shape, dtype, whole, offset, strides)
+    if cls is np.memmap:  # so that it knows its file, and `flush` works
+        vars(array).update(vars(whole))
+    array.setflags(write=is_writeable)
+    return array
+
+
+def _memmap_under(value: object) -> "np.memmap[Any, Any] | None":
+    """The array that opened the file. A copy of a memmap has that class too, but no file."""
+    *views, owner = _bases(value)
+    if isinstance(owner, mmap.mmap) and views and isinstance(views[-1], np.memmap):
+        return views[-1]
+    return None
 
 
 def _bases(value: Any) -> list[Any]:
@@ -57,4 +107,4 @@ def _bases(value: Any) -> list[Any]:
 
 def _is_a(value: object, module: str, name: str) -> bool:
     """`isinstance`, without importing the class's module."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))

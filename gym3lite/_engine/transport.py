@@ -111,6 +111,10 @@ class Transport(ABC):
         """How to pickle a message for the shards."""
         return Pickling()
 
+    def recipe_pickling(self) -> Pickling | None:
+        """How to pickle the recipe of a replacement, unless it stays in this process."""
+        return None
+
     def regroup(self, shard_slots: list[Numbers]) -> None:
         """Reassign slots while envs are built. Existing shards stay, and the rest are started."""
         raise NotImplementedError

@@ -196,6 +196,12 @@ class Supervisors:
         while self._all:
             self._all.pop().disown()
 
+    def release(self) -> None:
+        """Drop what only a new supervisor would need."""
+        self._options = self._options._replace(script=None, inheritance=None)
+        self._latest.clear()
+        self._of_worker.clear()
+
 
 class ProcessLink(Link):
     """Starts a worker, exchanges messages with it, and ends it with all that it started.

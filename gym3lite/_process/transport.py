@@ -291,6 +291,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._closed = True
         self.links = []
         self._stepper = None
+        self._options = self._options._replace(script=None, inheritance=None)
+        self._supervisors.release()
         _live.discard(self)
         for file in self._shared:
             file.close()

@@ -1,7 +1,7 @@
 """The script's classes keep their identity, and nothing that a worker sends changes one."""
 
 import pytest
-from helpers import run_script
+from helpers import START_METHODS, run_script
 
 CLASSES = """
 import dataclasses, enum, functools, envs, gym3lite
@@ -40,7 +40,7 @@ class Game(envs.Scripted):
         return mode is Mode.EASY and isinstance(goal, LocalGoal)
 """
 USE = """
-    with gym3lite.vectorize_gym(1, Game, **OPTIONS) as env:
+    with gym3lite.vectorize_gym(1, Game, start_method=METHOD) as env:
         Goal.level = Event.level = Crash.level = BONUS = 2
         env.act([0])
         goal, local_goal, mode = env.get_info()[0]["goals"]
@@ -56,6 +56,52 @@ USE = """
 """
 
 
+@pytest.mark.parametrize("method", START_METHODS)
 @pytest.mark.parametrize("guard", ["if True:", "if __name__ == '__main__':"])
-def test_what_a_worker_sends_leaves_the_scripts_classes_alone(guard):
-    assert run_script(f"{CLASSES}\nOPTIONS = {{}}\n{guard}{USE}") == ("2 2 2 3 3\nTrue 2\n", "")
+def test_what_a_worker_sends_leaves_the_scripts_classes_alone(guard, method):
+    assert run_script(f"{CLASSES}\nMETHOD = {method!r}\n{guard}{USE}") == (
+        "2 2 2 3 3\nTrue 2\n",
+        "",
+    )
+
+
+def test_a_calls_argument_changes_only_what_the_script_has_changed_in_an_envs_class():
+    code = """
+        import envs, gym3lite
+        steps = 0
+
+        class Game(envs.Scripted):
+            level, episodes = 1, 0
+
+            def play(self, *arguments):
+                global steps
+                steps += 1
+                Game.episodes += 1
+                return Game.level, Game.episodes, steps
+
+        with gym3lite.vectorize_gym(1, Game) as env:
+            print(*env.callmethod("play", [Game]), *env.callmethod("play", [Game]))
+            Game.level = 2
+            print(*env.callmethod("play", [Game]))
+    """
+    assert run_script(code) == ("(1, 1, 1) (1, 2, 2)\n(2, 3, 3)\n", "")
+
+
+def test_the_scripts_cached_functions_and_properties_work():
+    code = """
+        import functools, envs, gym3lite
+
+        @functools.lru_cache(maxsize=7)
+        def fibonacci(number):
+            return START if number < 2 else fibonacci(number - 1) + fibonacci(number - 2)
+
+        class Game(envs.Scripted):
+            @functools.cached_property
+            def size(self):
+                return fibonacci(5), fibonacci.cache_info().maxsize
+
+        START = 10
+        with gym3lite.vectorize_gym(1, Game) as env:
+            print(*env.call_on_envs([lambda env: env.size]))
+    """
+    assert run_script(code) == ("(80, 7)\n", "")

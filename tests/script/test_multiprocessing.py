@@ -2,6 +2,7 @@
 
 import mmap
 import multiprocessing
+import tempfile
 import uuid
 from multiprocessing.managers import SyncManager
 from pathlib import Path
@@ -132,13 +133,15 @@ def shared_tensor():
     [
         lambda: np.frombuffer(CONTEXT.RawArray("d", 4))[1:],
         lambda: np.ndarray(2, buffer=memoryview(mmap.mmap(-1, 16))),
+        lambda: np.memmap(tempfile.TemporaryFile(), mode="w+", shape=2),  # noqa: SIM115
         pytest.param(shared_tensor, marks=needs("torch")),
+        pytest.param(lambda: shared_tensor().numpy(), marks=needs("torch")),
     ],
 )
-def test_a_copy_of_shared_memory_is_warned_of(make):
+def test_shared_memory_is_refused_and_not_copied(make):
     shared = make()
-    with pytest.warns(UserWarning, match="each env gets a copy"):
-        vectorize_gym(1, lambda: Counter(len(shared))).close()
+    with pytest.raises(TypeError, match=r'shared memory .* start_method="fork"'):
+        vectorize_gym(1, lambda: Counter(len(shared)))
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())

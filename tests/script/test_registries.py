@@ -32,6 +32,15 @@ def test_a_registered_older_version_of_a_known_id_reaches_workers(monkeypatch):
         vectorize_gym(1, lambda: gymnasium.make("Nowhere-v0"))
 
 
+@needs("ale_py")
+def test_ids_that_an_import_registered_are_not_said_to_be_overridden():
+    code = """
+        import ale_py, gymnasium, gym3lite
+        gym3lite.vectorize_gym(1, lambda: gymnasium.make("ALE/Pong-v5")).close()
+    """
+    assert "Overriding" not in run_script(code)[1]
+
+
 def test_gymnasiums_log_level_reaches_workers(monkeypatch):
     monkeypatch.setattr(gymnasium.logger, "min_level", 40)
     assert in_worker(lambda: gymnasium.logger.min_level) == 40
