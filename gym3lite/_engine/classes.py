@@ -60,7 +60,8 @@ def reduce_to_copy(cls: type, by_cloudpickle: tuple[Any, ...], purpose: Purpose)
     record = _records[id(cls)]
     if record.lasts:
         _lasting[record.key] = cls
-    new = _find_or_make, (record.key, record.lasts, partial(make, *arguments))
+    ancestry = _ancestry(cls) if record.lasts else []
+    new = _find_or_make, (record.key, ancestry, partial(make, *arguments))
     return *new, state, None, None, partial(_fill_if_copy, fill, purpose)
 
 
@@ -74,14 +75,29 @@ def _find(key: str) -> type:
     return _by_key[key]
 
 
-def _find_or_make(key: str, lasts: bool, make: Callable[[], type]) -> type:  # noqa: FBT001
+def _find_or_make(key: str, ancestry: list[str], make: Callable[[], type]) -> type:
     """Even to make a class and drop it would call the `__init_subclass__` of its bases."""
     cls = _by_key.get(key)
     if cls is None:
-        cls = make()
+        cls = _in_imported_script(ancestry)
+        if cls is None:
+            cls = make()
         if id(cls) not in _records:  # cloudpickle may have found one that it knows
-            _remember(cls, _Record(key, None, lasts))
+            _remember(cls, _Record(key, None, lasts=bool(ancestry)))
     return cls
+
+
+def _ancestry(cls: type) -> list[str]:
+    return [base.__qualname__ for base in cls.__mro__]
+
+
+def _in_imported_script(ancestry: list[str]) -> type | None:
+    """A worker that has imported the script fills the class there, which others may refer to."""
+    script = vars(sys.modules["__main__"])
+    cls = script.get(ancestry[0]) if ancestry and script["__name__"] == "__mp_main__" else None
+    if isinstance(cls, type) and cls.__module__ == "__mp_main__" and id(cls) not in _records:
+        return cls if _ancestry(cls) == ancestry else None
+    return None
 
 
 def _fill_if_copy(

@@ -26,6 +26,8 @@ class Factory(Protocol):
 
     def set_up_worker(self, index: int) -> None: ...
 
+    def run_worker_init(self, index: int) -> None: ...
+
     def prepare(self, recipe: Any) -> Callable[[], SingleEnv | Env]:
         """Do the imports that a recipe needs, and return the function that builds its env."""
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from gym3lite._engine import generators, shared_memory
 from gym3lite._interrupts import pass_on_interrupt
-from gym3lite._snapshots.pickling import rebuilds_itself
+from gym3lite._snapshots.pickling import module_of, rebuilds_itself
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CHUNK = 256  # items of a long collection, which `marshal` may take at once
@@ -82,7 +82,7 @@ class Fingerprinter:
         if issubclass(cls, type):
             return [_name(value)]
         if issubclass(cls, ModuleType):
-            return self._each([_as_in_script(vars(value)["__name__"])])
+            return self._each([vars(value)["__name__"]])
         if cls is FunctionType:
             return self._each(_parts_of_function(value))
         if issubclass(cls, np.ndarray) and cls.__module__ == "numpy" and not value.dtype.hasobject:
@@ -113,11 +113,7 @@ class Fingerprinter:
 
 
 def _name(cls: type) -> bytes:
-    return f"{_as_in_script(cls.__module__)}.{cls.__qualname__}".encode()
-
-
-def _as_in_script(module: str) -> str:
-    return "__main__" if module == "__mp_main__" else module
+    return f"{module_of(cls)}.{cls.__qualname__}".encode()
 
 
 def _parts_of_function(function: FunctionType) -> list[object]:

@@ -20,8 +20,7 @@ _NUMPY = "numpy's global generator"
 _RANDOM = "the global generator of `random`"
 _TORCH = "torch's global generator"
 
-_FIRST_WORD_AFTER_SEEDING = 1 << 31  # of a Mersenne Twister
-_RANDOM_AT_START = random.getstate()
+_FOURTH_WORD_BEFORE_SEEDING = 719805879
 _unseeded_uses = itertools.count()
 _open_streams: "weakref.WeakSet[CallersStreams]" = weakref.WeakSet()
 
@@ -66,10 +65,9 @@ class CallersStreams:
 
     def __init__(self) -> None:
         random_state = random.getstate()
-        # `random` does not tell whether it was seeded, but only whether it has drawn since.
         numpy_is_seeded = is_numpy_seeded()
-        has_drawn = random_state[1][0] != _FIRST_WORD_AFTER_SEEDING
-        random_is_seeded = numpy_is_seeded or not (has_drawn or random_state == _RANDOM_AT_START)
+        # Once `random` has drawn, nothing tells. But a script that seeds one usually seeds both.
+        random_is_seeded = numpy_is_seeded or is_just_seeded(random_state)
         self.entropies = [
             _unused_entropy(numpy_state(), is_seeded=numpy_is_seeded),
             _unused_entropy(repr(random_state).encode(), is_seeded=random_is_seeded),
@@ -117,6 +115,23 @@ def _bits_of(value: Any) -> np.random.BitGenerator | None:
         return value.bit_generator
     bits = value._bit_generator if type(value) is np.random.RandomState else value  # noqa: SLF001
     return bits if issubclass(type(bits), np.random.BitGenerator) else None
+
+
+def is_just_seeded(state: tuple[Any, ...]) -> bool:
+    """Whether a seed of up to 32 bits gives `random` this state.
+
+    The seed would follow from a few words, by undoing the Mersenne Twister's two mixing rounds.
+    """
+
+    def mixed(word: int, factor: int) -> int:
+        return (word ^ (word >> 30)) * factor
+
+    words = state[1]
+    third, fourth = (
+        ((words[place] + place) ^ mixed(words[place - 1], 1566083941)) % 2**32 for place in (3, 4)
+    )
+    seed = (fourth - (_FOURTH_WORD_BEFORE_SEEDING ^ mixed(third, 1664525))) % 2**32
+    return random.Random(seed).getstate() == state
 
 
 def is_torch_seeded(torch: ModuleType) -> bool:

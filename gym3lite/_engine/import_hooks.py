@@ -1,7 +1,7 @@
 """Set up a module if and when something imports it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -14,23 +14,31 @@ def when_imported(
     if module := sys.modules.get(name):
         callback(module)
     else:
-        sys.meta_path.insert(0, _Hook(name, callback, before))
+        sys.meta_path.insert(0, _Hook({name}, callback, before))
+
+
+def when_any_is_imported(names: Collection[str], callback: Callable[[ModuleType], object]) -> None:
+    """For modules that have not been imported yet."""
+    sys.meta_path.insert(0, _Hook(names, callback, lambda: None))
 
 
 class _Hook:
-    """An import finder that lets the later ones find its module, and calls back once it has run."""
+    """An import finder that lets the later ones find its modules, and calls back after each."""
 
     def __init__(
-        self, name: str, callback: Callable[[ModuleType], object], before: Callable[[], object]
+        self,
+        names: Collection[str],
+        callback: Callable[[ModuleType], object],
+        before: Callable[[], object],
     ) -> None:
-        self._name = name
+        self._names = names
         self._before = before
         self._callback = callback
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name:
+        if name not in self._names:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
@@ -43,10 +51,10 @@ class _Hook:
         execute = loader.exec_module
 
         def execute_and_call_back(module: ModuleType) -> None:
-            if module.__name__ == self._name:
+            if module.__name__ in self._names:
                 self._before()
             execute(module)
-            if module.__name__ == self._name:  # a loader may serve many modules
+            if module.__name__ in self._names:  # a loader may serve many modules
                 self._callback(module)
 
         loader.exec_module = execute_and_call_back

@@ -91,7 +91,7 @@ class Envs:
             self.recipes[:] = forked_recipes.refer_to(recipes, packing)
         elif packing:
             self._array_file = packing.array_file
-            self.recipes[:], self._modules = pickle_recipes(recipes, packing, placement.worker_init)
+            self.recipes[:], self._modules = pickle_recipes(recipes, packing)
 
     def start(self, batch_class: type[_BatchT], blueprint: Blueprint) -> _BatchT:
         """Start a batch from a blueprint of the first envs, adding what the placement decides."""

@@ -129,9 +129,9 @@ class Placement:
         self._variables = _variables_by_worker(chosen["worker_env"])
         if not (self.worker_init is None or callable(self.worker_init)):
             raise TypeError(f"worker_init must be a function, got {self.worker_init!r}")
-        sets_up_workers = chosen["worker_env"] or self.worker_init
+        self._sets_up_workers = bool(chosen["worker_env"] or self.worker_init)
         if not use_subproc and (
-            self._timeout or self.max_restarts or sets_up_workers or self._on_ray
+            self._timeout or self.max_restarts or self._sets_up_workers or self._on_ray
         ):
             raise ValueError(
                 "timeout, max_restarts, worker_env, worker_init and backend need workers: "
@@ -187,9 +187,15 @@ class Placement:
         if not self.use_subproc:
             return InlineTransport(len(recipes))
         row_map = RowMap(assign_to_workers(recipes, num_workers))
-        with HeldInterrupts():  # it pickles, and takes locks of the standard library
-            script = None if inheritance else ScriptSettings(is_local=not self._on_ray)
-        preloaded = modules if len(recipes) > 1 else ()
+        script = None
+        preloaded = []
+        if not inheritance:
+            with HeldInterrupts():  # it pickles, and takes locks of the standard library
+                script = ScriptSettings(
+                    modules, is_local=not self._on_ray, sets_variables=self._sets_up_workers
+                )
+            if len(recipes) > 1 and not self.worker_init:  # which must run before those imports
+                preloaded = [*script.imports_first, *modules]
         timeouts = self._timeout or math.inf, self._close_timeout
         options = RemoteOptions(
             *timeouts, script, inheritance, self.conventions, self._variables, preloaded

@@ -24,6 +24,7 @@ from gym3lite._engine.remote import (
 from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import script
+from gym3lite._process.startup import hash_seed
 from gym3lite.util import require
 
 _PLACEMENT_SECONDS = 60
@@ -273,10 +274,9 @@ class RayTransport(RemoteTransport[RayLink]):
     def _connect(self, shard: int) -> RayLink:
         options = self._ray_options
         variables = self._options.variables(shard)
-        if variables:
-            runtime_env = dict(options.get("runtime_env") or {})
-            merged = {**(runtime_env.get("env_vars") or {}), **variables}
-            options = {**options, "runtime_env": {**runtime_env, "env_vars": merged}}
+        runtime_env = dict(options.get("runtime_env") or {})
+        merged = {**hash_seed(), **(runtime_env.get("env_vars") or {}), **variables}
+        options = {**options, "runtime_env": {**runtime_env, "env_vars": merged}}
         size = len(self.row_map.shard_slots[shard])
         arguments = self._options.script, variables
         lost_on = self.links[shard].claim.node if self.restarter else None

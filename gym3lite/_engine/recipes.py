@@ -26,7 +26,7 @@ from gym3lite._engine.layers import layers_of
 from gym3lite._engine.pickling import Pickling, dumps
 from gym3lite._engine.sharing import Obstacle, obstacle_to_sharing
 from gym3lite._interrupts import ignoring
-from gym3lite._process.script import importing
+from gym3lite._process import script
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, EnvFns, EnvKwargs
 from gym3lite.env import Env
@@ -96,9 +96,7 @@ def find_spec(env_id: object) -> registration.EnvSpec:
         raise ValueError(f"unknown env id {env_id!r}: {error}") from None
 
 
-def pickle_recipes(
-    recipes: list[Recipe], pickling: Pickling, worker_init: object
-) -> tuple[list[bytes], list[str]]:
+def pickle_recipes(recipes: list[Recipe], pickling: Pickling) -> tuple[list[bytes], list[str]]:
     """Pickle each recipe separately, so that envs in one worker share no state.
 
     Also return the modules that the envs need.
@@ -106,8 +104,7 @@ def pickle_recipes(
     distinct = {id(recipe): recipe for recipe in recipes}
     refusal = "env_fn and env_kwargs must be picklable"
     pickles = {key: pickling.dumps(recipe, refusal) for key, recipe in distinct.items()}
-    # A worker_init must run before the envs' modules are imported, so then nothing is shared.
-    modules = [] if worker_init else _modules_of(list(distinct.values()), pickling)
+    modules = _modules_of(list(distinct.values()), pickling)
     return [pickles[id(recipe)] for recipe in recipes], modules
 
 
@@ -162,10 +159,15 @@ class Factory:
         _snapshots.hooks.update(self._snapshot_hooks)
         if self._registries:
             self._registries.install()
+            script.applied().start_worker(index)
+
+    def run_worker_init(self, index: int) -> None:
         if self._init and (worker_init := _load(self._init)):
             worker_init(index)
 
     def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
+        if self._registries:
+            script.applied().import_script()
         loaded = _load(recipe) if isinstance(recipe, bytes) else recipe
         if isinstance(loaded, ForkedRecipe):
             self._uncopyable = loaded.uncopyable
@@ -228,7 +230,7 @@ def _users_env(env: single_envs.SingleEnvAdapter | Env) -> object:
 
 
 def _load(pickled: bytes) -> Any:
-    with importing():
+    with script.importing():
         return pickle.loads(pickled)
 
 
@@ -284,14 +286,14 @@ class _Registries:
         return any(env_id in _registry(gym) for env_id in missing)
 
     def _register(self, gym: ModuleType, ids: list[str]) -> None:
-        with importing():
+        with script.importing():
             for env_id in ids:
                 with ignoring(Exception):  # most of them are not the one that is needed
                     _registry(gym)[env_id] = pickle.loads(self._specs[gym.__name__][env_id])
 
 
 def _portable(spec: _T) -> _T:
-    """A worker has no script, so an entry point like "__main__:MyEnv" goes as the class itself."""
+    """A worker may lack the script, so an entry point like "__main__:MyEnv" goes as the class."""
     module, _, name = str(getattr(spec, "entry_point", "")).partition(":")
     if module == "__main__" and hasattr(sys.modules[module], name):
         spec = copy.copy(spec)

@@ -189,7 +189,7 @@ class Replacements:
         (made,) = make_recipes(1, [env_fn], [env_kwargs], self._render_mode)
         recipe: object = made
         if pickling := self._batch.recipe_pickling():
-            (recipe,), _ = pickle_recipes([made], pickling, None)
+            (recipe,), _ = pickle_recipes([made], pickling)
         describe = partial(self._describe_apart, row, env_fn, env_kwargs, recipe)
         self._batch.replace_env(row, recipe, name, describe)
 

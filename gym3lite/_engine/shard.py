@@ -100,8 +100,10 @@ class Shard:
 
     def set_up(self, factory: Factory, worker_index: int) -> None:
         self.status[RUNNING_SLOT] = IMPORTING
+        with self.importing():
+            factory.set_up_worker(worker_index)
         self.task = "worker_init"
-        factory.set_up_worker(worker_index)
+        factory.run_worker_init(worker_index)
         self.factory = factory
         self.task = ""
 

@@ -20,6 +20,7 @@ from gym3lite._process.forking import fork_supervisor
 from gym3lite._process.startup import (
     SupervisorSettings,
     WorkerSettings,
+    hash_seed,
     worker_environment,
     write_boot_file,
 )
@@ -141,6 +142,8 @@ class Supervisors:
         self._options = options
         self._environment = worker_environment(options.conventions.dropped_variables)
         script = options.script
+        if script:
+            self._environment |= hash_seed()
         self._settings = SupervisorSettings(
             command=write_boot_file(shared.boot, script) if script else [],
             modules=list(options.modules) if system.CAN_FORK else [],

@@ -1,5 +1,6 @@
 """The settings, environment and command that a supervisor or a worker starts with."""
 
+import functools
 import marshal
 import os
 import pickle
@@ -65,6 +66,13 @@ def worker_environment(dropped: tuple[str, ...]) -> dict[str, str]:
         if inherited.get(name, "none").lower() not in ("false", "disabled", "none"):
             del inherited[name]
     return {**_ALLOCATOR, **dict.fromkeys(THREAD_LIMITS, "1"), **inherited}
+
+
+@functools.cache
+def hash_seed() -> dict[str, str]:
+    """The variable that gives sets one order in all our workers, and the same in the next run."""
+    chosen = os.environ.get("PYTHONHASHSEED", "")
+    return {"PYTHONHASHSEED": chosen if chosen.isdecimal() else "1"}
 
 
 def write_boot_file(file: system.File, script: "ScriptSettings") -> list[str]:

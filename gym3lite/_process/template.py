@@ -7,7 +7,6 @@ gives up. The caller starts another without that module, which each worker then 
 
 import contextlib
 import gc
-import importlib
 import inspect
 import multiprocessing
 import os
@@ -25,6 +24,7 @@ import numpy as np
 from gym3lite._engine import generators
 from gym3lite._engine.import_hooks import when_imported
 from gym3lite._process import script, system
+from gym3lite._process.script import main
 from gym3lite._process.system import exiting
 
 # Large, and used with forks every day. What they make at random while they import does no harm.
@@ -71,21 +71,21 @@ def prepare(
     _spare_workers_torchs_exit()
     watch = _RandomnessWatch()
     for name in modules:
-        if name not in sys.modules:
-            had_torch = "torch" in sys.modules
+        if name not in sys.modules or name == main.NAME:
+            before = set(sys.modules)
             environment = dict(os.environ)
             path = sys.path[:]
             if not (watch.can_import(name) and system.is_safe_to_fork(own_descriptors)):
-                brought_torch = "torch" in sys.modules and not had_torch
-                # The module may have set variables or paths that torch reads when it is imported.
+                brought = sys.modules.keys() - before - {_package(name)}
+                # The module may have set variables or paths that they read when they are imported.
                 is_unchanged = environment == dict(os.environ) and path == sys.path
-                torch_is_safe = brought_torch and is_unchanged and _package(name) != "torch"
-                report(["torch"] if torch_is_safe else [])
+                report([library for library in _LIBRARIES if library in brought and is_unchanged])
                 report(None)  # a thread may keep us from exiting
                 sys.exit()
         report([name])
     if "torch" in sys.modules:
         exiting.skip_finalizers_for("torch.library")
+    script.applied().finish_template()
     gc.freeze()  # a collection would write to, and so copy, the pages of all these objects
     return True
 
@@ -134,10 +134,10 @@ class _RandomnessWatch:
         numpy_state = generators.numpy_state()
         try:
             with script.importing(), self._watching():
-                importlib.import_module(name)
+                module = script.applied().import_module(name)
         except BaseException:  # the workers will say why
             return False
-        new_modules = [sys.modules[new_name] for new_name in sys.modules.keys() - before]
+        new_modules = [module, *(sys.modules[new] for new in sys.modules.keys() - before)]
         namespaces = [getattr(module, "__dict__", {}) for module in new_modules]
         self._unwatch(namespaces)
         return not (

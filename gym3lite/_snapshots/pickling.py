@@ -67,8 +67,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _has_our_base(type(value)) and (reduced := _reduce_own(value)):
             return reduced
         if isinstance(value, type) and _is_local(value):
-            _known_classes[value.__module__, value.__name__] = value
-            return _local_class, (value.__module__, value.__name__)
+            _known_classes[module_of(value), value.__name__] = value
+            return _local_class, (module_of(value), value.__name__)
         if self._has_bullet and bullet.is_handle(value):
             raise TypeError(bullet.REASON)
         if rebuilds_itself(value):
@@ -142,6 +142,11 @@ class Unpickler(pickle.Unpickler):
 # Saving
 
 
+def module_of(cls: type) -> str:
+    """The script has another name in a process that has imported it."""
+    return "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
+
+
 def rebuilds_itself(value: object) -> bool:
     """Whether pickle would call the constructor again, and so lose the object's state."""
     return any(base.__name__ == "EzPickle" for base in type(value).__mro__)
@@ -168,7 +173,7 @@ def _is_local(cls: type) -> bool:
     by_name: object = sys.modules.get(cls.__module__)
     for part in cls.__qualname__.split("."):
         by_name = getattr(by_name, part, None)
-    return by_name is not cls or cls.__module__ == "__main__"
+    return by_name is not cls or module_of(cls) == "__main__"
 
 
 def _reduce_view(array: Array, base: object) -> tuple[object, ...] | None:
@@ -257,7 +262,7 @@ def _search_classes(module: str, name: str) -> type:
         subclasses = type.__subclasses__(cls)
         classes += [subclass for subclass in subclasses if id(subclass) not in seen]
         seen.update(map(id, subclasses))
-    matches = [cls for cls in classes if cls.__name__ == name and cls.__module__ == module]
+    matches = [cls for cls in classes if cls.__name__ == name and module_of(cls) == module]
     if len(matches) != 1:
         raise ValueError(f"the state needs one class {module}.{name}, and here are {len(matches)}")
     return matches[0]

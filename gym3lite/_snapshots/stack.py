@@ -13,7 +13,13 @@ import numpy as np
 from gym3lite._snapshots import bullet, envelope, legacy
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
-from gym3lite._snapshots.pickling import NativeMemory, Pickler, Unpickler, rebuilds_itself
+from gym3lite._snapshots.pickling import (
+    NativeMemory,
+    Pickler,
+    Unpickler,
+    module_of,
+    rebuilds_itself,
+)
 from gym3lite._snapshots.plain import (
     FramesSaver,
     HookSaver,
@@ -256,7 +262,7 @@ def _saver_for(layer: object) -> Saver:
 
 
 def _full_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    return f"{module_of(cls)}.{cls.__qualname__}"
 
 
 class GameSnapshotter:

@@ -1,4 +1,4 @@
-"""Set up a worker's warning filters, `copyreg` reducers and debugger."""
+"""Set up a worker's warning filters, `copyreg` reducers, torch's dtype and debugger."""
 
 import builtins
 import contextlib
@@ -157,6 +157,19 @@ def _register_by_name(reducers: dict[str, tuple[str, bytes]], module: ModuleType
 def _register(kind: Any, pickled: bytes) -> None:
     load: Callable[[], Any] = cache(partial(pickle.loads, pickled))
     copyreg.dispatch_table[kind] = lambda value: load()(value)
+
+
+# torch's default dtype
+
+
+def describe_torch_dtype() -> str | None:
+    get_dtype = getattr(sys.modules.get("torch"), "get_default_dtype", None)
+    return get_dtype and str(get_dtype()).removeprefix("torch.")
+
+
+def apply_torch_dtype(name: str | None) -> None:
+    if name:
+        when_imported("torch", lambda torch: torch.set_default_dtype(getattr(torch, name)))
 
 
 # The debugger. A worker has no terminal, so a prompt could only quit or hang.

@@ -3,10 +3,11 @@
 import _thread
 import atexit
 import contextlib
+import os
 import platform
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 # The `sys.flags` that a child should have too, with their options on the command line.
@@ -107,6 +108,24 @@ def _interpreter_flags() -> list[str]:
     if getattr(sys.__stdout__, "write_through", False):
         flags.append("-u")
     return flags
+
+
+@contextlib.contextmanager
+def restoring_surroundings(folder: str) -> Iterator[None]:
+    """Work in this folder, if it exists. Afterwards the directory and variables are as before."""
+    variables = dict(os.environ)
+    with contextlib.ExitStack() as afterwards:
+        afterwards.callback(set_environment, variables)
+        with contextlib.suppress(OSError):
+            afterwards.callback(os.chdir, os.getcwd())
+            os.chdir(folder)
+        yield
+
+
+def set_environment(variables: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
 
 
 def wait_while(condition: Callable[[], bool], seconds: float) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from multiprocessing import util
 from pathlib import Path
 
-from gym3lite._process.system.common import flush_streams, register_exit_hooks
+from gym3lite._process.system.common import flush_streams, register_exit_hooks, set_environment
 from gym3lite._process.system.processes_posix import ChildProcess, native_libraries
 
 _OMP_PAUSE_SOFT = 1
@@ -114,9 +114,7 @@ def _adopt(
     environment: Mapping[str, str], libraries: Collection[str], *, can_use_openmp: bool
 ) -> None:
     """Set these variables, and tell the loaded libraries what they would have read from them."""
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
-    os.environ.update(environment)
+    set_environment(environment)
     if environment["OMP_NUM_THREADS"] == "1" or not can_use_openmp:
         for library in _loaded(libraries, r"lib[gi]?omp5?[.-](?!plugin)"):
             library.omp_set_num_threads(1)
