@@ -8,25 +8,61 @@ import copyreg
 import hashlib
 import io
 import marshal
+import math
+import pickle
 import zlib
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import PurePath
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from gym3lite._engine import generators, shared_memory
-from gym3lite._interrupts import pass_on_interrupt
+from gym3lite._interrupts import ignoring, pass_on_interrupt
 from gym3lite._snapshots.pickling import module_of, rebuilds_itself
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_MANY_OBJECTS = 5000
 _CHUNK = 256  # items of a long collection, which `marshal` may take at once
 
 
-def fingerprint(value: object) -> bytes:
-    return Fingerprinter().of(value)
+class TooLargeError(Exception):
+    """A value is over the limit that was set for it."""
+
+
+class _TooManyObjectsError(TooLargeError):
+    """Python would take long to go through them."""
+
+
+def fingerprint(
+    value: object, looks_into: Callable[[type], bool] | None = None, most_bytes: float = math.inf
+) -> bytes:
+    """:param looks_into: if false for a class, its objects count as those that have no pickle"""
+    try:
+        return _Walk(looks_into, most_bytes, _MANY_OBJECTS).of(value)
+    except _TooManyObjectsError:
+        pass
+    if looks_into is None:
+        with ignoring(Exception):  # this is far quicker, though it may see a change that is none
+            return _digest_of_pickle(value, most_bytes)
+    return _Walk(looks_into, most_bytes, math.inf).of(value)
+
+
+def _digest_of_pickle(value: object, most_bytes: float) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    size = 0
+
+    def write(content: Any) -> None:
+        nonlocal size
+        size += memoryview(content).nbytes
+        if size > most_bytes:
+            raise TooLargeError
+        digest.update(content)
+
+    pickle.dump(value, SimpleNamespace(write=write), protocol=5)
+    return digest.digest()
 
 
 def attributes_of(variables: dict[Any, Any]) -> dict[Any, Any]:
@@ -38,33 +74,41 @@ def attributes_of(variables: dict[Any, Any]) -> dict[Any, Any]:
     return others if generator is None or generators.has_no_seed(generator) else variables
 
 
-class Fingerprinter:
-    """Sees into objects as pickle does. Of what has no pickle it sees little but the class.
+class _Walk:
+    """Sees into objects as pickle does. Of what has no pickle it sees little but the class."""
 
-    :param looks_into: if false for a class, its objects are treated as those that have no pickle
-    :ivar size: roughly the bytes that it has seen
-    """
-
-    def __init__(self, looks_into: Callable[[type], bool] = lambda cls: True) -> None:
+    def __init__(
+        self, looks_into: Callable[[type], bool] | None, most_bytes: float, most_objects: float
+    ) -> None:
         self._looks_into = looks_into
+        self._bytes_left = most_bytes
+        self._most_objects = most_objects
         self._seen: dict[int, tuple[object, bytes]] = {}  # keeping each value keeps its id unique
-        self.size = 0
 
     def of(self, value: Any) -> bytes:
         if type(value) in _SCALARS:
             return self._digest(marshal.dumps(value, 2))  # later versions note what is shared
         if id(value) not in self._seen:
+            if len(self._seen) > self._most_objects:
+                raise _TooManyObjectsError
             self._seen[id(value)] = value, b"a cycle"
             try:
                 parts = self._parts(value)
+            except TooLargeError:
+                raise
             except Exception as error:
                 pass_on_interrupt(error)
                 parts = self._each(_outside_of(value))
             self._seen[id(value)] = value, self._digest(b"".join([_name(type(value)), *parts]))
         return self._seen[id(value)][1]
 
+    def _count(self, size: int) -> None:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
+            raise TooLargeError
+
     def _digest(self, content: bytes) -> bytes:
-        self.size += len(content)
+        self._count(len(content))
         return hashlib.blake2b(content, digest_size=16).digest()
 
     def _each(self, values: Iterable[object]) -> list[bytes]:
@@ -89,7 +133,7 @@ class Fingerprinter:
             return self._array(value)
         if generators.has_no_seed(value):  # each process has its own stream, and that is as meant
             return []
-        if not self._looks_into(cls):
+        if self._looks_into and not self._looks_into(cls):
             return self._each(_outside_of(value))
         return self._each(_parts_of_object(value))
 
@@ -107,7 +151,7 @@ class Fingerprinter:
 
     def _array(self, array: Any) -> list[bytes]:
         if not (content := shared_memory.place_in_file(array)):
-            self.size += array.nbytes
+            self._count(array.nbytes)
             content = (zlib.crc32(np.ravel(array).view(np.uint8).data),)
         return self._each([str(array.dtype), array.shape, content])
 

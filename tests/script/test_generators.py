@@ -34,7 +34,7 @@ def are_all_different(*draws):
     return len(np.unique(draws)) == np.size(draws)
 
 
-@pytest.mark.parametrize(("column", "generator"), enumerate([random, np.random]))
+@pytest.mark.parametrize(("column", "generator"), [(0, random), (1, np.random)])
 def test_a_seeded_script_repeats_and_its_own_stream_is_untouched(column, generator):
     def run(seed):
         generator.seed(seed)

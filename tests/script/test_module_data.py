@@ -176,3 +176,18 @@ def test_a_change_at_the_top_of_the_script_is_made_once(guard, num):
                 print(*set(env.callmethod("evaluate", ["REWARD, Env.length"] * {num})))
     """
     assert run_script(code) == ("(2, 3)\n", "")
+
+
+def test_large_data_is_read_only_if_some_code_names_its_module(load):
+    text = """
+        class Table(list):
+            def __reduce_ex__(self, protocol):
+                open(__name__ + ".read", "w").close()
+                return list, (self[:],)
+        ROWS = [bytes(100_000), Table()]
+    """
+    for name in "levels", "replay":
+        load(name, text)
+    game = load("game", "import envs\ndef make():\n    import levels\n    return envs.Counter()")
+    vectorize_gym(1, game.make).close()
+    assert [path.stem for path in Path().glob("*.read")] == ["levels"]

@@ -5,6 +5,7 @@ caller describes every value, and a worker takes those that differ from its own.
 that the source computes for each process, such as a temporary folder, unless code assigns to it.
 """
 
+import contextlib
 import inspect
 import linecache
 import pickle
@@ -16,13 +17,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from gym3lite._engine import generators
 from gym3lite._engine.exact_pickling import ExactPickling
-from gym3lite._engine.fingerprints import Fingerprinter
+from gym3lite._engine.fingerprints import TooLargeError, fingerprint
 from gym3lite._engine.import_hooks import when_any_is_imported
 from gym3lite._interrupts import pass_on_interrupt
 from gym3lite._process.script import main, settings, sources
 from gym3lite._process.script.settings import Place
 
 _LARGEST = 256 << 20  # in bytes. Each value is copied once, whether or not it has changed.
+_LARGEST_ELSEWHERE = 4 << 10  # in a module that no code of the envs or the script names
 _DATA_PACKAGES = frozenset("argparse builtins collections enum numpy pathlib types".split())
 _ABSENT = object()
 
@@ -68,6 +70,12 @@ class ModuleData:
         for place, value in settings.find(modules, script):
             objects.setdefault(id(value), (value, []))[1].append(place)
         self._needed = settings.used_by(needed, objects.values())
+        named = self._sources.named_from(self._needed, main.text_of_script())
+        objects = {
+            key: (value, places)
+            for key, (value, places) in objects.items()
+            if any(place.module in named for place in places) or self._is_small_data(value, places)
+        }
         pickling = _DataPickling(objects.keys(), self._own_modules, is_local=is_local)
         self._values = {key: self._describe(*entry, pickling) for key, entry in objects.items()}
         self.array_file = pickling.array_file
@@ -83,16 +91,24 @@ class ModuleData:
         return {**vars(self), "array_file": None}
 
     def _describe(self, value: object, places: list[Place], pickling: "_DataPickling") -> _Value:
-        fingerprinter = Fingerprinter()
-        fingerprint = fingerprinter.of(value)
-        problem = f"it is larger than {_LARGEST >> 20} MiB"
-        if fingerprinter.size <= _LARGEST:
-            try:
-                return _Value(places, fingerprint, pickling.dumps_whole(value), "")
-            except Exception as error:
-                pass_on_interrupt(error)
-                problem = str(error)
-        return _Value(places, Fingerprinter(self._is_data).of(value), b"", problem)
+        try:
+            whole = fingerprint(value, most_bytes=_LARGEST)
+            return _Value(places, whole, pickling.dumps_whole(value), "")
+        except TooLargeError:
+            problem = f"it is larger than {_LARGEST >> 20} MiB"
+        except Exception as error:
+            pass_on_interrupt(error)
+            problem = str(error)
+        return _Value(places, fingerprint(value, self._is_data), b"", problem)
+
+    def _is_small_data(self, value: Any, places: list[Place]) -> bool:
+        if settings.is_code(value):  # one that has another name was put there by an assignment
+            return any(place.path[-1] != value.__name__.rpartition(".")[2] for place in places)
+        with contextlib.suppress(TooLargeError):
+            if self._is_data(type(value)):
+                fingerprint(value, most_bytes=_LARGEST_ELSEWHERE)
+                return True
+        return False
 
     def _is_data(self, cls: type) -> bool:
         return cls.__module__ in self._own_modules or cls.__module__ in _DATA_PACKAGES
@@ -136,8 +152,10 @@ class ModuleData:
         if place not in self._differs:
             own = place.get(_ABSENT)
             described = self._values[key]
-            fingerprinter = Fingerprinter(self._is_data) if described.problem else Fingerprinter()
-            self._differs[place] = own is _ABSENT or fingerprinter.of(own) != described.fingerprint
+            looks_into = self._is_data if described.problem else None
+            self._differs[place] = (
+                own is _ABSENT or fingerprint(own, looks_into) != described.fingerprint
+            )
         return self._differs[place]
 
     def _is_workers_own(self, place: Place, key: int) -> bool:

@@ -65,6 +65,12 @@ def is_imported() -> bool:
     return getattr(sys.modules["__main__"], "__name__", None) == NAME
 
 
+def text_of_script() -> str:
+    """Whether or not it has a guard."""
+    path = vars(sys.modules["__main__"]).get("__file__")
+    return sources.read(str(Path(_STARTING_FOLDER, path))) if path else ""
+
+
 def find_script() -> Script | None:
     """The script, if the batch that is being built now is under its guard."""
     global _has_built_unguarded
@@ -73,7 +79,7 @@ def find_script() -> Script | None:
     if not variables.get("__file__") or f".{module}".endswith(".__main__"):
         return None  # `multiprocessing` too leaves a package's `__main__.py` alone
     path = str(Path(_STARTING_FOLDER, variables["__file__"]))
-    text = sources.read(path)
+    text = text_of_script()
     tree = sources.parse(text)
     line = _running_line(variables)
     if line < math.inf:

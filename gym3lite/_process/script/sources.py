@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 import tokenize
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
@@ -87,6 +88,21 @@ class Sources:
         self._paths = paths
         self._cells = cells
 
+    def named_from(self, modules: Iterable[str], script: str) -> set[str]:
+        """These modules, any whose name is a word in them, the script or a cell, and so on."""
+        by_word: dict[str, list[str]] = {}
+        for module in self._paths:
+            by_word.setdefault(module.rpartition(".")[2], []).append(module)
+        found = {"__main__", *modules}
+        unsearched = [_words_in(self._paths[module]) for module in found & self._paths.keys()]
+        unsearched += map(_words, [script, *self._cells])
+        while unsearched:
+            for word in by_word.keys() & unsearched.pop():
+                for module in by_word.pop(word):
+                    found.add(module)
+                    unsearched.append(_words_in(self._paths[module]))
+        return found
+
     def is_from_library(self, module: str, name: str) -> bool:
         return any(
             isinstance(statement, ast.ImportFrom)
@@ -149,6 +165,15 @@ class Sources:
     @cached_property
     def _texts(self) -> list[str]:
         return [*map(read, self._paths.values()), *self._cells]
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", text))
+
+
+@cache
+def _words_in(path: str) -> frozenset[str]:
+    return _words(read(path))
 
 
 @cache
