@@ -9,7 +9,7 @@ from envs import Counter, Unknown
 from gymnasium import wrappers
 
 import gym3lite
-from gym3lite._engine.sharing import obstacle_to_sharing
+from gym3lite._engine.sharing import Obstacle, obstacle_to_sharing
 
 
 def cartpole():
@@ -96,5 +96,5 @@ def test_a_subclass_inherits_only_the_need_for_a_process(shares):
     class Derived(Base):
         pass
 
-    assert obstacle_to_sharing(Base()) == (None if shares else ("Base", True))
-    assert obstacle_to_sharing(Derived()) == ("Derived", not shares)
+    assert obstacle_to_sharing(Base()) == (None if shares else Obstacle("Base", is_certain=True))
+    assert obstacle_to_sharing(Derived()) == Obstacle("Derived", is_certain=not shares)

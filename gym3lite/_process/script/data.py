@@ -5,7 +5,6 @@ caller describes every value, and a worker takes those that differ from its own.
 that the source computes for each process, such as a temporary folder, unless code assigns to it.
 """
 
-import contextlib
 import inspect
 import linecache
 import pickle
@@ -65,6 +64,7 @@ class ModuleData:
             _notebook_cells(),
         )
         self._sets_variables = sets_variables
+        self._is_local = is_local
         self._own_modules = {*modules, "__main__", main.NAME}
         objects: dict[int, tuple[object, list[Place]]] = {}
         for place, value in settings.find(modules, script):
@@ -74,7 +74,7 @@ class ModuleData:
         objects = {
             key: (value, places)
             for key, (value, places) in objects.items()
-            if any(place.module in named for place in places) or self._is_small_data(value, places)
+            if any(place.module in named for place in places) or _is_small_data(value, places)
         }
         pickling = _DataPickling(objects.keys(), self._own_modules, is_local=is_local)
         self._values = {key: self._describe(*entry, pickling) for key, entry in objects.items()}
@@ -100,15 +100,6 @@ class ModuleData:
             pass_on_interrupt(error)
             problem = str(error)
         return _Value(places, fingerprint(value, self._is_data), b"", problem)
-
-    def _is_small_data(self, value: Any, places: list[Place]) -> bool:
-        if settings.is_code(value):  # one that has another name was put there by an assignment
-            return any(place.path[-1] != value.__name__.rpartition(".")[2] for place in places)
-        with contextlib.suppress(TooLargeError):
-            if self._is_data(type(value)):
-                fingerprint(value, most_bytes=_LARGEST_ELSEWHERE)
-                return True
-        return False
 
     def _is_data(self, cls: type) -> bool:
         return cls.__module__ in self._own_modules or cls.__module__ in _DATA_PACKAGES
@@ -140,7 +131,13 @@ class ModuleData:
         self.update()
 
     def _imported(self) -> list[str]:
-        return [name for name in self._by_module if Place(name, ("",)).has_owner()]
+        """Those that are not yet updated. A worker may find another module by the same name."""
+        return [
+            name
+            for name in self._by_module
+            if Place(name, ("",)).has_owner()
+            and (not self._is_local or self._sources.is_file_of(name, sys.modules[name]))
+        ]
 
     def update(self) -> None:
         while imported := self._imported():  # loading a value may import more
@@ -201,6 +198,16 @@ class ModuleData:
 
 
 _installed: ModuleData
+
+
+def _is_small_data(value: Any, places: list[Place]) -> bool:
+    if settings.is_code(value):  # one that has another name was put there by an assignment
+        return any(place.path[-1] != value.__name__.rpartition(".")[2] for place in places)
+    try:
+        fingerprint(value, most_bytes=_LARGEST_ELSEWHERE)
+    except TooLargeError:
+        return False
+    return True
 
 
 def _is_fixed(value: object) -> bool:

@@ -6,6 +6,8 @@ import re
 import tokenize
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
+from pathlib import Path
+from types import ModuleType
 
 # A value that is computed with one of these names is another in each process.
 PER_PROCESS = frozenset(
@@ -87,6 +89,12 @@ class Sources:
     def __init__(self, paths: dict[str, str], cells: list[str]) -> None:
         self._paths = paths
         self._cells = cells
+
+    def is_file_of(self, name: str, module: ModuleType) -> bool:
+        path = vars(module).get("__file__") or ""
+        return (
+            path == self._paths[name] or Path(path).resolve() == Path(self._paths[name]).resolve()
+        )
 
     def named_from(self, modules: Iterable[str], script: str) -> set[str]:
         """These modules, any whose name is a word in them, the script or a cell, and so on."""
