@@ -1,6 +1,7 @@
 """Record episodes as videos."""
 
 import errno
+import inspect
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from gym3lite._process import system
 from gym3lite._values import arguments
 from gym3lite._values.aliases import Array, Bools
 from gym3lite.env import Env
@@ -25,6 +27,16 @@ __all__ = ["VideoRecorderWrapper"]
 
 _NEARLY_FULL_BYTES = 1 << 20
 _FFMPEG_WAS_SIGNALLED = 255
+
+_open_files: "weakref.WeakSet[VideoFile]" = weakref.WeakSet()
+
+
+def _leave_files_to_parent() -> None:
+    for file in list(_open_files):
+        file.leave_to_parent()
+
+
+system.after_fork(_leave_files_to_parent)
 
 
 def require_encoder() -> ModuleType:
@@ -44,6 +56,7 @@ class VideoFile:
         self._may_drop_frames = any(name.endswith("_params") for name in options)
         self._writer = require_encoder().get_writer(os.fspath(path), **options)
         self._finish = weakref.finalize(self, self._writer.close)  # playable even if never closed
+        _open_files.add(self)
 
     def append(self, frame: Array) -> None:
         if not self._finish.alive:
@@ -65,6 +78,14 @@ class VideoFile:
             least = min(self._frames, 1) if self._may_drop_frames else self._frames
             if least and (written := self._count_written()) < least:
                 raise self._failure(written)
+
+    def leave_to_parent(self) -> None:
+        """In a fork: let go of ffmpeg's input, or that would not end when the parent closes it."""
+        self._finish.detach()
+        feeder = getattr(self._writer, "_write_gen", None)  # imageio has no public name for it
+        for value in inspect.getgeneratorlocals(feeder).values() if feeder else ():
+            if isinstance(value, subprocess.Popen) and value.stdin and not value.stdin.closed:
+                system.point_at_nothing(value.stdin.fileno())
 
     def _count_written(self) -> int:
         """Count the file's frames. imageio's own count would read our stdin and get Ctrl-C."""

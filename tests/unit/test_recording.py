@@ -65,6 +65,17 @@ def test_one_video_per_episode_and_close_finishes_the_last(no_leaks):
 
 
 @video
+@posix
+def test_a_video_is_finished_while_a_later_batch_of_forks_lives(no_leaks):
+    with VideoRecorderWrapper(drawn(9), "out", info_key="rgb") as env:
+        play(env, [[0]] * 2)
+        with vectorize_gym(1, Counter, start_method="fork"):
+            play(env, [[0]])
+            env.close()
+    assert brightness("out/00000.mp4") == [0, 1, 2, 3]
+
+
+@video
 def test_a_grid_of_the_whole_batch():
     with VideoRecorderWrapper(drawn(4, 2, 3), "out", env_index=None, info_key="rgb") as env:
         play(env, [[0, 0, 0]] * 4)

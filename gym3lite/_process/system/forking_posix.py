@@ -75,6 +75,12 @@ def duplicate(descriptor: int) -> int:
     return os.dup(descriptor)
 
 
+def point_at_nothing(descriptor: int) -> None:
+    """Close a file, while whatever has its descriptor can still use that."""
+    with open(os.devnull, "r+b", 0) as nothing:
+        os.dup2(nothing.fileno(), descriptor)
+
+
 def _end_openmp_threads(libraries: Collection[str]) -> bool:
     """A fork would wait for ever for GNU OpenMP's threads. Ours start again when they are needed.
 
@@ -96,8 +102,7 @@ def _loaded(libraries: Collection[str], pattern: str) -> Iterator[ctypes.CDLL]:
 
 def _leave_caller() -> None:
     os.setpgid(0, 0)
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
+    point_at_nothing(0)
     # Nothing public forgets exit handlers. multiprocessing's forks use the first of these too.
     atexit._clear()  # noqa: SLF001
     weakref.finalize._registry.clear()  # type: ignore[attr-defined]  # noqa: SLF001

@@ -16,5 +16,9 @@ def duplicate(descriptor: int) -> int:
     raise NotImplementedError
 
 
+def point_at_nothing(descriptor: int) -> None:
+    raise NotImplementedError
+
+
 def has_used_gl(libraries: Collection[str]) -> bool:
     raise NotImplementedError
