@@ -190,7 +190,8 @@ def parameters(function):
     "entry", [entry for entry in ENTRIES if entry.arguments is not None], ids=attrgetter("path")
 )
 def test_signature(entry):
-    options = ", ".join(WORKER_OPTIONS if "*," in entry.arguments else ["*", *WORKER_OPTIONS])
+    unnamed = [option for option in WORKER_OPTIONS if option not in entry.arguments]
+    options = ", ".join(unnamed if "*," in entry.arguments else ["*", *unnamed])
     arguments = entry.arguments.replace("**worker_options", options)
     documented = eval(f"lambda {arguments}: None", dict(DEFAULTS))
     assert parameters(documented) == parameters(attrgetter(entry.path)(gym3lite))

@@ -172,7 +172,7 @@ class FunctionReducer:
     def reduce(self, function: Any) -> tuple[Any, ...] | None:
         if type(function) is not FunctionType:
             return None
-        home = function.__globals__.get("__name__")
+        home = function.__globals__.get("__name__", "")
         if home not in self._own_modules:
             return None
         if home == "__main__":
