@@ -34,6 +34,7 @@ SECTIONS = {
     "adapters": stepping.adapters,
     "scaling": footprint.scaling,
     "startup": footprint.startup,
+    "start-methods": footprint.start_methods,
     "heavy": footprint.heavy_startup,
     "many": footprint.many_processes,
     "manners": manners.manners,

@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -71,6 +72,29 @@ def startup(options):
     print_table([row])
 
 
+def start_methods(options):
+    """How soon 16 envs have had their first reset."""
+    env_fns = {"CartPole": workloads.cartpole, "Own CartPole": workloads.own_cartpole}
+    contestants = {
+        "AsyncVectorEnv, by fork": partial(gymnasium.vector.AsyncVectorEnv, context="fork"),
+        "gym3lite, by fork": partial(gym3lite.AsyncVectorEnv, context="fork"),
+        "gym3lite, by spawn": partial(gym3lite.AsyncVectorEnv, context="spawn"),
+    }
+    rows = []
+    for workload, env_fn in env_fns.items():
+        seconds = {name: [] for name in contestants}
+        for _ in range(max(1, options.rounds // 2)):
+            for name, start in contestants.items():
+                started = time.perf_counter()
+                with closing(start([env_fn] * 16)) as envs:
+                    envs.reset()
+                    seconds[name].append(time.perf_counter() - started)
+        medians = {f"{name} (s)": statistics.median(times) for name, times in seconds.items()}
+        forks = ratio(seconds["gym3lite, by fork"], seconds["AsyncVectorEnv, by fork"])
+        rows.append({"16 envs": workload, **medians, "Ratio of the forks": forks})
+    print_table(rows)
+
+
 def heavy_startup(options):
     """16 workers whose envs import torch and read one array of 200 MB."""
     from benchmarks.heavy_env import HeavyEnv
@@ -78,7 +102,8 @@ def heavy_startup(options):
     data = np.ones(25_000_000)
     env_fns = [lambda: HeavyEnv(data) for _ in range(16)]
     contestants = {
-        "gym3lite": lambda: gym3lite.AsyncVectorEnv(env_fns, num_workers=16),
+        "gym3lite, by fork": lambda: gym3lite.AsyncVectorEnv(env_fns, context="fork"),
+        "gym3lite, by spawn": lambda: gym3lite.AsyncVectorEnv(env_fns, context="spawn"),
         "AsyncVectorEnv, by fork": lambda: gymnasium.vector.AsyncVectorEnv(env_fns, context="fork"),
     }
     bare, seconds, memory = [], {name: [] for name in contestants}, {}

@@ -29,6 +29,8 @@ def usable_cores() -> int:
 
 
 def check_memory(needed: float, purpose: str, remedy: str = "") -> None:
+    if needed < LEAST_BYTES_PER_WORKER:  # reading the limits would slow each worker's start
+        return
     quotas = [*_cgroup_numbers("", "memory.max")]
     quotas += _cgroup_numbers("memory", "memory.limit_in_bytes")
     limit = min([system.physical_memory(), *(quota for (quota,) in quotas)])
