@@ -147,9 +147,11 @@ class Collector(BatchOwner):
         )
 
     def close(self) -> None:
-        super().close()
-        if self._background:
-            self._background.stop(patience=1.0)
+        try:
+            super().close()
+        finally:
+            if self._background:
+                self._background.stop(patience=1.0)
 
 
 # In the caller

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from threading import get_ident
@@ -16,6 +15,7 @@ from gym3lite._engine.batch_env import LockstepEnv, batches_in
 from gym3lite._engine.membership import MemberFailed, Membership, shifted
 from gym3lite._engine.padded import Padded
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
+from gym3lite._interrupts.closing import close_all
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import (
     Array,
@@ -168,11 +168,10 @@ class ConcatEnv(Env):
 
     def close(self) -> None:
         if not self._closed:
-            with HeldInterrupts(), ExitStack() as closing:  # reaches each, even if one raises
+            with HeldInterrupts():
                 self.begin_close()
                 self._closed = True
-                for env in reversed(self.envs):
-                    closing.callback(env.close)
+                close_all(env.close for env in self.envs)
 
     def __repr__(self) -> str:
         members = [repr(env) for env in self.envs[:3]]

@@ -235,9 +235,11 @@ class BatchSimulator(Closing):
         return [arguments.method_results(outcome.result, 1, method)[0] for outcome in outcomes]
 
     def close(self) -> None:
-        self._batch.close()
-        if "_background" in vars(self):
-            self._background.stop(patience=1.0)
+        try:
+            self._batch.close()
+        finally:
+            if "_background" in vars(self):
+                self._background.stop(patience=1.0)
 
     def __repr__(self) -> str:
         spaces = f"ob_space={self.ob_space}, ac_space={self.ac_space}"

@@ -4,7 +4,6 @@ import atexit
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
@@ -21,6 +20,7 @@ from gym3lite._engine.shard import Shard
 from gym3lite._engine.sharing import Obstacle
 from gym3lite._engine.transport import Transport
 from gym3lite._interrupts import log
+from gym3lite._interrupts.closing import close_all
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite._values.rows import checked_names
@@ -219,7 +219,5 @@ def _close_if_ours(batch: Batch) -> None:
 @atexit.register
 def _close_all() -> None:
     ours = [batch for batch, pid in list(_unclosed.items()) if pid == os.getpid()]
-    with ExitStack() as closing:
-        for batch in ours:
-            batch.begin_close()  # all are asked before any is waited for
-            closing.callback(batch.close)
+    # All are asked before any is waited for.
+    close_all([*(batch.begin_close for batch in ours), *(batch.close for batch in ours)])

@@ -28,12 +28,14 @@ class Membership:
 
     :param offset: its first row in the `outer` ConcatEnv
     :ivar checks: for each thread that is calling the members, a function that raises if one failed
+    :ivar has_failed: in the outermost, whether the user has been told of a member's failure
     """
 
     def __init__(self, offset: int = 0, outer: "Membership | None" = None) -> None:
         self._offset = offset
         self.outer = outer
         self.checks: dict[int, Callable[[], None]] = {}
+        self.has_failed = False
         self._last_check = 0.0
 
     def check_other_members(self, waiting_since: float) -> None:
@@ -47,6 +49,10 @@ class Membership:
             except SubprocError as error:
                 raise MemberFailed(self, error) from None
             self._last_check = perf_counter()
+
+    @property
+    def outermost(self) -> "Membership":
+        return self.outer.outermost if self.outer else self
 
     @property
     def first_row(self) -> int:

@@ -22,6 +22,7 @@ from gym3lite._engine.ray import RayTransport
 from gym3lite._engine.remote import RemoteOptions
 from gym3lite._engine.transport import InlineTransport, Transport
 from gym3lite._interrupts import HeldInterrupts
+from gym3lite._interrupts.closing import CLOSE_TIMEOUT
 from gym3lite._process.script import ScriptSettings
 from gym3lite._process.transport import ProcessTransport
 from gym3lite._values import arguments
@@ -47,7 +48,7 @@ class WorkerOptions(OtherWorkerOptions, total=False):
     """
     :param num_workers: defaults to one per env, or per core if the envs are known to share safely
     :param timeout: the seconds that one env may take over one call
-    :param close_timeout: the seconds that one env may take over its `close`
+    :param close_timeout: the seconds that `close` waits for a step, and for each env to close
     :param max_restarts: how many times in all a worker that dies or times out is replaced
     :param start_method: "fork" for workers that are forks of this process, or "spawn"
     :param worker_env: environment variables that are set before a worker imports anything, or a
@@ -63,7 +64,7 @@ class WorkerOptions(OtherWorkerOptions, total=False):
 _DEFAULTS = WorkerOptions(
     num_workers=None,
     timeout=None,
-    close_timeout=30.0,
+    close_timeout=CLOSE_TIMEOUT,
     max_restarts=0,
     start_method=None,
     worker_env=None,

@@ -16,7 +16,8 @@
       PUBLISH, if rows may change ──────────▶
                                ◀───────────── the result; then what its rows show
 
-      close                    ─────────────▶ closes its envs and exits
+      close                    ─────────────▶ finishes its requests, closes its envs and exits
+                               ◀───────────── whatever went wrong in that
 
 Requests to one shard are numbered and answered in order, each by DONE or FAILED. "What its rows
 show" is usually an empty message, because the arrays are shared. It holds the arrays that are not
@@ -50,8 +51,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 # Request codes. PUBLISH and STEP may add WITH_INFOS. RECALL asks how the latest fast step went.
 PUBLISH, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
-# Reply codes.
-DONE, FAILED = 0, 1
+# Reply codes. A worker that is closing sends the last two unasked, after all its other replies.
+DONE, FAILED, FAST_STEP_FAILED, CLOSE_FAILED = range(4)
 # In place of a list of empty infos, which is all that many envs have to say.
 NO_INFOS = b"-"
 
@@ -61,7 +62,7 @@ RUNNING_SLOT, PROGRESS = 0, 1
 # In place of a slot. In a status, WHOLE_SHARD means that no env is running.
 SOME_SLOTS, IN_POLICY, IMPORTING, WHOLE_SHARD = -4, -3, -2, -1
 
-# A worker that is asked to close, and is still in a call after this many seconds, is terminated.
+# A worker that is asked to close gets this many seconds for a call that has been given up on.
 STUCK_AFTER = 2.5
 
 
@@ -84,6 +85,7 @@ SETUP = Operation("its constructor", fatal=True, is_setup=True)
 FIRST_RESET = Operation("the first reset()", fatal=True)
 ACT = Operation("act()", fatal=True)
 GET_INFO = Operation("get_info()")
+CLOSE = Operation("close()")
 
 
 class Request:

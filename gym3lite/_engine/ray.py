@@ -3,8 +3,8 @@
 import contextlib
 import math
 import os
+import pickle
 import time
-import traceback
 from collections import Counter, deque
 from functools import partial
 from types import ModuleType
@@ -12,11 +12,12 @@ from typing import Any
 
 from gym3lite._engine import limits, protocol, serving
 from gym3lite._engine.buffers import Buffers, Layout, Numbers, RowMap
-from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Failure, Request
+from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Failure, Operation, Request
 from gym3lite._engine.ray_placement import Installs, NodeChooser, StartLimit, needs
 from gym3lite._engine.remote import (
     HEALTH_CHECK_SECONDS,
     Death,
+    LastWords,
     Link,
     RemoteOptions,
     RemoteTransport,
@@ -60,16 +61,19 @@ class ShardActor:
         """Answers as soon as Ray has placed the actor."""
         return str(require("ray", extra="ray").get_runtime_context().get_node_id())
 
-    def ping(self) -> None:
+    def ping(self) -> tuple[None, list[bytes]]:
         """Answers when the calls before it are done."""
+        return None, []
 
-    def close_next(self) -> list[bytes]:
-        try:
-            if self._shard.slots:
-                self._shard.slots.pop(0).close()
-        except Exception:
-            traceback.print_exc()
-        return self._take_output()
+    def close_next(self) -> tuple[Failure | None, list[bytes]]:
+        failure = None
+        if self._shard.slots:
+            slot = self._shard.slots.pop(0)
+            try:
+                slot.close()
+            except Exception as error:
+                failure = serving.describe_failure(error, slot.index)
+        return failure, self._take_output()
 
 
 class RayLink(Link):
@@ -99,11 +103,13 @@ class RayLink(Link):
         self.ready: set[object] = set()
         # The calls that close it: a ping that answers when it is free, and then one for each env.
         self.closing: deque[object] = deque()
-        self._closing_since = 0.0
+        self._closing_since = self._call_timeout = 0.0
+        self._close_failures: list[tuple[Operation, Failure]] = []
         self._neighbours: dict[str | None, int] | None = None
         self._place(suspect_node)
 
     def _place(self, suspect_node: str | None = None) -> None:
+        self.is_lost = False
         self._references: dict[int, object] = {}
         self.claim = self._chooser.choose(self._failed_nodes, suspect_node)
         options = {**self._options, **self._chooser.scheduling(self.claim)}
@@ -187,7 +193,8 @@ class RayLink(Link):
         self._follow_placement()
         return self._death
 
-    def ask_to_close(self) -> None:
+    def ask_to_close(self, call_timeout: float) -> None:
+        self._call_timeout = max(call_timeout, protocol.STUCK_AFTER)
         self._closing_since = time.perf_counter()
         self.closing.append(self._actor.ping.remote())
         self.closing.extend(self._actor.close_next.remote() for _ in range(self.size))
@@ -195,14 +202,36 @@ class RayLink(Link):
     def is_closing(self, close_timeout: float) -> bool:
         """Whether it has envs left to close, and time for them. A lost actor has neither."""
         while self.closing and self._ray.wait([self.closing[0]], timeout=0)[0]:
-            with contextlib.suppress(self._ray.exceptions.RayError):
-                for message in self._ray.get(self.closing.popleft()) or ():
-                    script.deliver(message)
+            try:
+                failure, output = self._ray.get(self.closing[0])
+            except self._ray.exceptions.RayError as error:
+                self._death = _loss(error)
+                return False
+            self.closing.popleft()
+            if failure:
+                self._close_failures.append((protocol.CLOSE, failure))
+            for message in output:
+                script.deliver(message)
             self._closing_since = time.perf_counter()
-        allowed = protocol.STUCK_AFTER if len(self.closing) > self.size else close_timeout
+        allowed = self._call_timeout if len(self.closing) > self.size else close_timeout
         return bool(self.closing) and time.perf_counter() < self._closing_since + allowed
 
+    def last_words(self, slots: Numbers) -> LastWords:
+        failures = []
+        has_finished_its_calls = len(self.closing) <= self.size
+        for request in self.open if has_finished_its_calls else ():
+            with contextlib.suppress(KeyError, self._ray.exceptions.RayError):
+                code, payload, _ = self._ray.get(self._references[request.number])
+                if code != protocol.DONE:
+                    failures.append((request.operation, pickle.loads(payload)))
+        first_unclosed = None
+        if self.closing:
+            first_unclosed = slots[-len(self.closing)] if has_finished_its_calls else WHOLE_SHARD
+        failures += self._close_failures
+        return LastWords(failures, {}, first_unclosed, death=self._death)
+
     def destroy(self) -> None:
+        self.is_lost = True
         self.claim.is_held = False
         with contextlib.suppress(Exception):  # the cluster may be gone
             self._ray.kill(self._actor)
@@ -318,7 +347,7 @@ class RayTransport(RemoteTransport[RayLink]):
             if not self._closing and self._ray.is_initialized():
                 self._closing = True
                 for link in self.links:
-                    link.ask_to_close()
+                    link.ask_to_close(self._patience_with(link))
 
     def close(self, *, hurry: bool = False) -> None:
         self.begin_close()
@@ -335,11 +364,16 @@ class RayTransport(RemoteTransport[RayLink]):
                 if HeldInterrupts.is_pending() or time.perf_counter() > deadline:
                     break
                 self._ray.wait([link.closing[0] for link in closing], timeout=HEALTH_CHECK_SECONDS)
-            for shard, link in enumerate(links):
-                link.destroy()
-                if link.closing and link.answered:
-                    unclosed = self.row_map.shard_slots[shard][-len(link.closing) :]
-                    self._log_unclosed(shard, unclosed[0])
+            try:
+                errors = [
+                    self._last_errors(shard, link.last_words(self.row_map.shard_slots[shard]))
+                    for shard, link in enumerate(links)
+                    if link.answered and not link.is_lost
+                ]
+            finally:
+                for link in links:
+                    link.destroy()
+            self._report(errors, hurry=hurry)
 
 
 def _connected_ray() -> ModuleType:

@@ -16,11 +16,13 @@ from gym3lite._engine import protocol, serving
 from gym3lite._engine.buffers import Numbers, RowMap
 from gym3lite._engine.exact_pickling import ExactPickling
 from gym3lite._engine.inheritance import Inheritance
+from gym3lite._engine.membership import shifted
 from gym3lite._engine.pickling import CallPickling, Pickling
 from gym3lite._engine.protocol import DONE, IN_POLICY, Failure, Operation, Request
 from gym3lite._engine.start_methods import Conventions
 from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts, ignoring, log, pass_on_interrupt
+from gym3lite._interrupts.closing import is_exception_on_its_way, log_all, raise_first
 from gym3lite._process.script import ScriptSettings
 from gym3lite._process.system import Stopwatch
 from gym3lite.errors import SubprocError, SubprocTimeoutError
@@ -59,6 +61,23 @@ class Death(NamedTuple):
     cause: str
     exitcode: int | None = None
     stack: str | None = None
+
+
+class LastWords(NamedTuple):
+    """What went wrong in a shard after it was asked to close.
+
+    :param cut_off: the seconds after which a slot's close was cut off. WHOLE_SHARD stands for a
+        call, and a lower number for threads and exit handlers.
+    :param first_unclosed: the slot from which on none finished closing. A negative one means all.
+    :param is_lost: its failure has been reported already
+    """
+
+    failures: list[tuple[Operation, Failure]]
+    cut_off: dict[int, float]
+    first_unclosed: int | None
+    running_slot: int = protocol.WHOLE_SHARD
+    death: Death | None = None
+    is_lost: bool = False
 
 
 class Link(ABC):
@@ -131,6 +150,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         self._timeout = options.timeout
         self._outbox: deque[Request] = deque()
         self._next_hang_up_check = self._next_health_check = 0.0
+        self._had_failed: bool | None = None  # when it was first asked to close
 
     @abstractmethod
     def _make_room(self, workers: int) -> None:
@@ -286,27 +306,33 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     def _take_failure(self, request: Request, failure: Failure) -> None:
         shard = request.shard
-        slot = failure.slot
-        place = ", ".join(filter(None, [_place(request, slot), failure.task]))
-        request.failed_row = self.row_map.rows(shard, slot)[0]
+        request.failed_row = self.row_map.rows(shard, failure.slot)[0]
         if failure.refusal:
             request.error = failure.refusal
         elif failure.exitcode is not None:
-            text = f"exited in {place} with exit code {failure.exitcode} ({failure.text})"
-            blame = self._blame(shard, slot, text)
-            self._lose(shard, SubprocError(*blame, failure.exitcode, failure.traceback))
+            self._lose(shard, self._error_for(shard, request.operation, failure))
         else:
-            text = f"raised in {place}: {failure.text}"
-            if slot == IN_POLICY:
-                text = f"stopped {failure.task}, because the policy raised {failure.text}"
-            if self._options.inheritance and "cuda" in failure.text.lower():
-                text += _CUDA_REMEDY
-            blame = self._blame(shard, slot, text)
-            request.error = error = SubprocError(*blame, None, failure.traceback)
-            with ignoring(Exception):  # its module may import only in the worker
-                error.remote_type = pickle.loads(failure.pickled_type)
-            if request.operation.fatal and slot != IN_POLICY:
+            request.error = self._error_for(shard, request.operation, failure)
+            if request.operation.fatal and failure.slot != IN_POLICY:
                 self.fail(request.error)
+
+    def _error_for(self, shard: int, operation: Operation, failure: Failure) -> SubprocError:
+        slot = failure.slot
+        place = ", ".join(filter(None, [_place(operation, slot), failure.task]))
+        if failure.exitcode is not None:
+            text = f"exited in {place} with exit code {failure.exitcode} ({failure.text})"
+            return SubprocError(
+                *self._blame(shard, slot, text), failure.exitcode, failure.traceback
+            )
+        text = f"raised in {place}: {failure.text}"
+        if slot == IN_POLICY:
+            text = f"stopped {failure.task}, because the policy raised {failure.text}"
+        if self._options.inheritance and "cuda" in failure.text.lower():
+            text += _CUDA_REMEDY
+        error = SubprocError(*self._blame(shard, slot, text), None, failure.traceback)
+        with ignoring(Exception):  # its module may import only in the worker
+            error.remote_type = pickle.loads(failure.pickled_type)
+        return error
 
     def _blame(self, shard: int, slot: int, text: str) -> tuple[str, Numbers]:
         """The message and the rows of a SubprocError."""
@@ -330,7 +356,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         if link is not self.links[shard] or not (death or link.open):
             return
         slot = link.status()[0] if link.open else protocol.WHOLE_SHARD
-        place = f"in {_place(link.open[0], slot)}" if link.open else "while idle"
+        place = f"in {_place(link.open[0].operation, slot)}" if link.open else "while idle"
         if death:
             blame = self._blame(shard, slot, f"died {place}: {death.cause}")
             self._lose(shard, SubprocError(*blame, death.exitcode, death.stack))
@@ -361,22 +387,64 @@ class RemoteTransport(Transport, Generic[LinkT]):
             if self.failure is error:
                 self.failure = None
 
-    def _log_cut_off(self, shard: int, slot: int, seconds: float) -> None:
-        """Log that a close timed out. A negative slot means a thread or an exit handler."""
-        what = "close()" if slot >= 0 else "a thread or an exit handler"
-        remedy = ": raise close_timeout" if seconds == self._options.close_timeout else ""
-        envs = self.name_envs(self.row_map.rows(shard, slot))
-        log.warning("%s of %s was cut off after %g s%s", what, envs, seconds, remedy)
+    # Closing
 
-    def _log_unclosed(self, shard: int, first_slot: int) -> None:
-        """Log that the slots from `first_slot` on were not closed. A negative one means all."""
-        slots = [slot for slot in self.row_map.shard_slots[shard] if slot >= first_slot]
-        rows = self.row_map.rows_of(slots)
-        log.warning("%s did not finish close(), because the worker was ended", self.name_envs(rows))
+    def begin_close(self) -> None:
+        if self._had_failed is None:
+            self._had_failed = bool(self.failure) or self.membership.outermost.has_failed
+        super().begin_close()
+
+    def _patience_with(self, link: LinkT) -> float:
+        """The seconds that a shard gets to finish its calls, or 0 if they have been given up on."""
+        is_endless = any(call.code == protocol.CALL and call.env_calls for call in link.open)
+        if self._had_failed or is_endless or is_exception_on_its_way():
+            return 0
+        return self._options.close_timeout
+
+    def _last_errors(self, shard: int, last: LastWords) -> list[SubprocError]:
+        """Return the errors that `close` should raise, and log what else went wrong."""
+        errors = [
+            self._error_for(shard, operation, failure)
+            for operation, failure in last.failures
+            if operation is protocol.CLOSE
+            or not (self._had_failed or last.is_lost or failure.refusal)
+        ]
+        for slot, seconds in last.cut_off.items():
+            remedy = ": raise close_timeout" if seconds == self._options.close_timeout else ""
+            if slot >= 0:
+                text = f"timed out in close() after {seconds:g} s{remedy}"
+                errors.append(SubprocTimeoutError(*self._blame(shard, slot, text)))
+            else:
+                what = "a call" if slot == protocol.WHOLE_SHARD else "a thread or an exit handler"
+                envs = self.name_envs(self.row_map.rows(shard))
+                log.warning("%s of %s was cut off after %g s%s", what, envs, seconds, remedy)
+        tolerated = []
+        if last.first_unclosed is not None:
+            is_expected = self._had_failed or (self.restarter and last.first_unclosed < 0)
+            (tolerated if is_expected else errors).append(self._unclosed(shard, last))
+        if last.is_lost:
+            tolerated, errors = errors + tolerated, []
+        first_row = self.membership.first_row
+        log_all(shifted(error, first_row) for error in tolerated)
+        return [shifted(error, first_row) for error in errors]
+
+    def _unclosed(self, shard: int, last: LastWords) -> SubprocError:
+        first = last.first_unclosed or 0
+        slots = [slot for slot in self.row_map.shard_slots[shard] if slot >= first]
+        cause, exitcode, stack = last.death or Death("its worker was ended")
+        if first < 0 <= last.running_slot and last.death:
+            blame = self._blame(shard, last.running_slot, f"died in its last call: {cause}")
+            return SubprocError(*blame, exitcode, stack)
+        text = f"did not finish close(): {cause}"
+        return SubprocError(text, self.row_map.rows_of(slots), exitcode, stack)
+
+    def _report(self, per_shard: Iterable[list[SubprocError]], *, hurry: bool) -> None:
+        errors = [error for errors in per_shard for error in errors]
+        (log_all if hurry or HeldInterrupts.is_pending() else raise_first)(errors)
 
 
-def _place(request: Request, slot: int) -> str:
-    return "the policy" if slot == IN_POLICY else request.operation.name
+def _place(operation: Operation, slot: int) -> str:
+    return "the policy" if slot == IN_POLICY else operation.name
 
 
 def _requests_to_repeat(lost: Link, error: SubprocError) -> list[Request]:

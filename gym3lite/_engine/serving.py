@@ -88,7 +88,7 @@ def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
     # A process that an env forked ends by its exception, and must not answer for the worker.
     if isinstance(error, protocol.Terminated) or os.getpid() != shard.pid:
         raise error
-    failure = _describe(error, shard.status[RUNNING_SLOT], shard.task)
+    failure = describe_failure(error, shard.status[RUNNING_SLOT], shard.task)
     shard.status[RUNNING_SLOT] = WHOLE_SHARD
     shard.task = ""
     return FAILED, pickle.dumps(failure)
@@ -143,7 +143,7 @@ def _check_round_trip(value: object, name: str) -> None:
         raise TypeError(f"{name} cannot be pickled: {error}") from None
 
 
-def _describe(error: BaseException, slot: int, task: str) -> Failure:
+def describe_failure(error: BaseException, slot: int, task: str = "") -> Failure:
     if isinstance(error, protocol.Refusal):
         return Failure(slot, refusal=error.error)
     try:

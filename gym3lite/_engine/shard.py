@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, MutableSequence, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import accumulate, pairwise, starmap
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from gym3lite._engine.generators import Seeder, Seeds
 from gym3lite._engine.info_tables import OF_RESET, OF_STEP, Entry, Tables
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.slots import RowInfos, SingleEnvSlot, Slot, Successor
+from gym3lite._interrupts.closing import close_all
 from gym3lite._values.aliases import Array, EnvVisitor
 from gym3lite._values.arguments import MethodArguments, ResetArguments
 from gym3lite._values.copying import detach
@@ -322,9 +323,8 @@ class Shard:
         self._each(lambda slot: slot.set_state(states[self._local_rows[slot.index]]), refusals)
 
     def close(self) -> None:
-        with ExitStack() as closing:  # reaches every env, even if one raises or is interrupted
-            while self.slots:
-                closing.callback(self.slots.pop().close)
+        slots, self.slots = self.slots, []
+        close_all(slot.close for slot in slots)
 
     def select(self, which: int) -> list[Slot]:
         return self.slots if which == WHOLE_SHARD else [self._by_index[which]]

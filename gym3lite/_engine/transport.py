@@ -141,6 +141,8 @@ class Transport(ABC):
 
     def check(self) -> None:
         if self.failure:
+            if isinstance(self.failure, SubprocError):
+                self.membership.outermost.has_failed = True
             # A copy: a traceback on the stored error would keep its frames, and so the env, alive.
             raise copy.copy(self.failure)
 

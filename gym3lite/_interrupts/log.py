@@ -14,9 +14,9 @@ def info(text: str, *args: object) -> None:
         _logger.info(text, *args, stacklevel=2)
 
 
-def warning(text: str, *args: object) -> None:
+def warning(text: str, *args: object, error: Exception | None = None) -> None:
     with HeldInterrupts():
-        _logger.warning(text, *args, stacklevel=2)
+        _logger.warning(text, *args, exc_info=error, stacklevel=2)
 
 
 def warn(text: str) -> None:

@@ -9,7 +9,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from gym3lite._engine import protocol
-from gym3lite._engine.protocol import RUNNING_SLOT, WHOLE_SHARD
 from gym3lite._process import control, system
 from gym3lite._process.control import CUT_OFF, ENVS_CLOSED, EXITING, SERVING, STAGE
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 
 EXIT_SECONDS = 0.3  # for a process to react, before we stop waiting
 _KILL_DELAY = 1.0  # for a worker to reach its next stage after a SIGTERM
-_STUCK_ENVS_SECONDS = 1.0  # to close an env that was stuck. With the other delays, under 5 s.
 
 
 class WorkerProcess:
@@ -34,6 +32,7 @@ class WorkerProcess:
         self.cells = cells
         self._has_vanished = has_vanished
         self.descendants: list[Process] = []  # as of the last search
+        self.was_killed = False
 
     def exit_code(self) -> int | None:
         """None while it runs, and minus the signal's number if one killed it."""
@@ -54,6 +53,7 @@ class WorkerProcess:
     def kill(self) -> None:
         """End it, its group, and the descendants that have been noted."""
         if self.is_running():
+            self.was_killed = True
             system.kill_group(self.pid)
             system.kill(self.pid)  # an env may have moved it to another group
         system.kill_descendants(self.descendants)
@@ -72,20 +72,26 @@ class Ending:
     A stage that takes too long is ended by SIGTERM, and the worker goes on to the next. If it does
     not, it is killed.
 
+    :param call_timeout: for the call that it is in, if that gets more than STUCK_AFTER
     :param is_lost: it has failed, and the error or the restart must not wait long for its threads
-    :ivar cut_off: each closing stage that timed out, with the seconds that it had
+    :ivar cut_off: each stage that timed out, with the seconds that it had
     """
 
     def __init__(
-        self, worker: WorkerProcess, close_timeout: float, *, is_lost: bool = False
+        self,
+        worker: WorkerProcess,
+        close_timeout: float,
+        call_timeout: float = 0,
+        *,
+        is_lost: bool = False,
     ) -> None:
         # An interpreter with torch takes long to exit, however quickly its envs close.
         self._exit_timeout = max(0 if is_lost else close_timeout, protocol.STUCK_AFTER)
         self.worker = worker
         self._close_timeout = close_timeout
+        self._call_timeout = call_timeout
+        self.is_lost = is_lost
         self.cut_off: dict[int, float] = {}
-        self._busy_slot = worker.cells[RUNNING_SLOT]
-        self._stuck_slot = WHOLE_SHARD
         self._last_deadline = math.inf
         self._enter(worker.cells[STAGE])
 
@@ -93,16 +99,15 @@ class Ending:
         self._stage = stage
         self._terminated = False
         if stage == SERVING:
-            self._allowed = protocol.STUCK_AFTER
+            self._allowed = max(self._call_timeout, protocol.STUCK_AFTER)
         elif stage in (ENVS_CLOSED, EXITING):
             self._allowed = self._exit_timeout
-        elif stage == self._stuck_slot:
-            self._allowed = min(self._close_timeout, _STUCK_ENVS_SECONDS)
         else:
             self._allowed = self._close_timeout
         self._stopwatch = system.Stopwatch()
 
     def hurry(self) -> None:
+        self._call_timeout = 0
         if self._stage == SERVING:
             self._allowed = min(self._allowed, EXIT_SECONDS)
         self._last_deadline = perf_counter() + EXIT_SECONDS + _KILL_DELAY
@@ -126,9 +131,7 @@ class Ending:
     def interrupt(self) -> None:
         """End the present stage now."""
         worker = self.worker
-        if self._stage == SERVING and worker.cells[RUNNING_SLOT] == self._busy_slot:
-            self._stuck_slot = self._busy_slot
-        elif self._stage != SERVING:
+        if self._stage != SERVING or self._call_timeout:
             self.cut_off[self._stage] = self._allowed
         note_descendants([worker])
         worker.cells[CUT_OFF] = self._stage

@@ -4,14 +4,33 @@ import contextlib
 import errno
 import json
 import mmap
+import pickle
 import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from gym3lite._engine.inheritance import Inheritance
-from gym3lite._engine.protocol import IMPORTING, PROGRESS, RUNNING_SLOT, WHOLE_SHARD, Request
-from gym3lite._engine.remote import HEALTH_CHECK_SECONDS, IMPORT_SECONDS, Death, Link, RemoteOptions
+from gym3lite._engine.protocol import (
+    ACT,
+    CLOSE,
+    CLOSE_FAILED,
+    DONE,
+    FAST_STEP_FAILED,
+    IMPORTING,
+    PROGRESS,
+    RUNNING_SLOT,
+    WHOLE_SHARD,
+    Request,
+)
+from gym3lite._engine.remote import (
+    HEALTH_CHECK_SECONDS,
+    IMPORT_SECONDS,
+    Death,
+    LastWords,
+    Link,
+    RemoteOptions,
+)
 from gym3lite._interrupts import HeldInterrupts, log
 from gym3lite._process import boot, control, system
 from gym3lite._process.control import SharedFiles, WorkerFiles
@@ -25,6 +44,8 @@ from gym3lite._process.startup import (
     write_boot_file,
 )
 from gym3lite._process.system import bells
+
+_UNASKED = {FAST_STEP_FAILED: ACT, CLOSE_FAILED: CLOSE}
 
 
 class SupervisorLink:
@@ -226,7 +247,7 @@ class ProcessLink(Link):
         self._supervisor = supervisor.process
         self.released = False
         self.ending: Ending | None = None
-        self.last_stage = control.SERVING  # known once it is released
+        self.last_words: LastWords | None = None  # once it is released, if it was asked to close
         with contextlib.ExitStack() as on_error:
             keep = on_error.enter_context
             request_spill = keep(system.anonymous_file())
@@ -295,9 +316,8 @@ class ProcessLink(Link):
         has_stopped = not self._is_serving()
         if has_stopped or self.replies.bell.has_hung_up():
             self.process.wait(EXIT_SECONDS)  # it is usually gone a moment later
-        if (code := self.process.exit_code()) is not None:
-            cause = f"worker {self.process.pid} {system.describe_exit(code)}"
-            return Death(cause, code, self._written_stack())
+        if death := self._recorded_death():
+            return death
         if not self._supervisor.is_running():
             pid = self._supervisor.pid
             code = self._supervisor.exit_code
@@ -307,6 +327,12 @@ class ProcessLink(Link):
         if self.open:
             self.requests.wake()  # in case a Ctrl-C came between a request and its wake-up
         return None
+
+    def _recorded_death(self) -> Death | None:
+        if (code := self.process.exit_code()) is None:
+            return None
+        cause = f"worker {self.process.pid} {system.describe_exit(code)}"
+        return Death(cause, code, self._written_stack())
 
     def stack(self) -> str | None:
         if self.process.is_running():
@@ -318,9 +344,9 @@ class ProcessLink(Link):
         text = system.read_at(self._stack_file, 0, control.SPILL_START).rstrip(b"\0")
         return text.decode(errors="replace").partition("\nExtension modules:")[0] or None
 
-    def ask_to_close(self, *, is_lost: bool = False) -> Ending:
+    def ask_to_close(self, call_timeout: float = 0, *, is_lost: bool = False) -> Ending:
         """Call `note_descendants` first."""
-        self.ending = Ending(self.process, self._close_timeout, is_lost=is_lost)
+        self.ending = Ending(self.process, self._close_timeout, call_timeout, is_lost=is_lost)
         self.block.cells[control.CLOSING] = control.BY_CALLER
         self.requests.wake()
         return self.ending
@@ -354,8 +380,31 @@ class ProcessLink(Link):
             note_descendants([self.process])
             self.process.kill()
             self.process.wait(1.0)
-            self.last_stage = self.block.cells[control.STAGE]
-            self.release()
+            try:
+                if self.ending and self.answered:  # else it had died before, or had built no env
+                    self.last_words = self._read_last_words(self.ending)
+            finally:
+                self.release()
+
+    def _read_last_words(self, ending: Ending) -> LastWords:
+        operations = {request.number: request.operation for request in self.open}
+        failures = []
+        latest = self.replies.latest()
+        for number in range(max(self.answered, latest - control.WINDOW) + 1, latest + 1):
+            code, _, payload, _ = self.replies.get(number)
+            if code != DONE:
+                operation = _UNASKED.get(code) or operations.get(number, ACT)
+                failures.append((operation, pickle.loads(payload)))
+        stage = self.block.cells[control.STAGE]
+        has_closed = stage in (control.ENVS_CLOSED, control.EXITING)
+        return LastWords(
+            failures,
+            ending.cut_off,
+            first_unclosed=None if has_closed else stage,
+            running_slot=self.status()[0],
+            death=None if self.process.was_killed else self._recorded_death(),
+            is_lost=ending.is_lost,
+        )
 
     def release(self) -> None:
         self.released = True

@@ -19,6 +19,7 @@ from gym3lite._engine.remote import (
 )
 from gym3lite._engine.transport import Receiver
 from gym3lite._interrupts import HeldInterrupts
+from gym3lite._interrupts.closing import log_all
 from gym3lite._process import control, system
 from gym3lite._process.ending import Ending, note_descendants
 from gym3lite._process.fast_stepper import FastStepper
@@ -206,8 +207,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             super()._lose(shard, error)
         finally:
             with HeldInterrupts():
-                if link.released:
-                    self._log_what_was_cut_off(shard, link)
+                log_all(self._take_last_errors(shard, link))
                 if all(other.released for other in self.links):
                     self._end_supervisors()
 
@@ -221,7 +221,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             links = [link for link in self.links if not (link.released or link.ending)]
             note_descendants(link.process for link in links)
             for link in links:
-                link.ask_to_close()
+                link.ask_to_close(self._patience_with(link))
             self._closing = True
 
     def close(self, *, hurry: bool = False) -> None:
@@ -244,8 +244,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                         self._end_supervisors()
                     finally:
                         self._release()
-                for shard, link in enumerate(links):
-                    self._log_what_was_cut_off(shard, link)
+                self._report(map(self._take_last_errors, range(len(links)), links), hurry=hurry)
 
     def _end_supervisors(self) -> None:
         try:
@@ -278,14 +277,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             self._deliver_output()
             time.sleep(0.002)
 
-    def _log_what_was_cut_off(self, shard: int, link: ProcessLink) -> None:
-        ending = link.ending
-        link.ending = None
-        if ending and link.answered:  # else it had died before, or had built no env
-            for stage, seconds in ending.cut_off.items():
-                self._log_cut_off(shard, stage, seconds)
-            if link.last_stage not in (control.ENVS_CLOSED, control.EXITING):
-                self._log_unclosed(shard, link.last_stage)
+    def _take_last_errors(self, shard: int, link: ProcessLink) -> list[SubprocError]:
+        last_words, link.last_words = link.last_words, None
+        return self._last_errors(shard, last_words) if last_words else []
 
     def _release(self) -> None:
         self._closed = True

@@ -11,7 +11,15 @@ from functools import partial
 
 from gym3lite._engine import serving
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
-from gym3lite._engine.protocol import DONE, FAILED, RECALL, WHOLE_SHARD, Terminated
+from gym3lite._engine.protocol import (
+    CLOSE_FAILED,
+    DONE,
+    FAILED,
+    FAST_STEP_FAILED,
+    RECALL,
+    WHOLE_SHARD,
+    Terminated,
+)
 from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._process import control, fast_step, system
@@ -66,6 +74,7 @@ class Worker:
         self._move_to_core = system.core_mover(settings.core)
         self._shard = Shard(self._cells, self._open_buffers)  # type: ignore[arg-type]
         self._can_be_interrupted = False
+        self._fast_step_reply = DONE, b""
         self._lifetime = system.WorkerLifetime(self, settings.supervisor_pid, files.stack)
 
     def run(self) -> None:
@@ -108,7 +117,6 @@ class Worker:
         replies = block.replies
         answered = 0
         last_fast_step = step_cell[0]  # a replacement starts after some steps
-        recall_reply = DONE, b""
 
         def has_work() -> bool:
             return step_cell[0] != last_fast_step or requests.latest() > answered
@@ -118,7 +126,7 @@ class Worker:
             if system.REORDERS_STORES:  # a RECALL must not be seen before its step
                 system.fence()
             if step_cell[0] != last_fast_step:
-                last_fast_step, recall_reply = fast_step.serve(
+                last_fast_step, self._fast_step_reply = fast_step.serve(
                     shard, step_cell, block, self._move_to_core, answered
                 )
                 polls = bool(last_fast_step & fast_step.POLLS)
@@ -127,10 +135,8 @@ class Worker:
             self._move_to_core()
             answered += 1
             code, slot, payload, consumed = requests.get(answered)
-            if slot != WHOLE_SHARD and block.cells[control.CLOSING]:
-                return  # nobody will read a pool's queued steps
             if code == RECALL:
-                code, payload = recall_reply
+                code, payload = self._fast_step_reply
             else:
                 code, payload = serving.serve(shard, code, slot, payload)
             replies.put(answered, code, slot, payload, consumed)
@@ -155,15 +161,27 @@ class Worker:
 
     def _close_envs(self) -> None:
         slots = self._shard.slots
+        code, failure = self._fast_step_reply
+        if code == FAILED and self.was_closed_by_caller():  # which may not have asked for it
+            self._send_unasked(FAST_STEP_FAILED, failure)
         while not self._lifetime.is_in_fork():
             if not slots:
                 # What remains is to wait for the envs' threads, and to run their exit handlers.
                 self._cells[STAGE] = control.ENVS_CLOSED
                 self._can_be_interrupted = True
                 return
-            self._cells[STAGE] = slots[0].index
+            self._cells[STAGE] = index = slots[0].index
             try:
                 self._interruptibly(slots.pop(0).close)
-            except BaseException:
+            except BaseException as error:
                 with contextlib.suppress(OSError):
-                    traceback.print_exc()
+                    if self.was_closed_by_caller() and not self._lifetime.is_in_fork():
+                        failure = pickle.dumps(serving.describe_failure(error, index))
+                        self._send_unasked(CLOSE_FAILED, failure)
+                    else:
+                        traceback.print_exc()
+
+    def _send_unasked(self, code: int, payload: bytes) -> None:
+        replies = self._block.replies
+        with contextlib.suppress(BrokenPipeError):  # the caller has died since
+            replies.put(replies.latest() + 1, code, WHOLE_SHARD, payload, consumed=0)

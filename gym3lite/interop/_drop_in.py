@@ -444,5 +444,6 @@ class DropIn(Driver):
             self._processes = [_WorkerHandle(pid) for pid in self._batch.worker_pids()]
         return self._processes
 
+    @with_original_types
     def close(self, *, hurry: bool = False) -> None:
         self._batch.close(hurry=hurry)

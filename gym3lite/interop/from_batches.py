@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gym3lite._interrupts import WholeCalls
+from gym3lite._interrupts.closing import close_all
 from gym3lite._snapshots import envelope
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import (
@@ -141,7 +142,7 @@ class SteppedEnv(Env, WholeCalls):
         if not self._closed:
             self._closed = True
             if hasattr(self._source, "close"):  # most gym3 envs have none
-                self._source.close()
+                close_all([self._source.close])
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self._source).__name__}, num={self.num})"

@@ -1,5 +1,6 @@
 """gymnasium's vector API: the drop-in for its AsyncVectorEnv, and the adapter from an Env."""
 
+import multiprocessing
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -235,10 +236,20 @@ class AsyncVectorEnv(_VectorApi, _Original):
         return self._driver.processes()
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """With `terminate`, envs get about a second in all, and not `close_timeout` each."""
+        """With `terminate`, envs get about a second in all, and not `close_timeout` each.
+
+        So they do if a pending call takes longer than `timeout`.
+        """
         pending = self._state
         self._state = AsyncState.DEFAULT
-        self._driver.close(hurry=terminate or timeout == 0)
+        self.closed = True
+        try:
+            if timeout and not terminate and pending is not AsyncState.DEFAULT:
+                self._driver.finish_call(timeout)
+        except multiprocessing.TimeoutError:
+            terminate = True
+        finally:
+            self._driver.close(hurry=terminate or timeout == 0)
         if pending is not AsyncState.DEFAULT:
             warnings.warn(f"closed while a `{pending.value}` call was pending", stacklevel=3)
 
@@ -389,6 +400,7 @@ class ToGymVectorEnv(Adapter, _VectorApi, VectorEnv[Any, Any, Array]):
         return self.get_attr("np_random_seed")
 
     def close_extras(self, **kwargs: object) -> None:
+        self.closed = True
         self._driver.close()
 
     def __repr__(self) -> str:

@@ -135,8 +135,8 @@ class _VecEnvApi(_VecEnv):
         return result.ob
 
     def close(self) -> None:
-        self._driver.close()
         self.closed = True
+        self._driver.close()
 
     def _rows(self, indices: Indices) -> list[int]:
         rows = range(self.num_envs)

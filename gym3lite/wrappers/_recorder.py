@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gym3lite._interrupts import HeldInterrupts
+from gym3lite._interrupts.closing import close_all
 from gym3lite.wrappers.step_watcher import StepWatcher
 
 
@@ -21,10 +22,7 @@ class Recorder(StepWatcher):
 
     def close(self) -> None:
         with HeldInterrupts():
-            try:
-                self._finish()
-            finally:
-                super().close()
+            close_all([self._finish, super().close])
 
 
 class NumberedFiles:

@@ -21,7 +21,14 @@ from helpers import (
     within,
 )
 
-from gym3lite import ConcatEnv, SubprocEnv, SubprocError, SubprocTimeoutError, vectorize_gym
+from gym3lite import (
+    AsyncVectorEnv,
+    ConcatEnv,
+    SubprocEnv,
+    SubprocError,
+    SubprocTimeoutError,
+    vectorize_gym,
+)
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 
@@ -48,35 +55,72 @@ def test_each_env_gets_the_whole_close_timeout_after_the_caller_is_killed():
 
 @windows
 def test_later_envs_are_closed_after_one_hangs_in_close(caplog):
-    saving(1000, 0, 1000, 0, close_timeout=0.5).close()
+    with pytest.raises(SubprocTimeoutError) as caught:
+        saving(1000, 0, 1000, 0, close_timeout=0.5).close()
     assert count_closed() == 2
-    assert caplog.messages == [
-        f"close() of env {row} was cut off after 0.5 s: raise close_timeout" for row in (0, 2)
+    assert [str(caught.value), *caplog.messages] == [
+        f"env {row} timed out in close() after 0.5 s: raise close_timeout [Saving]"
+        for row in (0, 2)
     ]
 
 
 @pytest.mark.parametrize("fault", ["gil", "segfault"])
 def test_the_envs_that_end_with_their_worker_are_named(fault, caplog):
     kwargs = [{}, {"fault": fault, "when": "close"}, {}]
-    vectorize_gym(3, Faulty, kwargs, num_workers=1, close_timeout=0.5).close()
-    assert caplog.messages[-1].startswith("envs 1 to 2 did not finish close()")
+    with pytest.raises(SubprocError) as caught:
+        vectorize_gym(3, Faulty, kwargs, num_workers=1, close_timeout=0.5).close()
+    assert [str(caught.value), *caplog.messages][-1].startswith(
+        "envs 1 to 2 did not finish close()"
+    )
 
 
-def test_only_the_env_stuck_in_a_step_gets_a_short_close_timeout(caplog):
-    kwargs = [{"seconds": 1000, "fault": "hang", "when": "step"}, {"seconds": 1.5}]
-    env = vectorize_gym(2, Saving, kwargs, num_workers=1)
-    env.act([0, 0])
-    assert eventually(Path("suffering").exists)
-    with within(5):
-        env.close()
-    assert (count_closed(), caplog.messages) == (1, ["close() of env 0 was cut off after 1 s"])
+class SlowToStepAndSave(Saving):
+    def step(self, action):
+        Path("stepping").touch()
+        time.sleep(4)
+        Path("stepped").touch()
+        return super().step(action)
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_step_under_way_and_then_close_each_get_the_close_timeout(is_interrupted, caplog):
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        SubprocEnv(SlowToStepAndSave, {"seconds": 2}) as env,
+    ):
+        env.act([0])
+        assert eventually(Path("stepping").exists)
+        if is_interrupted:  # then nobody wants the step any more
+            raise KeyboardInterrupt
+    assert (count_closed(), caplog.messages) == (1, [])
+    assert is_interrupted or Path("stepped").exists()
+
+
+def test_a_script_that_ends_by_an_exception_does_not_wait_long_for_a_hung_step():
+    code = """
+        import envs, gym3lite
+        env = gym3lite.SubprocEnv(envs.Faulty, dict(fault="hang", when="step"), close_timeout=1000)
+        env.act([0])
+        raise ValueError
+    """
+    run_script(code, 1)
+    assert count_closed() == 1
+
+
+def test_the_drop_ins_close_takes_a_timeout_for_its_pending_step():
+    envs = AsyncVectorEnv([lambda: Faulty("hang", "step")], close_timeout=1000)
+    envs.reset()
+    envs.step_async([0])
+    with pytest.warns(UserWarning, match="pending"):
+        envs.close(timeout=0.1)
+    assert count_closed() == 1
 
 
 def test_a_timed_out_worker_that_cannot_close_is_named(caplog):
     with SubprocEnv(Faulty, {"fault": "gil", "when": "step"}, timeout=0.5) as env:
         with pytest.raises(SubprocTimeoutError):
             step(env)
-    assert caplog.messages == ["env 0 did not finish close(), because the worker was ended"]
+    assert caplog.messages == ["env 0 did not finish close(): its worker was ended"]
 
 
 @pytest.mark.parametrize("max_restarts", [0, 1])

@@ -1,5 +1,6 @@
 """close() ends in bounded time, closes every env that it can, and leaves nothing behind."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -12,6 +13,7 @@ import psutil
 import pytest
 from envs import SIGKILL, SLEEPER, Counter, Faulty, count_closed
 from helpers import (
+    KILLED,
     SPARE_SIGNAL,
     eventually,
     posix,
@@ -32,7 +34,8 @@ pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
 def test_close_is_bounded(make, fault, when):
     env = make(kwargs={"fault": fault, "when": when, "child": "spawn"}, close_timeout=0.5)
     env.act([0] * env.num)
-    with within(5):
+    is_cut_off = pytest.raises(SubprocError, match=r"close\(\)")
+    with within(5), contextlib.nullcontext() if fault == "hang" else is_cut_off:
         env.close()
     assert count_closed() >= (env.num if fault != "gil" else env.num - 2)
 
@@ -46,9 +49,10 @@ def test_close_ends_a_child_that_left_the_process_group(no_leaks):
 def test_hung_members_share_one_time_limit(fault, closed):
     # The first member takes all the time, so the others must be terminated while we wait for it.
     kwargs = [{"fault": kind, "when": "step"} for kind in ["gil", *[fault] * 4]]
-    env = gym3lite.ConcatEnv([gym3lite.Wrapper(SubprocEnv(Faulty, own)) for own in kwargs])
+    members = [SubprocEnv(Faulty, own, close_timeout=2) for own in kwargs]
+    env = gym3lite.ConcatEnv(list(map(gym3lite.Wrapper, members)))
     env.act([0] * 5)
-    with within(5):
+    with within(5), pytest.raises(SubprocError, match=r"^env 0 did not finish close"):
         env.close()
     assert count_closed() == closed
 
@@ -60,7 +64,8 @@ def test_close_ends_a_child_that_was_started_while_closing(no_leaks):
             Path("littered").touch()
             time.sleep(1000)
 
-    SubprocEnv(Littering, close_timeout=0.5).close()
+    with pytest.raises(gym3lite.SubprocTimeoutError):
+        SubprocEnv(Littering, close_timeout=0.5).close()
     assert Path("littered").exists()
     assert eventually(lambda: not no_leaks.processes())
 
@@ -76,13 +81,8 @@ def test_a_timed_out_worker_closes_its_env_and_loses_its_children(no_leaks, monk
         assert eventually(lambda: not no_leaks.processes())
 
 
-def test_an_error_in_close_is_printed(capfd):
-    SubprocEnv(Faulty, {"fault": "raise", "when": "close"}).close()
-    assert "KeyError: 'broken on purpose'" in capfd.readouterr().err
-
-
 def test_a_wait_ends_when_the_env_is_closed_by_a_signal_handler(protocol):
-    env = SubprocEnv(Faulty, {"fault": "hang", "when": "step"})
+    env = SubprocEnv(Faulty, {"fault": "hang", "when": "step"}, close_timeout=1)
     before = signal.signal(SPARE_SIGNAL, lambda *_: env.close())
     sender = threading.Timer(0.3, signal_own_process, [SPARE_SIGNAL])
     sender.start()
@@ -98,12 +98,13 @@ def test_close_returns_as_soon_as_the_workers_are_gone(make, killed, monkeypatch
     env = make()
     for pid in set(env.callmethod("pid")) if killed else ():
         os.kill(pid, SIGKILL)
-    with within(0):
+    has_lost_envs = pytest.raises(SubprocError, match=f"did not finish close.*{KILLED}")
+    with within(0), has_lost_envs if killed else contextlib.nullcontext():
         env.close()
 
 
 def test_close_from_another_thread_ends_a_wait(make):
-    env = make(kwargs={"fault": "hang", "when": "step"})
+    env = make(kwargs={"fault": "hang", "when": "step"}, close_timeout=1)
     closer = threading.Timer(0.3, env.close)
     closer.start()
     with pytest.raises(RuntimeError, match="closed"):

@@ -3,7 +3,8 @@
 import logging
 import os
 import signal
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -175,9 +176,11 @@ def pretend_memory(size):
     """A worker_init, after which gym3lite takes the actor's node to have this many bytes."""
 
     def pretend(index):
+        from gym3lite._engine import limits
         from gym3lite._process import system
 
         system.physical_memory = lambda: size
+        limits.LEAST_BYTES_PER_WORKER = 0  # less than that is never checked
 
     return pretend
 
@@ -241,26 +244,36 @@ def test_failures(fault, complaint):
 
 
 def test_close_from_another_thread_ends_a_wait_and_the_hung_actor():
-    env = vectorize_gym(1, Faulty, {"fault": "hang", "when": "step"}, backend="ray")
+    env = vectorize_gym(
+        1, Faulty, {"fault": "hang", "when": "step"}, backend="ray", close_timeout=1
+    )
     (pid,), links = env.callmethod("pid"), env._batch._transport.links  # they hold the actor
-    closer = threading.Timer(0.5, env.close)
-    closer.start()
-    with pytest.raises(RuntimeError, match="closed"):
-        step(env)
-    closer.join()
+    with ThreadPoolExecutor(1) as threads:
+        closing = threads.submit(lambda: (time.sleep(0.5), env.close()))
+        with pytest.raises(RuntimeError, match="closed"):
+            step(env)
+    assert "did not finish close()" in str(closing.exception())
     assert links
     assert eventually(lambda: not is_running(pid))
 
 
-def test_each_env_has_its_own_time_to_close(caplog, tmp_path):
+def test_each_env_has_its_own_time_to_close(tmp_path):
     def make(seconds):
         os.chdir(tmp_path)
         return Saving(seconds)
 
     kwargs = [{"seconds": seconds} for seconds in (1, 1, 1, 1000, 0)]
-    vectorize_gym(5, make, kwargs, num_workers=1, backend="ray", close_timeout=2).close()
+    with pytest.raises(SubprocError, match=r"^envs 3 to 4 did not finish close"):
+        vectorize_gym(5, make, kwargs, num_workers=1, backend="ray", close_timeout=2).close()
     assert count_closed() == 3
-    assert caplog.messages == ["envs 3 to 4 did not finish close(), because the worker was ended"]
+
+
+@pytest.mark.parametrize(("when", "call"), [("step", "act"), ("close", "close")])
+def test_close_raises_what_went_wrong_last(when, call):
+    env = vectorize_gym(2, Faulty, [{}, {"fault": "raise", "when": when}], backend="ray")
+    env.act([0, 0])
+    with pytest.raises(SubprocError, match=f"^env 1 raised in {call}"):
+        env.close()
 
 
 def test_worker_env_and_worker_init():
