@@ -7,7 +7,7 @@
       a worker's settings
       and its files       ────────────▶ forks it or, if that is unsafe, starts a fresh interpreter
                           ◀──────────── its process id
-      read the exit code  ◀──────────── when a worker ends: kills its group, and records the code
+      read the exit code  ◀──────────── when a worker ends: kills what it started, records the code
 
 When the caller dies, the supervisor closes the workers as the caller would have. When the
 supervisor dies, its workers get SIGTERM and the caller reports them as lost. When both are gone,
@@ -68,6 +68,7 @@ class Supervisor:
         self._lifeline = system.Lifeline(settings.lifeline)
         self._shared = control.SharedFiles.inherit(settings.shared)
         self._workers: dict[int, WorkerProcess] = {}  # by block
+        self._started: set[int] = set()  # the ids of those, and of replaced ones that still run
         self._memory: memoryview | None = None
 
         self._lifeline.tie_own_group()  # an import may hang
@@ -77,6 +78,8 @@ class Supervisor:
         self._forks = prepare_template(settings.modules, own, self._channel.send)
         self._lifeline.hold()
         self._children = system.Children()
+        self._unswept: set[int] = set()  # ended workers that may have left orphans
+        system.adopt_orphans()
 
     def run(self) -> WorkerSettings:
         """Exit when all workers have ended. In a fork, return the settings of its worker."""
@@ -114,6 +117,7 @@ class Supervisor:
                 return settings
             self._lifeline.tie(block, pid)
             self._workers[block] = WorkerProcess(pid, cells)
+            self._started.add(pid)
             self._channel.send({"pid": pid})
         for descriptor in descriptors:
             system.close_descriptor(descriptor)
@@ -134,12 +138,28 @@ class Supervisor:
         return self._children.spawn(command, [*settings.shared, *settings.own, *others])
 
     def _record_exits(self) -> None:
+        exit_codes = {}
         for pid, code in self._children.ended():
-            system.kill_group(pid)
-            for block, process in list(self._workers.items()):
-                if process.pid == pid:
-                    process.cells[control.EXIT_CODE] = control.EXITED + code
-                    del self._workers[block]
+            if pid in self._started:  # and not an orphan, whose group may still be needed
+                system.kill_group(pid)
+                self._started.remove(pid)
+                self._unswept.add(pid)
+                exit_codes[pid] = code
+        if not exit_codes:
+            return
+        ended = {
+            block: worker for block, worker in self._workers.items() if worker.pid in exit_codes
+        }
+        for block in ended:
+            del self._workers[block]
+        # A search reads every process, so while the batch closes, only the last exit makes one.
+        if not self._workers or not all(
+            worker.cells[control.CLOSING] for worker in self._workers.values()
+        ):
+            system.kill_orphans(self._unswept)
+            self._unswept.clear()
+        for worker in ended.values():
+            worker.cells[control.EXIT_CODE] = control.EXITED + exit_codes[worker.pid]
 
     def _end_workers(self) -> None:
         self._record_exits()
@@ -155,6 +175,7 @@ class Supervisor:
             self._record_exits()
         for process in workers:
             process.kill()
+        system.kill_orphans({*self._started, *self._unswept})
 
     def _show_unread_output(self) -> None:
         """Warnings and prints go where they would with no handler."""

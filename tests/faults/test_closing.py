@@ -15,7 +15,9 @@ from envs import SIGKILL, SLEEPER, Counter, Faulty, count_closed
 from helpers import (
     KILLED,
     SPARE_SIGNAL,
+    START_METHODS,
     eventually,
+    is_running,
     posix,
     run_script,
     signal_own_process,
@@ -165,3 +167,33 @@ def test_a_close_as_a_step_starts_gives_the_usual_error(monkeypatch):
     monkeypatch.setattr("gym3lite._process.fast_stepper.fence", env.close)  # as a handler might
     with pytest.raises(RuntimeError, match="closed"):
         env.act([0])
+
+
+class Detaching(Faulty):
+    """Starts a program with a session of its own and no variables. A daemon loses its parent."""
+
+    def __init__(self, *, daemon):
+        super().__init__()
+        script = "sleep 1000 >/dev/null & echo $!" + ("" if daemon else "; wait")
+        self.shell = subprocess.Popen(
+            ["sh", "-c", script], start_new_session=True, env={}, stdout=subprocess.PIPE
+        )
+        self.simulator = int(self.shell.stdout.readline())
+
+    def simulator_pid(self):
+        return self.simulator
+
+
+@posix
+@pytest.mark.parametrize("start_method", START_METHODS)
+@pytest.mark.parametrize("daemon", [False, True])
+def test_a_detached_simulator_ends_with_its_own_worker(daemon, start_method):
+    options = {"num_workers": 2, "max_restarts": 1, "start_method": start_method}
+    with vectorize_gym(2, Detaching, {"daemon": daemon}, **options) as env:
+        lost, kept = env.callmethod("simulator_pid")
+        os.kill(env.callmethod("pid")[0], SIGKILL)
+        step(env)
+        assert eventually(lambda: not is_running(lost))
+        assert is_running(kept)
+        simulators = env.callmethod("simulator_pid")
+    assert eventually(lambda: not any(map(is_running, simulators)))

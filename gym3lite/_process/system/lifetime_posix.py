@@ -6,6 +6,7 @@ import faulthandler
 import fcntl
 import io
 import os
+import resource
 import signal
 import sys
 import threading
@@ -16,11 +17,13 @@ from typing import TYPE_CHECKING
 
 from gym3lite._process.system.common import Worker, exit_hooks, flush_streams
 from gym3lite._process.system.files_posix import PipeWatcher, inherited_file, open_pipe
+from gym3lite._process.system.processes_posix import has_children
 
 if TYPE_CHECKING:
     from psutil import Process
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class WorkerLifetime:
@@ -45,6 +48,7 @@ class WorkerLifetime:
         self._restore_sigterm_in_forks()
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+            _mark_descendants(self._pid)
 
     def _restore_sigterm_in_forks(self) -> None:
         """With our handler, a fork could miss an early SIGTERM, and hang a Pool that ends it."""
@@ -199,3 +203,29 @@ def _kill_on_hang_up(reader: io.FileIO, group: int) -> None:
             fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(reader, fcntl.F_SETOWN, -group)
             fcntl.fcntl(reader, fcntl.F_SETFL, os.O_NONBLOCK | (os.O_ASYNC if group else 0))
+
+
+# When a worker crashes, what it started outside its group has no tie to it any more. So on Linux
+# the supervisor adopts such orphans, and tells whose they are by a resource limit that the kernel
+# no longer uses. Unlike a variable, that is inherited even by a program with its own environment.
+
+_RLIMIT_LOCKS = 10
+
+
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        _mark_descendants(resource.RLIM_INFINITY)  # inside a worker, we end our own workers
+
+
+def _mark_descendants(mark: int) -> None:
+    with contextlib.suppress(OSError, ValueError):  # somebody has set a hard limit
+        resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
+
+
+def kill_orphans(ended_workers: Collection[int]) -> None:
+    if sys.platform == "linux" and has_children():
+        for process in find_descendants([os.getpid()])[os.getpid()]:
+            with contextlib.suppress(Exception):  # it has ended
+                if process.rlimit(_RLIMIT_LOCKS)[0] in ended_workers:
+                    process.kill()

@@ -131,6 +131,14 @@ def kill_descendants(processes: "Iterable[Process]") -> None:
     """`find_descendants` gives none."""
 
 
+def adopt_orphans() -> None:
+    """A worker's job holds them."""
+
+
+def kill_orphans(ended_workers: Collection[int]) -> None:
+    """They end with their worker's job."""
+
+
 def open_lifeline() -> tuple[Handles, Handles]:
     """The supervisor's end, and the caller's."""
     job = Handles(kernel32.CreateJobObject(None, None))

@@ -206,7 +206,7 @@ def is_safe_to_fork(own_descriptors: Collection[int]) -> bool:
             len(os.listdir("/proc/self/task")) == 1
             and len({*map(int, names)} - {0, 1, 2, *own_descriptors}) <= 1
             and not _has_shared_memory()
-            and not _has_children()
+            and not has_children()
         )
     except OSError:
         return False
@@ -225,7 +225,7 @@ def _has_shared_memory() -> bool:
     return any(line.split()[1] in (b"rw-s", b"rwxs") for line in lines)
 
 
-def _has_children() -> bool:
+def has_children() -> bool:
     with contextlib.suppress(ChildProcessError):
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return True
