@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, SupportsFloat, TypeAlias
 
 import gymnasium
@@ -11,6 +12,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gym3lite._engine.launch import check_room
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._interrupts.background import Background, wait_for
+from gym3lite._interrupts.closing import CLOSE_TIMEOUT, close_all
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, Info
 from gym3lite._values.copying import copy_containers
@@ -19,8 +21,6 @@ from gym3lite.interop.single_env import ToGymEnv
 from gym3lite.subproc import SubprocEnv
 
 __all__ = ["CachedEnvWrapper"]
-
-_PATIENCE = 1.0  # seconds that close() gives the resets that are running
 
 Gym: TypeAlias = gymnasium.Env[Any, Any]
 _Reset: TypeAlias = Future[tuple[object, Info]]
@@ -63,7 +63,7 @@ class CachedEnvWrapper(Gym):
         builds = [builders.submit(_in_worker, env_fn, env_kwargs) for _ in range(size)]
         with ExitStack() as on_error:
             wait_for(builds)
-            builders.stop(_PATIENCE)
+            builders.stop(patience=1.0)
             for build in builds:
                 if not build.exception():
                     on_error.callback(build.result().close)
@@ -120,15 +120,12 @@ class CachedEnvWrapper(Gym):
         for env in self.envs:
             if isinstance(env, ToGymEnv):
                 env.env.begin_close()
-        wait_for(running, _PATIENCE)
-        with ExitStack() as closing:
-            if isinstance(self._executor, Background):  # the user's executor stays theirs
-                closing.callback(self._executor.stop, 0.2)
-            for env, reset in zip(self.envs, self._resets, strict=True):
-                if reset and not reset.done():  # closing it now would pull it from under its reset
-                    reset.add_done_callback(lambda _, env=env: env.close())  # type: ignore[misc]
-                else:
-                    closing.callback(env.close)
+        closers = [
+            partial(_close_after, *pair) for pair in zip(self._resets, self.envs, strict=True)
+        ]
+        if isinstance(self._executor, Background):  # the user's executor stays theirs
+            closers.append(partial(self._executor.stop, 0.2))
+        close_all([partial(wait_for, running, CLOSE_TIMEOUT), *closers])
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.envs)} instances of {self.envs[0]})"
@@ -148,6 +145,13 @@ class CachedEnvWrapper(Gym):
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("the env is closed")
+
+
+def _close_after(reset: _Reset | None, env: Gym) -> None:
+    if reset and not reset.done():  # closing it now would pull it from under its reset
+        reset.add_done_callback(lambda _: env.close())
+        raise TimeoutError(f"{env} is still in its reset(), and is closed only if that ends")
+    env.close()
 
 
 def _in_worker(env_fn: EnvFn | None, env_kwargs: dict[str, object] | None) -> ToGymEnv:

@@ -55,6 +55,7 @@ class Batch:
         self._steps_with_infos = 0
         self._pads = blueprint.pad
         self._isolates = blueprint.isolates
+        self.close_timeout = blueprint.close_timeout
         # For each ability, the slots that lack it, and why.
         self._lacking: dict[Ability, dict[int, str]] = {ability: {} for ability in Ability}
         self.resets_deferred = self.awaits_first_reset = False

@@ -99,6 +99,7 @@ class Envs:
         row_names = blueprint.row_names
         blueprint.keeps = self._array_file
         blueprint.max_restarts = placement.max_restarts
+        blueprint.close_timeout = placement.close_timeout
         blueprint.isolates = placement.isolates
         blueprint.builds_first_env_alone = placement.conventions.builds_first_env_alone
         num = len(blueprint.recipes)

@@ -121,7 +121,7 @@ class Placement:
             self.num_workers = arguments.whole_number(self.num_workers, "num_workers")
         if self._timeout is not None:
             self._timeout = arguments.positive_number(self._timeout, "timeout")
-        self._close_timeout = arguments.positive_number(chosen["close_timeout"], "close_timeout")
+        self.close_timeout = arguments.positive_number(chosen["close_timeout"], "close_timeout")
         if chosen["backend"] not in ("process", "ray"):
             raise ValueError(f"backend must be 'process' or 'ray', got {chosen['backend']!r}")
         if self._ray_options is not None and not self._on_ray:
@@ -197,7 +197,7 @@ class Placement:
                 )
             if len(recipes) > 1 and not self.worker_init:  # which must run before those imports
                 preloaded = [*script.imports_first, *modules]
-        timeouts = self._timeout or math.inf, self._close_timeout
+        timeouts = self._timeout or math.inf, self.close_timeout
         options = RemoteOptions(
             *timeouts, script, inheritance, self.conventions, self._variables, preloaded
         )

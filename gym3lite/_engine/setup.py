@@ -20,6 +20,7 @@ from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import RowInfos
 from gym3lite._engine.transport import Transport
 from gym3lite._interrupts import log
+from gym3lite._interrupts.closing import CLOSE_TIMEOUT
 from gym3lite.errors import SubprocError
 
 
@@ -47,6 +48,7 @@ class Blueprint:
     seeds: list[int | None]
     keeps: object = None
     max_restarts: int = 0
+    close_timeout: float = CLOSE_TIMEOUT
     isolates: bool = False
     builds_first_env_alone: bool = False
     must_share: bool = False

@@ -2,6 +2,7 @@ import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import pytest
@@ -10,7 +11,8 @@ from gymnasium.utils.env_checker import check_env
 from helpers import CARTPOLE, assert_same, eventually, needs, within
 
 import gym3lite
-from gym3lite import CachedEnvWrapper
+from gym3lite import CachedEnvWrapper, SubprocError
+from gym3lite._engine import options
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -92,12 +94,14 @@ def test_a_failed_reset_is_raised_by_the_reset_that_needs_it(make):
 
 
 @pytest.mark.slow
-def test_close_with_a_hung_reset_in_a_worker():
+def test_close_with_a_hung_reset_in_a_worker(monkeypatch):
+    monkeypatch.setitem(options._DEFAULTS, "close_timeout", 1)
     env = CachedEnvWrapper.in_processes(Faulty, 2, {"fault": "gil", "when": "reset"})
     env.reset()
     env.step(0)
     env.reset()
-    with within(5):
+    assert eventually(Path("suffering").exists)
+    with within(5), pytest.raises(SubprocError, match="did not finish close"):
         env.close()
     with pytest.raises(RuntimeError, match="closed"):
         env.reset()

@@ -22,8 +22,11 @@ from helpers import (
 )
 
 from gym3lite import (
+    AsynchronousWrapper,
     AsyncVectorEnv,
+    CachedEnvWrapper,
     ConcatEnv,
+    FromGymEnv,
     SubprocEnv,
     SubprocError,
     SubprocTimeoutError,
@@ -193,3 +196,36 @@ def test_videos_that_take_long_to_write_are_whole():
             step(env)
     videos = [imageio.v3.imread(path) for path in Path().glob("*/*.mp4")]
     assert_same(videos, [imageio.v3.imread(next(Path("here").glob("*.mp4")))] * 5)
+
+
+def test_an_asynchronous_wrapper_applies_its_queued_actions_before_it_closes():
+    inner = Counter(length=99, pause=0.3)
+    with AsynchronousWrapper(FromGymEnv(inner), close_timeout=2) as env:
+        for _ in range(10):
+            env.act([0])
+    assert inner.steps == 10
+
+
+def test_an_asynchronous_wrapper_says_what_a_slow_action_has_cost():
+    env = AsynchronousWrapper(vectorize_gym(1, Faulty, {"pause": 1}, False, close_timeout=0.1))
+    for _ in range(3):
+        env.act([0])
+    with pytest.raises(TimeoutError, match=r"over 0.1 s, so close\(\) has dropped 3 actions"):
+        env.close()
+    assert count_closed() == 1
+
+
+def test_an_asynchronous_wrapper_raises_the_error_of_its_last_action():
+    env = AsynchronousWrapper(FromGymEnv(Faulty("raise", "step")))
+    env.act([0])
+    with pytest.raises(KeyError, match="broken on purpose"):
+        env.close()
+    assert count_closed() == 1
+
+
+def test_a_cached_env_closes_an_instance_that_is_in_a_slow_reset():
+    env = CachedEnvWrapper([Faulty(), Faulty(reset_pause=2)])
+    env.reset()
+    time.sleep(0.2)
+    env.close()
+    assert count_closed() == 2
