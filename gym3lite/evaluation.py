@@ -23,7 +23,6 @@ from gym3lite._engine.slots import Slot, Successor
 from gym3lite._values import arguments
 from gym3lite._values.aliases import Array, EnvFns, EnvKwargs, Info, RowNames
 from gym3lite._values.arguments import Policy, ResetArguments, takes_ac_mask
-from gym3lite._values.copying import KeptObjects
 from gym3lite._values.rows import checked_names
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
@@ -358,21 +357,17 @@ class _EpisodeRunner:
 
     def _advance(self, shard: Shard, slot: Slot) -> None:
         row = slot.rows.start
-        kept = None
         if slot.index in self._playing:
             number, began = self._playing.pop(slot.index)
             total = self._totals[row].copy()
             info = {**slot.infos()[0][0]}
             self.finished.append(_Score(number, total, self._time - began, info))
             self._totals[row] = 0
-            kept = KeptObjects(info)
         if self._queues:
             self._begin(shard, slot, self._next_for(slot))
         else:
             shard.buffers.task[row] = _IDLE
             shard.buffers.first[row] = False
-        if kept:
-            kept.undo_changes()
 
     def _next_for(self, slot: Slot) -> _Episode:
         """Choose a slot's next episode.

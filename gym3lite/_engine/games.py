@@ -36,7 +36,7 @@ from gym3lite._values.aliases import (
     RowOptions,
     Seed,
 )
-from gym3lite._values.copying import KeptObjects, copy_containers, detach, detach_info
+from gym3lite._values.copying import copy_containers, detach, detach_info
 from gym3lite._values.kinds import pettingzoo_classes
 from gym3lite._values.leaves import Tree, as_reward
 from gym3lite._values.masks import Side
@@ -180,12 +180,9 @@ class GameEnv(Env):
                 result.terminated[row] = True
                 self._end_episode(result, row)
             return
-        kept = list(map(KeptObjects, result.infos.values()))
         result.reset_infos = self._reset_game(None, None)
         result.first[:] = True
         result.alive[list(self._alive)] = True
-        for objects in kept:
-            objects.undo_changes()
 
     def _write_ob(self, row: int, obs: Mapping[Hashable, object]) -> None:
         agent = self._agents.ids[row]

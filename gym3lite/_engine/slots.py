@@ -12,7 +12,7 @@ from gym3lite._engine.buffers import FIRST, HAS_FINAL_OB, TERMINATED, TRUNCATED,
 from gym3lite._engine.info_tables import OF_LAST_STEP, OF_RESET, OF_STEP, Entry, Tables, flat_schema
 from gym3lite._values.aliases import EnvVisitor, Info, Options, SingleStep
 from gym3lite._values.arguments import MethodArguments, ResetArguments, one_per_row, split_call
-from gym3lite._values.copying import IMMUTABLE, KeptObjects, detach_info, may_hold_objects
+from gym3lite._values.copying import IMMUTABLE, detach_info
 from gym3lite._values.leaves import Tree, as_reward, write_rows
 from gym3lite._values.results import FINAL_OB_REMEDY, StepResult
 from gym3lite._values.rows import games_in
@@ -368,10 +368,7 @@ class SingleEnvSlot(Slot):
             self._pending_reset = self._start_episode if self._env.autoresets else None
             return
         self._flags[FIRST] = True
-        kept = KeptObjects(self._info) if info and may_hold_objects(self._info) else None
         self._reset_info = self._reset_env(None, None)
-        if kept:
-            kept.undo_changes()
 
     def _reset_env(self, seed: int | None, options: Options) -> Info:
         ob, info = self._env.reset(self._next_seed if seed is None else seed, options)

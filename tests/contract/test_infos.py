@@ -4,7 +4,11 @@ import array
 import collections
 import dataclasses
 import enum
+import logging
+import pickle
+import sys
 import threading
+from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 
 import gymnasium
@@ -25,6 +29,11 @@ class Record:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class FrozenRecord:
+    values: list
+
+
+@dataclasses.dataclass(eq=False)
+class Task:
     values: list
 
 
@@ -53,6 +62,9 @@ class OwnAttributes(dict):
 class WithHook(Plain):
     def __getstate__(self):
         return vars(self)
+
+    def __setstate__(self, state):
+        self.__dict__ = state
 
 
 Pair = collections.namedtuple("Pair", ["values", "other"])
@@ -100,6 +112,7 @@ DATA = [
     case(tensor, modules=["torch"], name="tensor"),
 ]
 OBJECTS = [
+    case(lambda: Task([0]), name="dataclass with no eq"),
     case(lambda: Plain([0]), name="object"),
     case(lambda: Slotted([0]), name="slots"),
     case(lambda: WithHook([0]), name="hook"),
@@ -139,7 +152,7 @@ def test_the_last_info_from_a_worker_does_not_show_the_reset():
     check_last_infos([lambda: Record([0]), lambda: Plain([0])], num_workers=1)
 
 
-@pytest.mark.parametrize("make", DATA)
+@pytest.mark.parametrize("make", DATA + OBJECTS)
 def test_envs_may_share_what_their_infos_hold(make):
     holder = make()
     with vectorize_gym(3, lambda: Holding(holder, length=9), use_subproc=False) as env:
@@ -180,20 +193,14 @@ class Direction(Pair, enum.Enum):
     UP = 0, 1
 
 
-@dataclasses.dataclass(eq=False)
-class Task:
-    values: list
-
-
-def test_objects_that_are_no_data_stay_themselves():
+def test_what_has_an_identity_stays_itself():
     class Telling(Counter):
         def step(self, action):
             return *super().step(action)[:4], objects
 
     built = Telling(length=2)
-    others = built, threading.Lock(), object(), Outcome.WON, Plain([0]), Plain, cell, np
-    shared = [np.array([np.nan])]
-    others += Direction.UP, Task([0]), Plain(threading.Lock()), Plain([shared, shared])
+    others = built, threading.Lock(), object(), Outcome.WON, Plain, cell, np
+    others += Direction.UP, built.step, sys.__stderr__, logging.getLogger("game")
     objects = {str(index): one for index, one in enumerate(others)}
     with gym3lite.FromGymEnv(built) as env:
         for _ in range(2):
@@ -201,18 +208,22 @@ def test_objects_that_are_no_data_stay_themselves():
             assert [key for key, one in objects.items() if env.get_info()[0][key] is not one] == []
 
 
-def test_only_what_the_reset_changed_is_replaced_and_everywhere_alike():
+def test_an_object_has_one_copy_throughout_the_info():
     class Telling(Holding):
         def step(self, action):
-            info = {"pair": [self.holder, level], "by": {self.holder: 1}, "set": {self.holder}}
+            info = {
+                "pair": [self.holder, Plain(lock)],
+                "by": {self.holder: 1},
+                "set": {self.holder},
+            }
             return *super().step(action)[:4], info
 
-    level = Plain([0])
+    lock = threading.Lock()
     with gym3lite.FromGymEnv(Telling(Plain([0]))) as env:
         env.act([7])
         info = env.get_info()[0]
     agent = info["pair"][0]
-    assert (agent.values, agent.itself, info["pair"][1]) == ([7], agent, level)
+    assert (agent.values, agent.itself, info["pair"][1].values) == ([7], agent, lock)
     assert (info["by"], info["set"]) == ({agent: 1}, {agent})
 
 
@@ -229,23 +240,51 @@ def test_an_env_in_its_own_info_is_not_built_again():
         assert info["user"]["env"] is info["loop"][1][0] is built
 
 
-def test_a_long_history_is_not_copied_whole():
-    chain = [Record(None)]
-    for _ in range(20):
-        chain.append(Record(chain[-1]))
-
-    class Telling(Counter):
+@pytest.mark.parametrize("link", [Plain, Record, lambda inner: Pair(inner, None)])
+def test_the_end_of_a_long_chain_does_not_show_the_reset(link):
+    class Telling(Holding):
         def step(self, action):
-            return *super().step(action)[:4], {"latest": chain[-1]}
+            return *super().step(action)[:4], {"latest": latest}
 
-    with gym3lite.FromGymEnv(Telling()) as env:
-        step(env)
-        shown = [env.get_info()[0]["latest"]]
-    while shown[-1].values:
-        shown.append(shown[-1].values)
-    assert [one is own for one, own in zip(shown, chain[::-1], strict=True)] == [False] * 8 + [
-        True
-    ] * 13
+    latest = first = Plain([0])
+    for _ in range(5000):
+        latest = link(latest)
+    with gym3lite.FromGymEnv(Telling(first)) as env:
+        env.act([7])
+        shown = env.get_info()[0]["latest"]
+    for _ in range(5000):
+        shown = shown.values
+    assert shown.values == [7]
+
+
+@pytest.mark.parametrize("use_subproc", [False, True])
+def test_thousands_of_objects_do_not_show_the_reset(use_subproc):
+    class Crowd(Counter):
+        def reset(self, **kwargs):
+            for member in members:
+                member.values = -1
+            return super().reset(**kwargs)
+
+        def step(self, action):
+            for member in members:
+                member.values = int(action)
+            return *super().step(action)[:4], {"members": members}
+
+    members = [Record(0) for _ in range(2500)]
+    with vectorize_gym(1, Crowd, {"length": 1}, use_subproc) as env:
+        env.act([7])
+        assert {member.values for member in env.get_info()[0]["members"]} == {7}
+
+
+def test_a_recorder_keeps_each_steps_value_of_a_reused_object():
+    with gym3lite.TrajectoryRecorderWrapper(
+        gym3lite.FromGymEnv(Holding(Plain([0]), 3)), "."
+    ) as env:
+        for action in 4, 5, 6:
+            env.act([action])
+    episode = pickle.loads(Path("000000000.pickle").read_bytes())
+    infos = [*episode["info"][1:], episode["final_info"]]
+    assert [info["nested"]["holder"].values for info in infos] == [[4], [5], [6]]
 
 
 def test_any_number_of_containers_and_an_array_of_objects_do_not_show_the_reset():
