@@ -8,13 +8,14 @@ import random
 import sys
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gym3lite._engine.import_hooks import when_imported
+from gym3lite._snapshots import global_generators
 
 _NUMPY = "numpy's global generator"
 _RANDOM = "the global generator of `random`"
@@ -26,23 +27,11 @@ _open_streams: "weakref.WeakSet[CallersStreams]" = weakref.WeakSet()
 
 
 def states() -> dict[str, object]:
-    """The state of each global generator, under a name that a message can use."""
-    by_name: dict[str, object] = {
-        _NUMPY: pickle.dumps(np.random.get_state(legacy=False)),
-        _RANDOM: random.getstate(),
-    }
-    with suppress(KeyError, AttributeError):  # torch is absent, or still importing
-        by_name[_TORCH] = sys.modules["torch"].get_rng_state().tolist()
-    return by_name
-
-
-def restore(saved: dict[str, Any]) -> None:
-    """Go back to what `states` gave."""
-    np.random.set_state(pickle.loads(saved[_NUMPY]))
-    random.setstate(saved[_RANDOM])
-    if _TORCH in saved:
-        torch = sys.modules["torch"]
-        torch.set_rng_state(torch.tensor(saved[_TORCH], dtype=torch.uint8))
+    """The state of each global generator, to compare, under a name that a message can use."""
+    saved = global_generators.save()
+    saved["numpy"] = pickle.dumps(saved["numpy"])
+    names = {"numpy": _NUMPY, "random": _RANDOM, "torch": _TORCH}
+    return {names[library]: state for library, state in saved.items()}
 
 
 class Seeds(NamedTuple):

@@ -17,6 +17,7 @@ from gym3lite._engine.info_tables import OF_RESET, OF_STEP, Entry, Tables
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
 from gym3lite._engine.slots import RowInfos, SingleEnvSlot, Slot, Successor
 from gym3lite._interrupts.closing import close_all
+from gym3lite._snapshots import global_generators
 from gym3lite._values.aliases import Array, EnvVisitor
 from gym3lite._values.arguments import MethodArguments, ResetArguments
 from gym3lite._values.copying import detach
@@ -143,6 +144,7 @@ class Shard:
         # Where each slot's entries are in a list that has one for each row of this shard.
         self._local_rows = dict(zip(self._by_index, starmap(slice, edges), strict=True))
         self._prepare_hot_loop()
+        self._note_owner_of_generators()
         # A pool may be reading the rows that a replacement takes over.
         scratch = Buffers(layout, None, is_opaque) if any(lost) else None
         for slot, seed, after_loss in zip(self.slots, seeds, lost, strict=True):
@@ -161,6 +163,7 @@ class Shard:
         new.attach(self.buffers, old.rows.start)
         self.slots[self.slots.index(old)] = self._by_index[new.index] = new
         self._prepare_hot_loop()
+        self._note_owner_of_generators()
         if self.resets_deferred:
             new.defer_resets(enabled=True)
         return new
@@ -177,6 +180,12 @@ class Shard:
         self.task = ""
         old.close()  # and so any candidate
         return new
+
+    def _note_owner_of_generators(self) -> None:
+        """An env that may share a process draws from no global generator."""
+        if self.seeder and len(self.slots) == 1:
+            obstacle = self.factory.obstacle_to_sharing(self.slots[0].env)
+            global_generators.belong_to_env = obstacle is not None
 
     def ensure_reset(self) -> None:
         self._each(lambda slot: slot.ensure_reset())

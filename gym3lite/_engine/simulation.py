@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym3lite._engine import generators
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.protocol import PROGRESS, RUNNING_SLOT, Operation, Refusal, Request
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Slot
 from gym3lite._engine.transport import ShardFunction
 from gym3lite._interrupts.log import warn
+from gym3lite._snapshots import global_generators
 from gym3lite._values.aliases import Array, EnvVisitor, Info, Options
 from gym3lite._values.arguments import MethodArguments, ResetArguments
 from gym3lite._values.copying import detach
@@ -184,7 +184,7 @@ def _state(shard: Shard) -> bytes:
 
 
 def _rewind_generators(_: Shard, states: dict[str, Any]) -> None:
-    generators.restore(states)
+    global_generators.restore(states)
 
 
 _READERS = {"ob": _ob, "infos": _info, "states": _state}
@@ -363,7 +363,7 @@ class SimulatorBatch(Batch):
         # main thread may be drawing from them while another thread is here.
         shards = self._shards[:2]
         can_rewind = self._transport.is_remote or current_thread() is main_thread()
-        before = [run(shard, lambda _: generators.states()) for shard in shards if can_rewind]
+        before = [run(shard, lambda _: global_generators.save()) for shard in shards if can_rewind]
         difference = _find_difference(play_on, len(shards), path, self.ob, is_live=is_live)
         for shard, states in enumerate(before):
             run(shard, partial(_rewind_generators, states=states))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gym3lite._snapshots import global_generators
 from gym3lite._snapshots.atari import Emulator
 from gym3lite._snapshots.stack import layers_to_save
 from gym3lite._values.copying import IMMUTABLE
@@ -25,7 +26,9 @@ def reseed(env: object, seed: int) -> None:
     """Each generator's stream follows from `seed` and its place, the same in any worker."""
     layers = layers_to_save(env)
     generators = list(_generators_in(layers))
-    if not generators:
+    if global_generators.belong_to_env:
+        global_generators.reseed(seed)
+    elif not generators:
         raise NotSupportedError(f"{type(layers[-1]).__name__} has no random generator to reseed")
     for place, generator in generators:
         _reseed(generator, np.random.SeedSequence([seed, zlib.crc32(place.encode())]))

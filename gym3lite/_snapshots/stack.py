@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from gym3lite._snapshots import bullet, envelope, legacy
+from gym3lite._snapshots import bullet, envelope, global_generators, legacy
 from gym3lite._snapshots.atari import AtariSaver
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
 from gym3lite._snapshots.pickling import (
@@ -144,10 +144,13 @@ class Snapshotter:
         result = detach(result)
         if _is_frame(result.get("ob")):
             result["ob"] = _equal_saved_frame(result["ob"], layers)
+        content = {"layers": layers, "shown": result}
+        if global_generators.belong_to_env:
+            content["generators"] = global_generators.save()
         try:
-            body = self._pickle({"layers": layers, "shown": result})
+            body = self._pickle(content)
         except Exception:
-            body = self._pickle({"layers": self._picklable(layers, result), "shown": result})
+            body = self._pickle({**content, "layers": self._picklable(layers, result)})
         return envelope.seal(self._kind, body, self._codec, self._least)
 
     def check(self, state: bytes) -> None:
@@ -158,7 +161,7 @@ class Snapshotter:
         """Restore the env, and return the step result that was saved with it."""
         self._refresh_if_outdated()
         body = envelope.unseal(state, self._kind)
-        layers, result = self._unpickle(body, is_legacy=envelope.version_of(state) < 3)
+        layers, result, generators = self._unpickle(body, is_legacy=envelope.version_of(state) < 3)
         for saver, layer in reversed(list(zip(self._savers, layers, strict=False))):
             try:
                 saver.restore(layer)
@@ -166,9 +169,11 @@ class Snapshotter:
                 if isinstance(saver, HookSaver) and "own" in layer:  # from the user's function
                     raise
                 raise envelope.corrupt(f"it does not fit {saver.kind()}: {error!r}") from error
+        if generators and global_generators.belong_to_env:  # last, since a hook may draw
+            global_generators.restore(generators)
         return result
 
-    def _unpickle(self, body: bytes, *, is_legacy: bool) -> tuple[list[Saved], Info]:
+    def _unpickle(self, body: bytes, *, is_legacy: bool) -> tuple[list[Saved], Info, Saved | None]:
         file = io.BytesIO(body)
         python = file.read(16).rstrip().decode(errors="replace")
         if python not in ("", _PYTHON) and re.fullmatch(r"\w+-?\d+", python):
@@ -185,7 +190,7 @@ class Snapshotter:
         is_covered = any(saver.covers_inner_layers for saver in self._savers[: len(layers)])
         if len(layers) > len(self._savers) or (len(layers) < len(self._savers) and not is_covered):
             raise envelope.corrupt(f"it has {len(layers)} layers, not {len(self._savers)}")
-        return layers, result
+        return layers, result, saved.get("generators")
 
     def _pickle(self, value: object) -> bytes:
         file = io.BytesIO()
