@@ -18,7 +18,6 @@ from gym3lite._engine.protocol import PROGRESS, RUNNING_SLOT, Operation, Refusal
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Slot
 from gym3lite._engine.transport import ShardFunction
-from gym3lite._interrupts.log import warn
 from gym3lite._snapshots import global_generators
 from gym3lite._values.aliases import Array, EnvVisitor, Info, Options
 from gym3lite._values.arguments import MethodArguments, ResetArguments
@@ -37,8 +36,9 @@ _STEPS_PER_SAVE = 3
 _CALLS_FOLLOWED = 32
 _COMPARED_PARTS = ("ob",)  # not infos, which may tell the time of day
 _INEXACT = (
-    "a restored env differs from one that played on: {}. Plans may not come true. Keep all its "
-    "state, generators included, in attributes, or give it get_state() and set_state(state)"
+    "a restored env differs from one that played on: {}. Keep all its state, generators included, "
+    "in attributes, or give it get_state() and set_state(state). To plan with it as it is, pass "
+    "check_replay=False"
 )
 
 
@@ -305,12 +305,13 @@ class _Chunk(NamedTuple):
 class SimulatorBatch(Batch):
     """A batch with one env per shard, any of which can go on from any saved state.
 
-    :ivar replay_paths: set it to be warned if restores are not exact
+    :ivar replay_paths: set it to refuse an env whose restores are not exact
     """
 
     _REW_DTYPE = "float64"
     replay_paths: ReplayPaths | None = None
     _live_state: bytes | None = None  # the first shard's, if it has just begun an episode
+    _difference: str | None = None  # that the replay check has found
 
     def _spare_rows(self) -> int:
         """Observations come back through spare rows, and not in messages, if a few fit."""
@@ -345,6 +346,8 @@ class SimulatorBatch(Batch):
             self._live_state = None
             if self.replay_paths and (path := self.replay_paths.choose(jobs, live_state)):
                 self._check_replay(Operation(name), path, is_live=path.state == live_state)
+            if self._difference:
+                raise NotSupportedError(_INEXACT.format(self._difference))
             results = self._distribute(Operation(name), jobs)
             if self.replay_paths:
                 self.replay_paths.follow(jobs, results.outcomes)
@@ -364,12 +367,11 @@ class SimulatorBatch(Batch):
         shards = self._shards[:2]
         can_rewind = self._transport.is_remote or current_thread() is main_thread()
         before = [run(shard, lambda _: global_generators.save()) for shard in shards if can_rewind]
-        difference = _find_difference(play_on, len(shards), path, self.ob, is_live=is_live)
+        self._difference = _find_difference(play_on, len(shards), path, self.ob, is_live=is_live)
         for shard, states in enumerate(before):
             run(shard, partial(_rewind_generators, states=states))
-        if difference:
+        if self._difference:
             self.replay_paths = None
-            warn(_INEXACT.format(difference))
 
     def _distribute(self, operation: Operation, jobs: list[Job]) -> JobResults:
         """Send the jobs to the workers in shrinking chunks, so that none of them idles."""

@@ -12,7 +12,7 @@ from envs import Counter, make_dm
 from gymnasium import spaces
 from helpers import assert_same, needs
 
-from gym3lite import BatchSimulator, FromGymEnv
+from gym3lite import BatchSimulator, FromGymEnv, NotSupportedError
 
 
 @pytest.fixture(scope="module", params=["workers", "of an Env"])
@@ -186,7 +186,7 @@ def test_seeds_decide_which_atari_actions_stick():
 
 
 @pytest.mark.parametrize("options", [{"use_subproc": False}, {"num_workers": 2}], ids=str)
-def test_a_simulator_warns_once_of_state_that_a_save_misses(options):
+def test_a_simulator_refuses_an_env_with_state_that_a_save_misses(options):
     class CountsOnItsClass(Counter):
         total = 0
 
@@ -195,13 +195,10 @@ def test_a_simulator_warns_once_of_state_that_a_save_misses(options):
             self.ob[2] = self.total
             return super().step(action)
 
-    with (
-        BatchSimulator(partial(CountsOnItsClass, length=99), **options) as sim,
-        pytest.warns(UserWarning, match=r"at step \d, ob\[2\] is [\d.]+ and not") as caught,
-    ):
-        for _ in range(20):
-            sim.step(1)
-    assert [warning.filename for warning in caught] == [__file__]
+    with BatchSimulator(partial(CountsOnItsClass, length=99), **options) as sim:
+        for _ in range(2):
+            with pytest.raises(NotSupportedError, match=r"at step \d, ob\[2\] is [\d.]+ and not"):
+                sim.rollout([[1] * 20])
 
 
 class Forgetful(gymnasium.Wrapper):
@@ -209,18 +206,18 @@ class Forgetful(gymnasium.Wrapper):
 
     def __init__(self):
         super().__init__(Counter(length=99))
-        self.time = self.bonus = 0
+        self.time = Forgetful.bonus = 0
 
     def step(self, action):
         ob, rew, *rest = super().step(action)
-        self.time, self.bonus = self.time + 1, self.bonus + (self.time >= 9)
+        self.time, Forgetful.bonus = self.time + 1, self.bonus + (self.time >= 9)
         return ob, rew + self.bonus, *rest
 
     def get_state(self):
         return self.time
 
     def set_state(self, state):
-        self.time, self.bonus = state, 0
+        self.time, Forgetful.bonus = state, 0
 
 
 @pytest.mark.parametrize(
@@ -234,11 +231,10 @@ class Forgetful(gymnasium.Wrapper):
 )
 def test_the_replay_check_follows_the_users_path(plan):
     with BatchSimulator(Forgetful, use_subproc=False) as sim:
-        with pytest.warns(UserWarning, match="at step 13, the reward is 2.0 and not 5.0"):
+        with pytest.raises(NotSupportedError, match="at step 13, the reward is 2.0 and not 5.0"):
             plan(sim)
 
 
-@pytest.mark.filterwarnings("error:a restored env")
 def test_the_replay_check_takes_only_the_users_moves_and_can_be_left_out():
     calls = []
 
@@ -256,22 +252,23 @@ def test_the_replay_check_takes_only_the_users_moves_and_can_be_left_out():
 
 
 class DrawsGlobally(Counter):
+    """Its draws change no result, so its restores are exact."""
+
     def reset(self, **kwargs):
         np.random.seed(0)
         random.seed(0)
         return super().reset(**kwargs)
 
     def step(self, action):
-        ob, _, *rest = super().step(action)
-        return ob, np.random.rand() + random.random(), *rest
+        return *super().step(action)[:4], {"draw": np.random.rand() + random.random()}
 
 
 @pytest.mark.parametrize("options", [{"use_subproc": False}, {"num_workers": 1}], ids=str)
 def test_the_replay_check_leaves_the_global_generators_as_they_were(options):
-    with BatchSimulator(DrawsGlobally, **options) as sim, pytest.warns(match="restored env"):
-        rewards = sim.step_batch([0, 1]).rew.tolist()
+    with BatchSimulator(DrawsGlobally, **options) as sim:
+        draws = [info["draw"] for info in sim.step_batch([0, 1]).infos]
     numpys, pythons = np.random.RandomState(0), random.Random(0)
-    assert rewards == [numpys.rand() + pythons.random() for _ in range(2)]
+    assert draws == [numpys.rand() + pythons.random() for _ in range(2)]
 
 
 @pytest.mark.parametrize("side", [700, 1200], ids=["two fit", "none fits"])
