@@ -59,9 +59,9 @@ class Job(NamedTuple):
 
     @property
     def env_calls(self) -> int:
-        """The most env calls that it can make: its steps, its saves, and the restore."""
+        """The most env calls that it can make: its steps, its saves, the restore and a method."""
         calls_per_action = self.repeat + 1 if "states" in self.keep else self.repeat
-        return 1 + calls_per_action * self.length
+        return (2 if self.call else 1) + calls_per_action * self.length
 
 
 class Outcome(NamedTuple):
@@ -125,7 +125,9 @@ def _play_job(shard: Shard, job: Job) -> Outcome:
     row = slot.rows.start
     status[RUNNING_SLOT] = slot.index
     shard.task = f"at index {job.position}"
+    status[PROGRESS] += 1
     _restore(slot, job)
+    status[PROGRESS] += 1
     result = detach(slot.callmethod(*job.call)) if job.call else None
     rewards: list[float] = []
     steps: dict[str, list[Any]] = {part: [] for part in job.keep}
@@ -179,6 +181,7 @@ def _info(shard: Shard) -> Info:
 
 
 def _state(shard: Shard) -> bytes:
+    shard.status[PROGRESS] += 1
     ((state,),) = shard.get_state()
     return state
 

@@ -1,5 +1,6 @@
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -181,3 +182,12 @@ def test_a_result_does_not_wait_for_the_futures_callbacks():
         with within(20):
             assert future.result().rew.tolist() == [3]
         has_result.set()
+
+
+def test_the_timeout_is_for_each_call_of_a_method():
+    class Slow(Counter):
+        def think(self):
+            time.sleep(0.3)
+
+    with BatchSimulator(Slow, num_workers=1, timeout=1) as sim:
+        assert sim.callmethod("think", states=[sim.get_state()] * 18) == [None] * 18
