@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from itertools import islice
+from operator import length_hint
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
+from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Numbers
 from gym3lite._engine.descriptions import Description
 from gym3lite._engine.launch import Envs, check_room, hint_at_sharing
@@ -30,6 +33,8 @@ from gym3lite.errors import NotSupportedError, SubprocError
 __all__ = ["Evaluation", "evaluate"]
 
 _ROWS_PER_WORKER = 16
+_SEEDS_AT_ONCE = 100_000
+_LEAST_BYTES_PER_EPISODE = 1024  # its seed, its place in the plan, its score and its info
 _FETCH = Operation("sending an episode's last info")
 _SECONDS_BETWEEN_FETCHES = 0.2
 # A row's `task` is the number of the episode that it plays, or this if it has none.
@@ -131,9 +136,15 @@ def _checked_seeds(seeds: Iterable[int]) -> list[int]:
         raise TypeError(
             f"seeds must hold one int for each episode, as range(100) does, got {seeds!r}"
         )
-    if not (checked := [arguments.whole_number(seed, "a seed", least=0) for seed in seeds]):
+    listed: list[int] = []
+    remaining = iter(seeds)
+    while more := list(islice(remaining, _SEEDS_AT_ONCE)):  # it may have no end
+        listed += more
+        count = len(listed) + length_hint(remaining)
+        limits.check_memory(count * _LEAST_BYTES_PER_EPISODE, f"{count} or more episodes")
+    if not listed:
         raise ValueError("seeds is empty")
-    return checked
+    return [arguments.whole_number(seed, "a seed", least=0) for seed in listed]
 
 
 # In the caller

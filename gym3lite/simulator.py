@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
+from gym3lite._engine import limits
 from gym3lite._engine.launch import close_with, launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.simulation import STEP_PARTS, Job, JobResults, ReplayPaths, SimulatorBatch
@@ -24,6 +25,8 @@ from gym3lite.env import Closing
 from gym3lite.errors import NotSupportedError
 
 __all__ = ["BatchSimulator", "BatchStep", "Rollout"]
+
+_LEAST_BYTES_PER_PAIR = 1024  # its job, its outcome and its state
 
 
 class BatchStep(NamedTuple):
@@ -180,6 +183,7 @@ class BatchSimulator(Closing):
             restore, so that pairs from one state get different random outcomes.
         """
         size = _batch_size(self._ac, actions)
+        self._check_room(size, horizon=1)
         leaves = self._ac.actions(actions, size)
         sequences = [[leaf[index : index + 1] for leaf in leaves] for index in range(size)]
         jobs = self._jobs(sequences, states, seeds, n_repeat_action)
@@ -202,6 +206,9 @@ class BatchSimulator(Closing):
         :param keep: any of "ob", "infos" and "states", for every step in the result's `steps`
         """
         keep = _step_parts(keep)
+        first_leaf = self._ac.flatten(action_sequences)[0]
+        if size := _length(first_leaf, "batch and time axes"):
+            self._check_room(size, _length(first_leaf[0], "batch and time axes"))
         sequences, horizon = _split_sequences(self._ac, action_sequences)
         results = self._batch.play("rollout()", self._jobs(sequences, states, seeds, keep=keep))
         result = self._gather(results, horizon)
@@ -253,6 +260,13 @@ class BatchSimulator(Closing):
     @cached_property
     def _background(self) -> Background:
         return Background(1)
+
+    def _check_room(self, size: int, horizon: int) -> None:
+        ob_bytes, ac_bytes = (
+            sum(array.nbytes for array in tree.empty(1)) for tree in (self._ob, self._ac)
+        )
+        bytes_each = _LEAST_BYTES_PER_PAIR + ob_bytes + horizon * (ac_bytes + 8)
+        limits.check_memory(size * bytes_each, f"{size} sequences of {horizon} actions")
 
     def _step_batch(self, jobs: list[Job]) -> BatchStep:
         step = self._gather(self._batch.play("step_batch()", jobs), 1)

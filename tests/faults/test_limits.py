@@ -1,5 +1,6 @@
 """Bad arguments and batches too large for the machine are refused quickly, by name."""
 
+import itertools
 import os
 import re
 import threading
@@ -166,3 +167,21 @@ def test_workers_that_would_outgrow_memory_are_refused(monkeypatch):
     monkeypatch.setattr("gym3lite._process.system.physical_memory", lambda: 20 << 20)
     with pytest.raises(MemoryError, match="2 workers would need"):
         vectorize_gym(2, Counter, num_workers=2)
+
+
+@pytest.mark.parametrize("seeds", [range(10**10), itertools.count()], ids=["many", "endless"])
+def test_too_many_episodes_are_refused(seeds, monkeypatch):
+    monkeypatch.setattr(system, "physical_memory", lambda: 2**30)
+    with pytest.raises(MemoryError, match="episodes would need about"):
+        gym3lite.evaluate(print, Counter, seeds=seeds)
+
+
+@pytest.mark.parametrize(
+    ("method", "shape"),
+    [("rollout", (10**10, 5)), ("rollout", (1, 10**12)), ("step_batch", (10**10,))],
+)
+def test_too_many_plans_are_refused(method, shape):
+    with gym3lite.BatchSimulator(Counter, use_subproc=False) as sim:
+        with pytest.raises(MemoryError, match="actions would need about"):
+            getattr(sim, method)(np.broadcast_to(1, shape))
+        assert sim.step(2)[2] == 2
