@@ -62,7 +62,7 @@ class BatchSimulator(Closing):
     Nothing resets by itself: from a state whose episode is over, every action leads to that same
     state with reward 0. The arguments are as in `vectorize_gym`.
 
-    :param check_replay: replay some of the first steps, and refuse to go on if restores are not exact
+    :param check_replay: replay some of the first steps, and refuse an env that restores inexactly
     """
 
     @takes_worker_options

@@ -24,7 +24,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gym3lite import types_np
 from gym3lite._engine.layers import find_attribute, layers_of
 from gym3lite._interrupts import ignoring
-from gym3lite._snapshots.stack import GameSnapshotter
+from gym3lite._snapshots.stack import GameSnapshotter, note_as_built
 from gym3lite._values import arguments
 from gym3lite._values.aliases import (
     Array,
@@ -60,6 +60,7 @@ class GameEnv(Env):
 
     def __init__(self, game: Any, render_mode: str | None, *, pad: bool) -> None:
         self.game = game
+        self._as_built = note_as_built(game)
         self._agents = _Agents(game, pad=pad)
         super().__init__(self._agents.ob.type, self._agents.ac.type, len(self._agents.ids))
         self._render_mode = render_mode
@@ -236,7 +237,9 @@ class GameEnv(Env):
 
     @cached_property
     def _snapshotter(self) -> GameSnapshotter:
-        return GameSnapshotter(self.game, self.row_names, self.ob_space, self.ac_space)
+        return GameSnapshotter(
+            self.game, self.row_names, self.ob_space, self.ac_space, self._as_built
+        )
 
     def get_state(self) -> list[bytes]:
         result = self._read_step_result()

@@ -32,6 +32,7 @@ class SingleEnvAdapter:
         self.env = env
         self._render_mode = render_mode
         self.rew_shape = reward_shape(env)
+        self._as_built = _snapshots.note_as_built(env)
         if render_mode is not None and not hasattr(env, "render_mode"):
             with contextlib.suppress(AttributeError):
                 env.render_mode = render_mode  # adapters on top read it, as from a gymnasium env
@@ -74,14 +75,14 @@ class SingleEnvAdapter:
 
     @cached_property
     def _snapshotter(self) -> _snapshots.Snapshotter:
-        return _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space)
+        return _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space, self._as_built)
 
     def save(self, result: Info) -> bytes:
         return self._snapshotter.save(result)
 
     def check_saveable(self) -> None:
         # Not `self._snapshotter`: the first reset may replace the objects that it would refer to.
-        _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space).saveable()
+        _snapshots.Snapshotter(self.env, self.ob_space, self.ac_space, self._as_built).saveable()
 
     def check(self, state: bytes) -> None:
         self._snapshotter.check(state)

@@ -2,6 +2,6 @@
 
 from gym3lite._snapshots.reseeding import reseed
 from gym3lite._snapshots.retro import follow_movies
-from gym3lite._snapshots.stack import Snapshotter, hooks, register_snapshot
+from gym3lite._snapshots.stack import Snapshotter, hooks, note_as_built, register_snapshot
 
-__all__ = ["Snapshotter", "follow_movies", "hooks", "register_snapshot", "reseed"]
+__all__ = ["Snapshotter", "follow_movies", "hooks", "note_as_built", "register_snapshot", "reseed"]

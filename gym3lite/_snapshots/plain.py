@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium import spaces
 
 from gym3lite._snapshots import envelope, legacy, own_objects
+from gym3lite._snapshots.leftovers import Leftovers
 from gym3lite._values.aliases import Array, EnvVisitor
 from gym3lite._values.copying import detach
 from gym3lite.errors import NotSupportedError
@@ -143,24 +144,43 @@ class MonitorSaver(Saver):
 
 
 class HookSaver(Saver):
-    """A pair of functions from the env's author or its user."""
+    """A pair of functions from the env's author or its user.
+
+    :param leftovers: unless the pair has been registered, and so declared to be complete
+    """
 
     covers_inner_layers = True
 
     def __init__(
-        self, layer: object, get_state: EnvVisitor, set_state: Callable[[Any, Any], None]
+        self,
+        layer: object,
+        get_state: EnvVisitor,
+        set_state: Callable[[Any, Any], None],
+        leftovers: Leftovers | None = None,
     ) -> None:
         super().__init__(layer)
         self._get = get_state
         self._set = set_state
+        self._leftovers = leftovers
 
     def save(self) -> Saved:
-        return {"own": self._get(self.layer), "generator": vars(self.layer).get("_np_random")}
+        saved = {"own": self._get(self.layer), "generator": vars(self.layer).get("_np_random")}
+        if self._leftovers:
+            saved["leftovers"] = self._leftovers.changed(data_of(self.layer))
+        return saved
 
     def restore(self, saved: Saved) -> None:
         self._set(self.layer, saved["own"])
         if saved["generator"] is not None:
             self.layer._np_random = saved["generator"]
+        if self._leftovers and "leftovers" in saved:  # last, since `set_state` may call `reset`
+            self._leftovers.restore(vars(self.layer), *saved["leftovers"])
+
+
+def data_of(layer: object) -> dict[str, object]:
+    """The attributes that a HookSaver may have to save itself."""
+    attributes = getattr(layer, "__dict__", {}).items()
+    return {name: value for name, value in attributes if name not in (*_NOT_STATE, "_np_random")}
 
 
 def _subspaces(space: spaces.Space[object]) -> list[spaces.Space[object]]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from gym3lite._snapshots import bullet, envelope, global_generators, legacy
 from gym3lite._snapshots.atari import AtariSaver
+from gym3lite._snapshots.leftovers import Leftovers
 from gym3lite._snapshots.mujoco import DmControlSaver, MujocoSaver
 from gym3lite._snapshots.pickling import (
     NativeMemory,
@@ -27,6 +28,7 @@ from gym3lite._snapshots.plain import (
     OwnSaver,
     Saved,
     Saver,
+    data_of,
     unsupported,
 )
 from gym3lite._snapshots.retro import RetroSaver
@@ -71,11 +73,20 @@ def register_snapshot(
     hooks[env_class] = get_state, set_state
 
 
+def note_as_built(env: object) -> dict[int, Leftovers]:
+    """What a Snapshotter needs from the env's start: by id, for each layer that saves itself."""
+    layers = layers_to_save(env)
+    return {id(layer): Leftovers(data_of(layer)) for layer in layers if _saves_itself(type(layer))}
+
+
 class Snapshotter:
     """Saves and restores one env with all its wrappers."""
 
-    def __init__(self, env: object, ob_space: ValType, ac_space: ValType) -> None:
+    def __init__(
+        self, env: object, ob_space: ValType, ac_space: ValType, as_built: dict[int, Leftovers]
+    ) -> None:
         self._env = env
+        self._as_built = as_built
         self._spaces = (ob_space, ac_space)
         self._find_savers()
 
@@ -88,7 +99,7 @@ class Snapshotter:
             if type(layer).__name__ in _STATELESS:
                 continue
             try:
-                self._savers.append(_saver_for(layer))
+                self._savers.append(_saver_for(layer, self._as_built.get(id(layer))))
             except NotSupportedError:
                 if not any(saver.covers_inner_layers for saver in self._savers):
                     raise
@@ -243,18 +254,21 @@ def layers_to_save(env: object) -> list[object]:
     return [env]
 
 
-def _saver_for(layer: object) -> Saver:
+def _saves_itself(cls: type) -> bool:
+    # MujocoEnv has a set_state(qpos, qvel) of its own, which is no half of such a pair.
+    setter = next((base for base in cls.__mro__ if "set_state" in vars(base)), None)
+    return hasattr(cls, "get_state") and setter is not None and _full_name(setter) not in _SAVERS
+
+
+def _saver_for(layer: object, leftovers: Leftovers | None) -> Saver:
     cls: Any = type(layer)
     names = [_full_name(base) for base in cls.__mro__]
     for base in cls.__mro__:
         if base in hooks:
             return HookSaver(layer, *hooks[base])
-    builtin = next((name for name in names if name in _SAVERS), None)
-    # MujocoEnv has a set_state(qpos, qvel) of its own, which is no half of such a pair.
-    setter = next((_full_name(base) for base in cls.__mro__ if "set_state" in vars(base)), None)
-    if hasattr(cls, "get_state") and setter not in (None, builtin):
-        return HookSaver(layer, cls.get_state, cls.set_state)
-    if builtin:
+    if _saves_itself(cls):
+        return HookSaver(layer, cls.get_state, cls.set_state, leftovers)
+    if builtin := next((name for name in names if name in _SAVERS), None):
         return _SAVERS[builtin](layer)
     is_innermost = len(layers_to_save(layer)) == 1
     if is_innermost and not names[0].startswith(_WITHOUT_BULLET) and bullet.has_a_world():
@@ -277,9 +291,14 @@ class GameSnapshotter:
     """
 
     def __init__(
-        self, game: object, agents: list[str], ob_space: ValType, ac_space: ValType
+        self,
+        game: object,
+        agents: list[str],
+        ob_space: ValType,
+        ac_space: ValType,
+        as_built: dict[int, Leftovers],
     ) -> None:
-        self._whole = Snapshotter(game, ob_space, ac_space)
+        self._whole = Snapshotter(game, ob_space, ac_space, as_built)
         name = (getattr(game, "metadata", None) or {}).get("name", "a game")
         self._kinds = [f"{agent} of {name}" for agent in agents]
 

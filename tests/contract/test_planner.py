@@ -231,7 +231,7 @@ class Forgetful(gymnasium.Wrapper):
 )
 def test_the_replay_check_follows_the_users_path(plan):
     with BatchSimulator(Forgetful, use_subproc=False) as sim:
-        with pytest.raises(NotSupportedError, match="at step 13, the reward is 2.0 and not 5.0"):
+        with pytest.raises(NotSupportedError, match=r"at step 13, the reward is 2.0 and not 5.0"):
             plan(sim)
 
 

@@ -1,13 +1,16 @@
 """A state also holds what an env keeps outside its attributes, or leaves out of its own state."""
 
 import random
+import threading
+from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 from envs import Unknown
 from helpers import START_METHODS, assert_same, needs, play
 
-from gym3lite import BatchSimulator, vectorize_gym
+from gym3lite import BatchSimulator, FromGymEnv, vectorize_gym
 
 
 class Noisy(Unknown):
@@ -57,3 +60,51 @@ def test_a_planners_seeds_reach_the_global_generators():
         assert len(set(sim.step_batch([0] * 4).rew)) == 1
         first, second, third = sim.step_batch([0] * 3, seeds=[5, 6, 5]).rew
     assert first == third != second
+
+
+class SavesItsPose(gymnasium.Env):
+    """Its episodes end after five steps. It stands in for an env with a simulator of its own."""
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, port):
+        self.port, self.steps = port, 0
+        self.simulator = SimpleNamespace(lock=threading.Lock(), pose=np.zeros(2, np.float32))
+        self.pose = self.simulator.pose
+        self.data_set = np.zeros(1 << 20)
+
+    def reset(self, *, seed=None, options=None):
+        self.simulator.pose[:], self.steps, self.visited = 0, 0, []
+        return self.pose, {}
+
+    def step(self, action):
+        self.simulator.pose[action] += 1
+        self.steps += 1
+        self.visited.append(action)
+        return self.pose, sum(self.visited), False, self.steps == 5, {}
+
+    def get_state(self):
+        return self.simulator.pose.copy()
+
+    def set_state(self, pose):
+        self.simulator.pose[:] = pose
+
+
+class ResetsToRestore(SavesItsPose):
+    def set_state(self, pose):
+        self.reset()
+        super().set_state(pose)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("env_fn", [SavesItsPose, ResetsToRestore])
+def test_an_env_that_saves_only_its_pose_keeps_its_step_count_and_its_own_port(env_fn, steps):
+    saved, restored = (FromGymEnv(env_fn(port)) for port in (5000, 5001))
+    play(saved, [[1]] * steps)
+    play(restored, [[0]] * 4)
+    (state,) = saved.get_state()
+    restored.set_state([state])
+    assert_same(play(restored, [[1]] * 8), play(saved, [[1]] * 8))
+    assert restored.gym_env.port == 5001
+    assert len(state) < 2000
