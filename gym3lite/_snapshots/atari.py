@@ -1,13 +1,18 @@
 """Save and restore ale-py's Atari envs.
 
 ALE's own states lack the screen, and the joystick's position, which a sticky action repeats.
-`Emulator` keeps track of both.
+`Emulator` keeps track of both. Wrappers may hold the env's `ale` anywhere, so it cannot take the
+place of that object. The methods of ALE's class pass their calls to it instead.
 """
 
+import atexit
 import itertools
 import re
 import struct
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -20,6 +25,7 @@ _GENERATOR_START = re.compile(rb"\0\0(?=(?:\d+ ){9})")  # C++ writes it as text,
 _LENGTH = struct.Struct("<I")
 _BODY_LENGTH_AT = 24
 _PROBE_FRAMES = 30
+_WATCHED = "act", "reset_game", "getScreen", "getScreenRGB", "getScreenGrayscale"
 # After one of these we know neither the screen nor the joystick.
 _JUMPS = ("loadROM", "restoreState", "restoreSystemState")
 # Restoring ALE's own states in shuffled order changes these games' memory or picture.
@@ -34,25 +40,62 @@ class Screen(NamedTuple):
     gray_of_index: Array
 
 
+_emulators: "WeakValueDictionary[int, Emulator]" = WeakValueDictionary()  # by their `ale`'s id
+
+
+def emulator_of(ale: object) -> "Emulator | None":
+    return _emulators.get(id(ale))
+
+
+@cache
+def _divert_calls(cls: type) -> dict[str, Any]:
+    """Return the original methods."""
+    originals = {name: vars(cls)[name] for name in (*_WATCHED, *_JUMPS)}
+    for name, original in originals.items():
+        setattr(cls, name, _diverted(name, original))
+        atexit.register(setattr, cls, name, original)  # else ALE reports a leak
+    return originals
+
+
+def _diverted(name: str, original: Any) -> Callable[..., object]:
+    def method(ale: object, /, *args: object, **kwargs: object) -> object:
+        emulator = _emulators.get(id(ale))
+        if emulator and name in _WATCHED:
+            return getattr(emulator, name)(*args, **kwargs)
+        if emulator:
+            emulator.forget()
+        return original(ale, *args, **kwargs)
+
+    return method
+
+
+class _Undiverted:
+    """An `ale` with its original methods."""
+
+    def __init__(self, ale: object) -> None:
+        self._ale = ale
+        vars(self).update(
+            {name: partial(method, ale) for name, method in _divert_calls(type(ale)).items()}
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ale, name)
+
+
 class Emulator:
-    """Takes the place of an env's `ale`, and passes every call on to it."""
+    """Gets the calls that step one `ale` or read its screen, for as long as it lives."""
 
     def __init__(self, ale: Any) -> None:
-        self.ale = ale
+        self.ale = _Undiverted(ale)
         self._stickiness = ale.getFloat("repeat_action_probability")
         self._screen: Screen | None = None
         # A state whose joystick we know, and the actions since then.
         self._known: tuple[bytes, int] | None = None
         self._actions: list[int] = []
+        _emulators[id(ale)] = self
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for the user's isinstance(env.ale, ALEInterface)
-        return type(self.ale)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _JUMPS:
-            self._screen = self._known = None
-        return getattr(object.__getattribute__(self, "ale"), name)
+    def forget(self) -> None:
+        self._screen = self._known = None
 
     def act(self, action: Any, *args: Any, **kwargs: Any) -> Any:
         self._screen = None
@@ -221,13 +264,13 @@ class AtariSaver(Saver):
     """Adds the emulator's state, its screen, and the joystick's position."""
 
     skipped = frozenset(
-        "_action_set _frameskip _game _game_difficulty _game_mode _obs_type ale continuous "
-        "continuous_action_threshold sound_obs".split()
+        "_action_set _frameskip _game _game_difficulty _game_mode _gym3lite_emulator _obs_type ale "
+        "continuous continuous_action_threshold sound_obs".split()
     )
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        self._emulator = layer.ale if isinstance(layer.ale, Emulator) else Emulator(layer.ale)
+        self._emulator = layer._gym3lite_emulator = emulator_of(layer.ale) or Emulator(layer.ale)
         self._stickiness = layer.ale.getFloat("repeat_action_probability")
         if layer._game in _INEXACT_GAMES:
             raise unsupported(layer, f"ALE's states of {layer._game} are incomplete")
@@ -238,25 +281,19 @@ class AtariSaver(Saver):
     def check_saveable(self) -> None:
         if self.layer.sound_obs:
             raise unsupported(self.layer, "ALE's states have no sound", "Pass sound_obs=False")
-        if self._emulator.getBool("color_averaging"):
+        if self.layer.ale.getBool("color_averaging"):
             reason = "colour averaging needs the last frame, which ALE cannot restore"
             remedy = "Turn it off, and merge frames in a wrapper such as AtariPreprocessing"
             raise unsupported(self.layer, reason, remedy)
 
-    def attach(self, layers: list[object]) -> None:
-        for layer in layers:
-            attributes = getattr(layer, "__dict__", {})
-            for name in [name for name, value in attributes.items() if value is self._emulator.ale]:
-                attributes[name] = self._emulator
-
     def kind(self) -> str:
         env = self.layer
-        frames = self._emulator.getInt("max_num_frames_per_episode")
+        frames = env.ale.getInt("max_num_frames_per_episode")
         settings = env._game_mode, env._game_difficulty, env._frameskip, frames
         return f"{super().kind()}[{env._game},sticky={self._stickiness:.4g},{settings}]"
 
     def shared(self) -> dict[object, object]:
-        return dict(enumerate([self.layer, self._emulator, self._emulator.ale]))
+        return dict(enumerate([self.layer, self.layer.ale, self.layer.ale]))
 
     def save(self) -> Saved:
         state, joystick, screen = self._emulator.save()

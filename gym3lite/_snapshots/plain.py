@@ -47,9 +47,6 @@ class Saver:
     def check_saveable(self) -> None:
         """Refuse to save. Unlike a refusal in the constructor, this lets stored states load."""
 
-    def attach(self, layers: list[object]) -> None:
-        """Prepare the env and its wrappers, before their first save or restore."""
-
     def kind(self) -> str:
         """What must be the same in the env that a state is restored into."""
         return type(self.layer).__name__

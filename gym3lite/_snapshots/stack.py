@@ -107,7 +107,6 @@ class Snapshotter:
         for saver in self._savers:
             if saver.layer is not layers[-1]:
                 saver.skipped |= {"env", "_env"}
-            saver.attach(layers)
         # Attributes may refer to layers. The state names those, and the restore keeps its own.
         self._shared: dict[object, object] = {
             (index, place): value

@@ -1,9 +1,10 @@
 import gymnasium
 import numpy as np
 import pytest
-from helpers import actions, assert_same, needs, play
+from helpers import actions, assert_same, needs, play, run_script
 
 from gym3lite import FromGymEnv, NotSupportedError
+from gym3lite._snapshots.atari import _divert_calls
 
 pytestmark = needs("ale_py")
 
@@ -29,11 +30,11 @@ def assert_saves_are_invisible_and_exact(env_fn, steps):
 class PaysForTheScreenBefore(gymnasium.Wrapper):
     def __init__(self, env):
         super().__init__(env)
-        self.emulator = env.unwrapped.ale
+        self.parts = {"emulators": (env.unwrapped.ale,)}
 
     def step(self, action):
         gray = np.empty((210, 160), np.uint8)
-        self.emulator.getScreenGrayscale(gray)
+        self.parts["emulators"][0].getScreenGrayscale(gray)
         ale = self.unwrapped.ale
         pictures = gray, ale.getScreenGrayscale(), ale.getScreenRGB(), ale.getScreen()
         sums = [int(np.dot(np.arange(one.size), one.ravel())) for one in pictures]
@@ -55,13 +56,10 @@ def test_games_whose_states_have_bytes_that_vary(game):
 
 def test_a_wrapper_that_steps_the_emulator_behind_our_back():
     class Skips(gymnasium.Wrapper):
-        def __init__(self, env):
-            super().__init__(env)
-            self.parts = [env.unwrapped.ale]
-
         def step(self, action):
             result = self.env.step(action)
-            self.parts[0].act(5 - int(action))
+            ale = self.unwrapped.ale
+            _divert_calls(type(ale))["act"](ale, 5 - int(action))  # as a method bound early would
             return result
 
     def make():
@@ -89,9 +87,13 @@ def test_what_ale_cannot_restore_is_refused_and_the_run_goes_on(env_fn, remedy):
         assert_same(play(refused, [ac]), play(untouched, [ac]))
 
 
-def test_after_a_save_the_emulator_is_still_an_instance_of_ales_class():
-    from ale_py import ALEInterface
-
-    pong = atari("Pong")
-    FromGymEnv(pong).get_state()
-    assert isinstance(pong.unwrapped.ale, ALEInterface)
+def test_a_program_that_saves_keeps_its_emulator_and_exits_with_no_report_of_leaks():
+    code = """
+        import gymnasium, gym3lite
+        pong = gymnasium.make("ale_py:ALE/Pong-v5")
+        ale = pong.unwrapped.ale
+        env = gym3lite.FromGymEnv(pong)
+        env.set_state(env.get_state())
+        assert pong.unwrapped.ale is ale
+    """
+    assert "leak" not in run_script(code)[1]
