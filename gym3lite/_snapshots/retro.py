@@ -6,12 +6,13 @@ import warnings
 import weakref
 import zlib
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from gym3lite._snapshots import envelope
 from gym3lite._snapshots.plain import Saved, Saver, unsupported
+from gym3lite._values.aliases import Array
 
 _ZEROS = bytes(1 << 14)
 
@@ -79,6 +80,32 @@ def _rewind_movie(env: Any, inputs: bytes | None) -> None:
         )
 
 
+# The emulator's own states lack the screen. So its class shows a restored one until the next frame.
+_restored_screens: "weakref.WeakKeyDictionary[object, Array]" = weakref.WeakKeyDictionary()
+
+
+@cache
+def _show_restored_screens(cls: Any) -> None:
+    original_step, original_get_screen = cls.step, cls.get_screen
+
+    def step(emulator: object) -> None:
+        _restored_screens.pop(emulator, None)
+        original_step(emulator)
+
+    def get_screen(emulator: object) -> Any:
+        screen = _restored_screens.get(emulator)
+        return original_get_screen(emulator) if screen is None else screen.copy()
+
+    cls.step, cls.get_screen = step, get_screen
+
+
+def _observed_screen(env: Any) -> Array | None:
+    """The latest observation, if it is the whole screen: not RAM, and not cropped or turned."""
+    picture = env.img
+    is_whole = picture is not None and picture.shape[1::-1] == env.em.get_resolution()
+    return picture if is_whole and picture.flags.c_contiguous else None
+
+
 class RetroSaver(Saver):
     """Adds the emulator's state, and the state that episodes start from."""
 
@@ -114,6 +141,7 @@ class RetroSaver(Saver):
             "emulator_size": len(emulator),
             "start": start,
             "movie": _inputs_so_far(self.layer),
+            "screen": self.layer.em.get_screen() if _observed_screen(self.layer) is None else None,
         }
 
     def restore(self, saved: Saved) -> None:
@@ -127,6 +155,10 @@ class RetroSaver(Saver):
         env.data.update_ram()
         _rewind_movie(env, saved.get("movie"))
         super().restore(saved)
+        screen = _observed_screen(env) if saved.get("screen") is None else saved["screen"]
+        if screen is not None:  # an older state may lack it
+            _show_restored_screens(type(env.em))
+            _restored_screens[env.em] = screen
 
     def _restore_start(self, name: str | None, checksum: int) -> None:
         """Load the state that later resets go back to. Any of the integrations may hold it."""

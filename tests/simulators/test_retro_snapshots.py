@@ -95,3 +95,33 @@ def test_a_movie_ends_at_a_state_that_was_not_recorded():
         play(env, actions(env, 20))
     (path,) = Path().glob("*.bk2")
     assert_same(replay(path), (50, last_ob))
+
+
+def cropped():
+    scenario = Path("scenario.json")
+    scenario.write_text('{"crop": [8, 16, 100, 120]}')
+    return make_retro(scenario=str(scenario.resolve()))
+
+
+def observing_ram():
+    import stable_retro
+
+    return make_retro(obs_type=stable_retro.Observations.RAM)
+
+
+@pytest.mark.parametrize("env_fn", [make_retro, cropped, observing_ram])
+def test_the_screen_is_that_of_the_restored_state_until_the_next_step(env_fn):
+    def screens():
+        return env.call_on_envs([lambda game: (game.get_screen(), game.em.get_screen())])
+
+    with vectorize_gym(1, env_fn) as env:
+        plan = actions(env, 300)
+        play(env, plan[:150])
+        state, at_save = env.get_state(), screens()
+        play(env, plan[150:])
+        at_end = screens()
+        env.set_state(state)
+        assert_same(screens(), at_save)
+        play(env, plan[150:])
+        assert_same(screens(), at_end)
+    assert (at_save[0][1] != at_end[0][1]).any()
