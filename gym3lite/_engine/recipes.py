@@ -17,7 +17,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from gym3lite import _snapshots
-from gym3lite._engine import single_envs
+from gym3lite._engine import simulator_fixes, single_envs
 from gym3lite._engine.forked_recipes import ForkedRecipe
 from gym3lite._engine.games import GameEnv, is_game
 from gym3lite._engine.import_hooks import when_imported
@@ -145,6 +145,7 @@ class Factory:
         self._snapshot_hooks = {}
         self._registries = None
         self._init = None
+        self._is_for_workers = packing is not None
         if isinstance(packing, Inheritance):
             self._init = packing.add(worker_init)
         elif packing:
@@ -157,6 +158,8 @@ class Factory:
 
     def set_up_worker(self, index: int) -> None:
         _snapshots.hooks.update(self._snapshot_hooks)
+        if self._is_for_workers:
+            simulator_fixes.apply_in_worker()
         if self._registries:
             self._registries.install()
             script.applied().start_worker(index)

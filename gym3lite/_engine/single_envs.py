@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 from collections.abc import Callable
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import gymnasium
 
 from gym3lite import _snapshots
+from gym3lite._engine import simulator_fixes
 from gym3lite._engine.layers import find_attribute, layers_of, reward_shape
 from gym3lite._values import kinds
 from gym3lite._values.aliases import Info, Options, SingleStep
@@ -196,32 +196,6 @@ class DmEnvAdapter(SingleEnvAdapter):
         return self.env.physics.render(camera_id=0 if self.env.physics.model.ncam else -1)
 
 
-def _prepare_vizdoom(env: object) -> None:
-    """Each game makes this folder at its first reset, and crashes if another has just made it."""
-    if any(base.__name__ == "VizdoomEnv" for base in type(layers_of(env)[-1]).__mro__):
-        with contextlib.suppress(OSError):
-            Path("_vizdoom").mkdir(exist_ok=True)
-
-
-def _prepare_retro(env: object) -> None:
-    inner = layers_of(env)[-1]
-    if any(base.__name__ == "RetroEnv" for base in type(inner).__mro__):
-        _snapshots.follow_movies(inner)
-
-
-def _prepare_mujoco(env: object) -> None:
-    """gymnasium draws in whichever OpenGL context is current, which may be another env's."""
-    renderer: Any = getattr(layers_of(env)[-1], "mujoco_renderer", None)
-    if type(renderer).__name__ == "MujocoRenderer":
-        renderer.render = partial(_render_in_own_context, renderer)
-
-
-def _render_in_own_context(renderer: Any, *args: object, **kwargs: object) -> object:
-    if renderer.viewer is not None:
-        renderer.viewer.make_context_current()
-    return type(renderer).render(renderer, *args, **kwargs)
-
-
 def adapter_for(env: object, who: str) -> type[SingleEnvAdapter]:
     """The adapter for this env's library. If there is none, the TypeError names `who`."""
     is_vec_env = hasattr(env, "step_async") and hasattr(env, "num_envs")
@@ -238,7 +212,5 @@ def adapter_for(env: object, who: str) -> type[SingleEnvAdapter]:
 
 def adapt(env: object, render_mode: str | None) -> SingleEnvAdapter:
     adapter = adapter_for(env, "each row")
-    _prepare_vizdoom(env)
-    _prepare_retro(env)
-    _prepare_mujoco(env)
+    simulator_fixes.apply_to(layers_of(env)[-1])
     return adapter(env, render_mode)

@@ -1,83 +1,20 @@
-"""Save and restore Retro's envs, with the movies that they record."""
+"""Save and restore Retro's envs."""
 
 import json
 import sys
-import warnings
 import weakref
 import zlib
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from gym3lite._snapshots import envelope
 from gym3lite._snapshots.plain import Saved, Saver, unsupported
+from gym3lite._snapshots.retro_movies import inputs_so_far, rewind_movie
 from gym3lite._values.aliases import Array
 
 _ZEROS = bytes(1 << 14)
-
-
-class Movie:
-    """Passes calls on to a movie that is being recorded, and keeps its inputs for a state."""
-
-    def __init__(self, env: Any, path: str) -> None:
-        self._movie = env.movie
-        self._buttons = env.num_buttons
-        self.path = path
-        self.start = env.initial_state
-        self.inputs = bytearray()  # for each frame, a byte for each button of each player
-        self._pressed = bytearray(env.players * env.num_buttons)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_movie"), name)
-
-    def set_key(self, button: int, pressed: object, player: int) -> None:
-        self._pressed[player * self._buttons + button] = bool(pressed)
-        self._movie.set_key(button, pressed, player)
-
-    def step(self) -> object:
-        self.inputs += self._pressed
-        return self._movie.step()
-
-    def replay(self, inputs: bytes) -> None:
-        for index, pressed in enumerate(inputs):
-            player, button = divmod(index % len(self._pressed), self._buttons)
-            self.set_key(button, pressed, player)
-            if (index + 1) % len(self._pressed) == 0:
-                self.step()
-
-
-def follow_movies(env: Any) -> None:
-    """Retro cannot read a movie while it records it, so we must watch from the first frame."""
-    env.record_movie = partial(_record_movie, weakref.proxy(env))  # a cycle would hold the emulator
-
-
-def _record_movie(env: Any, path: str) -> None:
-    env.__class__.record_movie(env, path)
-    env.movie = Movie(env, path)
-
-
-def _inputs_so_far(env: Any) -> bytes | None:
-    is_known = isinstance(env.movie, Movie) and env.movie.start == env.initial_state
-    return bytes(env.movie.inputs) if is_known else None
-
-
-def _rewind_movie(env: Any, inputs: bytes | None) -> None:
-    """Make the open movie that of the restored state's episode."""
-    movie = env.movie
-    env.movie = None
-    if not movie:
-        return
-    movie.close()
-    if inputs is not None and isinstance(movie, Movie):
-        _record_movie(env, movie.path)
-        env.movie.replay(inputs)
-    else:
-        warnings.warn(
-            "the restored state was not saved while recording, so the .bk2 movie ends here. "
-            "With record=, the next episode starts a new one",
-            stacklevel=1,
-        )
 
 
 # The emulator's own states lack the screen. So its class shows a restored one until the next frame.
@@ -140,7 +77,7 @@ class RetroSaver(Saver):
             "emulator": _without_unused_end(emulator),
             "emulator_size": len(emulator),
             "start": start,
-            "movie": _inputs_so_far(self.layer),
+            "movie": inputs_so_far(self.layer),
             "screen": self.layer.em.get_screen() if _observed_screen(self.layer) is None else None,
         }
 
@@ -153,7 +90,7 @@ class RetroSaver(Saver):
         # Rewards are changes in RAM, which must count from here.
         env.data.reset()
         env.data.update_ram()
-        _rewind_movie(env, saved.get("movie"))
+        rewind_movie(env, saved.get("movie"))
         super().restore(saved)
         screen = _observed_screen(env) if saved.get("screen") is None else saved["screen"]
         if screen is not None:  # an older state may lack it

@@ -1,4 +1,5 @@
 import gzip
+import os
 import re
 import shutil
 from pathlib import Path
@@ -125,3 +126,25 @@ def test_the_screen_is_that_of_the_restored_state_until_the_next_step(env_fn):
         play(env, plan[150:])
         assert_same(screens(), at_end)
     assert (at_save[0][1] != at_end[0][1]).any()
+
+
+def recording(*, resets):
+    env = make_retro(record="~/movies/new")
+    if resets:
+        env.reset(seed=0)
+    return env
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_envs_restarts_and_runs_share_a_folder_of_movies(resets, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with vectorize_gym(2, recording, {"resets": resets}, max_restarts=1) as env:
+        play(env, actions(env, 5))
+        env.reset()
+        os.kill(env.call_on_envs([lambda _: os.getpid()] * 2)[0], 9)
+        play(env, actions(env, 8))
+    with vectorize_gym(1, recording, {"resets": resets}) as env:
+        play(env, actions(env, 3))
+    lengths = [replay(path)[0] for path in Path("movies/new").glob("*.bk2")]
+    assert sorted(filter(None, lengths)) == [3, 5, 5, 7, 8]
+    assert len(list(Path("movies/new").glob(".*"))) == 1  # the killed worker's
