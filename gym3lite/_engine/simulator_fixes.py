@@ -29,6 +29,7 @@ def apply_to(env: object) -> None:
     renderer: Any = getattr(env, "mujoco_renderer", None)
     if type(renderer).__name__ == "MujocoRenderer":
         renderer.render = partial(_render_in_own_context, renderer)
+        renderer.close = partial(_close_own_contexts, renderer)
 
 
 # gymnasium uses whichever OpenGL context is current, which may be another env's.
@@ -38,3 +39,14 @@ def _render_in_own_context(renderer: Any, *args: object, **kwargs: object) -> ob
     if renderer.viewer is not None:
         renderer.viewer.make_context_current()
     return type(renderer).render(renderer, *args, **kwargs)
+
+
+def _close_own_contexts(renderer: Any) -> None:
+    """Its own `close` would leave the MjrContext to be freed later, and end all of GLFW."""
+    renderer.viewer = None
+    while renderer._viewers:  # noqa: SLF001 (it has no public name for them)
+        _, viewer = renderer._viewers.popitem()  # noqa: SLF001
+        if getattr(viewer, "window", True):  # else the user has closed it
+            viewer.make_context_current()
+            viewer.con.free()
+        viewer.free()

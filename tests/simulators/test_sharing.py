@@ -1,5 +1,6 @@
 """Envs that cannot share a process get their own, and those on the safe list really can."""
 
+import gc
 import importlib.util
 import os
 import re
@@ -206,3 +207,23 @@ def test_pybullet_refuses_to_save_and_goes_on(env_fn):
         with pytest.raises(NotSupportedError, match=r"pybullet keeps its world.*register_snapshot"):
             env.get_state()
         assert play(env, [[0]] * 2)[-1][1][0] < 0
+
+
+@needs("mujoco")
+@pytest.mark.parametrize("backend", ["egl", "glfw"])
+def test_closing_a_rendered_mujoco_env_leaves_its_neighbours_frames_alone(backend, display):
+    def drawing():
+        env = gymnasium.make("InvertedPendulum-v5", render_mode="rgb_array", width=32, height=32)
+        env.reset(seed=0)  # the camera is aimed at the first frame
+        return gymnasium.wrappers.AddRenderObservation(env)
+
+    variables = {"MUJOCO_GL": backend, "DISPLAY": display}
+    with vectorize_gym(2, drawing, seed=0, num_workers=1, worker_env=variables) as env:
+        expected = env.observe()[1]
+        for _ in range(4):
+            env.replace(0, drawing)
+            env.reset(seed=0)
+            env.call_on_envs([None, lambda neighbour: gc.collect()])
+            env.reset(seed=0)
+            assert_same(env.observe()[1], expected)
+    assert expected.any()
