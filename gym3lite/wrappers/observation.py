@@ -1,6 +1,5 @@
 """Wrappers that change observations."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -54,11 +53,10 @@ class ChannelsFirstWrapper(ObservationWrapper):
             raise ValueError(f"the observations have no leaf with three axes: {env.ob_space}")
         for leaf in pictures:
             if _looks_channels_first(*leaf.shape):
-                warnings.warn(
+                raise ValueError(
                     f"{leaf.name} has shape {leaf.shape}, so its last axis does not look like "
-                    "channels, but ChannelsFirstWrapper moves it to the front. A stack of frames "
-                    "has its channels first already, and needs no wrapper.",
-                    stacklevel=2,
+                    "channels. A stack of frames has its channels first already, and needs no "
+                    "wrapper. To move that axis all the same, subclass ObservationWrapper."
                 )
         super().__init__(env, ob_space=map_type(_channels_first_type, env.ob_space))
 

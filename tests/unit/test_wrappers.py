@@ -1,4 +1,5 @@
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -116,7 +117,7 @@ def test_a_step_watcher_sees_each_step_and_each_reset_once(deferred, expected):
 
 
 @pytest.mark.parametrize(
-    ("shape", "warns"),
+    ("shape", "is_refused"),
     [
         ((4, 84, 84), True),
         ((12, 210, 160), True),
@@ -129,7 +130,8 @@ def test_a_step_watcher_sees_each_step_and_each_reset_once(deferred, expected):
         ((1, 20, 3), False),
     ],
 )
-def test_channels_first_warns_if_the_last_axis_cannot_be_channels(shape, warns, recwarn):
+def test_channels_first_refuses_a_last_axis_that_cannot_be_channels(shape, is_refused):
     space = gym3lite.types.TensorType(gym3lite.types.Real(), shape)
-    gym3lite.ChannelsFirstWrapper(gym3lite.testing.TimingEnv(space))
-    assert [f"shape {shape}" in str(one.message) for one in recwarn] == [True] * warns
+    with pytest.raises(ValueError, match="first already") if is_refused else nullcontext():
+        env = gym3lite.ChannelsFirstWrapper(gym3lite.testing.TimingEnv(space))
+        assert env.ob_space.shape == (shape[2], *shape[:2])
