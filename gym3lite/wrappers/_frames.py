@@ -96,6 +96,20 @@ def _as_rgb(picture: object) -> Array:
     return np.repeat(array, 3, axis=2) if array.shape[2] == 1 else array[..., :3]
 
 
+def fitted(frame: Array, height: int, width: int) -> Array:
+    """The frame scaled to fit this size, with black bars where its proportions differ."""
+    if frame.shape[:2] == (height, width):
+        return frame
+    scale = min(height / frame.shape[0], width / frame.shape[1])
+    rows, columns = (
+        np.linspace(0, size, max(1, int(size * scale)), endpoint=False).astype(int)
+        for size in frame.shape[:2]
+    )
+    result = np.zeros((height, width, *frame.shape[2:]), frame.dtype)
+    result[: len(rows), : len(columns)] = frame[rows][:, columns]
+    return result
+
+
 def _tile(pictures: list[Array], names: list[str]) -> Array:
     columns = math.ceil(math.sqrt(len(pictures)))
     height, width = (max(picture.shape[axis] for picture in pictures) for axis in (0, 1))

@@ -18,7 +18,7 @@ from gym3lite._values import arguments
 from gym3lite._values.aliases import Array, Bools
 from gym3lite.env import Env
 from gym3lite.util import require
-from gym3lite.wrappers._frames import FrameSource
+from gym3lite.wrappers._frames import FrameSource, fitted
 from gym3lite.wrappers._recorder import NumberedFiles, Recorder
 from gym3lite.wrappers.step_watcher import Step
 from gym3lite.wrappers.viewer import Window
@@ -53,6 +53,7 @@ class VideoFile:
         options = {"format": "FFMPEG", "fps": fps, "macro_block_size": 1, **(options or {})}
         self._path = Path(path).absolute()
         self._frames = 0
+        self._size: tuple[int, ...] = ()  # of the first frame
         self._may_drop_frames = any(name.endswith("_params") for name in options)
         self._writer = require_encoder().get_writer(os.fspath(path), **options)
         self._finish = weakref.finalize(self, self._writer.close)  # playable even if never closed
@@ -61,6 +62,8 @@ class VideoFile:
     def append(self, frame: Array) -> None:
         if not self._finish.alive:
             return
+        self._size = self._size or frame.shape[:2]
+        frame = fitted(frame, *self._size)
         padding = [(0, size % 2) for size in frame.shape[:2]]  # H.264 needs even sizes
         try:
             self._writer.append_data(

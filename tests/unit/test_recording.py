@@ -124,6 +124,23 @@ def test_no_picture_is_a_clear_error(arguments, complaint):
         VideoRecorderWrapper(FromGymEnv(Counter()), "out", **arguments).act([0])
 
 
+@video
+@pytest.mark.parametrize("env_index", [0, None])
+def test_a_frame_that_changes_its_size_is_shown_whole(env_index):
+    class Growing(Counter):
+        def render(self):
+            side = (32, 64, 16)[self.steps]
+            frame = np.zeros((side, side, 3), np.uint8)
+            frame[side // 2 :, side // 2 :] = 200
+            return frame
+
+    env = vectorize_gym(1, Growing, use_subproc=False, render_mode="rgb_array")
+    with VideoRecorderWrapper(env, "out", env_index, info_key="rgb") as env:
+        play(env, [[0]] * 2)
+    corners = frames(env.videopath)[:, [4, 27], [4, 27], 0]
+    assert (corners / 200).round().tolist() == [[0, 1]] * 3
+
+
 def load_all():
     return [pickle.loads(path.read_bytes()) for path in sorted(Path("out").iterdir())]
 
