@@ -24,7 +24,13 @@ from gym3lite._values.masks import has_choices
 from gym3lite._values.results import StepResult
 from gym3lite.env import Env, has_masks
 from gym3lite.interop._adapter import Adapter, EnvDriver
-from gym3lite.interop._driver import Driver, attribute_of_env, has_attribute, is_wrapped
+from gym3lite.interop._driver import (
+    Driver,
+    attribute_of_env,
+    has_attribute,
+    is_wrapped,
+    rendering_of,
+)
 from gym3lite.interop._drop_in import DropIn, Verbatim, spaces_of
 from gym3lite.util import require
 
@@ -179,6 +185,9 @@ class SubprocVecEnv(_VecEnvApi):
         try:
             self._driver.take_actions(_per_env, as_batches=self._driver.ac.is_leaf)
             super().__init__(self._driver.num, *self._driver.ask("its spaces", spaces_of, [0])[0])
+            # VecVideoRecorder asks the envs for their frame rate only if it knows the class.
+            ((_, metadata),) = self._driver.ask("its description", rendering_of, [0])
+            self.metadata = {**metadata, **self.metadata}
         except BaseException:
             self._driver.close(hurry=True)
             raise

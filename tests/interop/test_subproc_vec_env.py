@@ -107,3 +107,12 @@ def test_an_env_of_old_gym():
         envs.seed(0)
         assert_same(envs.reset(), first)
         assert envs.step([0])[1] == 1
+
+
+@needs("moviepy")
+def test_a_video_gets_the_envs_frame_rate():
+    from stable_baselines3.common.vec_env import VecVideoRecorder
+
+    envs = SubprocVecEnv([partial(gymnasium.make, "CartPole-v1", render_mode="rgb_array")])
+    with closing(VecVideoRecorder(envs, "videos", lambda step: False)) as recorder:
+        assert recorder.frames_per_sec == 50
