@@ -66,7 +66,8 @@ OWN_CLASSES = {
         "wrappers.step_watcher", _private("unseen", "waiting", "idle", "cut_short")
     ),
     "TrajectoryRecorderWrapper": _Own(
-        "wrappers.trajectory_recorder", _private("files", "ob", "ac", "steps", "before", "tasks")
+        "wrappers.trajectory_recorder",
+        _private("files", "ob", "ac", "steps", "before", "after", "tasks"),
     ),
     "VideoRecorderWrapper": _Own(
         "wrappers.video_recorder",

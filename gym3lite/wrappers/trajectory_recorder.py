@@ -4,6 +4,7 @@ import os
 import pickle
 import uuid
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -26,15 +27,18 @@ _VERSION = 1
 
 
 class TrajectoryRecorderWrapper(Recorder):
-    """Writes each finished episode of each row to a pickle of its own in `directory`.
+    """Writes each episode of each row to a pickle of its own in `directory`.
 
     `act[t]` is taken on seeing `ob[t]` and `info[t]`, and earns `reward[t]`. `terminated`,
     `truncated`, `final_ob` and `final_info` tell how the episode ended. `row` and `name` tell
-    whose it is. In a padded batch, `act` is in the env's own action space.
+    whose it is. In a padded batch, `act` is in the env's own action space. An episode that
+    `reset`, `set_state` or `close` cuts off is written as truncated.
     """
 
     # By row: its name and its own action space, when its episode began. Older states have none.
     _tasks: Mapping[int, tuple[str, ValType]] = {}
+    # By row: the observation and the info after its latest step. Older states have none.
+    _after: Mapping[int, tuple[object, Info]] = {}
 
     def __init__(
         self, env: Env, directory: str | os.PathLike[str], filename_prefix: str = ""
@@ -79,27 +83,37 @@ class TrajectoryRecorderWrapper(Recorder):
         ]
 
     def on_step(self, step: Step) -> None:
-        for row in np.flatnonzero(step.stepped):
+        result = read_step(self.env)
+        show_alive(result, self._games)
+        obs = self._ob.observations(result.ob, self.num)
+        finished = []
+        after = {**self._after}
+        for row in np.flatnonzero(step.stepped).tolist():
             self._steps[row].append((*self._before[row], step.rew[row]))
-        finished = [(row, self._steps[row]) for row in np.flatnonzero(step.ended)]
-        self.on_reset(step.ended)
-        if finished:
-            result = read_step(self.env)
-            show_alive(result, self._games)
-            for row, steps in finished:
-                self._write(int(row), steps, result)
+            info = self._info_to_keep(result.infos.get(row, {}))
+            after[row] = self._ob.take(obs, row), info
+            if step.ended[row]:
+                finished.append((row, _ending_in(result, row, info)))
+        self._after = after
+        self._write_all(finished)
 
     def on_reset(self, rows: Bools) -> None:
-        for row in np.flatnonzero(rows):
-            self._steps[row] = []
+        cut_off = [row for row in np.flatnonzero(rows).tolist() if self._steps[row]]
+        self._write_all([(row, _cut_at(*self._after.get(row, (None, {})))) for row in cut_off])
 
-    def _write(self, row: int, steps: list[tuple[Any, ...]], result: StepResult) -> None:
+    def _write_all(self, endings: list[tuple[int, Info]]) -> None:
+        """All these episodes are over, and each is tried, even if one cannot be written."""
+        with ExitStack() as writing:
+            for row, ending in reversed(endings):
+                writing.callback(self._write, row, self._steps[row], ending)
+                self._steps[row] = []
+
+    def _write(self, row: int, steps: list[tuple[Any, ...]], ending: Info) -> None:
         obs, actions, infos, rewards = zip(*steps, strict=True)
         name, ac_space = self._tasks.get(row) or self._current_tasks()[row]
         if needs_padding(ac_space, self.ac_space):
             actions = tuple(map(RowPadding(ac_space, self.ac_space, "ac").cut, actions))
         ac_tree = Tree(ac_space, "ac")
-        is_ending_known = result.ended[row]
         episode = {
             "version": _VERSION,
             "row": row,
@@ -108,10 +122,7 @@ class TrajectoryRecorderWrapper(Recorder):
             "act": ac_tree.unflatten(ac_tree.stack(actions)),
             "reward": np.array(rewards, np.float32),
             "info": list(infos),
-            "terminated": result.terminated.item(row) if is_ending_known else None,
-            "truncated": result.truncated.item(row) if is_ending_known else None,
-            "final_ob": result.final_obs.get(row),
-            "final_info": self._info_to_keep(result.infos.get(row, {})),
+            **ending,
         }
         draft = self._files.directory / f".{uuid.uuid4().hex}.tmp"
         try:
@@ -123,3 +134,17 @@ class TrajectoryRecorderWrapper(Recorder):
 
     def _finish(self) -> None:
         self.on_reset(np.ones(self.num, bool))
+
+
+def _ending_in(result: StepResult, row: int, info: Info) -> Info:
+    is_known = result.terminated[row] or result.truncated[row]
+    return {
+        "terminated": result.terminated.item(row) if is_known else None,
+        "truncated": result.truncated.item(row) if is_known else None,
+        "final_ob": result.final_obs.get(row),
+        "final_info": info,
+    }
+
+
+def _cut_at(ob: object, info: Info) -> Info:
+    return {"terminated": False, "truncated": True, "final_ob": ob, "final_info": info}

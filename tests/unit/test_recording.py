@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import Counter, Echo, Scripted
+from envs import Counter, Echo, Faulty, Scripted
 from gymnasium import spaces
 from helpers import (
     TESTS,
@@ -147,7 +147,7 @@ def load_all():
 
 def test_the_format_is_version_1():
     with TrajectoryRecorderWrapper(FromGymEnv(Counter(3), seed=0), "out") as env:
-        play(env, [[1], [2], [3], [4]])
+        play(env, [[1], [2], [3]])
     (episode,), stored = load_all(), (TESTS / "fixtures/trajectory-v1.pickle").read_bytes()
     assert_same(episode, {**pickle.loads(stored), "row": 0, "name": "Counter"})
     assert episode["ob"][:, :2].tolist() == [[0, 0], [1, 1], [2, 3]]
@@ -170,8 +170,8 @@ def test_trees_resets_and_a_second_run():
         env.act([9])
         env.reset()
         play(env, [[1], [2], [3], [4]])
-    assert [one["act"].tolist() for one in load_all()] == [[1, 2], [3, 4]]
-    assert load_all()[1]["info"][0] == {"began": True}
+    assert [one["act"].tolist() for one in load_all()] == [[9], [1, 2], [3, 4]]
+    assert load_all()[2]["info"][0] == {"began": True}
 
 
 def test_recorders_share_a_directory_and_skip_the_reset_steps_of_a_vector_env():
@@ -180,6 +180,24 @@ def test_recorders_share_a_directory_and_skip_the_reset_steps_of_a_vector_env():
         for ac in range(6):
             env.step([ac])
     assert [one["act"].tolist() for one in load_all()] == [[0, 1], [3, 4]] * 2
+
+
+@pytest.mark.parametrize("cut", ["close", "reset", "set_state", "crash"])
+def test_an_episode_that_is_cut_off_is_written_as_truncated(cut):
+    batch = vectorize_gym(2, Faulty, {"length": 99, "fault": "raise", "when": "step", "at_step": 4})
+    with TrajectoryRecorderWrapper(batch, "out") as env:
+        states = env.get_state()
+        ob = play(env, [[1, 2]] * 3)[-1][1]
+        if cut == "crash":
+            with pytest.raises(gym3lite.SubprocError):
+                env.act([0, 0])
+        else:
+            getattr(env, cut)(*[states] if cut == "set_state" else [])
+    episodes = load_all()
+    assert [episode["act"].tolist() for episode in episodes] == [[1] * 3, [2] * 3]
+    for row, episode in enumerate(episodes):
+        assert (episode["terminated"], episode["truncated"]) == (False, True)
+        assert_same((episode["final_ob"], episode["final_info"]["steps"]), (ob[row], 3))
 
 
 def test_a_failed_write_leaves_no_file():
