@@ -33,6 +33,7 @@ def run(
 ) -> int:
     """Run a random agent, and report its episodes and speed."""
     if video:
+        video = os.path.expanduser(video)  # a shell leaves the ~ in --video=~/run.mp4
         _prepare_video(Path(video))
     with ExitStack() as closing:
         render_mode = "rgb_array" if video or view else None

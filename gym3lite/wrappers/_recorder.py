@@ -29,7 +29,7 @@ class NumberedFiles:
     """Hands out the next free name in a directory, which other recorders may share."""
 
     def __init__(self, directory: str | os.PathLike[str], prefix: str, digits: int, suffix: str):
-        self.directory = Path(directory).absolute()
+        self.directory = Path(directory).expanduser().absolute()
         self.directory.mkdir(parents=True, exist_ok=True)
         self._prefix = prefix
         self._digits = digits

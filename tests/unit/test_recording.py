@@ -28,6 +28,7 @@ from helpers import (
 
 import gym3lite
 from gym3lite import FromGymEnv, TrajectoryRecorderWrapper, VideoRecorderWrapper, vectorize_gym
+from gym3lite._cli import main
 
 video = needs("imageio", "imageio_ffmpeg")
 
@@ -338,3 +339,15 @@ def test_checking_a_video_leaves_the_terminal_alone():
     with Path("input").open() as typed:
         out, _ = run_script(code, stdin=typed, start_new_session=True)
     assert out == "quiet ['00000.mp4']\n"
+
+
+@video
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(Path("home").resolve()))
+    env = VideoRecorderWrapper(drawn(1), "~/videos", info_key="rgb")
+    with TrajectoryRecorderWrapper(env, "~/episodes") as env:
+        env.act([0])
+    assert main(["run", "envs:Counter", "--steps=2", "--workers=0", "--video=~/run.mp4"]) == 0
+    written = {path.as_posix() for path in Path().rglob("*.*")}
+    assert written == {"home/videos/00000.mp4", "home/episodes/000000000.pickle", "home/run.mp4"}
