@@ -6,6 +6,7 @@ import importlib
 import inspect
 import os
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from enum import Enum, EnumMeta
@@ -23,8 +24,8 @@ from gym3lite.env import Env
 from gym3lite.util import require
 from gym3lite.vectorize import vectorize_gym
 
-# As a string, "false" would be true.
-_CONSTANTS = {"true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
+# As a string, each of these would be true.
+_SWITCH_WORDS = {"yes": True, "no": False, "on": True, "off": False}
 # A hint in an id: the module that registers such ids, and the extra that installs it.
 _FAMILIES = {
     "ALE/": ("ale_py", "atari"),
@@ -78,7 +79,7 @@ def find_target(name: str, kwargs: dict[str, object]) -> Target:
         imported = importlib.import_module(module)
         with suppress(AttributeError):  # then it is an id that the module registers
             function = attrgetter(rest)(imported)
-            kwargs = _with_enums(kwargs, function)
+            kwargs = _with_bools(_with_enums(kwargs, function), function)
             return Target(function, kwargs, [module], f"{module}.{rest}, {_as_code(kwargs)}")
         if not any(rest in (env_id, env_id.rpartition("-v")[0]) for env_id in gymnasium.registry):
             raise ValueError(
@@ -89,7 +90,7 @@ def find_target(name: str, kwargs: dict[str, object]) -> Target:
 
 def _retro_game(name: str, kwargs: dict[str, object]) -> Target:
     retro = require("stable_retro", extra="retro")
-    kwargs = _with_enums(kwargs, retro.RetroEnv, _RETROS_ENUMS)
+    kwargs = _with_bools(_with_enums(kwargs, retro.RetroEnv, _RETROS_ENUMS))
     games = retro.data.list_games(kwargs.get("inttype", retro.data.Integrations.DEFAULT))
     game = next((candidate for candidate in (name, f"{name}-v0") if candidate in games), None)
     if game is None:
@@ -105,6 +106,7 @@ def _pettingzoo_game(name: str, kwargs: dict[str, object]) -> Target:
         for game_id in _pettingzoo().parallel_registry
     ):
         raise ValueError(f"PettingZoo has no parallel game {name!r}; those under mpe/ need mpe2")
+    kwargs = _with_bools(kwargs)
     module = "pettingzoo"
     make = f"lambda **kwargs: pettingzoo.make('parallel', {name!r}, **kwargs)"
     if (spec := _pettingzoo().spec("parallel", name)).namespace == "mpe":  # unknown to a worker
@@ -124,9 +126,8 @@ def _gymnasium_id(name: str, kwargs: dict[str, object]) -> Target:
     package = (creator if isinstance(creator, str) else creator.__module__).partition(".")[0]
     imports = [module for module in registrars if module.partition(".")[0] == package]
     if creator and any(isinstance(value, str) for value in kwargs.values()):
-        kwargs = _with_enums(
-            kwargs, load_env_creator(creator) if isinstance(creator, str) else creator
-        )
+        function = load_env_creator(creator) if isinstance(creator, str) else creator
+        kwargs = _with_bools(_with_enums(kwargs, function), gymnasium.make, function)
     arguments = f"env_kwargs={_as_code({'id': name, **kwargs})}"
     return Target(gymnasium.make, {"id": spec, **kwargs}, imports, arguments)
 
@@ -158,13 +159,44 @@ def _make_game(game: str, **kwargs: object) -> object:
 
 
 def parse_keyword(text: str) -> tuple[str, object]:
-    key, equals, value = text.partition("=")
+    key, equals, value = (part.strip() for part in text.partition("="))
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    if value.lower() in ("true", "false"):
+        return key, value.lower() == "true"
     try:
-        return key, ast.literal_eval(_CONSTANTS.get(value, value))
+        return key, ast.literal_eval(value)
     except (ValueError, SyntaxError):
-        return key, value
+        return key, _Word(value)
+
+
+class _Word(str):
+    """Text that was typed with no quotes, and so may stand for something else."""
+
+
+def _with_bools(kwargs: dict[str, object], *functions: Callable[..., object]) -> dict[str, object]:
+    """Turn a word into a bool, where a parameter's default or annotation shows one."""
+    parameters = ChainMap(*map(_parameters, functions))
+    converted = dict(kwargs)
+    for key, word in kwargs.items():
+        if isinstance(word, _Word):
+            converted[key] = _read_word(key, word, parameters.get(key))
+    return converted
+
+
+def _read_word(key: str, word: str, parameter: inspect.Parameter | None) -> object:
+    types = set()
+    if parameter:
+        annotation = parameter.annotation
+        types = {type(parameter.default), *(get_args(annotation) or [annotation])}
+    switch = _SWITCH_WORDS.get(word.lower())
+    if str in types or (switch is None and bool not in types):
+        return str(word)
+    if switch is None:
+        raise ValueError(f"{key} must be true or false, got {word!r}")
+    if bool not in types:
+        raise ValueError(f"{key}={word} is ambiguous: write {switch}, or '\"{word}\"' for text")
+    return switch
 
 
 def _with_enums(

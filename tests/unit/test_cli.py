@@ -18,6 +18,7 @@ from helpers import case, needs, posix, python_environment, run_script
 from tqdm import tqdm
 
 from gym3lite._cli import main
+from gym3lite._cli.targets import find_target, parse_keyword
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -304,3 +305,30 @@ def test_check(cli, name, verdicts):
     assert [line.split()[0] for line in lines if line not in remedies] == verdicts.split()
     assert len(remedies) == verdicts.count("FAIL")
     assert "GlobalGenerator" not in name or "not in numpy's global generator" in remedies[0]
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("is_slippery=no", False),
+        ("is_slippery=Off", False),
+        ("is_slippery = false", False),
+        ("is_slippery=yes", True),
+        ("disable_env_checker=no", False),
+        ("map_name=no", "no"),
+        ("desc='no'", "no"),
+    ],
+)
+def test_a_switch_is_read_as_its_parameter_means_it(typed, expected):
+    key, value = parse_keyword(typed)
+    found = find_target("FrozenLake-v1", {key: value}).env_kwargs[typed.partition("=")[0].strip()]
+    assert (found, type(found)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("typed", "complaint"),
+    [("is_slippery=nope", "must be true or false"), ("other=no", "ambiguous")],
+)
+def test_a_switch_that_is_unclear_is_refused(typed, complaint, capsys):
+    assert main(["run", "FrozenLake-v1", "-k", typed]) == 1
+    assert complaint in capsys.readouterr().err
