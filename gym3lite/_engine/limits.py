@@ -55,11 +55,11 @@ def check_workers(count: int, running: list[int], descriptors_each: int) -> None
             text = f"{purpose} would exceed the limit of {limit} processes{FEWER_WORKERS}"
             raise OSError(errno.EAGAIN, text)
     needed = 16 + descriptors_each * new_workers
-    used, most = system.reserve_descriptors(needed)
-    if needed > most - used:
+    free, most = system.reserve_descriptors(needed)
+    if needed > free:
         raise OSError(
             errno.EMFILE,
-            f"{purpose} would need {needed} file descriptors, but only {most - used} of the "
+            f"{purpose} would need {needed} file descriptors, but only {free} of the "
             f"limit of {most} (`ulimit -n`) are free{FEWER_WORKERS}",
         )
 

@@ -1,15 +1,17 @@
 """Bad arguments and batches too large for the machine are refused quickly, by name."""
 
 import itertools
+import mmap
 import os
 import re
+import subprocess
 import threading
 
 import numpy as np
 import pytest
 from envs import Counter, Scripted, Unknown
 from gymnasium import spaces
-from helpers import CARTPOLE, needs, posix, run_script, step
+from helpers import CARTPOLE, missing, needs, posix, run_script, step
 
 import gym3lite
 from gym3lite import SubprocEnv, SubprocError, vectorize_gym
@@ -185,3 +187,31 @@ def test_too_many_plans_are_refused(method, shape):
         with pytest.raises(MemoryError, match="actions would need about"):
             getattr(sim, method)(np.broadcast_to(1, shape))
         assert sim.step(2)[2] == 2
+
+
+@posix
+def test_a_batch_starts_where_there_is_no_dev_fd():
+    if subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
+        missing("a mount namespace cannot be made here")
+    code = """
+        import os, envs, gym3lite
+        assert not os.path.exists("/dev/fd")
+        for start_method in "spawn", "fork":
+            with gym3lite.vectorize_gym(2, envs.Counter, start_method=start_method) as env:
+                print(env.callmethod("add", [1, 2]))
+    """
+    bare_dev = 'mount -t tmpfs tmpfs /dev && touch /dev/null && exec "$@"'
+    prefix = ["unshare", "-rm", "sh", "-c", bare_dev, "sh"]
+    assert run_script(code, prefix=prefix)[0] == "[1, 2]\n" * 2
+
+
+@posix
+def test_no_single_read_or_write_is_too_large_for_macos(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(os, "pwrite", lambda _, piece, at: sizes.append(len(piece)) or len(piece))
+    monkeypatch.setattr(os, "pread", lambda _, size, at: sizes.append(size) or b"")
+    with system.anonymous_file() as file:
+        system.write_at(file, 0, memoryview(mmap.mmap(-1, 2**31 + 1)))
+        assert sum(sizes) == 2**31 + 1
+        system.read_at(file, 0, 2**31)
+    assert max(sizes) < 2**31

@@ -26,6 +26,7 @@ File = io.FileIO
 Pipe = io.FileIO
 
 _MFD_CLOEXEC = 1
+_LARGEST_PIECE = 1 << 30  # macOS refuses to read or write 2 GiB at once
 
 
 def fill_standard_descriptors() -> None:
@@ -90,20 +91,19 @@ def map_file(file: io.FileIO) -> mmap.mmap:
 
 def read_at(file: io.FileIO, offset: int, length: int) -> bytes:
     """Up to `length` bytes. Both processes share the file's position, so it is not used."""
-    content = os.pread(file.fileno(), length, offset)
-    while len(content) < length:  # one read stops at 2 GB
-        more = os.pread(file.fileno(), length - len(content), offset + len(content))
-        if not more:
-            break
-        content += more
-    return content
+    pieces = []
+    while length and (piece := os.pread(file.fileno(), min(length, _LARGEST_PIECE), offset)):
+        pieces.append(piece)
+        offset += len(piece)
+        length -= len(piece)
+    return b"".join(pieces)
 
 
 def write_at(file: io.FileIO, offset: int, content: bytes | memoryview) -> None:
     view = memoryview(content)
     written = 0
     while written < len(view):
-        written += os.pwrite(file.fileno(), view[written:], offset + written)
+        written += os.pwrite(file.fileno(), view[written:][:_LARGEST_PIECE], offset + written)
 
 
 def write_mapped(file: io.FileIO, offset: int, content: bytes) -> None:

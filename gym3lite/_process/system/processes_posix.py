@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -271,18 +272,27 @@ def physical_memory() -> float:
 
 
 def reserve_descriptors(count: int) -> tuple[int, float]:
-    """Raise the soft limit if `count` more need that. Return how many are open, and may be."""
-    used = len(os.listdir("/dev/fd"))
+    """Raise the soft limit if `count` more need that. Return how many are free, and the limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
-        return used, math.inf
-    if used + count > soft:
+        return count, math.inf
+    # The free ones are usually the highest, so this looks at few others.
+    free = len(list(islice(filter(_is_free, reversed(range(soft))), count)))
+    if free < count:
         wanted = soft + count  # which leaves the program all the room that it had
         with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it tells
             raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-            soft = raised
-    return used, soft
+            return free + raised - soft, raised
+    return free, soft
+
+
+def _is_free(descriptor: int) -> bool:
+    try:
+        os.get_inheritable(descriptor)
+    except OSError:
+        return True
+    return False
 
 
 yield_core: Callable[[], None] = os.sched_yield

@@ -294,7 +294,7 @@ def physical_memory() -> float:
 
 def reserve_descriptors(count: int) -> tuple[int, float]:
     """A process may have millions of handles."""
-    return 0, math.inf
+    return count, math.inf
 
 
 def current_core() -> int | None:
