@@ -41,7 +41,7 @@ from gym3lite._values.kinds import pettingzoo_classes
 from gym3lite._values.leaves import Tree, as_reward
 from gym3lite._values.masks import Side
 from gym3lite._values.padding import RowPadding, join_types, needs_padding
-from gym3lite._values.results import StepResult, info_dicts
+from gym3lite._values.results import SAME_GAME, StepResult, info_dicts
 from gym3lite._values.rows import RowSpec
 from gym3lite._values.spaces import space_to_type
 from gym3lite.env import Env
@@ -167,6 +167,8 @@ class GameEnv(Env):
         elif not self.resets_deferred:
             for row in result.first.nonzero()[0].tolist():
                 result.reset_infos[row] = self._info(row, infos, {})
+                if result.first.all():
+                    result.reset_infos[row][SAME_GAME] = True
 
     def _end_episode(self, result: StepResult, row: int) -> None:
         result.final_obs[row] = self._agents.ob.take(self._ob, row)

@@ -16,6 +16,8 @@ from gym3lite.errors import NotSupportedError
 
 # "own_info" keeps what the env itself had under any of these keys.
 _ENDING_KEYS = ("terminated", "truncated", "final_ob", "reset_info", "own_info")
+# In a `reset_info`: every row of a game shows `first`, but only since agents have left or joined.
+SAME_GAME = "same_game"
 FINAL_OB_REMEDY = (
     "A wrapper that changes observations must change final_ob in get_info() too, as subclasses of "
     "gym3lite.ObservationWrapper do."

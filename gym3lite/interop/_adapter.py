@@ -3,18 +3,20 @@
 import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
+from gym3lite import types_np
 from gym3lite._engine.batch_env import batches_in
 from gym3lite._engine.layers import owner_of
 from gym3lite._interrupts import ignoring, log
-from gym3lite._values.aliases import Bools, EnvVisitor, Info, RowOptions, Seed
+from gym3lite._values.aliases import Array, Bools, EnvVisitor, Info, RowOptions, Seed
 from gym3lite._values.arguments import AdapterCall, row_seeds
-from gym3lite._values.leaves import Tree
-from gym3lite._values.results import FINAL_OB_REMEDY, StepResult, show_alive
+from gym3lite._values.leaves import Tree, write_rows
+from gym3lite._values.results import FINAL_OB_REMEDY, SAME_GAME, StepResult, show_alive
 from gym3lite._values.rows import RowSpec, Settable, games_in, whole_games
 from gym3lite._values.spaces import identical, space_to_type, type_to_space
 from gym3lite._values.wrapper_rule import Ability
@@ -63,9 +65,27 @@ class EnvDriver(Driver):
             leaves = [leaf.copy() for leaf in leaves]
             result.rew, result.first = np.array(result.rew, np.float32), result.first.copy()
         result.ob = self.ob.unflatten(leaves)
+        for rows in self.games:
+            self._as_one_episode(result, leaves, rows)
         show_alive(result, self.games)
         self._latest, self.has_observed = result, True
         return result
+
+    def _as_one_episode(self, result: StepResult, leaves: list[Array], game: slice) -> None:
+        """Make each episode last as long as its game, or an idle stretch would count as one."""
+        rows = range(game.start, game.stop)
+        has_restarted = result.first[game].all() and SAME_GAME not in result.current_info(rows[0])
+        ended = result.ended
+        if not (has_restarted or result.waiting[game].all()):
+            result.first[game] = result.terminated[game] = result.truncated[game] = False
+            for row in rows:
+                result.reset_infos.pop(row, None)
+                if row in result.final_obs:
+                    write_rows(leaves, row, self._final_ob.observations(result.final_obs.pop(row)))
+        elif ended[game].any():
+            for row in compress(rows, ~ended[game]):
+                result.terminated[row] = True
+                result.final_obs[row] = types_np.zeros(self.ob.type, ())
 
     def begin_reset(self, keywords: Mapping[int, Info]) -> None:
         rows = range(self.num)

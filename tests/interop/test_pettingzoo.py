@@ -4,12 +4,14 @@ import os
 import pickle
 import signal
 import warnings
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+from games import Arena
 from helpers import actions, assert_same, needs, play, row, step
 
 import gym3lite
@@ -265,14 +267,14 @@ def columns(results):
     [
         (
             "SameStep",
-            ["100001", "123401", "003000"],
-            ["010010", "000010", "001110"],
+            ["120001", "123401", "003400"],
+            ["000010", "000010", "000010"],
             ["100011", "111111", "001000"],
         ),
         (
             "NextStep",
             ["120000", "123450", "003400"],
-            ["010010", "000010", "000110"],
+            ["000010", "000010", "000010"],
             ["100001", "111101", "001000"],
         ),
     ],
@@ -305,8 +307,9 @@ def test_as_a_baselines_vec_env():
     env.seed(3)
     assert env.reset()[3, 3] == np.random.default_rng(4).random()
     _, _, dones, infos = zip(*(env.step(np.zeros(6, int)) for _ in range(5)), strict=True)
-    assert columns(dones)[:3] == ["01001", "00001", "00111"]
-    assert infos[1][0]["terminal_observation"][1] == 2 and infos[4][1]["TimeLimit.truncated"]
+    assert columns(dones)[:3] == ["00001"] * 3
+    assert [info["TimeLimit.truncated"] for info in infos[4][:3]] == [False, True, False]
+    assert [info["terminal_observation"][1] for info in infos[4][:3]] == [0, 5, 0]
     assert PPO("MlpPolicy", env, n_steps=8, batch_size=48).learn(48).num_timesteps == 48
 
 
@@ -416,3 +419,36 @@ def test_an_idle_rows_action_does_not_reach_a_game_that_still_lists_its_agent():
     game = ListsTheDead(((0, 6), (0, 6)))
     play(FromPettingZooEnv(game), [[1, 1]] * 3)
     assert game.log[1:] == [["a", "b"], ["b"], ["a", "b"]]
+
+
+def test_agents_that_relieve_each_other_have_one_episode_each():
+    relay = partial(Arena, lives=((0, 2), (2, 4)))
+    with closing(gym3lite.ToGymVectorEnv(vectorize_gym(1, relay), "SameStep")) as env:
+        env.reset(seed=0)
+        _, _, terminated, truncated, _ = zip(*(env.step([0, 0]) for _ in range(8)), strict=True)
+    assert columns(np.logical_or(terminated, truncated)) == ["00010001"] * 2
+
+
+@needs("stable_baselines3", "pygame")
+def test_vec_monitor_counts_the_episodes_of_knights_and_archers_as_they_are():
+    from stable_baselines3.common.vec_env import VecMonitor
+
+    inner = gym3lite.EpisodeStatsWrapper(vectorize_gym(2, knights, **HERE))
+    counted, true_episodes = [], []
+    with closing(VecMonitor(gym3lite.ToBaselinesVecEnv(inner))) as envs:
+        envs.seed(0)
+        envs.reset()
+        pending = {}
+        for ac in actions(inner, 400):
+            for row, info in enumerate(envs.step(ac)[3]):
+                if "episode_return" in info:
+                    pending[row] = info["episode_return"], info["episode_length"]
+                if "episode" in info:
+                    counted.append((info["episode"]["r"], info["episode"]["l"]))
+                    true_episodes.append(pending.pop(row))
+    (returns, lengths), (true_returns, true_lengths) = (
+        np.array(counted).T,
+        np.array(true_episodes).T,
+    )
+    assert returns.tolist() == true_returns.tolist()
+    assert (true_lengths < lengths).any()  # some agent has died early
