@@ -22,6 +22,10 @@ FINAL_OB_REMEDY = (
     "A wrapper that changes observations must change final_ob in get_info() too, as subclasses of "
     "gym3lite.ObservationWrapper do."
 )
+_TRUNCATED_WITHOUT_OB = (
+    "an episode was truncated, but the env gives no info['final_ob'] to bootstrap from. Add that "
+    "to its info or, for a gym env inside gym3, run that env with vectorize_gym"
+)
 
 
 @dataclass(slots=True)
@@ -114,22 +118,31 @@ class StepResult:
             self.final_obs[row] = source.final_obs[row]
 
     def fill_in_endings(
-        self, rows: Iterable[int], earlier_ob: Callable[[int], object], refusal: Callable[[], str]
+        self,
+        rows: Iterable[int],
+        earlier_ob: Callable[[int], object] | None,
+        refusal: Callable[[], str],
     ) -> None:
         """For a caller that needs to know how these rows' episodes ended.
 
-        gym3 tells nothing, so its episodes count as terminated, on the observation before.
+        gym3 tells nothing, so its episodes count as terminated.
 
+        :param earlier_ob: for a caller that must show a final observation. Nobody bootstraps from
+            that of a terminated episode, so the one before can stand in for it.
         :param refusal: names the wrapper that holds final observations back, if there is one
         """
         for row in rows:
             is_told = self.terminated[row] or self.truncated[row]
-            if row not in self.final_obs:
-                if is_told and (reason := refusal()):
-                    raise NotSupportedError(reason)
-                self.final_obs[row] = earlier_ob(row)
             if not is_told:
                 self.terminated[row] = True
+            if row in self.final_obs:
+                continue
+            if is_told and (reason := refusal()):
+                raise NotSupportedError(reason)
+            if earlier_ob and not self.terminated[row]:
+                raise NotSupportedError(_TRUNCATED_WITHOUT_OB)
+            if earlier_ob:
+                self.final_obs[row] = earlier_ob(row)
 
 
 def join_results(parts: Sequence[StepResult], ob: object) -> StepResult:
@@ -237,6 +250,8 @@ def _take_ending(result: StepResult, row: int) -> None:
         if "final_ob" in info:
             result.final_obs[row] = info.pop("final_ob")
         info.update(info.pop("own_info", {}))
+    elif first and info.get("TimeLimit.truncated"):  # as a gym env tells it through gym3
+        result.truncated[row] = True
 
 
 def _take_alive(info: Info) -> bool:

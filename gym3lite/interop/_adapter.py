@@ -163,7 +163,9 @@ class EnvDriver(Driver):
         self.fresh[:] = False
         self._latest = None
 
-    def finish_step(self, timeout: float | None = None) -> StepResult:
+    def finish_step(
+        self, timeout: float | None = None, *, needs_final_obs: bool = False
+    ) -> StepResult:
         result = self.observe()
         if not self.env.resets_deferred and (rows := result.first.nonzero()[0].tolist()):
             try:
@@ -172,9 +174,8 @@ class EnvDriver(Driver):
                 }
             except ValueError as error:
                 raise ValueError(f"{error}. {FINAL_OB_REMEDY}") from None
-            result.fill_in_endings(
-                rows, self._earlier_ob, partial(why_not, self.env, Ability.FINAL_OB)
-            )
+            earlier_ob = self._earlier_ob if needs_final_obs else None
+            result.fill_in_endings(rows, earlier_ob, partial(why_not, self.env, Ability.FINAL_OB))
         return result
 
     def _earlier_ob(self, row: int) -> object:

@@ -44,7 +44,7 @@ class Driver(ABC):
 
     @abstractmethod
     def finish_step(self, timeout: float | None = None) -> StepResult:
-        """Wait for the step. Each row that it reset has ended, and has a final observation."""
+        """Wait for the step. Each row that it reset has ended. Its final observation may be unknown."""
 
     @abstractmethod
     def apply(self, name: str, functions: Mapping[int, EnvVisitor]) -> list[Any]:

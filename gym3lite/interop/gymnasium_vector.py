@@ -366,6 +366,10 @@ class ToGymVectorEnv(Adapter, _VectorApi, VectorEnv[Any, Any, Array]):
         self._driver.begin_step(actions)
         result = self._driver.finish_step()
         result.rew = result.rew.astype(np.float64, copy=False)
+        for row in (result.ended & result.first).nonzero()[0].tolist():
+            if row not in result.final_obs:
+                last_step = {"final_info": result.infos.get(row, {})}
+                result.infos[row] = {**last_step, **result.reset_infos.get(row, {})}
         return self._step_results(result, [])
 
     def _refuse_if_any_ended(self) -> None:

@@ -91,13 +91,15 @@ class _VecEnvApi(_VecEnv):
         for row, info in result.infos.items():
             infos[row] = info
             info["TimeLimit.truncated"] = False
-        if result.final_obs:
+        ended = result.ended
+        if rows := ended.nonzero()[0].tolist():
             self.reset_infos = list(self.reset_infos)  # the user may have kept the last list
-        for row, final_ob in result.final_obs.items():
+        for row in rows:
             infos[row]["TimeLimit.truncated"] = not result.terminated[row]
-            infos[row]["terminal_observation"] = final_ob
+            if row in result.final_obs:
+                infos[row]["terminal_observation"] = result.final_obs[row]
             self.reset_infos[row] = result.reset_infos.get(row, {})
-        return result.ob, result.rew, result.ended, infos
+        return result.ob, result.rew, ended, infos
 
     def has_attr(self, attr_name: str) -> bool:
         check = partial(has_attribute, attr_name)

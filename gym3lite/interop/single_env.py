@@ -137,7 +137,7 @@ class ToGymEnv(Adapter, gymnasium.Env[Any, Any]):
         self._was_first = driver.latest.first.item(0)
         self._over = None
         driver.begin_step(actions)
-        result = driver.finish_step()
+        result = driver.finish_step(needs_final_obs=True)
         has_reset_itself = driver.fresh[0] = result.first.item(0)
         terminated, truncated = result.terminated.item(0), result.truncated.item(0)
         if has_reset_itself and self.env.resets_deferred:
