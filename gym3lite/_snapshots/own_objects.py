@@ -76,7 +76,7 @@ OWN_CLASSES = {
     "Wrapper": _Own("wrapper"),
     # Adapters
     "FromBaselinesVecEnv": _Own("interop.from_batches"),
-    "FromGym3Env": _Own("interop.from_batches"),
+    "FromGym3Env": _Own("interop.from_batches", _private("build", "later_seeds")),
     "FromGymVectorEnv": _Own(
         "interop.from_gym_vector",
         _private("mode", "is_envpool", "is_ale", "is_cartpole", "resets_rows"),

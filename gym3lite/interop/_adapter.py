@@ -12,7 +12,7 @@ from gymnasium import Space
 from gym3lite import types_np
 from gym3lite._engine.batch_env import batches_in
 from gym3lite._engine.layers import owner_of
-from gym3lite._interrupts import ignoring, log
+from gym3lite._interrupts import ignoring
 from gym3lite._values.aliases import Array, Bools, EnvVisitor, Info, RowOptions, Seed
 from gym3lite._values.arguments import AdapterCall, row_seeds
 from gym3lite._values.leaves import Tree, write_rows
@@ -145,11 +145,8 @@ class EnvDriver(Driver):
                 wish = "before its episode ends"
             if not lacks_reset(self.env):  # then the error has the remedy
                 raise
-            text = f"{error}, so it cannot be reset {wish}"
-            if result.waiting.any():
-                raise NotSupportedError(text) from None
-            # Trainers reset whether or not an env can, so one that never can goes on, as in gym3.
-            log.warn(f"{text}. It goes on from where it is.")
+            remedy = "Give it a reset() or, for a gym3 env, give FromGym3Env a function of the seed"
+            raise NotSupportedError(f"{error}, so it cannot be reset {wish}. {remedy}") from None
 
     def finish_reset(self, timeout: float | None = None) -> StepResult:
         return self.latest

@@ -1,13 +1,13 @@
 """stable-baselines3's and gym3's batches as Envs, and the base that gymnasium's adapter shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gym3lite._interrupts import WholeCalls
+from gym3lite._interrupts import HeldInterrupts, WholeCalls
 from gym3lite._interrupts.closing import close_all
 from gym3lite._snapshots import envelope
 from gym3lite._values import arguments, kinds
@@ -215,9 +215,19 @@ class FromBaselinesVecEnv(SteppedEnv):
 
 
 class FromGym3Env(SteppedEnv):
-    """An original gym3 env, such as procgen. gym3 keeps no final observation, so there is none."""
+    """An original gym3 env, such as procgen. gym3 keeps no final observation, so there is none.
+
+    Nor does gym3 have a reset. To get one, pass a function that takes a seed or None and builds
+    the env. A reset then closes the env and builds another.
+    """
+
+    _build: Callable[[int | None], Any] | None = None
+    _later_seeds: np.random.Generator | None = None  # for plain resets after a seeded one
 
     def __init__(self, gym3_env: Any) -> None:
+        if callable(gym3_env) and not hasattr(gym3_env, "observe"):
+            self._build = gym3_env
+            gym3_env = gym3_env(None)
         kinds.require_attributes(
             gym3_env, ["ob_space", "observe"], type(self).__name__, "a gym3 env"
         )
@@ -228,6 +238,31 @@ class FromGym3Env(SteppedEnv):
 
     def _step(self, ac: object) -> None:
         self.gym3_env.act(ac)
+
+    @property
+    def can_reset(self) -> bool:
+        return self._build is not None or type(self).reset is not FromGym3Env.reset
+
+    def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
+        if self._build is None:
+            return super().reset(seed, options, mask)
+        self._check_open()
+        seeds, row_options, chosen = arguments.reset_arguments(seed, options, mask, self.num)
+        if not any(chosen):
+            return
+        if not all(chosen) or any(row_options) or seeds != arguments.row_seeds(seeds[0], self.num):
+            raise NotSupportedError(
+                "a gym3 env resets all rows at once, with one seed and no options"
+            )
+        new_seed = seeds[0]
+        if new_seed is not None:
+            self._later_seeds = np.random.default_rng(new_seed)
+        elif self._later_seeds:
+            new_seed = int(self._later_seeds.integers(2**31))
+        with HeldInterrupts():
+            self.close()
+            self.gym3_env = self._source = self._build(new_seed)
+            self._closed = False
 
     def observe(self) -> Observed:
         self._check_open()

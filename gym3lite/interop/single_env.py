@@ -96,10 +96,7 @@ class FromPettingZooEnv(_FromBuiltEnv):
 
 
 class ToGymEnv(Adapter, gymnasium.Env[Any, Any]):
-    """An Env with `num == 1` as a `gymnasium.Env`. Use only the adapter afterwards, not `env`.
-
-    If the Env does not implement `reset`, a seeded or early one only warns.
-    """
+    """An Env with `num == 1` as a `gymnasium.Env`. Use only the adapter afterwards, not `env`."""
 
     def __init__(self, env: Env) -> None:
         kinds.require_instance(env, Env, type(self).__name__)

@@ -25,17 +25,32 @@ def procgen():
 
 
 @needs("stable_baselines3")
-def test_ppo_learns_twice(procgen):
+def test_ppo_learns_twice_and_its_seed_repeats_the_run():
+    from procgen import ProcgenGym3Env
     from stable_baselines3 import PPO
 
-    model = PPO(
-        "CnnPolicy", gym3lite.ToBaselinesVecEnv(procgen()), seed=0, n_steps=8, batch_size=16
-    )
-    for wish in "with a seed", "before its episode ends":
-        with pytest.warns(UserWarning, match=wish):
-            model.learn(16)
-        assert model.num_timesteps == 16
-        assert np.any(model.rollout_buffer.observations)
+    def build(seed):
+        return ProcgenGym3Env(2, "coinrun", rand_seed=seed, num_threads=0)
+
+    def observations(seed):
+        with gym3lite.ExtractDictObWrapper(gym3lite.FromGym3Env(build), "rgb") as env:
+            envs = gym3lite.ToBaselinesVecEnv(env)
+            model = PPO("CnnPolicy", envs, seed=seed, n_steps=8, batch_size=16, n_epochs=1)
+            return [model.learn(16).rollout_buffer.observations.copy() for _ in range(2)]
+
+    first, second = observations(0)
+    assert_same(observations(0), [first, second])
+    assert (first[0] != second[0]).any() and (first[0] != observations(1)[0][0]).any()
+
+
+def test_a_built_env_refuses_a_seeded_or_early_reset(procgen):
+    envs = gym3lite.ToGymVectorEnv(procgen(), "SameStep")
+    with pytest.raises(gym3lite.NotSupportedError, match=r"with a seed.*function of the seed"):
+        envs.reset(seed=0)
+    envs.reset()
+    envs.step(np.zeros(2, int))
+    with pytest.raises(gym3lite.NotSupportedError, match="before its episode ends"):
+        envs.reset()
 
 
 def test_states(procgen):
