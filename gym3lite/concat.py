@@ -59,9 +59,9 @@ _MEMBERS_ARE_FIXED = "the members of a ConcatEnv cannot change: make a new Conca
 class ConcatEnv(Env):
     """The rows of `envs`, one member after another. Members in workers step concurrently.
 
-    Real-valued bounds may differ; the batch reports their envelope. With `pad=True` shapes, dtypes,
-    discrete counts and dict keys may differ too, and `ob_mask` and `ac_mask` show what is real.
-    `row_names` renames the members' rows.
+    The bounds of real observations may differ; the batch reports their envelope. With `pad=True`
+    so may those of actions, and shapes, dtypes, discrete counts and dict keys. `ob_mask` and
+    `ac_mask` then show what is real. `row_names` renames the members' rows.
     """
 
     def __init__(

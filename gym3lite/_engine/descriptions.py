@@ -99,7 +99,7 @@ def make_slot(index: int, env: SingleEnv | Env, pad_to: Layout | None = None) ->
     padded = env
     if pad_to:
         spaces = pad_to.ob.type, pad_to.ac.type
-        if any(map(needs_padding, (env.ob_space, env.ac_space), spaces)):
+        if any(map(needs_padding, (env.ob_space, env.ac_space), spaces, ("ob", "ac"))):
             padded = Padded(env, *spaces) if isinstance(env, Env) else PaddedSingleEnv(env, *spaces)
     slot = EnvSlot(index, padded) if isinstance(padded, Env) else SingleEnvSlot(index, padded)
     slot.env = env

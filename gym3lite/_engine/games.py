@@ -316,12 +316,12 @@ class _Agents:
         self._padders: dict[int, Callable[[object], object]] = {
             row: RowPadding(space, self.ob.type, "ob").padder()
             for row, space in enumerate(self._spaces["ob"])
-            if needs_padding(space, self.ob.type)
+            if needs_padding(space, self.ob.type, "ob")
         }
         self._cutters = {
             row: RowPadding(space, self.ac.type, "ac").cut
             for row, space in enumerate(self._spaces["ac"])
-            if needs_padding(space, self.ac.type)
+            if needs_padding(space, self.ac.type, "ac")
         }
         per_agent = zip(self.ids, self._spaces["ob"], self._spaces["ac"], strict=True)
         self.specs = [RowSpec(str(agent), ob, ac, 0, agent) for agent, ob, ac in per_agent]

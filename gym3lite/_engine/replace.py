@@ -10,7 +10,6 @@ Where the old env may not share its process, the new one is described by another
 then accepted with no candidate, and built once the old one is closed.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -152,16 +151,10 @@ class CurriculumBatch(LockstepBatch):
         if Ability.DEFERRED_RESETS in new.lacking and self.resets_deferred:
             raise ValueError(f"{problem}: it cannot defer its resets, as this batch does")
         try:
-            wider = check_fits(new.ob_space, self.ob.type, "ob", pad=self._pads)
-            wider += check_fits(new.ac_space, self.ac.type, "ac", pad=self._pads)
+            check_fits(new.ob_space, self.ob.type, "ob", pad=self._pads)
+            check_fits(new.ac_space, self.ac.type, "ac", pad=self._pads)
         except ValueError as error:
             raise ValueError(f"{problem}: {error}") from None
-        if wider:
-            warnings.warn(
-                f"{new.name} has wider bounds in {' and '.join(wider)} than the batch, whose "
-                "spaces stay as they are. Build the batch with one env of each kind.",
-                stacklevel=5,
-            )
 
     def _decide(self, shard: int, function: ShardFunction) -> list[Request]:
         call = self._transport.call(shard, _DECIDE, function)

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from gym3lite import types_np
+from gym3lite._values import bounds
 from gym3lite._values.aliases import Array
 from gym3lite._values.leaves import Leaf, Tree
 from gym3lite._values.masks import corner
@@ -20,7 +21,7 @@ class UnlikeSpacesError(ValueError):
 def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) -> ValType:
     """Join the types of labelled members, or raise an error that names the member and the leaf.
 
-    `name` starts with "ob" or "ac". Without `pad`, only real-valued bounds may differ.
+    `name` starts with "ob" or "ac". Without `pad`, only real observations' bounds may differ.
     """
     (first_label, first), *others = members.items()
     for label, other in others:
@@ -70,12 +71,17 @@ def _can_join(first: ValType, other: ValType, name: str, *, pad: bool) -> bool:
         same_eltype = type(first.eltype) is type(other.eltype)
         return first.ndim == other.ndim and (same_eltype or name.startswith("ob"))
     if isinstance(first.eltype, Real):
-        return (first.shape, first.eltype.dtype_name) == (other.shape, other.eltype.dtype_name)
+        if (first.shape, first.eltype.dtype_name) != (other.shape, other.eltype.dtype_name):
+            return False
+        return name.startswith("ob") or bounds.are_equal(first.eltype, other.eltype)
     return first == other
 
 
 def _describe(vt: ValType) -> str:
-    return f"{vt} ({vt.eltype.dtype_name})" if isinstance(vt, TensorType) else str(vt)
+    if not isinstance(vt, TensorType):
+        return str(vt)
+    limits = f", from {vt.eltype.low} to {vt.eltype.high}" if isinstance(vt.eltype, Real) else ""
+    return f"{vt} ({vt.eltype.dtype_name}{limits})"
 
 
 def _join_tensors(members: Mapping[str, TensorType], name: str) -> ValType:
@@ -107,32 +113,24 @@ def _with_zeros(vt: LeafType) -> ValType:
     return bounded_type(low, high, np.dtype(vt.eltype.dtype_name), vt.shape, vt.origin)
 
 
-def check_fits(new: ValType, batch: ValType, name: str, *, pad: bool) -> list[str]:
-    """Raise unless a batch's arrays can hold a new env's values.
-
-    Return the names of the real-valued leaves whose bounds are wider than the batch's.
-    """
+def check_fits(new: ValType, batch: ValType, name: str, *, pad: bool) -> None:
+    """Raise unless a batch's space covers all of a new env's values."""
     joined = Tree(join_types({"the batch": batch, "the new env": new}, name, pad=pad), name)
     leaves = {leaf.name: leaf.type for leaf in Tree(batch, name).leaves}
-    wider = []
     for leaf in joined.leaves:
         current = leaves.get(leaf.name)
-        if current is not None and (leaf.opaque or identical(current, leaf.type)):
-            continue
-        if current is None or not _can_join(current, leaf.type, name, pad=False):
+        if current is None or (not leaf.opaque and needs_padding(current, leaf.type, "ac")):
             in_batch = "no such key" if current is None else _describe(current)
             raise UnlikeSpacesError(
                 f"{leaf.name} would have to be {_describe(leaf.type)}, but the batch has "
                 f"{in_batch}. Its spaces stay fixed, so build it with one env of each kind"
             )
-        wider.append(leaf.name)
-    return wider
 
 
-def needs_padding(unpadded: ValType, joined: ValType) -> bool:
-    """Whether the two types differ in more than real-valued bounds."""
+def needs_padding(unpadded: ValType, joined: ValType, side: str) -> bool:
+    """Whether the two types differ. The bounds of real observations do not count."""
     try:
-        join_types({"own": unpadded, "joined": joined}, "ob")
+        join_types({"own": unpadded, "joined": joined}, side)
     except UnlikeSpacesError:
         return True
     return False
@@ -150,6 +148,10 @@ class RowPadding:
         places = {leaf.name: place for place, leaf in enumerate(self._joined.leaves)}
         self._places = [places[leaf.name] for leaf in self._unpadded.leaves]
         self._corners = [corner(leaf.shape) for leaf in self._unpadded.leaves]
+        self._clips = [
+            _narrower_bounds(leaf, self._joined.leaves[place])
+            for leaf, place in zip(self._unpadded.leaves, self._places, strict=True)
+        ]
 
     def padder(self) -> Callable[[object], object]:
         """A function that checks an observation and pads it, into arrays that it reuses."""
@@ -185,9 +187,13 @@ class RowPadding:
     def cut_batch(self, ac: object) -> object:
         parts = self._joined.flatten(ac)
         pairs = zip(self._unpadded.leaves, self._places, strict=True)
-        return self._unpadded.unflatten(
-            [_cut_leaf_batch(leaf, parts[place]) for leaf, place in pairs]
-        )
+        return self._clipped([_cut_leaf_batch(leaf, parts[place]) for leaf, place in pairs])
+
+    def _clipped(self, parts: list[Any]) -> object:
+        for index, limits in enumerate(self._clips):
+            if limits:
+                parts[index] = parts[index].clip(*limits)
+        return self._unpadded.unflatten(parts)
 
     def pad_anew(self, ob: object) -> object:
         """Pad one observation into new arrays."""
@@ -209,12 +215,26 @@ class RowPadding:
     def cut(self, action: object) -> object:
         """Cut one action in the batch's space down to the env's own space."""
         parts = [action] if self._joined.is_leaf else self._joined.flatten(action)
-        return self._unpadded.unflatten(
+        return self._clipped(
             [
                 _cut_leaf(leaf, parts[place], index)
                 for leaf, place, index in zip(self._unpadded.leaves, self._places, self._corners)  # noqa: B905
             ]
         )
+
+
+def _narrower_bounds(own: Leaf, joined: Leaf) -> tuple[Array, Array] | None:
+    """A real leaf's bounds where the batch's are wider. Elsewhere, actions pass as they are."""
+    if own.opaque or not isinstance(own.type.eltype, Real):
+        return None
+    low, high = own.type.eltype.low, own.type.eltype.high
+    joined_low, joined_high = (
+        np.broadcast_to(bound, joined.shape)[corner(own.shape)]
+        for bound in (joined.type.eltype.low, joined.type.eltype.high)
+    )
+    low = np.where(low > joined_low, low, -np.inf).astype(own.dtype)
+    high = np.where(high < joined_high, high, np.inf).astype(own.dtype)
+    return (low, high) if np.isfinite([low, high]).any() else None
 
 
 def _cut_leaf_batch(leaf: Leaf, actions: Array) -> Array:

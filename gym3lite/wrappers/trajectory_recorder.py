@@ -111,7 +111,7 @@ class TrajectoryRecorderWrapper(Recorder):
     def _write(self, row: int, steps: list[tuple[Any, ...]], ending: Info) -> None:
         obs, actions, infos, rewards = zip(*steps, strict=True)
         name, ac_space = self._tasks.get(row) or self._current_tasks()[row]
-        if needs_padding(ac_space, self.ac_space):
+        if needs_padding(ac_space, self.ac_space, "ac"):
             actions = tuple(map(RowPadding(ac_space, self.ac_space, "ac").cut, actions))
         ac_tree = Tree(ac_space, "ac")
         episode = {

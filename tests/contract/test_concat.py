@@ -3,7 +3,7 @@ import copy
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter, Echo, Faulty, Tally
+from envs import Counter, Echo, Faulty, Scripted, Tally
 from gymnasium import spaces
 from helpers import actions, assert_same, case, play
 
@@ -129,10 +129,9 @@ def test_a_subclass_may_store_its_members_again():
     assert Storing([Tally(), Tally(2)]).num == 3
 
 
-def test_real_bounds_give_their_envelope():
-    eltype = ConcatEnv(
-        [echo(spaces.Box(-1, 1, (2,))), echo(spaces.Box(0, 5, (2,)))]
-    ).ob_space.eltype
+def test_real_observations_bounds_give_their_envelope():
+    members = [gym3lite.FromGymEnv(Scripted(spaces.Box(*pair, (2,)))) for pair in [(-1, 1), (0, 5)]]
+    eltype = ConcatEnv(members).ob_space.eltype
     assert (eltype.low, eltype.high) == (-1, 5)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import SIGKILL, Counter, Scripted, make_retro
+from envs import SIGKILL, Counter, Echo, Scripted, make_retro
 from gymnasium import spaces
 from helpers import (
     actions,
@@ -236,3 +236,22 @@ def test_a_trajectory_has_its_row_and_the_action_that_the_env_took(make):
     for one in episodes:
         taken = [one["info"][1]["action"], one["final_info"]["action"]]
         assert_same([row(one["act"], time) for time in (0, 1)], taken)
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+@pytest.mark.parametrize("joins", [False, True])
+def test_unlike_action_bounds_need_pad_and_each_env_gets_an_action_within_its_own(joins, shape):
+    kwargs = [{"space": spaces.Box(-limit, limit, shape)} for limit in (1, 100)]
+
+    def build(**options):
+        if joins:
+            return gym3lite.ConcatEnv(
+                [gym3lite.FromGymEnv(Echo(**own)) for own in kwargs], **options
+            )
+        return gym3lite.vectorize_gym(2, Echo, kwargs, use_subproc=False, **options)
+
+    with pytest.raises(ValueError, match=r"from -100.0 to 100.0.*pad=True"):
+        build()
+    with build(pad=True) as env:
+        env.act(np.stack([np.full(shape, -50), np.full(shape, 150)]))
+        assert_same(env.observe()[1], np.stack([np.full(shape, ac, "f4") for ac in (-1, 150)]))

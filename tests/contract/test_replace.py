@@ -1,7 +1,6 @@
 """`replace` swaps a row's env when its episode ends."""
 
 import os
-import warnings
 from pathlib import Path
 
 import gymnasium
@@ -187,17 +186,15 @@ def test_an_env_that_does_not_fit_is_refused_and_closed(env_fn, pad, complaint):
         assert [name for _, name, _ in trace(env, 3)] == ["Old", "Old", "Counter"]
 
 
-def test_wider_real_bounds_only_warn():
+def test_wider_real_bounds_are_refused():
     with vectorize_gym(2, Small, pad=True, **HERE) as env:
         wider = with_spaces(
             observation_space=spaces.Box(0, 1000, (2,), np.float64), action_space=spaces.Discrete(2)
         )
-        with pytest.warns(UserWarning, match="wider bounds in ob"):
+        with pytest.raises(ValueError, match=r"ob would have to be .* to 1000"):
             env.replace(0, wider)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            env.replace(1, Small)
-        assert env.row_names == ["Changed", "Small"]
+        env.replace(1, Small)
+        assert env.row_names == ["Small", "Small"]
 
 
 @pytest.mark.parametrize(
