@@ -44,7 +44,7 @@ class Driver(ABC):
 
     @abstractmethod
     def finish_step(self, timeout: float | None = None) -> StepResult:
-        """Wait for the step. Each row that it reset has ended. Its final observation may be unknown."""
+        """Wait for the step. Each row that it reset has ended, perhaps with no final ob."""
 
     @abstractmethod
     def apply(self, name: str, functions: Mapping[int, EnvVisitor]) -> list[Any]:

@@ -233,7 +233,8 @@ def test_statistics_and_trajectories_skip_idle_stretches(deferred):
     assert [(name, info["episode_length"]) for name, info in ended] == EPISODES
     assert [info["episode_return"] for _, info in ended] == [2 * length for _, length in EPISODES]
     episodes = [pickle.loads(path.read_bytes()) for path in sorted(Path("out").iterdir())]
-    assert [(one["name"], len(one["ob"])) for one in episodes] == EPISODES
+    cut_off = [] if deferred else [("a", 1), ("b", 1)]
+    assert [(one["name"], len(one["ob"])) for one in episodes] == EPISODES + cut_off
     assert all(one["ob"][:, 0].all() and "action_mask" in one["info"][0] for one in episodes)
 
 
@@ -440,12 +441,12 @@ def test_vec_monitor_counts_the_episodes_of_knights_and_archers_as_they_are():
         envs.reset()
         pending = {}
         for ac in actions(inner, 400):
-            for row, info in enumerate(envs.step(ac)[3]):
+            for agent, info in enumerate(envs.step(ac)[3]):
                 if "episode_return" in info:
-                    pending[row] = info["episode_return"], info["episode_length"]
+                    pending[agent] = info["episode_return"], info["episode_length"]
                 if "episode" in info:
                     counted.append((info["episode"]["r"], info["episode"]["l"]))
-                    true_episodes.append(pending.pop(row))
+                    true_episodes.append(pending.pop(agent))
     (returns, lengths), (true_returns, true_lengths) = (
         np.array(counted).T,
         np.array(true_episodes).T,
