@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from gym3lite._engine import info_tables, protocol
@@ -83,6 +84,8 @@ class Batch:
         if blueprint.seeds_count_up:
             seeds = row_seeds(blueprint.seeds[0], self.num, self.games)
             self._setup.note_seeds([seeds[rows.start] for rows in self.slot_rows])
+        else:
+            _refuse_overlapping_seeds(blueprint.seeds, descriptions)
         self._transport.names_of = self._tasks.names_of
         for slot, description in enumerate(descriptions):
             self._note_inabilities(slot, description)
@@ -377,3 +380,15 @@ class Batch:
                 group.keeps_copy = False
                 group.last_good = None
         return setup
+
+
+def _refuse_overlapping_seeds(seeds: list[int | None], envs: list[Description]) -> None:
+    """An Env's rows count up from its seed. Equal seeds are meant, as gym3 gives them."""
+    counts = [len({spec.env_index for spec in env.rows}) for env in envs]
+    spans = sorted((seed, slot) for slot, seed in enumerate(seeds) if seed is not None)
+    for (seed, slot), (next_seed, next_slot) in pairwise(spans):
+        if seed < next_seed < seed + counts[slot]:
+            raise ValueError(
+                f"the rows of env {slot} take the seeds {seed} to {seed + counts[slot] - 1}, but "
+                f"env {next_slot} has the seed {next_seed}: pass one int, or leave room for them"
+            )

@@ -260,3 +260,14 @@ def test_every_front_end_shows_and_checks_the_worker_options(front_end):
         front_end(*FRONT_ENDS[front_end], Counter, num_wrokers=1)
     with pytest.raises(ValueError, match="'process' or 'ray'"):
         front_end(*FRONT_ENDS[front_end], Counter, backend="thred")
+
+
+def test_a_list_of_seeds_must_leave_room_for_an_envs_rows():
+    def four():
+        return vectorize_gym(4, Counter, use_subproc=False)
+
+    with pytest.raises(ValueError, match="env 0 take the seeds 0 to 3, but env 1 has the seed 1"):
+        vectorize_gym(2, four, seed=[0, 1], use_subproc=False)
+    for seed, distinct in ([4, 0], 8), ([7, 7], 4), (0, 8):
+        with vectorize_gym(2, four, seed=seed, use_subproc=False) as env:
+            assert len(set(env.observe()[1][:, 2])) == distinct
