@@ -30,7 +30,7 @@ from gym3lite._values.aliases import (
     Seed,
 )
 from gym3lite._values.kinds import is_overridden
-from gym3lite._values.leaves import Tree
+from gym3lite._values.leaves import Tree, as_float32
 from gym3lite._values.masks import Side, full_mask, mask_of, pad_mask, space_of
 from gym3lite._values.padding import join_rew_shapes, join_types
 from gym3lite._values.results import StepResult, join_results
@@ -115,7 +115,7 @@ class ConcatEnv(Env):
             self._each(lambda env, rows: env.observe())  # a member's own error comes first
             self._check_in_step()
         rews, obs, firsts = zip(*self._each(self._observe_member), strict=True)
-        rew = np.concatenate(rews, dtype=np.float32)
+        rew = as_float32(np.concatenate(rews))
         first = np.concatenate(firsts, dtype=bool)
         return rew, self._join_obs(obs), first
 

@@ -31,6 +31,12 @@ class Timestep(NamedTuple):
     info: Info
 
 
+class _ManagerBatch(PoolBatch):
+    """Its rewards become Python floats, so none is rounded on the way."""
+
+    _REW_DTYPE = "float64"
+
+
 class EnvManager(BatchOwner):
     """`num` envs that each run `episode_num` episodes (default: without end).
 
@@ -66,7 +72,7 @@ class EnvManager(BatchOwner):
         self.seed(seed)
         placement = Placement(options, use_subproc=use_subproc)
         batch = launch(
-            PoolBatch,
+            _ManagerBatch,
             num,
             env_fn,
             env_kwargs,

@@ -38,7 +38,7 @@ from gym3lite._values.aliases import (
 )
 from gym3lite._values.copying import copy_containers, detach, detach_info
 from gym3lite._values.kinds import pettingzoo_classes
-from gym3lite._values.leaves import Tree, as_reward
+from gym3lite._values.leaves import Tree, as_float32, as_reward
 from gym3lite._values.masks import Side
 from gym3lite._values.padding import RowPadding, join_types, needs_padding
 from gym3lite._values.results import SAME_GAME, StepResult, info_dicts
@@ -82,7 +82,7 @@ class GameEnv(Env):
 
     def observe(self) -> Observed:
         result = self._read_step_result()
-        return result.rew, result.ob, result.first
+        return as_float32(result.rew), result.ob, result.first
 
     def get_info(self) -> list[Info]:
         return info_dicts(self._read_step_result(), [slice(0, self.num)])
@@ -94,7 +94,7 @@ class GameEnv(Env):
             self._start_game(_first_not_none(reset_args.seeds), _first_not_none(reset_args.options))
 
     def _new_result(self) -> StepResult:
-        rew = np.zeros(self.num, np.float32)
+        rew = np.zeros(self.num)  # the slot checks that they fit its dtype
         first = np.zeros(self.num, bool)
         result = StepResult.without_endings((rew, self._agents.ob.unflatten(self._ob), first))
         result.alive[:] = [row in self._alive for row in range(self.num)]

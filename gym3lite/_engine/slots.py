@@ -1,8 +1,10 @@
 """A slot runs one env of a shard, and writes each of its results into its rows of the batch."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, MutableSequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -212,6 +214,11 @@ class SingleEnvSlot(Slot):
         # For one value, a memoryview is quicker than numpy.
         rew_shape = self._env.rew_shape
         self._rew: Any = _VectorRewards(buffers) if rew_shape else buffers.rew.data
+        # Unlike a memoryview, `struct` refuses a number that would become infinite.
+        self._write_rew: Callable[[Any], None] = partial(self._rew.__setitem__, first_row)
+        if not rew_shape:
+            pack_into = struct.Struct(f"={buffers.rew.dtype.char}").pack_into
+            self._write_rew = partial(pack_into, self._rew, first_row * buffers.rew.itemsize)
         self._no_rew = np.zeros(rew_shape) if rew_shape else 0.0
         self._flags: Any = buffers.flags[first_row].view(np.uint8).data
         self._ob_leaves = list(zip(self._ob.leaves, buffers.ob, strict=True))
@@ -264,15 +271,18 @@ class SingleEnvSlot(Slot):
                 continue
             ob, rew, terminated, truncated, info = slot._step_env(action)
             if type(rew) not in slot._number_types:
-                info = slot._write_unusual(ob, rew, info, has_ended=terminated or truncated)
+                rew, info = slot._write_unusual(ob, rew, info, has_ended=terminated or truncated)
             elif type(ob) is ndarray and ob.dtype is slot._dtype and ob.shape == slot._shape:
                 slot._ob_row[...] = ob
-                slot._rew[slot._row] = rew
             elif type(ob) is slot._int_type and -(2**63) <= ob < 2**63:
                 slot._ob_row[0] = ob
-                slot._rew[slot._row] = rew
             else:
-                info = slot._write_unusual(ob, rew, info, has_ended=terminated or truncated)
+                rew, info = slot._write_unusual(ob, rew, info, has_ended=terminated or truncated)
+            try:
+                slot._write_rew(rew)
+            except (OverflowError, struct.error):
+                text = f"the reward is {rew}, which {slot._buffers.rew.dtype} cannot hold"
+                raise BadResultError(text) from None
             if terminated or truncated:
                 slot._end_episode(info, terminated=bool(terminated), truncated=bool(truncated))
             elif info:  # which is copied, since the next env may reuse it
@@ -287,17 +297,16 @@ class SingleEnvSlot(Slot):
 
     def _write_unusual(
         self, ob: object, rew: object, info: Info | None, *, has_ended: bool
-    ) -> Info | None:
-        """Write a result that needs checks or casts. Return the info to show with it."""
+    ) -> tuple[Any, Info | None]:
+        """Write an observation that needs checks or casts. Return the reward and the info."""
         rew, info = self._env.before_casts(ob, rew, info, has_ended=has_ended)
         self._write_ob(ob)
-        if isinstance(rew, ndarray) and not self._env.rew_shape:  # numpy 1 would warn
-            rew = _as_reward(rew)
-        try:
-            self._rew[self._row] = rew
-        except TypeError:
-            self._rew[self._row] = _as_reward(rew)
-        return info
+        if self._env.rew_shape or type(rew) in _NUMBER_TYPES:
+            return rew, info
+        if not isinstance(rew, ndarray) and hasattr(rew, "__float__"):  # numpy 1 would warn
+            with suppress(TypeError):
+                return float(rew), info
+        return _as_reward(rew), info
 
     @staticmethod
     def infos_of_all(

@@ -8,6 +8,7 @@ from types import EllipsisType
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from gym3lite import types_np
 from gym3lite._interrupts import pass_on_interrupt
@@ -15,7 +16,7 @@ from gym3lite._values.aliases import Array
 from gym3lite._values.copying import IMMUTABLE
 from gym3lite._values.spaces import LeafType
 from gym3lite._values.trees import Path, Walk, map_leaves
-from gym3lite.types import DictType, Discrete, OpaqueType, TupleType, ValType
+from gym3lite.types import DictType, Discrete, OpaqueType, Real, TensorType, TupleType, ValType
 
 Rows: TypeAlias = int | np.integer[Any] | slice | EllipsisType | list[int] | Array
 _Collector: TypeAlias = Callable[[list[object], object], None]  # appends the leaves of a value
@@ -163,6 +164,14 @@ def as_reward(value: object) -> float:
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise ValueError(f"the reward must be one number, got {value!r}")
     return float(array.item())
+
+
+def as_float32(rewards: ArrayLike) -> NDArray[np.float32]:
+    """A copy of an Env's rewards. None may become infinite."""
+    array = np.asarray(rewards)
+    if array.dtype == np.float32:
+        return array.copy()
+    return Leaf(TensorType(Real(), array.shape), "the reward").convert(array, ()).copy()
 
 
 # Between trees and flat lists of leaves

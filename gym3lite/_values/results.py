@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite._values.aliases import Array, Bools, Info, Observed
+from gym3lite._values.leaves import as_float32
 from gym3lite.errors import NotSupportedError
 
 # "own_info" keeps what the env itself had under any of these keys.
@@ -148,12 +149,12 @@ class StepResult:
 def join_results(parts: Sequence[StepResult], ob: object) -> StepResult:
     """:param ob: the joined observations"""
 
-    def joined(name: str, dtype: type = bool) -> Array:
-        return np.concatenate([getattr(part, name) for part in parts], dtype=dtype)
+    def joined(name: str) -> Array:
+        return np.concatenate([getattr(part, name) for part in parts], dtype=bool)
 
     flags = map(joined, ("first", "terminated", "truncated", "alive"))
     first, terminated, truncated, alive = flags
-    rew = joined("rew", np.float32)
+    rew = as_float32(np.concatenate([part.rew for part in parts]))
     result = StepResult(rew, ob, first, terminated, truncated, alive, {}, {}, {})
     start = 0
     for part in parts:

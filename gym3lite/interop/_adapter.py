@@ -15,7 +15,7 @@ from gym3lite._engine.layers import owner_of
 from gym3lite._interrupts import ignoring
 from gym3lite._values.aliases import Array, Bools, EnvVisitor, Info, RowOptions, Seed
 from gym3lite._values.arguments import AdapterCall, row_seeds
-from gym3lite._values.leaves import Tree, write_rows
+from gym3lite._values.leaves import Tree, as_float32, write_rows
 from gym3lite._values.results import FINAL_OB_REMEDY, SAME_GAME, StepResult, show_alive
 from gym3lite._values.rows import RowSpec, Settable, games_in, whole_games
 from gym3lite._values.spaces import identical, space_to_type, type_to_space
@@ -63,7 +63,7 @@ class EnvDriver(Driver):
         leaves = self.ob.observations(result.ob, self.num)
         if result.is_borrowed:
             leaves = [leaf.copy() for leaf in leaves]
-            result.rew, result.first = np.array(result.rew, np.float32), result.first.copy()
+            result.rew, result.first = as_float32(result.rew), result.first.copy()
         result.ob = self.ob.unflatten(leaves)
         for rows in self.games:
             self._as_one_episode(result, leaves, rows)

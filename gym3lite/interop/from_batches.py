@@ -20,7 +20,7 @@ from gym3lite._values.aliases import (
     Seed,
 )
 from gym3lite._values.copying import detach
-from gym3lite._values.leaves import Tree
+from gym3lite._values.leaves import Tree, as_float32
 from gym3lite._values.results import StepResult, info_dicts
 from gym3lite._values.rows import RowSpec, Settable, names_of, renamed
 from gym3lite._values.spaces import gym3_to_type, space_to_type
@@ -53,7 +53,7 @@ class SteppedEnv(Env, WholeCalls):
         """Store a step as the latest, and return it so that the caller can add its endings."""
         self._leaves = [part.copy() for part in self._ob.observations(ob, self.num)]
         observed = (
-            np.array(rew, np.float32),
+            as_float32(rew),
             self._ob.unflatten(self._leaves),
             np.array(first, bool),
         )
@@ -268,7 +268,7 @@ class FromGym3Env(SteppedEnv):
         self._check_open()
         rew, ob, first = self.gym3_env.observe()
         leaves = [part.copy() for part in self._ob.observations(ob, self.num)]
-        return np.array(rew, np.float32), self._ob.unflatten(leaves), np.array(first, bool)
+        return as_float32(rew), self._ob.unflatten(leaves), np.array(first, bool)
 
     def _read_step_result(self) -> StepResult:
         return decode_step(self, self.observe())

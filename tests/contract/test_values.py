@@ -6,8 +6,9 @@ from fractions import Fraction
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter, Echo, Scripted
+from envs import Counter, Echo, Scripted, Tally
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
 from helpers import assert_same, needs, step
 
 import gym3lite
@@ -271,3 +272,40 @@ def test_a_reward_may_be_anything_that_is_a_number():
     rewards = iter([Fraction(1, 2), Decimal("0.25"), np.array([2.0]), np.array(3), np.True_])
     with gym3lite.FromGymEnv(Scripted(result=lambda: {"rew": next(rewards)})) as env:
         assert [step(env)[0][0] for _ in range(5)] == [0.5, 0.25, 2, 3, 1]
+
+
+@pytest.mark.parametrize("reward", [2**24 + 1, 0.1, 1e300])
+def test_a_managers_reward_is_exact(reward):
+    result = {"rew": reward, "done": True}
+    with gym3lite.EnvManager(1, Scripted, {"result": result.copy}) as manager:
+        timestep = manager.step({0: 0})[0]
+    assert timestep.reward == timestep.info["eval_episode_return"] == reward
+
+
+def rewarding(reward):
+    return Scripted(result={"rew": reward}.copy)
+
+
+class Lavish(Tally):
+    def observe(self):
+        return np.full(1, 1e300 * self.steps), *super().observe()[1:]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gym3lite.FromGymEnv(rewarding(1e300)),
+        lambda: gym3lite.FromGymEnv(rewarding(10**400)),
+        lambda: gym3lite.FromGymEnv(rewarding(np.array([-1e300]))),
+        lambda: gym3lite.FromGymVectorEnv(SyncVectorEnv([lambda: rewarding(1e300)])),
+        lambda: gym3lite.ConcatEnv([Lavish()]),
+    ],
+    ids=["float", "int", "array", "vector env", "member"],
+)
+def test_a_finite_reward_never_becomes_infinite(make):
+    with make() as env, pytest.raises(ValueError, match="which float32 cannot hold"):
+        step(env)
+
+
+def test_an_infinite_reward_passes():
+    assert step(gym3lite.FromGymEnv(rewarding(-np.inf)))[0].tolist() == [-np.inf]
