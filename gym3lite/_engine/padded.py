@@ -34,6 +34,7 @@ class PaddedSingleEnv:
         self.env = inner.env
         self.rew_shape = inner.rew_shape
         self.autoresets = inner.autoresets
+        self.is_verbatim = inner.is_verbatim
         self.before_casts = inner.before_casts
         self._inner = inner
         self._inner_step = inner.step

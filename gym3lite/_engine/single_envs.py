@@ -26,6 +26,7 @@ class SingleEnvAdapter:
     ob_space: ValType
     ac_space: ValType
     autoresets = True
+    is_verbatim = False
     _step: Callable[[object], SingleStep]
 
     def __init__(self, env: Any, render_mode: str | None) -> None:

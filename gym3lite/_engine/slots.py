@@ -36,6 +36,7 @@ class SingleEnv(Protocol):
     """An env with gymnasium's `step` and `reset`, whichever library it comes from.
 
     :ivar autoresets: if not, it is simply stepped again after its episode has ended
+    :ivar is_verbatim: `before_casts` keeps what the arrays would change, as for a drop-in
     """
 
     env: Any
@@ -43,6 +44,7 @@ class SingleEnv(Protocol):
     ac_space: ValType
     rew_shape: tuple[int, ...]
     autoresets: bool
+    is_verbatim: bool
     step: Callable[[object], SingleStep]
 
     def reset(self, seed: int | None, options: Options) -> tuple[object, Info | None]: ...
@@ -300,7 +302,9 @@ class SingleEnvSlot(Slot):
     ) -> tuple[Any, Info | None]:
         """Write an observation that needs checks or casts. Return the reward and the info."""
         rew, info = self._env.before_casts(ob, rew, info, has_ended=has_ended)
-        self._write_ob(ob)
+        # A drop-in passes that on in the info, and shows the next episode's observation.
+        if not (ob is None and has_ended and self._env.is_verbatim and not self._resets_deferred):
+            self._write_ob(ob)
         if self._env.rew_shape or type(rew) in _NUMBER_TYPES:
             return rew, info
         if not isinstance(rew, ndarray) and hasattr(rew, "__float__"):  # numpy 1 would warn

@@ -64,6 +64,8 @@ class _ResetKeywords(dict[str, object]):
 class _VerbatimAdapter(SingleEnvAdapter):
     """Puts raw values in the info only where needed, so that a usual step pays little."""
 
+    is_verbatim = True
+
     def __init__(self, inner: SingleEnvAdapter, rules: Verbatim) -> None:
         self._inner = inner
         self._step = inner.step

@@ -15,7 +15,7 @@ from envs import Counter, Echo, Faulty, Scripted, Unknown, count_closed
 from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
-from helpers import KILLED, slow, within
+from helpers import KILLED, assert_same, play, slow, within
 
 import gym3lite
 from gym3lite import AsyncVectorEnv
@@ -226,3 +226,30 @@ def test_an_unknown_env_gets_its_own_process_and_one_hint(caplog):
         assert envs.call("pid") == tuple(process.pid for process in envs.processes)
     assert Path("builds").read_text() == "xxxxx"
     assert ["num_workers=2" in record.message for record in caplog.records] == [True]
+
+
+def ending_on_none():
+    return Scripted(spaces.Box(0, 1, (2,)), {"ob": None, "done": True}.copy)
+
+
+def test_a_last_observation_of_none_passes_in_same_step_mode():
+    with closing(AsyncVectorEnv([ending_on_none] * 2, autoreset_mode="SameStep")) as envs:
+        envs.reset()
+        obs, _, terminated, _, infos = envs.step([0, 0])
+    assert obs in envs.observation_space and terminated.all()
+    assert (infos["final_obs"].tolist(), infos["_final_obs"].all()) == ([None, None], True)
+    with closing(AsyncVectorEnv([ending_on_none])) as envs:
+        envs.reset()
+        with pytest.raises(gym3lite.SubprocError, match="ob is not an array"):
+            envs.step([0])
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_it_goes_into_from_gym_vector_env_under_a_wrapper(mode):
+    envs = gymnasium.vector.VectorWrapper(AsyncVectorEnv([Counter] * 2, autoreset_mode=mode))
+    with gym3lite.FromGymVectorEnv(envs, seed=0) as ours:
+        with gym3lite.vectorize_gym(2, Counter, seed=0, use_subproc=False) as expected:
+            for step_shown, wanted in zip(
+                *(play(env, [[1, 2]] * 7) for env in (ours, expected)), strict=True
+            ):
+                assert_same(step_shown[:3], wanted[:3])

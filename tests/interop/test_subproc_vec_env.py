@@ -6,7 +6,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-from envs import Counter, Faulty
+from envs import Counter, Faulty, Scripted
 from helpers import assert_same, needs
 
 import gym3lite
@@ -116,3 +116,12 @@ def test_a_video_gets_the_envs_frame_rate():
     envs = SubprocVecEnv([partial(gymnasium.make, "CartPole-v1", render_mode="rgb_array")])
     with closing(VecVideoRecorder(envs, "videos", lambda step: False)) as recorder:
         assert recorder.frames_per_sec == 50
+
+
+def test_a_last_observation_of_none_passes():
+    with closing(
+        SubprocVecEnv([partial(Scripted, result={"ob": None, "done": True}.copy)])
+    ) as envs:
+        envs.reset()
+        obs, _, dones, infos = envs.step(np.zeros(1, int))
+    assert (obs[0] in (0, 1), dones[0], infos[0]["terminal_observation"]) == (True, True, None)
