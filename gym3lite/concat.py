@@ -1,6 +1,5 @@
 """Join several envs into one batch."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
@@ -276,7 +275,7 @@ class ConcatEnv(Env):
             try:
                 return pad_mask(mask, space, joined, env.num, side)
             except (LookupError, TypeError, ValueError) as error:
-                warnings.warn(f"member {index}'s {side}_mask is ignored: {error}", stacklevel=4)
+                raise ValueError(f"member {index}'s {side}_mask does not fit: {error}") from None
         return pad_mask(full_mask(space, env.num, side), space, joined, env.num, side)
 
     def _has_masks(self) -> bool:

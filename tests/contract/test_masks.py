@@ -178,8 +178,8 @@ def test_a_mask_that_does_not_fit_is_refused(mask, complaint):
         types_np.sample(padded().ac_space, (2,), mask=mask)
 
 
-def test_a_members_attribute_that_is_no_mask_is_ignored():
+def test_a_members_attribute_that_is_no_mask_is_refused():
     member = Tally(2)
     member.ob_mask = np.zeros((5, 5))
-    with pytest.warns(UserWarning, match="member 0's ob_mask is ignored"):
-        assert ConcatEnv([member]).ob_mask.tolist() == [True, True]
+    with pytest.raises(ValueError, match="member 0's ob_mask does not fit"):
+        _ = ConcatEnv([member]).ob_mask
