@@ -5,6 +5,7 @@ Ctrl-C can land between any two lines here, so each stage is safe to repeat. pro
 
 import copy
 import pickle
+import re
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -31,6 +32,7 @@ HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and s
 HANG_UP_CHECK_SECONDS = 0.001
 _LARGEST_KEPT_CALL = 4 << 20  # in bytes. Reusing the room of smaller ones makes them faster.
 IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
+_CUDA_DID_NOT_START = re.compile(r"(?=.*cuda)(?=.*(initiali[sz]|fork))", re.IGNORECASE | re.DOTALL)
 _CUDA_REMEDY = (
     "\nThis worker is a fork, and CUDA does not work in a fork of a process that has used it: "
     'pass start_method="spawn"'
@@ -327,7 +329,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         text = f"raised in {place}: {failure.text}"
         if slot == IN_POLICY:
             text = f"stopped {failure.task}, because the policy raised {failure.text}"
-        if self._options.inheritance and "cuda" in failure.text.lower():
+        if self._options.inheritance and _CUDA_DID_NOT_START.match(failure.text):
             text += _CUDA_REMEDY
         error = SubprocError(*self._blame(shard, slot, text), None, failure.traceback)
         with ignoring(Exception):  # its module may import only in the worker

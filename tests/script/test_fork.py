@@ -1,10 +1,12 @@
 """With `start_method="fork"`, envs have all that the script has, and the script is left alone."""
 
+import importlib
 import logging
 import multiprocessing
 import os
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -109,6 +111,12 @@ def test_an_error_from_cuda_names_the_remedy():
         vectorize_gym(1, make, **FORK)
     with pytest.raises(SubprocError, match=r"initialization error(?!.*fork)"):
         vectorize_gym(1, make)
+
+
+def test_an_unrelated_error_gets_no_advice():
+    with pytest.raises(SubprocError) as caught:
+        vectorize_gym(2, partial(importlib.import_module, "cuda_games"), num_workers=1, **FORK)
+    assert caught.value.args[0].endswith("No module named 'cuda_games'")
 
 
 @needs("torch")
