@@ -94,7 +94,7 @@ class GameEnv(Env):
             self._start_game(_first_not_none(reset_args.seeds), _first_not_none(reset_args.options))
 
     def _new_result(self) -> StepResult:
-        rew = np.zeros(self.num)  # the slot checks that they fit its dtype
+        rew: Any = np.zeros(self.num)  # the slot checks that they fit its dtype
         first = np.zeros(self.num, bool)
         result = StepResult.without_endings((rew, self._agents.ob.unflatten(self._ob), first))
         result.alive[:] = [row in self._alive for row in range(self.num)]

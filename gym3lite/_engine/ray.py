@@ -11,13 +11,12 @@ from types import ModuleType
 from typing import Any
 
 from gym3lite._engine import limits, protocol, serving
+from gym3lite._engine.blame import Death, LastWords
 from gym3lite._engine.buffers import Buffers, Layout, Numbers, RowMap
 from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Failure, Operation, Request
 from gym3lite._engine.ray_placement import Installs, NodeChooser, StartLimit, needs
 from gym3lite._engine.remote import (
     HEALTH_CHECK_SECONDS,
-    Death,
-    LastWords,
     Link,
     RemoteOptions,
     RemoteTransport,

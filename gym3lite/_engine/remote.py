@@ -5,7 +5,6 @@ Ctrl-C can land between any two lines here, so each stage is safe to repeat. pro
 
 import copy
 import pickle
-import re
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -14,15 +13,15 @@ from time import perf_counter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gym3lite._engine import protocol, serving
+from gym3lite._engine.blame import Blame, Death, LastWords, place_of
 from gym3lite._engine.buffers import Numbers, RowMap
 from gym3lite._engine.exact_pickling import ExactPickling
 from gym3lite._engine.inheritance import Inheritance
-from gym3lite._engine.membership import shifted
 from gym3lite._engine.pickling import CallPickling, Pickling
 from gym3lite._engine.protocol import DONE, IN_POLICY, Failure, Operation, Request
 from gym3lite._engine.start_methods import Conventions
 from gym3lite._engine.transport import ShardFunction, Transport
-from gym3lite._interrupts import HeldInterrupts, ignoring, log, pass_on_interrupt
+from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
 from gym3lite._interrupts.closing import is_exception_on_its_way, log_all, raise_first
 from gym3lite._process.script import ScriptSettings
 from gym3lite._process.system import Stopwatch
@@ -32,11 +31,6 @@ HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and s
 HANG_UP_CHECK_SECONDS = 0.001
 _LARGEST_KEPT_CALL = 4 << 20  # in bytes. Reusing the room of smaller ones makes them faster.
 IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
-_CUDA_DID_NOT_START = re.compile(r"(?=.*cuda)(?=.*(initiali[sz]|fork))", re.IGNORECASE | re.DOTALL)
-_CUDA_REMEDY = (
-    "\nThis worker is a fork, and CUDA does not work in a fork of a process that has used it: "
-    'pass start_method="spawn"'
-)
 LinkT = TypeVar("LinkT", bound="Link")
 
 
@@ -55,31 +49,6 @@ class RemoteOptions(NamedTuple):
     conventions: Conventions
     variables: Callable[[int], dict[str, str]]
     modules: Sequence[str] = ()
-
-
-class Death(NamedTuple):
-    """How a shard ended."""
-
-    cause: str
-    exitcode: int | None = None
-    stack: str | None = None
-
-
-class LastWords(NamedTuple):
-    """What went wrong in a shard after it was asked to close.
-
-    :param cut_off: the seconds after which a slot's close was cut off. WHOLE_SHARD stands for a
-        call, and a lower number for threads and exit handlers.
-    :param first_unclosed: the slot from which on none finished closing. A negative one means all.
-    :param is_lost: its failure has been reported already
-    """
-
-    failures: list[tuple[Operation, Failure]]
-    cut_off: dict[int, float]
-    first_unclosed: int | None
-    running_slot: int = protocol.WHOLE_SHARD
-    death: Death | None = None
-    is_lost: bool = False
 
 
 class Link(ABC):
@@ -312,34 +281,15 @@ class RemoteTransport(Transport, Generic[LinkT]):
         if failure.refusal:
             request.error = failure.refusal
         elif failure.exitcode is not None:
-            self._lose(shard, self._error_for(shard, request.operation, failure))
+            self._lose(shard, self._blame(shard).for_failure(request.operation, failure))
         else:
-            request.error = self._error_for(shard, request.operation, failure)
+            request.error = self._blame(shard).for_failure(request.operation, failure)
             if request.operation.fatal and failure.slot != IN_POLICY:
                 self.fail(request.error)
 
-    def _error_for(self, shard: int, operation: Operation, failure: Failure) -> SubprocError:
-        slot = failure.slot
-        place = ", ".join(filter(None, [_place(operation, slot), failure.task]))
-        if failure.exitcode is not None:
-            text = f"exited in {place} with exit code {failure.exitcode} ({failure.text})"
-            return SubprocError(
-                *self._blame(shard, slot, text), failure.exitcode, failure.traceback
-            )
-        text = f"raised in {place}: {failure.text}"
-        if slot == IN_POLICY:
-            text = f"stopped {failure.task}, because the policy raised {failure.text}"
-        if self._options.inheritance and _CUDA_DID_NOT_START.match(failure.text):
-            text += _CUDA_REMEDY
-        error = SubprocError(*self._blame(shard, slot, text), None, failure.traceback)
-        with ignoring(Exception):  # its module may import only in the worker
-            error.remote_type = pickle.loads(failure.pickled_type)
-        return error
-
-    def _blame(self, shard: int, slot: int, text: str) -> tuple[str, Numbers]:
-        """The message and the rows of a SubprocError."""
-        rows = self.row_map.rows(shard, slot)
-        return self.with_names(text, rows), rows
+    def _blame(self, shard: int) -> Blame:
+        options = self._options
+        return Blame(self, shard, options.close_timeout, is_fork=bool(options.inheritance))
 
     def _check_health(self) -> None:
         now = perf_counter()
@@ -358,9 +308,9 @@ class RemoteTransport(Transport, Generic[LinkT]):
         if link is not self.links[shard] or not (death or link.open):
             return
         slot = link.status()[0] if link.open else protocol.WHOLE_SHARD
-        place = f"in {_place(link.open[0].operation, slot)}" if link.open else "while idle"
+        place = f"in {place_of(link.open[0].operation, slot)}" if link.open else "while idle"
         if death:
-            blame = self._blame(shard, slot, f"died {place}: {death.cause}")
+            blame = self._blame(shard).of_slot(slot, f"died {place}: {death.cause}")
             self._lose(shard, SubprocError(*blame, death.exitcode, death.stack))
             return
         link.flush()  # in case a Ctrl-C came before a request was sent
@@ -368,7 +318,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
         if slot == protocol.IMPORTING:
             allowed += IMPORT_SECONDS
         if link.is_stuck(allowed):
-            blame = self._blame(shard, slot, f"timed out {place} after {self._timeout:g} s")
+            blame = self._blame(shard).of_slot(slot, f"timed out {place} after {self._timeout:g} s")
             self._lose(shard, SubprocTimeoutError(*blame, None, link.stack()))
 
     def _lose(self, shard: int, error: SubprocError) -> None:
@@ -404,49 +354,11 @@ class RemoteTransport(Transport, Generic[LinkT]):
         return self._options.close_timeout
 
     def _last_errors(self, shard: int, last: LastWords) -> list[SubprocError]:
-        """Return the errors that `close` should raise, and log what else went wrong."""
-        errors = [
-            self._error_for(shard, operation, failure)
-            for operation, failure in last.failures
-            if operation is protocol.CLOSE
-            or not (self._had_failed or last.is_lost or failure.refusal)
-        ]
-        for slot, seconds in last.cut_off.items():
-            remedy = ": raise close_timeout" if seconds == self._options.close_timeout else ""
-            if slot >= 0:
-                text = f"timed out in close() after {seconds:g} s{remedy}"
-                errors.append(SubprocTimeoutError(*self._blame(shard, slot, text)))
-            else:
-                what = "a call" if slot == protocol.WHOLE_SHARD else "a thread or an exit handler"
-                envs = self.name_envs(self.row_map.rows(shard))
-                log.warning("%s of %s was cut off after %g s%s", what, envs, seconds, remedy)
-        tolerated = []
-        if last.first_unclosed is not None:
-            is_expected = self._had_failed or (self.restarter and last.first_unclosed < 0)
-            (tolerated if is_expected else errors).append(self._unclosed(shard, last))
-        if last.is_lost:
-            tolerated, errors = errors + tolerated, []
-        first_row = self.membership.first_row
-        log_all(shifted(error, first_row) for error in tolerated)
-        return [shifted(error, first_row) for error in errors]
-
-    def _unclosed(self, shard: int, last: LastWords) -> SubprocError:
-        first = last.first_unclosed or 0
-        slots = [slot for slot in self.row_map.shard_slots[shard] if slot >= first]
-        cause, exitcode, stack = last.death or Death("its worker was ended")
-        if first < 0 <= last.running_slot and last.death:
-            blame = self._blame(shard, last.running_slot, f"died in its last call: {cause}")
-            return SubprocError(*blame, exitcode, stack)
-        text = f"did not finish close(): {cause}"
-        return SubprocError(text, self.row_map.rows_of(slots), exitcode, stack)
+        return self._blame(shard).at_close(last, had_failed=bool(self._had_failed))
 
     def _report(self, per_shard: Iterable[list[SubprocError]], *, hurry: bool) -> None:
         errors = [error for errors in per_shard for error in errors]
         (log_all if hurry or HeldInterrupts.is_pending() else raise_first)(errors)
-
-
-def _place(operation: Operation, slot: int) -> str:
-    return "the policy" if slot == IN_POLICY else operation.name
 
 
 def _requests_to_repeat(lost: Link, error: SubprocError) -> list[Request]:

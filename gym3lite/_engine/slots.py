@@ -220,7 +220,7 @@ class SingleEnvSlot(Slot):
         self._write_rew: Callable[[Any], None] = partial(self._rew.__setitem__, first_row)
         if not rew_shape:
             pack_into = struct.Struct(f"={buffers.rew.dtype.char}").pack_into
-            self._write_rew = partial(pack_into, self._rew, first_row * buffers.rew.itemsize)
+            self._write_rew = partial(pack_into, buffers.rew.data, first_row * buffers.rew.itemsize)
         self._no_rew = np.zeros(rew_shape) if rew_shape else 0.0
         self._flags: Any = buffers.flags[first_row].view(np.uint8).data
         self._ob_leaves = list(zip(self._ob.leaves, buffers.ob, strict=True))

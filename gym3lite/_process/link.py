@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from gym3lite._engine.blame import Death, LastWords
 from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.protocol import (
     ACT,
@@ -26,8 +27,6 @@ from gym3lite._engine.protocol import (
 from gym3lite._engine.remote import (
     HEALTH_CHECK_SECONDS,
     IMPORT_SECONDS,
-    Death,
-    LastWords,
     Link,
     RemoteOptions,
 )

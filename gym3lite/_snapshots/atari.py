@@ -72,10 +72,10 @@ def _diverted(name: str, original: Any) -> Callable[..., object]:
 class _Undiverted:
     """An `ale` with its original methods."""
 
-    def __init__(self, ale: object) -> None:
+    def __init__(self, ale: Any) -> None:
         self._ale = ale
         vars(self).update(
-            {name: partial(method, ale) for name, method in _divert_calls(type(ale)).items()}
+            {name: partial(method, ale) for name, method in _divert_calls(ale.__class__).items()}
         )
 
     def __getattr__(self, name: str) -> Any:

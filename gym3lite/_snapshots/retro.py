@@ -94,7 +94,7 @@ class RetroSaver(Saver):
         super().restore(saved)
         screen = _observed_screen(env) if saved.get("screen") is None else saved["screen"]
         if screen is not None:  # an older state may lack it
-            _show_restored_screens(type(env.em))
+            _show_restored_screens(env.em.__class__)
             _restored_screens[env.em] = screen
 
     def _restore_start(self, name: str | None, checksum: int) -> None:
