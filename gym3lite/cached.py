@@ -9,7 +9,10 @@ from typing import Any, SupportsFloat, TypeAlias
 import gymnasium
 from gymnasium.utils.env_checker import data_equivalence
 
-from gym3lite._engine.launch import check_room
+from gym3lite._engine.batch_env import LockstepEnv
+from gym3lite._engine.launch import check_room, close_with, launch
+from gym3lite._engine.lockstep import LockstepBatch
+from gym3lite._engine.options import Placement
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._interrupts.background import Background, wait_for
 from gym3lite._interrupts.closing import CLOSE_TIMEOUT, close_all
@@ -18,7 +21,6 @@ from gym3lite._values.aliases import EnvFn, Info
 from gym3lite._values.copying import copy_containers
 from gym3lite._values.spaces import space_to_type
 from gym3lite.interop.single_env import ToGymEnv
-from gym3lite.subproc import SubprocEnv
 
 __all__ = ["CachedEnvWrapper"]
 
@@ -147,6 +149,12 @@ class CachedEnvWrapper(Gym):
             raise RuntimeError("the env is closed")
 
 
+class _InstanceBatch(LockstepBatch):
+    """Its rewards become Python floats, so none is rounded on the way."""
+
+    _REW_DTYPE = "float64"
+
+
 def _close_after(reset: _Reset | None, env: Gym) -> None:
     if reset and not reset.done():  # closing it now would pull it from under its reset
         reset.add_done_callback(lambda _: env.close())
@@ -155,7 +163,10 @@ def _close_after(reset: _Reset | None, env: Gym) -> None:
 
 
 def _in_worker(env_fn: EnvFn | None, env_kwargs: dict[str, object] | None) -> ToGymEnv:
-    return ToGymEnv(SubprocEnv(env_fn, env_kwargs))
+    batch = launch(_InstanceBatch, 1, env_fn, env_kwargs, Placement({}, use_subproc=True))
+    env = LockstepEnv(batch)
+    close_with(env, batch)
+    return ToGymEnv(env)
 
 
 def _reset(env: Gym, seed: int | None, options: Info | None) -> tuple[object, Info]:

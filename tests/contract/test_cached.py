@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gymnasium
 import pytest
-from envs import WINDOWS, Counter, Faulty, count_closed, make_retro
+from envs import WINDOWS, Counter, Faulty, Scripted, count_closed, make_retro
 from gymnasium.utils.env_checker import check_env
 from helpers import CARTPOLE, assert_same, eventually, needs, within
 
@@ -143,3 +143,9 @@ def test_bad_instances():
             with pytest.raises((ValueError, TypeError), match=complaint):
                 CachedEnvWrapper(*arguments)
     del processes
+
+
+def test_rewards_from_processes_are_exact():
+    with CachedEnvWrapper.in_processes(Scripted, 1, {"result": {"rew": 0.1}.copy}) as env:
+        env.reset()
+        assert env.step(0)[1] == 0.1
