@@ -19,7 +19,7 @@ from gym3lite._engine.descriptions import Description
 from gym3lite._engine.launch import Envs, check_room, hint_at_sharing
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.protocol import RUNNING_SLOT, SETUP, Operation, Request
+from gym3lite._engine.protocol import RUNNING_SLOT, Operation, Request
 from gym3lite._engine.setup import Blueprint, CannotShareError
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Slot, Successor
@@ -35,6 +35,7 @@ __all__ = ["Evaluation", "evaluate"]
 _ROWS_PER_WORKER = 16
 _SEEDS_AT_ONCE = 100_000
 _LEAST_BYTES_PER_EPISODE = 1024  # its seed, its place in the plan, its score and its info
+_INSTALL = Operation("the start of evaluate()", fatal=True, is_setup=True)
 _FETCH = Operation("sending an episode's last info")
 _SECONDS_BETWEEN_FETCHES = 0.2
 # A row's `task` is the number of the episode that it plays, or this if it has none.
@@ -279,7 +280,8 @@ class _EvaluationBatch(LockstepBatch):
         self.awaits_first_reset = False
         self._scores: dict[int, _Score] = {}
         self._transport.names_of = partial(self._names_of, plan)
-        self._results(self._submit([self._install(plan, shard) for shard in self._shards]))
+        self._submit([self._install(plan, shard) for shard in self._shards])
+        self._transport.wait()  # a restart drops these requests, and so they have no results
 
     def _install(self, plan: _Plan, shard: int) -> Request:
         """The request that gives a shard those of its episodes that have no score yet."""
@@ -292,7 +294,7 @@ class _EvaluationBatch(LockstepBatch):
         ]
         recipes = {episode.recipe_id: plan.recipes[episode.recipe_id] for episode in episodes}
         runner = _EpisodeRunner(episodes, recipes, recipe_ids)
-        return self._transport.call(shard, SETUP, partial(_install_runner, runner=runner))
+        return self._transport.call(shard, _INSTALL, partial(_install_runner, runner=runner))
 
     def _note_changes(self, plan: _Plan, seen: Array) -> None:
         task = self._buffers.task

@@ -1,5 +1,6 @@
 """`evaluate` gives what a plain loop over fresh envs gives."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import pytest
 from envs import SIGKILL, Counter, Faulty, Logged, Tally, count_closed, make_retro
 from helpers import (
     CARTPOLE,
+    KILLED,
     assert_same,
+    before_call,
     needs,
     python_environment,
     run_script,
@@ -259,3 +262,21 @@ class Recording(Counter):
 def test_a_reset_does_not_change_the_last_info():
     found = evaluate(ones, Recording, seeds=range(3), num=1, **HERE)
     assert [info["record"].seed for info in found.infos] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("max_restarts", [0, 1])
+def test_a_worker_that_dies_before_its_first_episode(max_restarts, monkeypatch):
+    def kill():
+        os.kill(int(Path("pid").read_text()), SIGKILL)
+
+    def make():
+        Path("pid").write_text(str(os.getpid()))
+        return Counter()
+
+    before_call(monkeypatch, gym3lite.evaluation._EvaluationBatch, "_install", kill)
+    died = pytest.raises(gym3lite.SubprocError, match=f"^env 0 died .*{KILLED}$")
+    with contextlib.nullcontext() if max_restarts else died:
+        result = gym3lite.evaluate(
+            lambda ob, first: [1], make, seeds=range(2), num=1, max_restarts=max_restarts
+        )
+        assert result.returns.tolist() == [5, 5]
