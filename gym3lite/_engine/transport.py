@@ -107,6 +107,9 @@ class Transport(ABC):
         """The id of the shard's worker, if that is a process of this machine."""
         return None
 
+    def expect_termination(self, pid: int) -> None:  # noqa: B027
+        """Let the next SIGTERM end this worker, even if the caller handles that signal."""
+
     def pickling(self) -> Pickling:
         """How to pickle a message for the shards."""
         return Pickling()

@@ -39,7 +39,7 @@ OUTPUT_STAMP_AT = 64  # in the memory's first page
 
 # A block's cells start with the shard's status. Then each writer has a cache line to itself.
 STAGE = 2  # written by the worker: the slot that it is closing, or one of these
-SERVING, ENVS_CLOSED, EXITING = -1, -2, -3
+SERVING, ENVS_CLOSED, EXITING, NO_STAGE = -1, -2, -3, -4
 CLOSING = 8  # set to one of these to ask the worker to close
 BY_CALLER, BY_SUPERVISOR = 1, 2
 CUT_OFF = 9  # the stage that the next SIGTERM is to end

@@ -46,8 +46,10 @@ class WorkerProcess:
     def wait(self, seconds: float) -> None:
         system.wait_while(self.is_running, seconds)
 
-    def terminate(self) -> None:
+    def terminate(self, stage: int) -> None:
+        """End this stage, even if the caller handles SIGTERM."""
         if self.is_running():
+            self.cells[CUT_OFF] = stage
             system.terminate(self.pid)
 
     def kill(self) -> None:
@@ -134,7 +136,6 @@ class Ending:
         if self._stage != SERVING or self._call_timeout:
             self.cut_off[self._stage] = self._allowed
         note_descendants([worker])
-        worker.cells[CUT_OFF] = self._stage
-        worker.terminate()
+        worker.terminate(self._stage)
         self._terminated = True
         self._stopwatch = system.Stopwatch()

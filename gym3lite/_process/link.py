@@ -272,7 +272,8 @@ class ProcessLink(Link):
             cells[RUNNING_SLOT] = IMPORTING
             cells[control.CLOSING] = 0
             cells[control.EXIT_CODE] = 0
-            cells[control.STAGE] = cells[control.CUT_OFF] = control.SERVING
+            cells[control.STAGE] = control.SERVING
+            cells[control.CUT_OFF] = control.NO_STAGE
             if bells.HAS_SEMAPHORES:
                 control.open_semaphore(cells).clear()
             pid = supervisor.start_worker(settings, theirs)

@@ -54,6 +54,7 @@ class WorkerSettings(NamedTuple):
     polls: bool
     core: int | None
     identity: Sequence[Any]
+    outlived_signals: Sequence[int]
     supervisor_pid: int = 0
     shared: Sequence[int] = ()
     own: Sequence[int] = ()

@@ -90,6 +90,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             polls=self.polls,
             core=cores[shard % len(cores)] if fills_the_cores else None,
             identity=new_identity(name, forks=bool(self._options.inheritance)),
+            outlived_signals=system.job_signals_outlived(),
         )
         supervisor = self._supervisors.running(shard)
         close_timeout = self._options.close_timeout
@@ -108,6 +109,11 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     def local_pid(self, shard: int) -> int:
         return self.links[shard].process.pid
+
+    def expect_termination(self, pid: int) -> None:
+        for link in self.links:
+            if link.process.pid == pid and not link.released:
+                link.block.cells[control.CUT_OFF] = control.SERVING
 
     def allocate(self, layout: Layout) -> Buffers:
         self._shared.arrays.truncate(layout.size)

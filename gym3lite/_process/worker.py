@@ -75,7 +75,8 @@ class Worker:
         self._shard = Shard(self._cells, self._open_buffers)  # type: ignore[arg-type]
         self._can_be_interrupted = False
         self._fast_step_reply = DONE, b""
-        self._lifetime = system.WorkerLifetime(self, settings.supervisor_pid, files.stack)
+        caller = multiprocess.Identity(*settings.identity).parent_pid, settings.outlived_signals
+        self._lifetime = system.WorkerLifetime(self, settings.supervisor_pid, files.stack, caller)
 
     def run(self) -> None:
         try:
@@ -95,9 +96,12 @@ class Worker:
 
     def on_terminate(self) -> None:
         """Any SIGTERM ends the serving. A later stage ends only by one that is meant for it."""
-        if self._can_be_interrupted and self._cells[STAGE] in (SERVING, self._cells[CUT_OFF]):
+        if self._can_be_interrupted and (self._cells[STAGE] == SERVING or self.is_cut_off()):
             self._can_be_interrupted = False
             raise Terminated
+
+    def is_cut_off(self) -> bool:
+        return self._cells[STAGE] == self._cells[CUT_OFF]
 
     def on_exit(self) -> None:
         self._can_be_interrupted = False

@@ -28,6 +28,7 @@ from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement
 from gym3lite._engine.protocol import ACT, STEP, WITH_INFOS, Request
 from gym3lite._engine.single_envs import GymnasiumAdapter, SingleEnvAdapter, adapter_for
+from gym3lite._engine.transport import Transport
 from gym3lite._interrupts import ignoring, pass_on_interrupt
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, EnvVisitor, Info, Options
@@ -128,10 +129,11 @@ def spaces_of(env: Any) -> tuple[Space[Any], Space[Any]]:
 class _WorkerHandle:
     """The part of `multiprocessing.Process` that applies to a running worker."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, transport: Transport) -> None:
         import psutil  # workers import this module too, and start sooner without it
 
         self.pid = pid
+        self._transport = transport
         self._gone = psutil.NoSuchProcess
         self._process = psutil.Process(pid)
 
@@ -141,6 +143,7 @@ class _WorkerHandle:
         return False
 
     def terminate(self) -> None:
+        self._transport.expect_termination(self.pid)
         with suppress(self._gone):
             self._process.terminate()
 
@@ -268,8 +271,8 @@ class _DropInBatch(LockstepBatch):
         deadline = perf_counter() + seconds
         self._transport.wait(lambda: perf_counter() >= deadline)
 
-    def worker_pids(self) -> list[int]:
-        """The id of each env's worker, for the workers that are on this machine."""
+    def workers(self) -> list[_WorkerHandle]:
+        """Each env's worker, for the workers that are on this machine."""
         with self._transport.lock:
             self._transport.check()
             row_map = self._transport.row_map
@@ -277,7 +280,7 @@ class _DropInBatch(LockstepBatch):
                 [self._transport.local_pid(shard)] * len(slots)
                 for shard, slots in enumerate(row_map.shard_slots)
             )
-        return [pid for pid in pids if pid]
+        return [_WorkerHandle(pid, self._transport) for pid in pids if pid]
 
 
 class DropIn(Driver):
@@ -443,7 +446,7 @@ class DropIn(Driver):
     def processes(self) -> list[_WorkerHandle]:
         """Each env's worker. After a failure or a close, the last workers that it had."""
         with ignoring(Exception):
-            self._processes = [_WorkerHandle(pid) for pid in self._batch.worker_pids()]
+            self._processes = self._batch.workers()
         return self._processes
 
     @with_original_types

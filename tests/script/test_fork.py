@@ -264,15 +264,15 @@ def test_a_daemon_thread_does_not_cost_an_env_its_open_files():
 
 
 def test_the_scripts_signal_handlers_are_for_workers_and_not_for_the_supervisor():
-    before = signal.signal(signal.SIGUSR1, lambda *_: Path(f"{os.getpid()}.handled").touch())
+    before = signal.signal(signal.SIGWINCH, lambda *_: Path(f"{os.getpid()}.handled").touch())
     try:
         with vectorize_gym(1, Scripted, **FORK) as env:
             pids = env.callmethod("run", [lambda: (os.getppid(), os.getpid())])[0]
             for pid in pids:
-                os.kill(pid, signal.SIGUSR1)
+                os.kill(pid, signal.SIGWINCH)
             assert eventually(Path(f"{pids[1]}.handled").exists)
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGWINCH, before)
     assert len(list(Path().glob("*.handled"))) == 1
 
 

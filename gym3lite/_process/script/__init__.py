@@ -12,6 +12,7 @@ import numpy as np
 
 from gym3lite._engine import pickling
 from gym3lite._interrupts import ignoring
+from gym3lite._process import system
 from gym3lite._process.script import interpreter, main, multiprocess, output
 from gym3lite._process.script.data import ModuleData
 from gym3lite._process.script.output import deliver as deliver
@@ -87,7 +88,7 @@ class ScriptSettings:
     def import_script(self) -> None:
         """After `worker_init`, unless the template has done it."""
         if self._script and not main.is_imported():
-            with importing():
+            with importing(), system.keeping_job_handlers():
                 self._script.run()
                 interpreter.apply_torch_dtype(self._torch_dtype)
                 self._data.update()

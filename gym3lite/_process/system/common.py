@@ -49,6 +49,9 @@ class Worker(Protocol):
 
     def on_terminate(self) -> None: ...
 
+    def is_cut_off(self) -> bool:
+        """Whether the caller or the supervisor has meant a SIGTERM for its present stage."""
+
     def on_exit(self) -> None: ...
 
     def was_closed_by_caller(self) -> bool:

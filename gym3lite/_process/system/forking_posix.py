@@ -109,7 +109,6 @@ def _leave_caller() -> None:
     weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]  # noqa: SLF001
     register_exit_hooks()
     atexit.register(util._exit_function)  # type: ignore[attr-defined]  # noqa: SLF001
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if sys.platform == "linux":  # else each worker would print what C has yet to print for us
         libc = ctypes.CDLL(None)
         libc["__fpurge"](ctypes.c_void_p.in_dll(libc, "stdout"))

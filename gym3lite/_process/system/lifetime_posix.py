@@ -6,18 +6,20 @@ import faulthandler
 import fcntl
 import io
 import os
+import re
 import resource
 import signal
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from gym3lite._process.system.common import Worker, exit_hooks, flush_streams
 from gym3lite._process.system.files_posix import PipeWatcher, inherited_file, open_pipe
-from gym3lite._process.system.processes_posix import has_children
+from gym3lite._process.system.processes_posix import JOB_SIGNALS, has_children
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -31,10 +33,18 @@ class WorkerLifetime:
 
     :param supervisor: its parent. When that dies, the worker is terminated.
     :param stack_file: gets the Python stack on a crash, and when the caller asks for it
+    :param caller: its id, and the JOB_SIGNALS that it was known to outlive
     """
 
-    def __init__(self, worker: Worker, supervisor: int, stack_file: io.FileIO) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        supervisor: int,
+        stack_file: io.FileIO,
+        caller: tuple[int, Collection[int]],
+    ) -> None:
         self._worker = worker
+        self._caller, self._outlived = caller
         self._pid = os.getpid()
         self._supervisor = supervisor
         self.was_terminated = False
@@ -44,26 +54,31 @@ class WorkerLifetime:
         signal.signal(signal.SIGINT, lambda number, frame: None)  # children get the default back
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # let a background group use the terminal
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # reading it fails, and does not stop us
-        signal.signal(signal.SIGTERM, self._on_terminate)
-        self._restore_sigterm_in_forks()
+        for number in JOB_SIGNALS:
+            if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._on_job_signal)
+                signal.siginterrupt(number, number == signal.SIGTERM)
+        self._restore_job_signals_in_forks()
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
             _mark_descendants(self._pid)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
 
-    def _restore_sigterm_in_forks(self) -> None:
+    def _restore_job_signals_in_forks(self) -> None:
         """With our handler, a fork could miss an early SIGTERM, and hang a Pool that ends it."""
         masks: dict[int, set[int | signal.Signals]] = {}
 
         def block() -> None:
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
             masks[threading.get_ident()] = mask
 
         def unblock() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop(threading.get_ident(), ()))
 
         def restore() -> None:
-            if signal.getsignal(signal.SIGTERM) == self._on_terminate:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for number in JOB_SIGNALS:
+                if signal.getsignal(number) == self._on_job_signal:
+                    signal.signal(number, signal.SIG_DFL)
             unblock()
 
         os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
@@ -75,8 +90,13 @@ class WorkerLifetime:
         """Whether this is a process that an env forked, which inherits the worker's handlers."""
         return os.getpid() != self._pid
 
-    def _on_terminate(self, number: int, frame: FrameType | None) -> None:
+    def _on_job_signal(self, number: int, frame: FrameType | None) -> None:
         if self.is_in_fork():  # made by native code, so our fork hooks did not run
+            _die_by(number)
+        is_ours = number == signal.SIGTERM and (self._worker.is_cut_off() or self.is_orphaned())
+        if not is_ours and (number in self._outlived or _outlives(self._caller, number)):
+            return
+        if number != signal.SIGTERM:
             _die_by(number)
         self.was_terminated = True
         self._worker.on_terminate()
@@ -92,6 +112,32 @@ class WorkerLifetime:
                 os.killpg(0, signal.SIGKILL)
             if self.was_terminated:
                 _die_by(signal.SIGTERM)
+
+
+def job_signals_outlived() -> list[int]:
+    """Those that this process handles or ignores."""
+    return [int(number) for number in JOB_SIGNALS if signal.getsignal(number) != signal.SIG_DFL]
+
+
+def _outlives(pid: int, number: int) -> bool:
+    """Whether that process handles or ignores the signal now. Only Linux tells."""
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/{pid}/status").read_bytes()
+        masks = re.findall(rb"^Sig(?:Ign|Cgt):\s*(\w+)", status, re.MULTILINE)
+        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+    return False
+
+
+@contextlib.contextmanager
+def keeping_job_handlers() -> Iterator[None]:
+    """For the import of a script, whose handlers are meant for the caller."""
+    handlers = {number: signal.getsignal(number) for number in JOB_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) != handler:
+                signal.signal(number, handler)
 
 
 def _die_by(number: int) -> None:

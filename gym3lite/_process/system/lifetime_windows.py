@@ -47,7 +47,9 @@ class WorkerLifetime:
     :param stack_file: gets the Python stack on a crash, and when the caller asks for it
     """
 
-    def __init__(self, worker: Worker, supervisor: int, stack_file: File) -> None:
+    def __init__(
+        self, worker: Worker, supervisor: int, stack_file: File, caller: tuple[int, Collection[int]]
+    ) -> None:
         self._worker = worker
         self._pid = os.getpid()
         self._main_thread = _thread.get_ident()
@@ -129,6 +131,14 @@ def find_descendants(pids: Collection[int]) -> "dict[int, list[Process]]":
 
 def kill_descendants(processes: "Iterable[Process]") -> None:
     """`find_descendants` gives none."""
+
+
+def job_signals_outlived() -> list[int]:
+    """No other process can send one."""
+    return []
+
+
+keeping_job_handlers = contextlib.nullcontext
 
 
 def adopt_orphans() -> None:

@@ -24,7 +24,10 @@ from gym3lite._process.system.common import (
 from gym3lite._process.system.files_posix import open_pipe
 
 TERMINATED = -int(signal.SIGTERM)  # as an exit code
-_SUPERVISORS_SIGNALS = "SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP"
+# Schedulers send these to every process of a job. Ours start with them blocked.
+JOB_SIGNALS = tuple(
+    signal.Signals[f"SIG{name}"] for name in ("TERM", "HUP", "QUIT", "USR1", "USR2", "XCPU")
+)
 
 
 def boot_command(file: io.FileIO, length: int) -> list[str]:
@@ -44,9 +47,13 @@ class ChildProcess:
         self, command: list[str], environment: Mapping[str, str], descriptors: Collection[int]
     ) -> None:
         options: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {}
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors, **options
-        )
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+        try:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors, **options
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         process.returncode = 0  # we do the waiting: Popen's takes a lock, which a Ctrl-C can leak
         self._watch(process.pid)
 
@@ -92,7 +99,7 @@ class Children:
     def __init__(self) -> None:
         self.exit_pipe, self._exit_pipe_writer = open_pipe()
         signal.set_wakeup_fd(self._exit_pipe_writer.fileno(), warn_on_full_buffer=False)
-        numbers = {getattr(signal, name) for name in _SUPERVISORS_SIGNALS}
+        numbers: set[int] = {signal.SIGCHLD, signal.SIGINT, *JOB_SIGNALS}
         for number in signal.valid_signals():  # the user's handlers are for the workers
             if callable(signal.getsignal(number)):
                 numbers.add(number)
@@ -107,6 +114,7 @@ class Children:
         """Return the child's id and, in the child, 0."""
         flush_streams()  # else each child would write what is left in them
         signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # the child must not ignore one
+        pid = -1
         try:
             pid = os.fork()
             with contextlib.suppress(OSError):
@@ -115,7 +123,7 @@ class Children:
                 self._leave()
             return pid
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            signal.pthread_sigmask(signal.SIG_SETMASK, JOB_SIGNALS if pid == 0 else [])
 
     def _leave(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -129,7 +137,9 @@ class Children:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, True)
                 afterwards.callback(os.set_inheritable, descriptor, False)  # noqa: FBT003
-            return os.posix_spawn(command[0], command, os.environ, setpgroup=0)
+            return os.posix_spawn(
+                command[0], command, os.environ, setpgroup=0, setsigmask=JOB_SIGNALS
+            )
 
     def ended(self) -> Iterator[tuple[int, int]]:
         """The id and the exit code of each that has ended since the last call."""
