@@ -1,16 +1,15 @@
 """What an env's own `get_state` leaves out. Many cover a pose, and not the step count.
 
-Data that has changed since the env was built is state. The rest may tell one env from another, as
-a port or a folder does, so each env keeps its own.
+Data that has changed since its env was built, in the saved env or in the restored one, is state.
+The rest may tell one env from another, as a port or a folder does, so each env keeps its own.
 """
 
-import copy
 import dataclasses
 import hashlib
 import math
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any
@@ -18,42 +17,85 @@ from typing import Any
 import numpy as np
 
 from gym3lite._interrupts import ignoring
-from gym3lite._values.aliases import Array
+from gym3lite._values.aliases import Array, Info
 from gym3lite._values.copying import IMMUTABLE
+from gym3lite.errors import NotSupportedError
 
+_Path = tuple[str, ...]
 _LARGEST_AS_BUILT = 1 << 20  # in bytes. More is taken for a data set, and left to the env.
 
 
 class Leftovers:
-    """Make it when the env has just been built."""
+    """Make it when the env has just been built.
 
-    def __init__(self, attributes: Mapping[str, object]) -> None:
-        digests = {name: _digest(value, _LARGEST_AS_BUILT) for name, value in attributes.items()}
-        self._ignored = {name for name, digest in digests.items() if digest is None}
-        self._digests = {name: digest for name, digest in digests.items() if digest is not None}
-        self._as_built = copy.deepcopy({name: attributes[name] for name in self._digests})
+    :param skipped: attributes that are no state
+    """
 
-    def changed(self, attributes: Mapping[str, object]) -> tuple[dict[str, object], list[str]]:
-        """The data that has changed, and the names of the data that has not."""
-        digests = {name: _digest(attributes[name]) for name in attributes.keys() - self._ignored}
-        unchanged = [name for name, digest in self._digests.items() if digests.get(name) == digest]
-        changed = {
-            name: value
-            for name, value in attributes.items()
-            if digests.get(name) not in (None, self._digests.get(name))
+    def __init__(self, layer: object, skipped: Collection[str]) -> None:
+        self._layer = layer
+        self._skipped = skipped
+        self._as_built = {
+            path: _digest(holder[path[-1]], _LARGEST_AS_BUILT)
+            for path, holder in self._holders().items()
         }
-        return changed, unchanged
 
-    def restore(
-        self, attributes: dict[str, object], changed: dict[str, object], unchanged: list[str]
-    ) -> None:
+    def _holders(self) -> dict[_Path, dict[str, object]]:
+        """By its path, the dict of each attribute of the env and of its helper objects."""
+        holders = {}
+        owners: list[tuple[_Path, object]] = [((), self._layer)]
+        seen = {id(self._layer)}
+        for path, owner in owners:  # the list grows as we go
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if name not in self._skipped:
+                    holders[(*path, name)] = vars(owner)
+                    if id(value) not in seen and self._is_helper(value):
+                        seen.add(id(value))
+                        owners.append(((*path, name), value))
+        return holders
+
+    def _is_helper(self, value: object) -> bool:
+        """Whether it is of the env's own package, and neither an env nor data."""
+        ours, its = (type(one).__module__.partition(".")[0] for one in (self._layer, value))
+        return ours == its and not hasattr(type(value), "step") and _digest(value) is None
+
+    def save(self) -> Info:
+        saved: Info = {"changed": {}, "unchanged": {}, "others": []}
+        for path, holder in self._holders().items():
+            as_built = self._as_built.get(path, b"")
+            digest = None if as_built is None else _digest(holder[path[-1]])
+            if digest is None:
+                saved["others"].append(path)
+            else:
+                saved["unchanged" if digest == as_built else "changed"][path] = holder[path[-1]]
+        return saved
+
+    def drop_newer(self, saved: Info) -> None:
+        """Delete the data that was first set after the save."""
+        known = {*saved["changed"], *saved["unchanged"], *saved["others"], *self._as_built}
+        for path, holder in self._holders().items():
+            if path not in known and len(path) == 1 and _digest(holder[path[-1]]):
+                del holder[path[-1]]
+
+    def restore(self, saved: Info) -> None:
         """Only what differs is set, since the env's `set_state` may have kept a shared array."""
-        for name in self._digests.keys() & unchanged:
-            if _digest(attributes.get(name)) not in (None, self._digests[name]):
-                attributes[name] = copy.deepcopy(self._as_built[name])
-        for name, value in changed.items():
-            if name not in attributes or _digest(attributes[name]) not in (None, _digest(value)):
-                attributes[name] = value
+        holders = self._holders()
+        values = {path: holder[path[-1]] for path, holder in holders.items()}
+        unopened = [path for path in saved["others"] if values.get(path) is None]
+        by_owner = {path[:-1]: holder for path, holder in holders.items()}
+        by_owner[()] = getattr(self._layer, "__dict__", {})
+        for path, value in (saved["unchanged"] | saved["changed"]).items():
+            digest = _digest(values[path]) if path in values else b""
+            is_own = path in saved["unchanged"] and digest == self._as_built.get(path)
+            if is_own or digest in (None, _digest(value)) or path[:-1] not in by_owner:
+                continue
+            if value is True and unopened:
+                raise NotSupportedError(
+                    f"{type(self._layer).__name__}.set_state() restores neither "
+                    f"`{'.'.join(path)}` nor `{'.'.join(unopened[0])}`, which it may stand for. "
+                    "If both are no state, declare the two methods to be complete with "
+                    "gym3lite.register_snapshot()"
+                )
+            by_owner[path[:-1]][path[-1]] = value
 
 
 def _digest(value: object, most_bytes: float = math.inf) -> bytes | None:

@@ -163,21 +163,22 @@ class HookSaver(Saver):
     def save(self) -> Saved:
         saved = {"own": self._get(self.layer), "generator": vars(self.layer).get("_np_random")}
         if self._leftovers:
-            saved["leftovers"] = self._leftovers.changed(data_of(self.layer))
+            saved["leftovers"] = self._leftovers.save()
         return saved
 
     def restore(self, saved: Saved) -> None:
+        leftovers = self._leftovers if "leftovers" in saved else None
+        if leftovers:
+            leftovers.drop_newer(saved["leftovers"])
         self._set(self.layer, saved["own"])
         if saved["generator"] is not None:
             self.layer._np_random = saved["generator"]
-        if self._leftovers and "leftovers" in saved:  # last, since `set_state` may call `reset`
-            self._leftovers.restore(vars(self.layer), *saved["leftovers"])
+        if leftovers:  # last, since `set_state` may call `reset`
+            leftovers.restore(saved["leftovers"])
 
 
-def data_of(layer: object) -> dict[str, object]:
-    """The attributes that a HookSaver may have to save itself."""
-    attributes = getattr(layer, "__dict__", {}).items()
-    return {name: value for name, value in attributes if name not in (*_NOT_STATE, "_np_random")}
+def leftovers_of(layer: object) -> Leftovers:
+    return Leftovers(layer, {*_NOT_STATE, "_np_random"})
 
 
 def _subspaces(space: spaces.Space[object]) -> list[spaces.Space[object]]:

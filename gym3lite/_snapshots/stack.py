@@ -28,7 +28,7 @@ from gym3lite._snapshots.plain import (
     OwnSaver,
     Saved,
     Saver,
-    data_of,
+    leftovers_of,
     unsupported,
 )
 from gym3lite._snapshots.retro import RetroSaver
@@ -76,7 +76,7 @@ def register_snapshot(
 def note_as_built(env: object) -> dict[int, Leftovers]:
     """What a Snapshotter needs from the env's start: by id, for each layer that saves itself."""
     layers = layers_to_save(env)
-    return {id(layer): Leftovers(data_of(layer)) for layer in layers if _saves_itself(type(layer))}
+    return {id(layer): leftovers_of(layer) for layer in layers if _saves_itself(type(layer))}
 
 
 class Snapshotter:

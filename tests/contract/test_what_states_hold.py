@@ -10,7 +10,7 @@ import pytest
 from envs import Unknown
 from helpers import START_METHODS, assert_same, needs, play
 
-from gym3lite import BatchSimulator, FromGymEnv, vectorize_gym
+from gym3lite import BatchSimulator, FromGymEnv, NotSupportedError, vectorize_gym
 
 
 class Noisy(Unknown):
@@ -108,3 +108,60 @@ def test_an_env_that_saves_only_its_pose_keeps_its_step_count_and_its_own_port(e
     assert_same(play(restored, [[1]] * 8), play(saved, [[1]] * 8))
     assert restored.gym_env.port == 5001
     assert len(state) < 2000
+
+
+class StartsAnywhere(SavesItsPose):
+    def __init__(self, goal):
+        super().__init__(0)
+        self.goal = goal
+
+    def step(self, action):
+        return self.pose, self.goal, False, False, {}
+
+    def get_state(self):
+        return self.goal
+
+    def set_state(self, goal):
+        self.goal = goal
+
+
+class Clock:
+    def __init__(self):
+        self.lock, self.ticks = threading.Lock(), 0
+
+
+class CountsElsewhere(StartsAnywhere):
+    def __init__(self, goal):
+        super().__init__(goal)
+        self.clock = Clock()
+
+    def step(self, action):
+        self.clock.ticks += 1
+        self.late = getattr(self, "late", 0) + 10
+        return self.pose, self.clock.ticks + self.late, False, False, {}
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("env_fn", [StartsAnywhere, CountsElsewhere])
+def test_a_restored_env_gets_first_values_late_attributes_and_helpers_right(env_fn, steps):
+    saved, restored = (FromGymEnv(env_fn(goal)) for goal in (1, 2))
+    play(saved, [[1]] * steps)
+    play(restored, [[0]] * 4)
+    restored.set_state(saved.get_state())
+    assert_same(play(restored, [[1]] * 3), play(saved, [[1]] * 3))
+
+
+class ConnectsLate(StartsAnywhere):
+    connected, connection = False, None
+
+    def step(self, action):
+        if not self.connected:
+            self.connected, self.connection = True, threading.Lock()
+        return super().step(action)
+
+
+def test_a_flag_is_not_restored_without_the_handle_that_it_may_stand_for():
+    saved, restored = (FromGymEnv(ConnectsLate(1)) for _ in range(2))
+    play(saved, [[1]])
+    with pytest.raises(NotSupportedError, match=r"`connected` nor `connection`.*register_snapshot"):
+        restored.set_state(saved.get_state())
