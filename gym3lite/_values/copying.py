@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from contextlib import suppress
 from enum import Enum
 from types import (
@@ -75,8 +75,11 @@ class _Copier:
         while self._unfilled:
             self._fill(self._unfilled.pop())
         for container, entries in self._hashed:
-            container.clear()
-            container.update(dict(entries) if isinstance(container, dict) else entries)
+            # By its base's methods, since a subclass may be read-only.
+            base: Any = next(cls for cls in (OrderedDict, dict, set) if isinstance(container, cls))
+            base.clear(container)
+            for entry in entries:
+                (set.add if base is set else base.__setitem__)(container, *entry)
         return copied
 
     def _copy_of(self, value: Any) -> Any:
@@ -95,7 +98,11 @@ class _Copier:
         cls = type(value)
         if cls is dict or cls is list or (cls is np.ndarray and value.dtype.kind == "O"):
             return self._to_fill(value.copy())
-        if isinstance(value, np.ndarray | np.void | bytearray):
+        if isinstance(value, np.ndarray | np.void):
+            return copy.deepcopy(value) if value.dtype.hasobject else value.copy()
+        if cls is memoryview:
+            return np.array(value).data
+        if isinstance(value, bytearray):
             return value.copy()
         if cls is MappingProxyType:
             return cls(self._copy_of(dict(value)))
@@ -111,11 +118,17 @@ class _Copier:
             return value.clone()
         if not (isinstance(value, dict | set | list | deque) or _is_all_attributes(value)):
             return copy.deepcopy(value)
-        copied = copy.copy(value)
+        try:
+            copied = copy.copy(value)
+        except RecursionError:  # its __getattr__ needs an attribute that an empty object lacks
+            copied = object.__new__(cls)
         if copied is value:  # a singleton
             return value
-        if getattr(copied, "__dict__", None) is getattr(value, "__dict__", ()):
-            copied.__dict__ = {**vars(value)}  # its __setstate__ took the original's
+        if hasattr(value, "__dict__") and vars(value) is not value:
+            # Its __setstate__ may have taken the original's dict, or only a part of it.
+            object.__setattr__(copied, "__dict__", {**vars(value), **vars(copied)})
+        if isinstance(value, BaseException):
+            copied.args = self._copy_of(value.args)
         return self._to_fill(copied)
 
     def _to_fill(self, copied: _T) -> _T:
@@ -133,7 +146,11 @@ class _Copier:
                     tuples.append(item)
         for inner in reversed(tuples[1:]):
             self._copy_of(inner)
-        return tuple.__new__(type(outermost), map(self._copy_of, outermost))
+        copied = tuple.__new__(type(outermost), map(self._copy_of, outermost))
+        if attributes := getattr(outermost, "__dict__", None):
+            vars(copied).update(attributes)
+            self._to_fill(copied)
+        return copied
 
     def _fill(self, copied: Any) -> None:
         copy_of = self._copy_of
@@ -156,7 +173,7 @@ class _Copier:
             entries = [(copy_of(key), copy_of(item)) for key, item in copied.items()]
             self._hashed.append((copied, entries))
         elif isinstance(copied, set):
-            self._hashed.append((copied, list(map(copy_of, copied))))
+            self._hashed.append((copied, [(copy_of(item),) for item in copied]))
         elif isinstance(copied, list | deque) and not IMMUTABLE.issuperset(map(type, copied)):
             base: Any = list if isinstance(copied, list) else deque  # a subclass may be read-only
             items = list(map(copy_of, copied))

@@ -305,3 +305,57 @@ def test_any_number_of_containers_and_an_array_of_objects_do_not_show_the_reset(
         env.act([7])
         info = env.get_info()[0]
     assert (sum(one["hits"] for one in info["tallies"]), info["objects"][0].values) == (1200, [7])
+
+
+class Proxy:
+    def __init__(self, values):
+        self._fields = {"values": values}
+
+    def __getattr__(self, name):
+        try:
+            return self._fields[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+class TupleWithMore(tuple):
+    def __init__(self, values):
+        self.values = values
+
+
+class Forgetful(Plain):
+    def __getstate__(self):
+        return {}
+
+
+class ReadOnly(dict):
+    clear = update = __setitem__ = None
+
+    def __reduce__(self):
+        return ReadOnly, (dict(self),)
+
+
+@pytest.mark.parametrize(
+    ("hold", "read"),
+    [
+        *((cls, lambda held: held.values) for cls in (Proxy, TupleWithMore, Forgetful)),
+        (lambda values: ReadOnly({(0, 1): values}), lambda held: held[0, 1]),
+        (lambda values: np.array([(values,)], [("at", object)]), lambda held: held["at"][0]),
+        (ValueError, lambda held: held.args[0]),
+        (memoryview, lambda held: held),
+    ],
+)
+def test_an_unusual_holder_is_copied_whole(hold, read):
+    class Telling(Counter):
+        def reset(self, **kwargs):
+            values[0] = 0
+            return super().reset(**kwargs)
+
+        def step(self, action):
+            values[0] = action
+            return *super().step(action)[:4], {"held": hold(values)}
+
+    values = bytearray(1)
+    with gym3lite.FromGymEnv(Telling(length=1)) as env:
+        env.act([7])
+        assert read(env.get_info()[0]["held"])[0] == 7
