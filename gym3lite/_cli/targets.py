@@ -12,7 +12,7 @@ from contextlib import suppress
 from enum import Enum, EnumMeta
 from operator import attrgetter
 from types import ModuleType
-from typing import Any, NamedTuple, TypeGuard, get_args
+from typing import Any, Literal, NamedTuple, TypeGuard, get_args, get_origin
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -189,11 +189,13 @@ def _read_word(key: str, word: str, parameter: inspect.Parameter | None) -> obje
     if parameter:
         annotation = parameter.annotation
         types = {type(parameter.default), *(get_args(annotation) or [annotation])}
+        literals = (one for one in types if get_origin(one) is Literal)
+        types |= {type(value) for one in [*literals] for value in get_args(one)}
     switch = _SWITCH_WORDS.get(word.lower())
     if str in types or (switch is None and bool not in types):
         return str(word)
     if switch is None:
-        raise ValueError(f"{key} must be true or false, got {word!r}")
+        raise ValueError(f"{key} must be true or false, got {word!r}: write '\"{word}\"' for text")
     if bool not in types:
         raise ValueError(f"{key}={word} is ambiguous: write {switch}, or '\"{word}\"' for text")
     return switch

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Literal
 
 import gymnasium
 import numpy as np
@@ -332,3 +333,12 @@ def test_a_switch_is_read_as_its_parameter_means_it(typed, expected):
 def test_a_switch_that_is_unclear_is_refused(typed, complaint, capsys):
     assert main(["run", "FrozenLake-v1", "-k", typed]) == 1
     assert complaint in capsys.readouterr().err
+
+
+def with_a_literal(scale: Literal["auto"] | bool = True):
+    """An env_fn whose switch also takes a word."""
+
+
+def test_a_switch_whose_literal_has_words_takes_one():
+    key, value = parse_keyword("scale=auto")
+    assert find_target(f"{__name__}:with_a_literal", {key: value}).env_kwargs == {"scale": "auto"}
