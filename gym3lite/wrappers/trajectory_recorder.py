@@ -3,6 +3,7 @@
 import os
 import pickle
 import uuid
+import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -47,6 +48,7 @@ class TrajectoryRecorderWrapper(Recorder):
         self._files = NumberedFiles(directory, filename_prefix, 9, ".pickle")
         self._ob, self._ac = Tree(env.ob_space, "ob"), Tree(env.ac_space, "ac")
         self._steps: list[list[tuple[Any, ...]]] = [[] for _ in range(env.num)]
+        weakref.finalize(self, _finish_dropped, type(self), vars(self), os.getpid())
 
     def act(self, ac: Any) -> None:
         actions = self._ac.actions(ac, self.num)
@@ -134,6 +136,14 @@ class TrajectoryRecorderWrapper(Recorder):
 
     def _finish(self) -> None:
         self.on_reset(np.ones(self.num, bool))
+
+
+def _finish_dropped(cls: Any, attributes: dict[str, object], pid: int) -> None:
+    """Write the open episodes of a recorder that was dropped, or is still open at the exit."""
+    if os.getpid() == pid:
+        remains = object.__new__(cls)
+        remains.__dict__ = attributes
+        remains._finish()
 
 
 def _ending_in(result: StepResult, row: int, info: Info) -> Info:

@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import pickletools
@@ -351,3 +352,11 @@ def test_a_tilde_is_the_home_folder(monkeypatch):
     assert main(["run", "envs:Counter", "--steps=2", "--workers=0", "--video=~/run.mp4"]) == 0
     written = {path.as_posix() for path in Path().rglob("*.*")}
     assert written == {"home/videos/00000.mp4", "home/episodes/000000000.pickle", "home/run.mp4"}
+
+
+def test_a_recorder_that_is_dropped_writes_its_open_episodes():
+    env = TrajectoryRecorderWrapper(vectorize_gym(2, Faulty, {"length": 99}), "out")
+    play(env, [[1, 2]] * 3)
+    del env
+    gc.collect()
+    assert [episode["act"].tolist() for episode in load_all()] == [[1] * 3, [2] * 3]
