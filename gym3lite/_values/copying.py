@@ -125,8 +125,9 @@ class _Copier:
         if copied is value:  # a singleton
             return value
         if hasattr(value, "__dict__") and vars(value) is not value:
-            # Its __setstate__ may have taken the original's dict, or only a part of it.
-            object.__setattr__(copied, "__dict__", {**vars(value), **vars(copied)})
+            if vars(copied) is vars(value):  # its __setstate__ took the original's
+                copied.__dict__ = {}
+            vars(copied).update(vars(value) | vars(copied))  # its __getstate__ may leave some out
         if isinstance(value, BaseException):
             copied.args = self._copy_of(value.args)
         return self._to_fill(copied)
