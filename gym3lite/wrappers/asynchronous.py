@@ -1,5 +1,6 @@
 """Let a blocking env step while the caller does something else."""
 
+import sys
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -128,6 +129,8 @@ class AsynchronousWrapper(Wrapper):
         close_all([self._apply_queued, self._drop_queued, super().close])
 
     def _apply_queued(self) -> None:
+        if isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            return
         for place, action in enumerate(self._queued):
             wait_for([action], self._close_timeout)
             if not action.done():

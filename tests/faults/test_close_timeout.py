@@ -206,6 +206,15 @@ def test_an_asynchronous_wrapper_applies_its_queued_actions_before_it_closes():
     assert inner.steps == 10
 
 
+def test_an_asynchronous_wrapper_drops_its_queue_on_ctrl_c():
+    inner = Counter(length=99, pause=0.3)
+    with contextlib.suppress(KeyboardInterrupt), AsynchronousWrapper(FromGymEnv(inner)) as env:
+        for _ in range(20):
+            env.act([0])
+        raise KeyboardInterrupt
+    assert inner.steps < 20
+
+
 def test_an_asynchronous_wrapper_says_what_a_slow_action_has_cost():
     env = AsynchronousWrapper(vectorize_gym(1, Faulty, {"pause": 1}, False, close_timeout=0.1))
     for _ in range(3):
