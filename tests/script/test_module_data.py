@@ -34,6 +34,9 @@ ID, PID, SEED = own_id(), os.getpid(), random.randrange(10**9)
 RNG, RANDOM = np.random.default_rng(), random.Random()
 DEVICE, DEVICES = os.environ.get("DEVICE"), [environ.get("DEVICE")]
 
+def scaled(size=1):
+    return size
+
 def bonus(options=OPTIONS):
     return options["reward"]
 
@@ -75,6 +78,7 @@ def in_workers(config, expression, num=2, **options):
 CHANGES = {
     "REWARD = 5": "REWARD, DOUBLE",
     "NEW = 5": "NEW",
+    "scaled.__defaults__ = (5,); scaled.factor = 5": "scaled(), scaled.factor",
     "Env.length = 5; Env.Physics.gravity = 5": "Env.length, Env.Physics.gravity",
     "Env.score = lambda self: REWARD": "Env().score()",
     "OPTIONS['reward'] = 5; OPTIONS['level'] = HARD": "bonus(), OPTIONS['level'] is HARD",

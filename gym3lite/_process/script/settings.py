@@ -99,8 +99,9 @@ def _held_by(
         if _is_defined_at(code, variables, place):
             if type(code) is FunctionType:
                 for kind in _DEFAULTS:
-                    if _may_change(defaults := getattr(code, kind)):
+                    if defaults := getattr(code, kind):
                         yield (*place, kind), defaults
+                yield from _held_by(code, variables, place)
             elif not issubclass(code, enum.Enum):
                 yield from _held_by(code, variables, place)
         elif type(code) is FunctionType or not (
@@ -127,11 +128,6 @@ def _is_defined_at(value: Any, variables: dict[str, Any], path: tuple[str, ...])
 def _names_of(variables: dict[str, Any]) -> tuple[str, ...]:
     name = variables["__name__"]
     return (name, "__main__") if name == "__mp_main__" else (name,)
-
-
-def _may_change(defaults: Any) -> bool:
-    values = defaults.values() if isinstance(defaults, dict) else defaults or ()
-    return not all(isinstance(value, int | float | str | bytes | None) for value in values)
 
 
 def _is_descriptor(value: object, path: tuple[str, ...]) -> bool:
