@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from gym3lite import types_np
-from gym3lite._engine import lockstep
+from gym3lite._engine import all_or_none
 from gym3lite._engine.batch_env import LockstepEnv, batches_in
 from gym3lite._engine.membership import MemberFailed, Membership, shifted
 from gym3lite._engine.padded import Padded
@@ -239,15 +239,15 @@ class ConcatEnv(Env):
     def set_state(self, states: Sequence[bytes]) -> None:
         checked = arguments.row_states(states, self.num)
 
-        def part(env: Env, rows: slice) -> lockstep.Part:
+        def part(env: Env, rows: slice) -> all_or_none.Part:
             restore = partial(self._call_member, env, rows, env.set_state)
-            states_now = lockstep.states_unless_lost(env.get_state)
-            return lockstep.Part(restore, checked[rows], states_now, all_or_nothing=True)
+            states_now = all_or_none.states_if_any(env.get_state)
+            return all_or_none.Part(restore, checked[rows], states_now, all_or_nothing=True)
 
         parts = self._each(part)
         with HeldInterrupts():
             cause = "set_state() was refused partway"
-            lockstep.set_states(parts, cannot_undo=lambda _: self._fall_out_of_step(cause))
+            all_or_none.set_states(parts, cannot_undo=lambda _: self._fall_out_of_step(cause))
             self._out_of_step = None
 
     # What tells the rows apart

@@ -226,7 +226,12 @@ def _launch(
                 hint_at_sharing(obstacles, num, num, planned)
             placement.num_workers = num
     blueprint = Blueprint(
-        envs.factory, envs.recipes[:num], [None] * num, pad=pad, later_envs=dict(descriptions)
+        envs.factory,
+        envs.recipes[:num],
+        [None] * num,
+        placement,
+        pad=pad,
+        later_envs=dict(descriptions),
     )
     blueprint.must_share = must_share
     episodes = [_Episode(place + 1, seed, recipe_ids[place]) for place, seed in enumerate(seeds)]

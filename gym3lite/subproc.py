@@ -7,8 +7,8 @@ from typing_extensions import Unpack
 
 from gym3lite._engine.batch_env import LockstepEnv
 from gym3lite._engine.launch import close_with, launch
+from gym3lite._engine.lockstep import CurriculumBatch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.replace import CurriculumBatch, Replacements
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, RowNames
 from gym3lite.errors import SubprocError  # gym3 has it here
@@ -40,7 +40,7 @@ class SubprocEnv(LockstepEnv):
             CurriculumBatch, 1, env_fn, env_kwargs, placement, max_rows=None, row_names=row_names
         )
         close_with(self, batch)
-        super().__init__(batch, copy=copy, replacements=Replacements(batch, placement, None))
+        super().__init__(batch, copy=copy)
         if placement.max_restarts:
             batch.derive_restart_seed_from_first_ob()
 

@@ -4,8 +4,8 @@ from typing_extensions import Unpack
 
 from gym3lite._engine.batch_env import InProcessEnv, LockstepEnv
 from gym3lite._engine.launch import close_with, launch
+from gym3lite._engine.lockstep import CurriculumBatch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.replace import CurriculumBatch, Replacements
 from gym3lite._values.aliases import EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite.env import Env
 
@@ -40,7 +40,7 @@ def vectorize_gym(
     """
     placement = Placement(options, use_subproc=use_subproc)
     batch = launch(
-        CurriculumBatch,  # a lockstep batch that also has `replace`
+        CurriculumBatch,
         num,
         env_fn,
         env_kwargs,
@@ -52,6 +52,6 @@ def vectorize_gym(
         max_rows=None,  # an env may have any number of rows
     )
     env_class = LockstepEnv if use_subproc else InProcessEnv
-    env = env_class(batch, copy=copy, replacements=Replacements(batch, placement, render_mode))
+    env = env_class(batch, copy=copy)
     close_with(env, batch)
     return env

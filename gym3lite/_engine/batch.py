@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from gym3lite._engine import info_tables, protocol
 from gym3lite._engine.buffers import Index, Layout, Numbers, pick
 from gym3lite._engine.descriptions import Description, Tasks, join_spaces
+from gym3lite._engine.pickling import SeparateCopies
 from gym3lite._engine.protocol import (
     ACT,
     FIRST_RESET,
@@ -23,6 +24,7 @@ from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values.aliases import EnvVisitor
 from gym3lite._values.arguments import ResetArguments, row_seeds
 from gym3lite._values.leaves import read_rows
 from gym3lite._values.masks import Side
@@ -31,6 +33,7 @@ from gym3lite._values.rows import RowSpec, checked_names, games_in
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
 
+_T = TypeVar("_T")
 _STEP_WITH_INFOS = STEP | protocol.WITH_INFOS
 
 
@@ -45,6 +48,7 @@ class Batch:
     :ivar awaits_first_reset: some env was given no seed, and may not have been reset since
     """
 
+    REPLACES_ENVS = False
     _REW_DTYPE = "float32"
     _JOINS_UNLIKE_SPACES = _SEEDS_GENERATORS = _TAKES_ANY_DTYPE = False
 
@@ -55,8 +59,8 @@ class Batch:
         self._tasks = Tasks([], [])
         self._steps_with_infos = 0
         self._pads = blueprint.pad
-        self._isolates = blueprint.isolates
-        self.close_timeout = blueprint.close_timeout
+        self._isolates = blueprint.placement.isolates
+        self.close_timeout = blueprint.placement.close_timeout
         # For each ability, the slots that lack it, and why.
         self._lacking: dict[Ability, dict[int, str]] = {ability: {} for ability in Ability}
         self.resets_deferred = self.awaits_first_reset = False
@@ -229,6 +233,24 @@ class Batch:
             with HeldInterrupts():
                 self._call_shards(Operation("defer_resets()"), lambda rows, slots: defer)
                 self.resets_deferred = enabled
+
+    def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]:
+        with self._transport.lock:
+            self._transport.wait()
+            per_shard = self._results(self._submit_to_envs("call_on_envs()", functions))
+        return self._by_row(per_shard)
+
+    def _submit_to_envs(self, name: str, functions: list[EnvVisitor | None]) -> list[Request]:
+        return self._submit_to_shards(
+            Operation(name),
+            lambda rows, slots: partial(
+                Shard.call_on_envs, functions=SeparateCopies(pick(functions, rows))
+            ),
+            changes=self._groups,
+        )
+
+    def _by_row(self, per_shard: list[list[list[_T]]]) -> list[_T]:
+        return [item for items in self._transport.row_map.by_slot(per_shard) for item in items]
 
     def begin_close(self) -> None:
         self._transport.begin_close()

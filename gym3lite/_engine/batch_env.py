@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.launch import close_with
 from gym3lite._engine.lockstep import LockstepBatch
-from gym3lite._engine.replace import Replacements
 from gym3lite._values import arguments
 from gym3lite._values.aliases import (
     EnvFn,
@@ -87,14 +86,11 @@ class LockstepEnv(RowsOfBatch, Env):
 
     _batch: LockstepBatch
 
-    def __init__(
-        self, batch: LockstepBatch, *, copy: bool = True, replacements: Replacements | None = None
-    ) -> None:
+    def __init__(self, batch: LockstepBatch, *, copy: bool = True) -> None:
         super().__init__(batch.ob.type, batch.ac.type, batch.num)
         self._batch = batch
         self._copy = copy
         self.rew_shape = batch.rew_shape
-        self._replacements = replacements
         self.render_mode = batch.render_mode
 
     def observe(self) -> Observed:
@@ -136,12 +132,9 @@ class LockstepEnv(RowsOfBatch, Env):
     def replace(
         self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
     ) -> None:
-        if self._replacements is None:
+        if not self._batch.REPLACES_ENVS:
             return super().replace(row, env_fn, env_kwargs, name=name)
-        if not isinstance(name, str | None):
-            raise TypeError(f"name must be a string, got {name!r}")
-        row = arguments.whole_number(row, "row", 0, self.num - 1)
-        self._replacements.replace(row, env_fn, env_kwargs, name)
+        self._batch.replace(row, env_fn, env_kwargs, name)
 
     @property
     def can_defer_resets(self) -> bool:

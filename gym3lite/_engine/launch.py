@@ -57,7 +57,15 @@ def launch(
         has_more = max_rows != 1 and arguments.is_list(row_names) and len(row_names) > num
         row_names = checked_names(row_names, len(row_names) if has_more else num)
     envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, wrap, pad=bool(pad))
-    blueprint = Blueprint(envs.factory, [*envs.recipes], seeds, row_names=row_names, pad=bool(pad))
+    blueprint = Blueprint(
+        envs.factory,
+        [*envs.recipes],
+        seeds,
+        placement,
+        render_mode=render_mode,
+        row_names=row_names,
+        pad=bool(pad),
+    )
     blueprint.seeds_count_up = seed is not None and not arguments.is_list(seed)
     return envs.start(batch_class, blueprint)
 
@@ -98,10 +106,6 @@ class Envs:
         placement = self._placement
         row_names = blueprint.row_names
         blueprint.keeps = self._array_file
-        blueprint.max_restarts = placement.max_restarts
-        blueprint.close_timeout = placement.close_timeout
-        blueprint.isolates = placement.isolates
-        blueprint.builds_first_env_alone = placement.conventions.builds_first_env_alone
         num = len(blueprint.recipes)
         planned = placement.workers_for(num)
         transport = placement.transport(

@@ -1,31 +1,27 @@
-"""A batch whose rows all step together, and how to restore states in all rows or none."""
+"""A batch whose rows all step together."""
 
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple, TypeVar
 
-from gym3lite._engine.batch import Batch
 from gym3lite._engine.buffers import ALL_ROWS, pick
+from gym3lite._engine.checkpoints import CheckpointBatch
 from gym3lite._engine.membership import Membership
 from gym3lite._engine.pickling import SeparateCopies
-from gym3lite._engine.protocol import NO_INFOS, Operation, Request
+from gym3lite._engine.protocol import NO_INFOS, Operation
 from gym3lite._engine.shard import Shard
-from gym3lite._interrupts import HeldInterrupts, is_interrupt
-from gym3lite._values.aliases import Array, EnvVisitor, Info, Observed
+from gym3lite._interrupts import HeldInterrupts
+from gym3lite._values.aliases import Array, Info, Observed
 from gym3lite._values.arguments import AdapterCall, MethodArguments
 from gym3lite._values.copying import IMMUTABLE
 from gym3lite._values.leaves import write_rows
 from gym3lite._values.results import StepResult, info_dicts
 from gym3lite.errors import SubprocError
 
-_T = TypeVar("_T")
 # After a get_info(), this many steps bring their infos along, which saves a round trip.
 _STEPS_WITH_INFOS = 3
 
 
-class LockstepBatch(Batch):
+class LockstepBatch(CheckpointBatch):
     """A batch whose rows all step together."""
 
     _seeds_itself = False
@@ -155,45 +151,11 @@ class LockstepBatch(Batch):
             )
         return self._transport.row_map.by_slot(per_shard)
 
-    def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]:
-        with self._transport.lock:
-            self._transport.wait()
-            per_shard = self._results(self._submit_to_envs("call_on_envs()", functions))
-        return _joined(self._transport.row_map.by_slot(per_shard))
 
-    def _submit_to_envs(self, name: str, functions: list[EnvVisitor | None]) -> list[Request]:
-        return self._submit_to_shards(
-            Operation(name),
-            lambda rows, slots: partial(
-                Shard.call_on_envs, functions=SeparateCopies(pick(functions, rows))
-            ),
-            changes=self._groups,
-        )
+class CurriculumBatch(LockstepBatch):
+    """A lockstep batch that has `replace`."""
 
-    def get_state(self) -> list[bytes]:
-        with self._transport.lock:
-            self._ensure_reset()
-            per_shard = self._call_shards(Operation("get_state()"), lambda *_: Shard.get_state)
-        return _joined(self._transport.row_map.by_slot(per_shard))
-
-    def set_state(self, states: list[bytes]) -> None:
-        operation = Operation("set_state()")
-
-        def restore(states: list[bytes]) -> None:
-            self._call_shards(
-                operation,
-                lambda rows, slots: partial(Shard.set_state, states=pick(states, rows)),
-                changes=self._groups,
-            )
-
-        with self._transport.lock:
-            self._ensure_reset()  # an env's set_state may well count on what its reset sets up
-            self._call_shards(
-                operation, lambda rows, slots: partial(Shard.check_state, states=pick(states, rows))
-            )
-            states_now = states_unless_lost(self.get_state)
-            whole = Part(restore, states, states_now, all_or_nothing=False)
-            set_states([whole], cannot_undo=self._transport.fail)
+    REPLACES_ENVS = True
 
 
 def _separate_arguments(calls: list[MethodArguments]) -> list[MethodArguments]:
@@ -212,62 +174,7 @@ def _separate_arguments(calls: list[MethodArguments]) -> list[MethodArguments]:
     return SeparateCopies(calls, key=lambda call: tuple(map(id, entries(call))))
 
 
-def _joined(lists: Sequence[Sequence[_T]]) -> list[_T]:
-    return [item for items in lists for item in items]
-
-
 def _read_only(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False
     return view
-
-
-# Restoring states in all rows or in none. ConcatEnv uses this too.
-
-
-class Part(NamedTuple):
-    """Rows that one call restores.
-
-    :param states_now: None if a restart has lost them
-    :param all_or_nothing: whether `set_state` changes no row when it raises
-    """
-
-    set_state: Callable[[list[bytes]], None]
-    new_states: list[bytes]
-    states_now: list[bytes] | None
-    all_or_nothing: bool
-
-
-def states_unless_lost(get_state: Callable[[], list[bytes]]) -> list[bytes] | None:
-    try:
-        return get_state()
-    except SubprocError:  # a row that was just restarted has none
-        return None
-
-
-def set_states(parts: Sequence[Part], cannot_undo: Callable[[BaseException], None]) -> None:
-    """If a part refuses, put back those that may have changed, or else call `cannot_undo`."""
-    changed: list[Part] = []
-    with HeldInterrupts():
-        try:
-            for part in parts:
-                if not part.all_or_nothing:
-                    changed.append(part)
-                part.set_state(part.new_states)
-                if part.all_or_nothing:
-                    changed.append(part)
-        except BaseException as error:
-            if isinstance(error, Exception) and not is_interrupt(error):
-                _undo(changed, partial(cannot_undo, error))
-            elif any(part.all_or_nothing for part in changed):  # going back could hang as well
-                cannot_undo(error)
-            raise
-
-
-def _undo(parts: list[Part], cannot_undo: Callable[[], None]) -> None:
-    with ExitStack() as undo:  # reaches every part, even if one raises
-        for part in parts:
-            if part.states_now is None:
-                undo.callback(cannot_undo)
-            else:
-                undo.callback(part.set_state, part.states_now)

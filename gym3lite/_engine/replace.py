@@ -13,18 +13,18 @@ then accepted with no candidate, and built once the old one is closed.
 from collections.abc import Callable
 from functools import partial
 
+from gym3lite._engine.batch import Batch
 from gym3lite._engine.descriptions import Description, describe
 from gym3lite._engine.launch import Envs
-from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.membership import shifted
 from gym3lite._engine.options import Placement
-from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.protocol import RUNNING_SLOT, Operation, Request
 from gym3lite._engine.recipes import make_recipes, pickle_recipes
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Slot, Successor
 from gym3lite._engine.transport import ShardFunction
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
+from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, Options
 from gym3lite._values.padding import check_fits
 from gym3lite._values.wrapper_rule import Ability
@@ -84,11 +84,46 @@ _PROPOSE = Operation("the constructor of its replacement")
 _DECIDE = Operation("replace()", fatal=True)
 
 
-class CurriculumBatch(LockstepBatch):
+_MOST_KEPT = 256
+
+
+class ReplacingBatch(Batch):
     """A batch whose spaces stay as they were, whichever envs come to fill its rows."""
 
-    def recipe_pickling(self) -> Pickling | None:
-        return self._transport.recipe_pickling()
+    def _start(self) -> None:
+        super()._start()
+        self._described: dict[bytes, Description] = {}  # since each costs a new process
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options, name: str | None
+    ) -> None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string, got {name!r}")
+        row = arguments.whole_number(row, "row", 0, self.num - 1)
+        self.check()
+        (made,) = make_recipes(1, [env_fn], [env_kwargs], self._setup.blueprint.render_mode)
+        recipe: object = made
+        if pickling := self._transport.recipe_pickling():
+            (recipe,), _ = pickle_recipes([made], pickling)
+        describe = partial(self._describe_apart, row, env_fn, env_kwargs, recipe)
+        self.replace_env(row, recipe, name, describe)
+
+    def _describe_apart(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options, recipe: object
+    ) -> Description:
+        if isinstance(recipe, bytes) and recipe in self._described:
+            return self._described[recipe]
+        blueprint = self._setup.blueprint
+        placement = blueprint.placement
+        if not placement.use_subproc:
+            placement = Placement({}, use_subproc=True)
+        try:
+            (found,) = Envs(1, [env_fn], [env_kwargs], placement, blueprint.render_mode).survey([0])
+        except SubprocError as error:
+            raise shifted(error, row) from None
+        if isinstance(recipe, bytes) and len(self._described) < _MOST_KEPT:
+            self._described[recipe] = found
+        return found
 
     def replace_env(
         self, row: int, recipe: object, name: str | None, describe_apart: Callable[[], Description]
@@ -158,46 +193,6 @@ class CurriculumBatch(LockstepBatch):
 
     def _decide(self, shard: int, function: ShardFunction) -> list[Request]:
         call = self._transport.call(shard, _DECIDE, function)
-        return self._submit([call], [self._groups[shard]], _DECIDE.name)
-
-
-_MOST_KEPT = 256
-
-
-class Replacements:
-    """Makes recipes as those of the batch's first envs were made."""
-
-    def __init__(
-        self, batch: CurriculumBatch, placement: Placement, render_mode: str | None
-    ) -> None:
-        self._batch = batch
-        self._placement = placement
-        self._render_mode = render_mode
-        self._described: dict[bytes, Description] = {}  # since each costs a new process
-
-    def replace(
-        self, row: int, env_fn: EnvFn | None, env_kwargs: Options, name: str | None
-    ) -> None:
-        self._batch.check()
-        (made,) = make_recipes(1, [env_fn], [env_kwargs], self._render_mode)
-        recipe: object = made
-        if pickling := self._batch.recipe_pickling():
-            (recipe,), _ = pickle_recipes([made], pickling)
-        describe = partial(self._describe_apart, row, env_fn, env_kwargs, recipe)
-        self._batch.replace_env(row, recipe, name, describe)
-
-    def _describe_apart(
-        self, row: int, env_fn: EnvFn | None, env_kwargs: Options, recipe: object
-    ) -> Description:
-        if isinstance(recipe, bytes) and recipe in self._described:
-            return self._described[recipe]
-        placement = (
-            self._placement if self._placement.use_subproc else Placement({}, use_subproc=True)
+        return self._submit(
+            [call], [group for group in self._groups if group.shard == shard], _DECIDE.name
         )
-        try:
-            (found,) = Envs(1, [env_fn], [env_kwargs], placement, self._render_mode).survey([0])
-        except SubprocError as error:
-            raise shifted(error, row) from None
-        if isinstance(recipe, bytes) and len(self._described) < _MOST_KEPT:
-            self._described[recipe] = found
-        return found

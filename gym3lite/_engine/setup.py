@@ -14,13 +14,13 @@ from gym3lite._engine.buffers import Layout, Numbers, first_in, pick
 from gym3lite._engine.descriptions import Description, Factory
 from gym3lite._engine.generators import CallersStreams, Seeds
 from gym3lite._engine.membership import shifted
+from gym3lite._engine.options import Placement
 from gym3lite._engine.protocol import SETUP, Request
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import RowInfos
 from gym3lite._engine.transport import Transport
 from gym3lite._interrupts import log
-from gym3lite._interrupts.closing import CLOSE_TIMEOUT
 from gym3lite.errors import SubprocError
 
 
@@ -35,9 +35,7 @@ class Blueprint:
     :param recipes: one for each slot
     :param seeds: each slot's latest seed, from which its seed after a restart derives
     :param keeps: what the recipes refer to
-    :param isolates: envs that may not share a process get new workers
-    :param builds_first_env_alone: no other constructor runs until the first has finished
-    :param must_share: such an env raises CannotShareError instead
+    :param must_share: an env that needs a process to itself raises CannotShareError
     :param row_names: in place of the envs' own
     :param seeds_count_up: they came from one int, so an Env of several rows takes several
     :param later_envs: those that will take over rows, and so must fit the spaces too
@@ -46,11 +44,9 @@ class Blueprint:
     factory: Factory
     recipes: list[object]
     seeds: list[int | None]
+    placement: Placement
     keeps: object = None
-    max_restarts: int = 0
-    close_timeout: float = CLOSE_TIMEOUT
-    isolates: bool = False
-    builds_first_env_alone: bool = False
+    render_mode: str | None = None
     must_share: bool = False
     row_names: Sequence[str] | None = None
     pad: bool = False
@@ -69,21 +65,21 @@ class ShardSetup:
         self, transport: Transport, blueprint: Blueprint, *, seeds_generators: bool
     ) -> None:
         self._transport = transport
-        self._blueprint = blueprint
+        self.blueprint = blueprint
         self._seeds_generators = seeds_generators
         self._streams = CallersStreams() if transport.is_remote else None
         self._starts: Counter[int] = Counter()  # of workers, by their first slot
-        self.restarts_left = blueprint.max_restarts
+        self.restarts_left = blueprint.placement.max_restarts
         self._replacements: Counter[int] = Counter()  # by slot, since it was last given a seed
 
     def build_all(self) -> list[Description]:
         """Build every env, and describe each. Those that may not share a shard get new ones."""
-        transport, isolates = self._transport, self._blueprint.isolates
+        transport, isolates = self._transport, self.blueprint.placement.isolates
         descriptions: dict[int, Description] = {}
         evicted: list[int] = []  # safe envs that had to leave their shard to one that is not
         planned = len(transport.row_map.shard_slots)
         settled: list[Numbers] = []
-        if self._blueprint.builds_first_env_alone:
+        if self.blueprint.placement.conventions.builds_first_env_alone:
             descriptions = self._run([self.build(0, [0])])[0]
             others = range(1, transport.row_map.num_slots)
             if isolates and descriptions[0].obstacle:
@@ -105,7 +101,7 @@ class ShardSetup:
             for slots, built in zip(unsettled, replies, strict=True):
                 *earlier, last = built
                 if isolates and built[last].obstacle:
-                    if self._blueprint.must_share:
+                    if self.blueprint.must_share:
                         raise CannotShareError
                     settled.append([last])
                     evicted += earlier
@@ -133,9 +129,9 @@ class ShardSetup:
         They are probably like the env that stopped it, so each gets its own, unless its recipe has
         proved safe. But a padded batch is a mix, in which only envs of the same recipe are alike.
         """
-        recipes = self._blueprint.recipes
+        recipes = self.blueprint.recipes
         unsafe = {recipes[slot] for slot, env in described.items() if env.obstacle}
-        safe = {recipes[slot] for slot in (slots if self._blueprint.pad else described)} - unsafe
+        safe = {recipes[slot] for slot in (slots if self.blueprint.pad else described)} - unsafe
         together = [slot for slot in slots if recipes[slot] in safe]
         alone: list[Numbers] = [[slot] for slot in sorted({*slots} - {*together})]
         return [*alone, together] if together else alone
@@ -143,7 +139,7 @@ class ShardSetup:
     def build(
         self, shard: int, slots: Numbers, *, isolates: bool = False, restart: int = 0
     ) -> Request:
-        blueprint = self._blueprint
+        blueprint = self.blueprint
         build = partial(
             Shard.build,
             factory=blueprint.factory,
@@ -166,48 +162,48 @@ class ShardSetup:
         if not self._seeds_generators:
             self._starts[slots[0]] += 1
             return [Seeds(entropies, (slots[0], self._starts[slots[0]]))]
-        slot_seeds = zip(slots, pick(self._blueprint.seeds, slots), strict=True)
+        slot_seeds = zip(slots, pick(self.blueprint.seeds, slots), strict=True)
         return [
             Seeds(entropies if seed is None else [seed] * 3, (slot, restart))
             for slot, seed in slot_seeds
         ]
 
     def drop_recipes(self) -> None:
-        self._blueprint.recipes, self._blueprint.keeps = [], None
+        self.blueprint.recipes, self.blueprint.keeps = [], None
 
     def start(
         self, shard: int, layout: Layout, lost: list[bool] | None = None, restart: int = 0
     ) -> Request:
         row_map = self._transport.row_map
-        seeds = pick(self._blueprint.seeds, row_map.shard_slots[shard])
+        seeds = pick(self.blueprint.seeds, row_map.shard_slots[shard])
         if restart:
             seeds = [_derive_seed(seed, restart) for seed in seeds]
         rows = row_map.rows(shard)
         lost = lost or [False] * len(seeds)
         start = partial(
-            Shard.start, layout=layout, rows=rows, seeds=seeds, lost=lost, pad=self._blueprint.pad
+            Shard.start, layout=layout, rows=rows, seeds=seeds, lost=lost, pad=self.blueprint.pad
         )
         return self._transport.call(shard, SETUP, start)
 
     @property
     def has_seeds(self) -> bool:
-        return None not in self._blueprint.seeds
+        return None not in self.blueprint.seeds
 
     def note_seeds(self, seeds: list[int | None]) -> None:
         """These slots have been given new seeds, but for those with None."""
         for slot, seed in enumerate(seeds):
             if seed is not None:
-                self._blueprint.seeds[slot] = seed
+                self.blueprint.seeds[slot] = seed
                 self._replacements.pop(slot, None)
 
     def next_seed(self, slot: int) -> int | None:
         """For an env that replaces the one in this slot."""
         self._replacements[slot] += 1
-        return _derive_seed(self._blueprint.seeds[slot], 0, self._replacements[slot])
+        return _derive_seed(self.blueprint.seeds[slot], 0, self._replacements[slot])
 
     def change_recipe(self, slot: int, recipe: object) -> None:
-        if self._blueprint.recipes:
-            self._blueprint.recipes[slot] = recipe
+        if self.blueprint.recipes:
+            self.blueprint.recipes[slot] = recipe
 
     def restart(
         self,
@@ -220,7 +216,7 @@ class ShardSetup:
     ) -> list[Request]:
         """Spend a restart on the shard of these groups. The new one gets their last results."""
         shard = groups[0].shard
-        most = self._blueprint.max_restarts
+        most = self.blueprint.placement.max_restarts
         restart = most - self.restarts_left + 1
         cause = str(shifted(error, self._transport.membership.first_row)).partition("\n")[0]
         log.warning("restart %d of %d: %s", restart, most, cause)

@@ -20,7 +20,7 @@ from helpers import (
 
 import gym3lite
 from gym3lite import NotSupportedError, SubprocError, vectorize_gym
-from gym3lite._engine.replace import CurriculumBatch
+from gym3lite._engine.lockstep import CurriculumBatch
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 HERE = {"use_subproc": False}
