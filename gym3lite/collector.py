@@ -4,7 +4,6 @@ import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from operator import itemgetter
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
@@ -25,7 +24,9 @@ from gym3lite._engine.protocol import (
     WHOLE_SHARD,
     Operation,
 )
+from gym3lite._engine.renewal import Retire
 from gym3lite._engine.shard import Shard
+from gym3lite._engine.slots import Slot
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._interrupts.background import Background
 from gym3lite._process.script import importing
@@ -33,7 +34,6 @@ from gym3lite._values import arguments
 from gym3lite._values.aliases import Array, Bools, EnvFns, EnvKwargs, RowNames, Seed
 from gym3lite._values.arguments import Policy, takes_ac_mask
 from gym3lite._values.leaves import Tree, read_rows, write_rows
-from gym3lite._values.trees import map_leaves
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.env import Env, why_not
 
@@ -207,7 +207,6 @@ class CollectorBatch(Batch):
             transport.wait()
             self._ensure_reset()
             shard_rows = [group.rows for group in self._groups]
-            mask = self.mask("ac") if order.takes_ac_mask else None
             functions = [
                 partial(
                     _collect_in_shard,
@@ -215,7 +214,7 @@ class CollectorBatch(Batch):
                     steps=order.steps,
                     returns_so_far=self._returns_so_far[rows].copy(),
                     before_step=None if transport.is_remote else self._stop_if_asked,
-                    ac_mask=map_leaves(itemgetter(rows), [mask]) if order.takes_ac_mask else None,
+                    takes_ac_mask=order.takes_ac_mask,
                 )
                 for rows in shard_rows
             ]
@@ -274,42 +273,60 @@ def _collect_in_shard(
     steps: int,
     returns_so_far: Array,
     before_step: Callable[[], None] | None,
-    ac_mask: object,
+    *,
+    takes_ac_mask: bool,
 ) -> _Steps:
     """Let the policy step a shard's envs `steps` times.
 
     :param returns_so_far: used only by a new shard. An old one has its own, as a reply can be lost.
     :param before_step: may raise, to stop at a point where no env is in the middle of a step
-    :param ac_mask: the mask of this shard's rows, if the policy takes one
     """
-    policy = _load_policy(shard, pickled_policy)
-    if ac_mask is not None:
-        policy = partial(policy, ac_mask=ac_mask)
-    status = shard.status
-    buffers = shard.buffers
-    rows = shard.rows
-    if shard.episode_returns is None:
-        shard.episode_returns = returns_so_far
-    log = _StepLog(shard, steps, shard.episode_returns)
+    status, buffers, rows = shard.status, shard.buffers, shard.rows
+    log = _StepLog(shard, steps, shard.memory.setdefault("returns", returns_so_far))
+    unfinished = shard.memory.pop("collect", None)  # by the process that this one follows
+    policy = _load_policy(shard, unfinished.pickled_policy if unfinished else pickled_policy)
     ob_tree = buffers.layout.ob
     ac_tree = Tree(buffers.layout.ac.type, "the policy's action")
     num = len(returns_so_far)
-    for time in range(steps):
-        log.record_ob(time)
-        status[RUNNING_SLOT] = IN_POLICY
-        status[PROGRESS] += 1
-        if before_step:
-            before_step()
-        try:
-            ac = policy(ob_tree.take(buffers.ob, rows), buffers.first[rows].copy())
-            write_rows(buffers.ac, rows, ac_tree.actions(ac, num))
-        except Exception:
-            shard.task = f"at step {time}"
-            raise
-        shard.step()
-        log.record_step(time)
+    time = log.go_on_from(unfinished) if unfinished else 0
+    masks: dict[str, object] = {}
+    masked_slots: list[Slot] = []
+    try:
+        if unfinished:
+            shard.step()
+            log.record_step(time)
+        for time in range(time + bool(unfinished), steps):  # noqa: B020
+            log.record_ob(time)
+            if takes_ac_mask and shard.slots != masked_slots:
+                masks["ac_mask"], masked_slots = shard.mask("ac"), [*shard.slots]
+            status[RUNNING_SLOT] = IN_POLICY
+            status[PROGRESS] += 1
+            if before_step:
+                before_step()
+            try:
+                ac = policy(ob_tree.take(buffers.ob, rows), buffers.first[rows].copy(), **masks)
+                write_rows(buffers.ac, rows, ac_tree.actions(ac, num))
+            except Exception:
+                shard.task = f"at step {time}"
+                raise
+            log.record_ac(time)
+            shard.step()
+            log.record_step(time)
+    except Retire:
+        shard.memory["collect"] = log.so_far(time, Pickling().dumps(policy))
+        raise
     status[RUNNING_SLOT] = WHOLE_SHARD
     return log.finish()
+
+
+class _Unfinished(NamedTuple):
+    """A call whose env is recycled in the step at `time`."""
+
+    time: int
+    pickled_policy: bytes
+    arrays: list[Array]
+    final_obs: list[object]
+    episode_returns: list[object]
 
 
 def _load_policy(shard: Shard, pickled_policy: bytes) -> Policy:
@@ -352,11 +369,13 @@ class _StepLog:
         if self._has_envs:  # only those can be games
             self._alive[time] = self._buffers.alive[self._shard.rows]
 
+    def record_ac(self, time: int) -> None:
+        for recorded, current in zip(self._ac, self._buffers.ac):  # noqa: B905
+            recorded[time] = current[self._shard.rows]
+
     def record_step(self, time: int) -> None:
         buffers = self._buffers
         rows = self._shard.rows
-        for recorded, current in zip(self._ac, buffers.ac):  # noqa: B905
-            recorded[time] = current[rows]
         self._rew[time] = rew = buffers.rew[rows]
         self._returns += rew
         if starting := buffers.first[rows].nonzero()[0].tolist():
@@ -378,6 +397,19 @@ class _StepLog:
     def _refusal(self) -> str:
         envs = (slot.env for slot in self._shard.slots if isinstance(slot.env, Env))
         return next(filter(None, (why_not(env, Ability.FINAL_OB) for env in envs)), "")
+
+    def _arrays(self) -> list[Array]:
+        return [*self._ob, *self._ac, self._rew, self._terminated, self._truncated, self._alive]
+
+    def so_far(self, time: int, pickled_policy: bytes) -> _Unfinished:
+        arrays = [array[: time + 1] for array in self._arrays()]
+        return _Unfinished(time, pickled_policy, arrays, self._final_obs, self._episode_returns)
+
+    def go_on_from(self, unfinished: _Unfinished) -> int:
+        for array, part in zip(self._arrays(), unfinished.arrays, strict=True):
+            array[: len(part)] = part
+        self._final_obs, self._episode_returns = unfinished.final_obs, unfinished.episode_returns
+        return unfinished.time
 
     def finish(self) -> _Steps:
         return _Steps(

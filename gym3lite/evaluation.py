@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from gym3lite._engine import limits
+from gym3lite._engine import limits, renewal
 from gym3lite._engine.buffers import Buffers, Numbers
 from gym3lite._engine.descriptions import Description
 from gym3lite._engine.launch import Envs, check_room, hint_at_sharing
@@ -115,7 +115,7 @@ def evaluate(
     else:
         workers = min(len(checked), placement.num_workers or placement.default_workers())
         placement.num_workers = placement.num_workers and workers
-        num = min(len(checked), _ROWS_PER_WORKER * workers)
+        num = workers if placement.recycle_after else min(len(checked), _ROWS_PER_WORKER * workers)
         most_processes = max(workers, _ROWS_PER_WORKER)
         try:
             batch, plan = launch(placement, num, must_share=num > most_processes)
@@ -348,7 +348,7 @@ class _EpisodeRunner:
         self._queues: dict[int, deque[_Episode]] = {}  # by recipe id; none is empty
         for episode in episodes:
             self._queues.setdefault(episode.recipe_id, deque()).append(episode)
-        self._playing: dict[int, tuple[int, int]] = {}  # by slot: its episode, and when it began
+        self._playing: dict[int, tuple[_Episode, int]] = {}  # by slot, with the time that it began
         self._rows = np.zeros(0, int)  # of those slots
         self._time = 0
         self.finished: list[_Score] = []
@@ -357,10 +357,10 @@ class _EpisodeRunner:
         buffers = shard.buffers
         if not self._time:
             self._totals = np.zeros_like(buffers.rew)
-        self._time += 1
         if self._playing:
             shard.step_several([*self._playing], self._rows)
             self._totals[self._rows] += buffers.rew[self._rows]
+        self._time += 1
         if free := [slot for slot in shard.slots if self._is_free(slot, buffers)]:
             for slot in free:
                 shard.status[RUNNING_SLOT] = slot.index
@@ -371,17 +371,21 @@ class _EpisodeRunner:
     def _is_free(self, slot: Slot, buffers: Buffers) -> bool:
         if slot.index in self._playing:
             return slot.episode_is_over() or buffers.first.item(slot.rows.start)
-        return self._time == 1
+        return self._time == 1 or bool(self._queues)  # its env may have just been recycled
 
     def _advance(self, shard: Shard, slot: Slot) -> None:
         row = slot.rows.start
         if slot.index in self._playing:
-            number, began = self._playing.pop(slot.index)
-            total = self._totals[row].copy()
+            episode, began = self._playing.pop(slot.index)
             info = {**slot.infos()[0][0]}
-            self.finished.append(_Score(number, total, self._time - began, info))
+            if shard.lineages[slot.index].was_restarted:
+                self._queues.setdefault(episode.recipe_id, deque()).appendleft(episode)
+            else:
+                total = self._totals[row].copy()
+                self.finished.append(_Score(episode.number, total, self._time - began, info))
             self._totals[row] = 0
         if self._queues:
+            renewal.retire_if_due(shard, slot, None)
             self._begin(shard, slot, self._next_for(slot))
         else:
             shard.buffers.task[row] = _IDLE
@@ -413,19 +417,22 @@ class _EpisodeRunner:
             self._recipe_ids[slot.index] = episode.recipe_id
             slot.start(None, after_loss=False)
         shard.buffers.task[slot.rows] = episode.number
-        slot.reset(ResetArguments([episode.seed], [None], [True]))
+        renewal.reset(shard, slot, ResetArguments([episode.seed], [None], [True]))
+        slot = shard.slot(slot.index)
+        shard.lineages[slot.index].was_restarted = False
         # An env that cannot defer its resets begins an extra episode, which nobody plays.
         with suppress(NotSupportedError):
             slot.defer_resets(enabled=True)
-        self._playing[slot.index] = episode.number, self._time
+        self._playing[slot.index] = episode, self._time
 
 
 def _install_runner(shard: Shard, runner: _EpisodeRunner) -> None:
-    shard.stepper = runner
+    shard.memory["stepper"] = runner
+    shard.choose_way_of_stepping()
 
 
 def _take_finished(shard: Shard) -> list[_Score]:
-    runner: Any = shard.stepper
+    runner = shard.memory["stepper"]
     finished: list[_Score] = runner.finished
     runner.finished = []
     return finished

@@ -77,6 +77,8 @@ class BatchSimulator(Closing):
         **options: Unpack[WorkerOptions],
     ) -> None:
         placement = Placement(options, use_subproc=use_subproc)
+        if placement.recycle_after:
+            raise ValueError("recycle_after counts episodes, and BatchSimulator plays only parts")
         self.num_workers = (use_subproc and placement.num_workers) or placement.default_workers()
         placement.num_workers = self.num_workers
         self._batch = launch(

@@ -19,6 +19,7 @@ from gym3lite._engine.protocol import (
     Operation,
     Request,
 )
+from gym3lite._engine.renewal import Handover
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.setup import Blueprint, ShardSetup
 from gym3lite._engine.shard import Shard
@@ -93,6 +94,11 @@ class Batch:
         self._transport.names_of = self._tasks.names_of
         for slot, description in enumerate(descriptions):
             self._note_inabilities(slot, description)
+            if blueprint.placement.recycle_after and description.rows[-1].env_index:
+                raise ValueError(
+                    f"recycle_after needs a process for each env, but env {slot} is a batch whose "
+                    "envs share one"
+                )
         ob_space, ac_space, self.rew_shape = join_spaces(
             dict(enumerate(self._tasks.descriptions)) | blueprint.later_envs,
             pad=self._pads or self._JOINS_UNLIKE_SPACES,
@@ -142,13 +148,15 @@ class Batch:
         for group in self._groups:
             group.keeps_copy = bool(self._setup.restarts_left)
         starts = [self._setup.start(shard, self._layout) for shard in self._shards]
+        self._transport.spend_restart = self._spend_restart
+        self._transport.recycler = self._recycle
         self._submit(starts, self._groups, FIRST_RESET.name)
         self.awaits_first_reset = any(self._results(starts))
         if self._setup.restarts_left:
             self._transport.restarter = self._restart
-        else:
-            self._setup.drop_recipes()
+        elif not self._setup.blueprint.placement.recycle_after:
             self._transport.forbid_new_shards()
+        self._drop_what_restarts_need()
 
     def _make_groups(self) -> list[RowGroup]:
         rows = self._transport.row_map.rows
@@ -396,12 +404,28 @@ class Batch:
         )
         for slot in self._transport.row_map.shard_slots[shard]:
             self._tasks.take_expected(slot)  # its new recipe is what gets built
-        if not self._setup.restarts_left:
-            self._setup.drop_recipes()
-            for group in self._groups:
-                group.keeps_copy = False
-                group.last_good = None
+        self._drop_what_restarts_need()
         return setup
+
+    def _spend_restart(self, error: SubprocError) -> bool:
+        if not self._setup.restarts_left:
+            return False
+        self._setup.spend_restart(error)
+        self._drop_what_restarts_need()
+        return True
+
+    def _drop_what_restarts_need(self) -> None:
+        if self._setup.restarts_left:
+            return
+        for group in self._groups:
+            group.keeps_copy = False
+            group.last_good = None
+        if not (self.REPLACES_ENVS or self._setup.blueprint.placement.recycle_after):
+            self._setup.drop_recipes()
+
+    def _recycle(self, shard: int, handover: Handover) -> list[Request]:
+        deferred = self.resets_deferred
+        return self._setup.recycle(shard, handover, self._layout, resets_deferred=deferred)
 
 
 def _refuse_overlapping_seeds(seeds: list[int | None], envs: list[Description]) -> None:

@@ -28,6 +28,9 @@ class Factory(Protocol):
 
     def run_worker_init(self, index: int) -> None: ...
 
+    def load(self, pickled: bytes) -> Any:
+        """Load what was pickled as the recipes were."""
+
     def prepare(self, recipe: Any) -> Callable[[], SingleEnv | Env]:
         """Do the imports that a recipe needs, and return the function that builds its env."""
 

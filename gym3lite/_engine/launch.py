@@ -89,6 +89,11 @@ class Envs:
         packing = placement.packing()
         self.factory = Factory(render_mode, max_rows, wrap, placement.worker_init, packing, pad=pad)
         recipes = make_recipes(num, env_fn, env_kwargs, render_mode)
+        self._restart_on = b""
+        if isinstance(packing, Inheritance):
+            self._restart_on = packing.add(placement.restart_on)
+        elif packing and placement.restart_on:
+            self._restart_on = packing.dumps(placement.restart_on, "restart_on must be picklable")
         self._ids = list(map(_id_of, recipes))
         self.recipes: list[object] = [*recipes]
         self._modules: list[str] = []
@@ -106,6 +111,7 @@ class Envs:
         placement = self._placement
         row_names = blueprint.row_names
         blueprint.keeps = self._array_file
+        blueprint.restart_on = self._restart_on
         num = len(blueprint.recipes)
         planned = placement.workers_for(num)
         transport = placement.transport(

@@ -27,6 +27,7 @@ from gym3lite._process.script import ScriptSettings
 from gym3lite._process.transport import ProcessTransport
 from gym3lite._values import arguments
 
+_RECYCLING_NEEDS = "recycle_after needs a process for each env"
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., object])
 _Variables: TypeAlias = Mapping[str, str | int | os.PathLike[str]]
 
@@ -38,6 +39,8 @@ class OtherWorkerOptions(TypedDict, total=False):
     timeout: float | None
     close_timeout: float
     max_restarts: int
+    restart_on: tuple[type[Exception], ...]
+    recycle_after: int | None
     worker_env: _Variables | Callable[[int], _Variables] | None
     worker_init: Callable[[int], object] | None
     backend: Literal["process", "ray"]
@@ -50,6 +53,8 @@ class WorkerOptions(OtherWorkerOptions, total=False):
     :param timeout: the seconds that one env may take over one call
     :param close_timeout: the seconds that `close` waits for a step, and for each env to close
     :param max_restarts: how many times in all a worker that dies or times out is replaced
+    :param restart_on: exception classes. One in a step or a reset rebuilds that env, as a restart.
+    :param recycle_after: the number of episodes after which an env is built again in a new process
     :param start_method: "fork" for workers that are forks of this process, or "spawn"
     :param worker_env: environment variables that are set before a worker imports anything, or a
         function from the worker's index to them
@@ -66,6 +71,8 @@ _DEFAULTS = WorkerOptions(
     timeout=None,
     close_timeout=CLOSE_TIMEOUT,
     max_restarts=0,
+    restart_on=(),
+    recycle_after=None,
     start_method=None,
     worker_env=None,
     worker_init=None,
@@ -138,6 +145,14 @@ class Placement:
                 "timeout, max_restarts, worker_env, worker_init and backend need workers: "
                 "they cannot go with use_subproc=False"
             )
+        self.restart_on = _exception_classes(chosen["restart_on"])
+        if self.restart_on and not self.max_restarts:
+            raise ValueError("restart_on needs max_restarts, since each restart counts towards it")
+        self.recycle_after = chosen["recycle_after"]
+        if self.recycle_after is not None:
+            self.recycle_after = arguments.whole_number(self.recycle_after, "recycle_after")
+            if not use_subproc:
+                raise ValueError(f"{_RECYCLING_NEEDS}: it cannot go with use_subproc=False")
         self.conventions = conventions
         self._forks = self._chooses_fork(chosen)
 
@@ -156,7 +171,13 @@ class Placement:
         return self.use_subproc and not self.num_workers
 
     def workers_for(self, num: int) -> int:
-        workers = self.num_workers or min(num, self.default_workers())
+        if self.recycle_after and (self.num_workers or num) < num:
+            raise ValueError(
+                f"{_RECYCLING_NEEDS}, but {num} envs would share {self.num_workers}: "
+                "leave num_workers out"
+            )
+        by_default = num if self.recycle_after else min(num, self.default_workers())
+        workers = self.num_workers or by_default
         return arguments.whole_number(workers, "num_workers", most=num)
 
     def default_workers(self) -> int:
@@ -204,6 +225,13 @@ class Placement:
         if self._on_ray:
             return RayTransport(row_map, options, self._ray_options)
         return ProcessTransport(row_map, options)
+
+
+def _exception_classes(given: object) -> tuple[type[Exception], ...]:
+    classes = tuple(given) if isinstance(given, tuple | list | set) else (given,)
+    if not all(isinstance(cls, type) and issubclass(cls, Exception) for cls in classes):
+        raise TypeError(f"restart_on must be a tuple of subclasses of Exception, got {given!r}")
+    return classes
 
 
 def _variables_by_worker(worker_env: object) -> Callable[[int], dict[str, str]]:

@@ -39,6 +39,14 @@ def dumps_reply(value: object) -> bytes:
     return _ReplyPickling(inheritance=Inheritance.from_caller).dumps(value)
 
 
+def dumps_class(cls: type) -> bytes:
+    """For the caller: by its name, if that leads to it."""
+    try:
+        return pickle.dumps(cls)
+    except Exception:
+        return dumps_reply(cls)
+
+
 class SeparateCopies(list[_T]):
     """A list whose items share nothing once it has been pickled: each env gets its own copy.
 

@@ -23,6 +23,9 @@ Requests to one shard are numbered and answered in order, each by DONE or FAILED
 show" is usually an empty message, because the arrays are shared. It holds the arrays that are not
 shared (opaque leaves, and all of them on Ray) and, after a request WITH_INFOS, the infos.
 
+Two more replies are rare. SURVIVED wraps any other, and lists the exceptions after which the shard
+has rebuilt an env. RETIRED asks for a new process, which gets the request again.
+
 In lockstep, worker processes usually replace STEP by the shortcut in _process/fast_step.py.
 
 Ctrl-C
@@ -46,13 +49,18 @@ not interrupt the wait for a slow env.
 All this goes for the exception of any signal handler. `_interrupts` tells those from errors.
 """
 
+import contextlib
+import pickle
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+from gym3lite._engine import pickling
 
 # Request codes. PUBLISH and STEP may add WITH_INFOS. RECALL asks how the latest fast step went.
 PUBLISH, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
 # Reply codes. A worker that is closing sends the last two unasked, after all its other replies.
-DONE, FAILED, FAST_STEP_FAILED, CLOSE_FAILED = range(4)
+DONE, FAILED, SURVIVED, RETIRED, FAST_STEP_FAILED, CLOSE_FAILED = range(6)
 # In place of a list of empty infos, which is all that many envs have to say.
 NO_INFOS = b"-"
 
@@ -165,3 +173,27 @@ class Refusal(Exception):  # noqa: N818
 
 class Terminated(BaseException):
     """Unwinds a worker that is being terminated, so that its envs are still closed."""
+
+
+def describe_failure(error: BaseException, slot: int, task: str = "") -> Failure:
+    if isinstance(error, Refusal):
+        return Failure(slot, refusal=error.error)
+    try:
+        text = f"{type(error).__name__}: {error}"
+    except Exception:
+        text = type(error).__name__
+    exitcode = None
+    if isinstance(error, SystemExit):
+        exitcode = int(error.code or 0) if isinstance(error.code, int | None) else 1
+    lines = traceback.format_exception(error)
+    failure = Failure(slot, text, task, "".join(lines), exitcode)
+    with contextlib.suppress(Exception):
+        return failure._replace(pickled_type=pickling.dumps_class(type(error)))
+    return failure
+
+
+def failure_in(code: int, payload: bytes) -> Failure | None:
+    """The failure that a reply reports, if any."""
+    if code == SURVIVED:
+        _, code, payload = pickle.loads(payload)
+    return None if code in (DONE, RETIRED) else pickle.loads(payload)

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import pickle
 import time
 from collections import Counter, deque
 from functools import partial
@@ -71,7 +70,7 @@ class ShardActor:
             try:
                 slot.close()
             except Exception as error:
-                failure = serving.describe_failure(error, slot.index)
+                failure = protocol.describe_failure(error, slot.index)
         return failure, self._take_output()
 
 
@@ -221,8 +220,8 @@ class RayLink(Link):
         for request in self.open if has_finished_its_calls else ():
             with contextlib.suppress(KeyError, self._ray.exceptions.RayError):
                 code, payload, _ = self._ray.get(self._references[request.number])
-                if code != protocol.DONE:
-                    failures.append((request.operation, pickle.loads(payload)))
+                if failure := protocol.failure_in(code, payload):
+                    failures.append((request.operation, failure))
         first_unclosed = None
         if self.closing:
             first_unclosed = slots[-len(self.closing)] if has_finished_its_calls else WHOLE_SHARD

@@ -168,6 +168,9 @@ class Factory:
         if self._init and (worker_init := _load(self._init)):
             worker_init(index)
 
+    def load(self, pickled: bytes) -> Any:
+        return _load(pickled)
+
     def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
         if self._registries:
             script.applied().import_script()

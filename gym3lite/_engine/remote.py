@@ -20,7 +20,7 @@ from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.pickling import CallPickling, Pickling
 from gym3lite._engine.protocol import DONE, IN_POLICY, Failure, Operation, Request
 from gym3lite._engine.start_methods import Conventions
-from gym3lite._engine.transport import ShardFunction, Transport
+from gym3lite._engine.transport import Restarter, ShardFunction, Transport
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
 from gym3lite._interrupts.closing import is_exception_on_its_way, log_all, raise_first
 from gym3lite._process.script import ScriptSettings
@@ -56,12 +56,14 @@ class Link(ABC):
 
     :ivar open: the requests that have no reply yet, oldest first
     :ivar answered: the number of the last request that has one
+    :ivar counted: the number of the last request with restarts, and how many of them were allowed
     :ivar has_spent_space: a call has needed room that later ones are unlikely to
     """
 
     def __init__(self) -> None:
         self.open: deque[Request] = deque()
         self.answered = 0
+        self.counted = 0, 0
         self.has_spent_space = False
         self._progress: tuple[int, int, int] | None = None
         self._since_progress = Stopwatch()
@@ -245,8 +247,13 @@ class RemoteTransport(Transport, Generic[LinkT]):
             if reply is None:
                 return link
             code, payload = reply
+            if code == protocol.SURVIVED:
+                code, payload = self._count_restarts(request, payload)
             if code != DONE:
-                self._take_failure(request, pickle.loads(payload))
+                if code == protocol.RETIRED:
+                    self._recycle(request, payload)
+                else:
+                    self._take_failure(request, pickle.loads(payload))
                 if link is not self.links[request.shard]:
                     return self.links[request.shard]
             elif request.on_reply:
@@ -287,6 +294,26 @@ class RemoteTransport(Transport, Generic[LinkT]):
             if request.operation.fatal and failure.slot != IN_POLICY:
                 self.fail(request.error)
 
+    def _count_restarts(self, request: Request, payload: bytes) -> tuple[int, bytes]:
+        """Return the reply inside a SURVIVED, or else the first failure that is one too many."""
+        failures, code, payload = pickle.loads(payload)
+        link, blame = self.links[request.shard], self._blame(request.shard)
+        with HeldInterrupts():
+            if link.counted[0] != request.number:
+                errors = (blame.for_failure(request.operation, failure) for failure in failures)
+                link.counted = request.number, sum(map(self.spend_restart, errors))
+        if too_many := failures[link.counted[1] :]:
+            return protocol.FAILED, pickle.dumps(too_many[0])
+        return code, payload
+
+    def _recycle(self, request: Request, payload: bytes) -> None:
+        shard = request.shard
+        rows = self.row_map.rows(shard)
+        with HeldInterrupts():
+            request.workers_lost = -1  # this loss is not its fault
+            error = SubprocError("could not be given a new process", rows)
+            self._lose(shard, error, lambda *_: self.recycler(shard, pickle.loads(payload)))
+
     def _blame(self, shard: int) -> Blame:
         options = self._options
         return Blame(self, shard, options.close_timeout, is_fork=bool(options.inheritance))
@@ -321,11 +348,12 @@ class RemoteTransport(Transport, Generic[LinkT]):
             blame = self._blame(shard).of_slot(slot, f"timed out {place} after {self._timeout:g} s")
             self._lose(shard, SubprocTimeoutError(*blame, None, link.stack()))
 
-    def _lose(self, shard: int, error: SubprocError) -> None:
+    def _lose(self, shard: int, error: SubprocError, restarter: Restarter | None = None) -> None:
         """End a shard, and replace it or raise `error`."""
         with HeldInterrupts():
             old = self.links[shard]
-            setup = self.restarter(shard, error) if self.restarter else None
+            restarter = restarter or self.restarter
+            setup = restarter(shard, error) if restarter else None
             # From here until the replacement stands, any exception leaves the batch failed.
             earlier = self.failure
             self.failure = earlier or error

@@ -21,7 +21,7 @@ from gym3lite._engine.options import Placement
 from gym3lite._engine.protocol import RUNNING_SLOT, Operation, Request
 from gym3lite._engine.recipes import make_recipes, pickle_recipes
 from gym3lite._engine.shard import Shard
-from gym3lite._engine.slots import Slot, Successor
+from gym3lite._engine.slots import Successor
 from gym3lite._engine.transport import ShardFunction
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
 from gym3lite._values import arguments
@@ -52,32 +52,11 @@ def accept(shard: Shard, index: int, task: int, recipe: object, seed: int | None
     earlier = slot.successor
     slot.successor = Successor(task, recipe, seed, slot.candidate)
     slot.candidate = None
-    shard.stepper = _step
+    shard.choose_way_of_stepping()
     if earlier and earlier.slot:
         earlier.slot.close()
     if slot.awaits_first_reset:  # it has no episode to finish
         shard.hand_over(slot, slot.successor).start(seed, after_loss=False)
-
-
-def _step(shard: Shard) -> None:
-    for slot in shard.slots:
-        shard.status[RUNNING_SLOT] = slot.index
-        _step_slot(shard, slot)
-    if not any(slot.successor for slot in shard.slots):
-        shard.stepper = None  # back to the hot loop
-
-
-def _step_slot(shard: Shard, slot: Slot) -> None:
-    successor = slot.successor
-    if successor is None:
-        slot.step()
-    elif slot.waits_for_reset():
-        shard.hand_over(slot, successor).begin(successor.seed)
-    elif slot.step_without_reset() and not shard.resets_deferred:
-        ending = slot.read()
-        new = shard.hand_over(slot, successor)
-        new.begin(successor.seed)
-        new.show_ending(ending)
 
 
 _PROPOSE = Operation("the constructor of its replacement")

@@ -1,12 +1,10 @@
 """Answer requests that come as bytes, for a shard outside the caller's process."""
 
-import contextlib
 import copyreg
 import io
 import marshal
 import os
 import pickle
-import traceback
 from time import perf_counter
 from typing import Any
 
@@ -17,13 +15,15 @@ from gym3lite._engine.protocol import (
     CALL,
     DONE,
     FAILED,
+    RETIRED,
     RUNNING_SLOT,
     STEP,
+    SURVIVED,
     WHOLE_SHARD,
     WITH_INFOS,
-    Failure,
     StepOrder,
 )
+from gym3lite._engine.renewal import Handover, Retire
 from gym3lite._engine.shard import Shard
 from gym3lite._snapshots.pickling import reduce_array
 from gym3lite._values.leaves import write_rows
@@ -38,6 +38,16 @@ _OWN_REDUCERS: dict[type, Any] = {
 
 def serve(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, bytes]:
     """The code and the payload of the reply. An env's exception, whatever it is, becomes one."""
+    reply = (RETIRED, b"") if shard.has_retired else _answer(shard, code, which, payload)
+    return with_survived(shard, *reply) if shard.survived else reply
+
+
+def with_survived(shard: Shard, code: int, payload: bytes) -> tuple[int, bytes]:
+    failures, shard.survived = shard.survived, []
+    return SURVIVED, pickle.dumps((failures, code, payload))
+
+
+def _answer(shard: Shard, code: int, which: int, payload: bytes) -> tuple[int, bytes]:
     try:
         if code == CALL:
             reply = _pickle_result(shard, pickle.loads(payload)(shard))
@@ -88,10 +98,23 @@ def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
     # A process that an env forked ends by its exception, and must not answer for the worker.
     if isinstance(error, protocol.Terminated) or os.getpid() != shard.pid:
         raise error
-    failure = describe_failure(error, shard.status[RUNNING_SLOT], shard.task)
+    if isinstance(error, Retire):
+        return _retire(shard, error.handover)
+    failure = protocol.describe_failure(error, shard.status[RUNNING_SLOT], shard.task)
     shard.status[RUNNING_SLOT] = WHOLE_SHARD
     shard.task = ""
     return FAILED, pickle.dumps(failure)
+
+
+def _retire(shard: Shard, handover: Handover) -> tuple[int, bytes]:
+    shard.task = "sending its last step to a new process"
+    try:
+        payload = _dumps(handover)
+    except Exception as error:
+        return failure_reply(shard, error)
+    shard.has_retired = True
+    shard.status[RUNNING_SLOT] = WHOLE_SHARD
+    return RETIRED, payload
 
 
 def infos_if_they_pickle(shard: Shard, which: int) -> bytes:
@@ -141,23 +164,6 @@ def _check_round_trip(value: object, name: str) -> None:
         pickle.loads(_dumps(value))
     except Exception as error:
         raise TypeError(f"{name} cannot be pickled: {error}") from None
-
-
-def describe_failure(error: BaseException, slot: int, task: str = "") -> Failure:
-    if isinstance(error, protocol.Refusal):
-        return Failure(slot, refusal=error.error)
-    try:
-        text = f"{type(error).__name__}: {error}"
-    except Exception:
-        text = type(error).__name__
-    exitcode = None
-    if isinstance(error, SystemExit):
-        exitcode = int(error.code or 0) if isinstance(error.code, int | None) else 1
-    lines = traceback.format_exception(error)
-    failure = Failure(slot, text, task, "".join(lines), exitcode)
-    with contextlib.suppress(Exception):
-        return failure._replace(pickled_type=_dumps(type(error)))
-    return failure
 
 
 # Pickling replies

@@ -9,17 +9,18 @@ from functools import partial
 
 import numpy as np
 
-from gym3lite._engine import info_tables, pickling
+from gym3lite._engine import info_tables, pickling, renewal
 from gym3lite._engine.buffers import Layout, Numbers, first_in, pick
 from gym3lite._engine.descriptions import Description, Factory
 from gym3lite._engine.generators import CallersStreams, Seeds
 from gym3lite._engine.membership import shifted
 from gym3lite._engine.options import Placement
 from gym3lite._engine.protocol import SETUP, Request
+from gym3lite._engine.renewal import Care, Handover, derive_seed
 from gym3lite._engine.row_groups import RowGroup
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import RowInfos
-from gym3lite._engine.transport import Transport
+from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import log
 from gym3lite.errors import SubprocError
 
@@ -35,6 +36,7 @@ class Blueprint:
     :param recipes: one for each slot
     :param seeds: each slot's latest seed, from which its seed after a restart derives
     :param keeps: what the recipes refer to
+    :param restart_on: the classes, pickled as the recipes are so that they are those of the envs
     :param must_share: an env that needs a process to itself raises CannotShareError
     :param row_names: in place of the envs' own
     :param seeds_count_up: they came from one int, so an Env of several rows takes several
@@ -47,6 +49,7 @@ class Blueprint:
     placement: Placement
     keeps: object = None
     render_mode: str | None = None
+    restart_on: bytes = b""
     must_share: bool = False
     row_names: Sequence[str] | None = None
     pad: bool = False
@@ -70,6 +73,7 @@ class ShardSetup:
         self._streams = CallersStreams() if transport.is_remote else None
         self._starts: Counter[int] = Counter()  # of workers, by their first slot
         self.restarts_left = blueprint.placement.max_restarts
+        self._restarts: Counter[int] = Counter()  # by slot
         self._replacements: Counter[int] = Counter()  # by slot, since it was last given a seed
 
     def build_all(self) -> list[Description]:
@@ -137,17 +141,22 @@ class ShardSetup:
         return [*alone, together] if together else alone
 
     def build(
-        self, shard: int, slots: Numbers, *, isolates: bool = False, restart: int = 0
+        self,
+        shard: int,
+        slots: Numbers,
+        *,
+        isolates: bool = False,
+        handover: Handover | None = None,
     ) -> Request:
         blueprint = self.blueprint
         build = partial(
             Shard.build,
             factory=blueprint.factory,
-            recipes=pick(blueprint.recipes, slots),
+            recipes=[handover.lineage.recipe] if handover else pick(blueprint.recipes, slots),
             worker_index=shard,
             indices=slots,
             slots_in_batch=len(blueprint.recipes),
-            generator_seeds=self._generator_seeds(slots, restart),
+            generator_seeds=self._generator_seeds(slots, handover),
             isolates=isolates,
             seeds_again=self._seeds_generators,
         )
@@ -155,33 +164,44 @@ class ShardSetup:
         request.keeps += (blueprint.keeps,)
         return request
 
-    def _generator_seeds(self, slots: Numbers, restart: int) -> list[Seeds]:
+    def _generator_seeds(self, slots: Numbers, handover: Handover | None) -> list[Seeds]:
         if self._streams is None or not slots:  # in this process, the generators are the caller's
             return []
-        entropies = self._streams.entropies
+        first, entropies = slots[0], self._streams.entropies
+        if handover:
+            return [Seeds(handover.entropies, (first,))]
         if not self._seeds_generators:
-            self._starts[slots[0]] += 1
-            return [Seeds(entropies, (slots[0], self._starts[slots[0]]))]
+            self._starts[first] += 1
+            restarts = self._restarts[first]
+            return [
+                Seeds(entropies, (first, 0, restarts) if restarts else (first, self._starts[first]))
+            ]
         slot_seeds = zip(slots, pick(self.blueprint.seeds, slots), strict=True)
         return [
-            Seeds(entropies if seed is None else [seed] * 3, (slot, restart))
+            Seeds(entropies if seed is None else [seed] * 3, (slot, self._restarts[slot]))
             for slot, seed in slot_seeds
         ]
 
     def drop_recipes(self) -> None:
         self.blueprint.recipes, self.blueprint.keeps = [], None
 
-    def start(
-        self, shard: int, layout: Layout, lost: list[bool] | None = None, restart: int = 0
+    def start(self, shard: int, layout: Layout) -> Request:
+        seeds = pick(self.blueprint.seeds, self._transport.row_map.shard_slots[shard])
+        return self._start(shard, layout, seeds, [False] * len(seeds))
+
+    def _start(
+        self, shard: int, layout: Layout, seeds: list[int | None], lost: list[bool]
     ) -> Request:
-        row_map = self._transport.row_map
-        seeds = pick(self.blueprint.seeds, row_map.shard_slots[shard])
-        if restart:
-            seeds = [_derive_seed(seed, restart) for seed in seeds]
-        rows = row_map.rows(shard)
-        lost = lost or [False] * len(seeds)
+        blueprint = self.blueprint
         start = partial(
-            Shard.start, layout=layout, rows=rows, seeds=seeds, lost=lost, pad=self.blueprint.pad
+            Shard.start,
+            layout=layout,
+            rows=self._transport.row_map.rows(shard),
+            seeds=seeds,
+            lost=lost,
+            pad=blueprint.pad,
+            care=Care((), self.restarts_left, blueprint.placement.recycle_after),
+            restart_on=blueprint.restart_on,
         )
         return self._transport.call(shard, SETUP, start)
 
@@ -199,7 +219,7 @@ class ShardSetup:
     def next_seed(self, slot: int) -> int | None:
         """For an env that replaces the one in this slot."""
         self._replacements[slot] += 1
-        return _derive_seed(self.blueprint.seeds[slot], 0, self._replacements[slot])
+        return derive_seed(self.blueprint.seeds[slot], 0, self._replacements[slot])
 
     def change_recipe(self, slot: int, recipe: object) -> None:
         if self.blueprint.recipes:
@@ -216,10 +236,7 @@ class ShardSetup:
     ) -> list[Request]:
         """Spend a restart on the shard of these groups. The new one gets their last results."""
         shard = groups[0].shard
-        most = self.blueprint.placement.max_restarts
-        restart = most - self.restarts_left + 1
-        cause = str(shifted(error, self._transport.membership.first_row)).partition("\n")[0]
-        log.warning("restart %d of %d: %s", restart, most, cause)
+        cause = self.spend_restart(error)
         last_results = {
             group.slot: (group.last_good, _infos_that_can_be_sent(group))
             for group in groups
@@ -234,22 +251,39 @@ class ShardSetup:
             for slot in row_map.shard_slots[shard]
         ]
         take_over = partial(Shard.take_over, cause=cause, last_results=last_results)
-        requests = [
-            self.build(shard, row_map.shard_slots[shard], restart=restart),
-            self.start(shard, layout, lost, restart),
+        slots = row_map.shard_slots[shard]
+        self._restarts.update(slots)
+        seeds = [derive_seed(self.blueprint.seeds[slot], self._restarts[slot]) for slot in slots]
+        return [
+            self.build(shard, slots),
+            self._start(shard, layout, seeds, lost),
+            *self._last_calls(shard, take_over, resets_deferred=resets_deferred),
         ]
-        if resets_deferred:
-            defer = partial(Shard.defer_resets, enabled=True)
-            requests.append(self._transport.call(shard, SETUP, defer))
-        requests.append(self._transport.call(shard, SETUP, take_over))
+
+    def spend_restart(self, error: SubprocError) -> str:
+        """Count and log it, and return its cause."""
         self.restarts_left -= 1
-        return requests
+        most = self.blueprint.placement.max_restarts
+        cause = str(shifted(error, self._transport.membership.first_row)).partition("\n")[0]
+        log.warning("restart %d of %d: %s", most - self.restarts_left, most, cause)
+        return cause
 
+    def recycle(
+        self, shard: int, handover: Handover, layout: Layout, *, resets_deferred: bool
+    ) -> list[Request]:
+        arrive = partial(renewal.arrive, handover=handover)
+        return [
+            self.build(shard, self._transport.row_map.shard_slots[shard], handover=handover),
+            self._start(shard, layout, [None], [False]),
+            *self._last_calls(shard, arrive, resets_deferred=resets_deferred),
+        ]
 
-def _derive_seed(seed: int | None, *counts: int) -> int | None:
-    if seed is None:
-        return None
-    return int(np.random.SeedSequence([seed, *counts]).generate_state(1)[0] >> 1)
+    def _last_calls(
+        self, shard: int, last: ShardFunction, *, resets_deferred: bool
+    ) -> list[Request]:
+        defer: ShardFunction = partial(Shard.defer_resets, enabled=True)
+        functions = [defer, last] if resets_deferred else [last]
+        return [self._transport.call(shard, SETUP, function) for function in functions]
 
 
 def _infos_that_can_be_sent(group: RowGroup) -> RowInfos:

@@ -4,18 +4,19 @@ import os
 from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise, repeat, starmap
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gym3lite._engine import limits
+from gym3lite._engine import limits, renewal
 from gym3lite._engine.buffers import Buffers, Index, Layout, Numbers, RowsCopy, as_index, is_opaque
-from gym3lite._engine.descriptions import Description, Factory, describe, make_slot
+from gym3lite._engine.descriptions import Description, Factory, Tasks, describe, make_slot
 from gym3lite._engine.generators import Seeder, Seeds
 from gym3lite._engine.info_tables import OF_RESET, OF_STEP, Entry, Tables
-from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Refusal
-from gym3lite._engine.slots import RowInfos, SingleEnvSlot, Slot, Successor
+from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Failure, Refusal
+from gym3lite._engine.renewal import Care, Handover, Lineage
+from gym3lite._engine.slots import FROM_ROWS, RowInfos, SingleEnvSlot, Slot, Successor
 from gym3lite._interrupts.closing import close_all
 from gym3lite._snapshots import global_generators
 from gym3lite._values.aliases import Array, EnvVisitor
@@ -33,9 +34,11 @@ class Shard:
 
     :param status: its RUNNING_SLOT and PROGRESS cells, which the caller may be watching
     :ivar slots_nearby: on a cluster, how many slots the batch's other shards have on this machine
-    :ivar stepper: while it is set, it takes each step of the whole shard
     :ivar seeder: not in the caller's process
-    :ivar episode_returns: only in a Collector
+    :ivar memory: what a front end keeps here. It moves to the new process of a recycled env. Under
+        "stepper", it may have a function that takes each step of the whole shard.
+    :ivar survived: the exceptions of `restart_on` that the caller has not been told of
+    :ivar arrival: in the new process of a recycled env, until its first episode begins
     """
 
     def __init__(
@@ -47,8 +50,13 @@ class Shard:
         self.task = ""  # which part of a long request is running, for error messages
         self.slots_nearby: int | None = None
         self.seeder: Seeder | None = None
-        self.episode_returns: Array | None = None
-        self.stepper: Callable[[Shard], None] | None = None
+        self.memory: dict[str, Any] = {}
+        self.care = Care()
+        self.lineages: dict[int, Lineage] = {}
+        self.survived: list[Failure] = []
+        self.arrival: Handover | None = None
+        self.has_retired = False
+        self._tasks: Tasks | None = None
         self._open_buffers = open_buffers
         self.resets_deferred = False
 
@@ -81,6 +89,7 @@ class Shard:
         for position, (index, recipe) in enumerate(zip(indices, recipes, strict=True)):
             slot = self.build_slot(index, recipe)
             self.slots.append(slot)
+            self.lineages[index] = Lineage(recipe)
             description = descriptions[index] = describe(slot.env, self.factory, previous)
             try:  # rather than build envs until the machine is full
                 if not previous or description.ob_space is not previous.ob_space:
@@ -122,7 +131,15 @@ class Shard:
         return make_slot(index, make())
 
     def start(
-        self, layout: Layout, rows: Numbers, seeds: list[int | None], lost: list[bool], *, pad: bool
+        self,
+        layout: Layout,
+        rows: Numbers,
+        seeds: list[int | None],
+        lost: list[bool],
+        *,
+        pad: bool,
+        care: Care,
+        restart_on: bytes,
     ) -> bool:
         """Give each slot its rows and its seed. Return whether some await their first reset.
 
@@ -131,6 +148,11 @@ class Shard:
         if (size := sum(slot.num for slot in self.slots)) != len(rows):
             raise ValueError(f"env_fn has now built {size} rows, in place of {len(rows)}")
         self._rows_in_batch = rows
+        self.care = care
+        if restart_on:
+            care.restart_on = self.factory.load(restart_on)
+        if not (care.restart_on or care.recycle_after):
+            self.lineages = {index: Lineage(None) for index in self.lineages}  # frees the recipes
         self._pad_to = layout if pad else None
         if pad:
             self.slots[:] = [make_slot(slot.index, slot.env, layout) for slot in self.slots]
@@ -143,18 +165,27 @@ class Shard:
         edges = pairwise([0, *accumulate(slot.num for slot in self.slots)])
         # Where each slot's entries are in a list that has one for each row of this shard.
         self._local_rows = dict(zip(self._by_index, starmap(slice, edges), strict=True))
-        self._prepare_hot_loop()
         self._note_owner_of_generators()
-        # A pool may be reading the rows that a replacement takes over.
-        scratch = Buffers(layout, None, is_opaque) if any(lost) else None
-        for slot, seed, after_loss in zip(self.slots, seeds, lost, strict=True):
-            self.status[RUNNING_SLOT] = slot.index
-            row = rows[self._local_rows[slot.index].start]
-            slot.attach(scratch or self.buffers, row)
-            slot.start(seed, after_loss=after_loss)
-            if scratch:
-                slot.attach(self.buffers, row)
+        shared = self.buffers
+        if any(lost):  # a pool may be reading the rows that a replacement takes over
+            self.buffers = Buffers(layout, None, is_opaque)
+        for slot, seed, after_loss in zip([*self.slots], seeds, lost, strict=True):
+            slot.attach(self.buffers, rows[self._local_rows[slot.index].start])
+            self._start_slot(slot, seed, after_loss=after_loss)
+        if any(lost):
+            self.buffers = shared
+            for slot in self.slots:
+                slot.attach(shared, slot.rows.start)
+        self._prepare_hot_loop()
         return any(slot.awaits_first_reset for slot in self.slots)
+
+    def _start_slot(self, slot: Slot, seed: int | None, *, after_loss: bool) -> None:
+        def start(slot: Slot, *_: object) -> None:
+            slot.start(seed, after_loss=after_loss)
+
+        self.status[RUNNING_SLOT] = slot.index
+        renewal.surviving(self, slot, start, start)
+        self.lineages[slot.index].seed = seed
 
     def put(self, new: Slot) -> Slot:
         """Pad a slot, let it replace the one with the same index, and return it."""
@@ -162,6 +193,7 @@ class Shard:
         new = make_slot(new.index, new.env, self._pad_to)
         new.attach(self.buffers, old.rows.start)
         self.slots[self.slots.index(old)] = self._by_index[new.index] = new
+        self._tasks = None
         self._prepare_hot_loop()
         self._note_owner_of_generators()
         if self.resets_deferred:
@@ -170,13 +202,15 @@ class Shard:
 
     def hand_over(self, old: Slot, successor: Successor) -> Slot:
         """Close a slot's env, and return its successor, which is in place but has not started."""
-        task, recipe, _, built = successor
+        task, recipe, seed, built = successor
         self.task = "closing the env that is replaced"
         old.close_env()
         self.buffers.task[old.rows] = task
         self.task = "building its next env"
         new = self.put(built or self.build_slot(old.index, recipe))
         old.successor = None
+        lineage = self.lineages[old.index]
+        lineage.recipe, lineage.seed = recipe, seed
         self.task = ""
         old.close()  # and so any candidate
         return new
@@ -188,12 +222,22 @@ class Shard:
             global_generators.belong_to_env = obstacle is not None
 
     def ensure_reset(self) -> None:
-        self._each(lambda slot: slot.ensure_reset())
+        def ensure(slot: Slot) -> None:
+            renewal.surviving(self, slot, type(slot).ensure_reset, lambda new, *_: new.begin(None))
+
+        self._each(ensure)
+
+    def choose_way_of_stepping(self) -> None:
+        """Call this after a change to the successors or the stepper."""
+        is_watched = bool(self.care.restart_on or self.care.recycle_after)
+        self._may_renew = is_watched or any(slot.successor for slot in self.slots)
+        self._stepper = self.memory.get("stepper")
 
     def _prepare_hot_loop(self) -> None:
         """Single envs whose action is one array can all be stepped by one tight loop."""
         buffers = self.buffers
         rows = self.rows
+        self.choose_way_of_stepping()
         self._single_slots = [slot for slot in self.slots if isinstance(slot, SingleEnvSlot)]
         self._are_all_single = len(self._single_slots) == len(self.slots)
         self._read_actions: Callable[[], Iterable[object]] | None = None
@@ -241,12 +285,19 @@ class Shard:
 
         :param raw_actions: for single envs, in place of the arrays. They need not fit the space.
         """
-        if raw_actions is not None:
+        if self._stepper:
+            self._stepper(self)
+        elif self._may_renew:
+            if raw_actions is not None:
+                actions: Iterable[object] = map(detach, raw_actions)
+            else:
+                actions = self._read_actions() if self._read_actions else repeat(FROM_ROWS)
+            for slot, action in zip([*self.slots], actions):  # noqa: B905
+                renewal.step(self, slot, action)
+        elif raw_actions is not None:
             for single, action in zip(self._single_slots, raw_actions, strict=True):
                 self.status[RUNNING_SLOT] = single.index
                 single.step_with(detach(action))  # two envs may have been given the same array
-        elif self.stepper:
-            self.stepper(self)
         elif self._read_actions is not None:
             self._flags[self._flags_index] = self._no_flags
             SingleEnvSlot.step_all(self._single_slots, self._read_actions(), self.status)
@@ -256,7 +307,10 @@ class Shard:
     def step_several(self, indices: list[int], rows: Index) -> None:
         """Step these slots, which have these rows, in this order."""
         slots: Any = map(self._by_index.__getitem__, indices)
-        if self._read_actions is None:
+        if self._may_renew:
+            for slot in slots:
+                renewal.step(self, slot, FROM_ROWS)
+        elif self._read_actions is None:
             self._step_each(slots)
         else:
             self.buffers.flags[rows] = False
@@ -287,13 +341,8 @@ class Shard:
     def reset(self, reset_args: ResetArguments) -> None:
         def reset_slot(slot: Slot) -> None:
             slot_args = reset_args.of_rows(self._local_rows[slot.index])
-            if any(slot_args.mask) and slot.successor:
-                seeds = [slot.successor.seed if seed is None else seed for seed in slot_args.seeds]
-                slot = self.hand_over(slot, slot.successor)
-                slot.start(None, after_loss=False)
-                slot.reset(slot_args._replace(seeds=seeds))
-            elif any(slot_args.mask):
-                slot.reset(slot_args)
+            if any(slot_args.mask):
+                renewal.reset(self, slot, slot_args)
 
         self._each(reset_slot, refusals=(NotSupportedError,))
 
@@ -320,6 +369,15 @@ class Shard:
 
         return self._each(ask, refusals=(NotSupportedError,))
 
+    def mask(self, side: Side) -> Any:
+        """The mask of this shard's rows, with the envs that are in them now."""
+        if self._tasks is None:
+            descriptions = [describe(slot.env, self.factory, None) for slot in self.slots]
+            self._tasks = Tasks(descriptions, list(self._local_rows.values()))
+        layout = self.buffers.layout
+        own_masks = self.own_masks(side) if self._tasks.have_masks else None
+        return self._tasks.mask(side, (layout.ob if side == "ob" else layout.ac).type, own_masks)
+
     def check_saveable(self) -> None:
         self._each(lambda slot: slot.check_saveable(), refusals=(NotSupportedError,))
 
@@ -334,6 +392,9 @@ class Shard:
     def close(self) -> None:
         slots, self.slots = self.slots, []
         close_all(slot.close for slot in slots)
+
+    def slot(self, index: int) -> Slot:
+        return self._by_index[index]
 
     def select(self, which: int) -> list[Slot]:
         return self.slots if which == WHOLE_SHARD else [self._by_index[which]]

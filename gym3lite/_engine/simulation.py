@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import product
 from threading import current_thread, main_thread
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from gym3lite._engine import renewal
 from gym3lite._engine.batch import Batch
 from gym3lite._engine.protocol import PROGRESS, RUNNING_SLOT, Operation, Refusal, Request
 from gym3lite._engine.shard import Shard
@@ -25,6 +26,7 @@ from gym3lite._values.copying import detach
 from gym3lite._values.leaves import Tree, read_rows, write_rows
 from gym3lite.errors import NotSupportedError
 
+_T = TypeVar("_T")
 STEP_PARTS = ("ob", "infos", "states")
 _LARGEST_CHUNK = 16  # jobs per request, which keeps messages small enough to reuse memory
 _SPARE_BYTES = 1 << 22  # of shared memory, for the observations of one request
@@ -86,12 +88,29 @@ class JobResults(NamedTuple):
 # In the worker
 
 
+def _with_restarts(shard: Shard, work: Callable[[], _T]) -> _T:
+    """The work begins from a state, so after an exception a new env can simply do it again."""
+
+    def again(new: Slot, seed: int | None, _: str) -> _T:
+        new.begin(seed)
+        return work()
+
+    return renewal.surviving(shard, shard.slots[0], lambda _: work(), again)
+
+
 def _begin_episode(
     shard: Shard, state: bytes | None, seed: int | None, options: Options
 ) -> JobResults:
-    if state:
-        shard.set_state([state])
-    shard.reset(ResetArguments([seed], [options], [True]))
+    def begin() -> None:
+        if state:
+            shard.set_state([state])
+        try:
+            shard.slots[0].reset(ResetArguments([seed], [options], [True]))
+        except NotSupportedError as error:
+            raise Refusal(error) from None
+
+    shard.status[RUNNING_SLOT] = shard.slots[0].index
+    _with_restarts(shard, begin)
     return JobResults([_outcome(shard, [], {}, None)], _ob(shard))
 
 
@@ -105,7 +124,7 @@ def _play_jobs(shard: Shard, jobs: list[Job], spare_rows: slice | None) -> JobRe
         obs = shard.buffers.layout.ob.empty(len(jobs))
     outcomes = []
     for index, job in enumerate(jobs):
-        outcomes.append(_play_job(shard, job))
+        outcomes.append(_with_restarts(shard, partial(_play_job, shard, job)))
         write_rows(obs, index, [array[row] for array in arrays])
     return JobResults(outcomes, [] if spare_rows else obs)
 
@@ -113,9 +132,10 @@ def _play_jobs(shard: Shard, jobs: list[Job], spare_rows: slice | None) -> JobRe
 def _try_to_play(shard: Shard, job: Job) -> Outcome | None:
     """Play a job that the user did not ask for. Its actions may be illegal, so it may fail."""
     try:
-        return _play_job(shard, job)
+        outcome = _with_restarts(shard, partial(_play_job, shard, job))
     except Exception:
         return None
+    return None if shard.survived and job.state is None else outcome
 
 
 def _play_job(shard: Shard, job: Job) -> Outcome:
@@ -153,6 +173,8 @@ def _restore(slot: Slot, job: Job) -> None:
     try:
         if job.state is not None:
             slot.set_state([job.state])
+            if slot.is_lost:
+                raise ValueError("its episode was lost in a restart")
         if job.reseed:
             slot.call_on_envs([job.reseed])
     except ValueError as error:

@@ -16,7 +16,7 @@ from gym3lite._values.aliases import EnvVisitor, Info, Options, SingleStep
 from gym3lite._values.arguments import MethodArguments, ResetArguments, one_per_row, split_call
 from gym3lite._values.copying import IMMUTABLE, detach_info
 from gym3lite._values.leaves import Tree, as_reward, write_rows
-from gym3lite._values.results import FINAL_OB_REMEDY, StepResult
+from gym3lite._values.results import FINAL_OB_REMEDY, SAME_GAME, StepResult
 from gym3lite._values.rows import games_in
 from gym3lite.env import Env, observe_without_copies, read_step
 from gym3lite.errors import NotSupportedError
@@ -26,6 +26,7 @@ from gym3lite.types import ValType
 RowInfos: TypeAlias = tuple[list[Info], dict[int, Info]]
 _NUMBER_TYPES = IMMUTABLE - {str, bytes, type(None)}
 _NO_FLAGS = bytes(4)
+FROM_ROWS = object()  # in place of an action: take the one in the buffers
 
 
 class BadResultError(ValueError):
@@ -86,11 +87,12 @@ class Slot(ABC):
         self.awaits_first_reset = True
         self.successor: Successor | None = None
         self.candidate: Slot | None = None
-        self._resets_deferred = False
+        self.resets_deferred = False
         self._is_closed = False
         # What the next step does in place of taking its action.
         self._pending_reset: Callable[[], None] | None = None
         self._loss_cause: str | None = None  # after a restart, until a step has reported it
+        self._had_ended = False  # so that the restart has cut off no episode
 
     def attach(self, buffers: Buffers, first_row: int) -> None:
         self.rows = slice(first_row, first_row + self.num)
@@ -106,21 +108,41 @@ class Slot(ABC):
 
     def take_over(self, cause: str, infos: RowInfos) -> None:
         """Stand in for an env that was lost: show what it showed, and truncate at the next step."""
+        self._had_ended = self._all_rows_wait()
         self._loss_cause = cause
-        self._pending_reset = self._report_loss
+        self._pending_reset = self._begin_after_loss if self._had_ended else self._report_loss
         self._show_infos(infos)
 
+    def _begin_after_loss(self) -> None:
+        cause = self._loss_cause or ""
+        self._show_new_episode()
+        self.show_restart(cause)
+
+    def show_restart(self, cause: str) -> None:
+        infos, reset_infos = self.infos()
+        self._show_infos(([{**info, "restarted": cause} for info in infos], reset_infos))
+
+    @property
+    def is_lost(self) -> bool:
+        return self._loss_cause is not None
+
+    def shows_first(self) -> bool:
+        return bool(self._buffers.first[self.rows].all())
+
+    def _all_rows_wait(self) -> bool:
+        flags = self._buffers.flags[self.rows].tolist()
+        return all((terminated or cut) and not first for first, terminated, cut, _ in flags)
+
     def defer_resets(self, *, enabled: bool) -> None:
-        self._resets_deferred = enabled
+        self.resets_deferred = enabled
 
     def episode_is_over(self) -> bool:
-        """Whether the first row shows an episode's last step, and waits for its reset."""
-        first, terminated, truncated, _ = self._buffers.flags[self.rows.start].tolist()
-        return bool(self._loss_cause or ((terminated or truncated) and not first))
+        """Whether its rows show an episode's last step, and wait for their reset."""
+        return self.is_lost or self._all_rows_wait()
 
     def waits_for_reset(self) -> bool:
         """Whether its next step would only begin an episode."""
-        return not self._loss_cause and self.episode_is_over()
+        return self._had_ended if self.is_lost else self._all_rows_wait()
 
     def begin(self, seed: int | None) -> None:
         """Begin the first episode now."""
@@ -162,7 +184,7 @@ class Slot(ABC):
         """Take the actions that are in the buffers."""
 
     @abstractmethod
-    def step_without_reset(self) -> bool:
+    def step_without_reset(self, action: object = FROM_ROWS) -> bool:
         """`step`, but with no reset after it, if that can be helped. Return whether it ended."""
 
     @abstractmethod
@@ -191,6 +213,10 @@ class Slot(ABC):
     def _show_infos(self, infos: RowInfos) -> None: ...
 
     @abstractmethod
+    def _show_new_episode(self) -> None:
+        """Go on from an episode's last step, which a lost env has taken."""
+
+    @abstractmethod
     def _report_loss(self) -> None:
         """End the lost episodes as truncated."""
 
@@ -209,6 +235,7 @@ class SingleEnvSlot(Slot):
         self._flat_info: Info = {}
         self._schema: Any = None
         self._next_seed: int | None = None
+        self._holds_reset = False
 
     def attach(self, buffers: Buffers, first_row: int) -> None:
         super().attach(buffers, first_row)
@@ -253,13 +280,16 @@ class SingleEnvSlot(Slot):
         self._flags[:] = _NO_FLAGS
         self.step_all([self], [action], [0])
 
-    def step_without_reset(self) -> bool:
-        was_deferred, self._resets_deferred = self._resets_deferred, True
+    def step_without_reset(self, action: object = FROM_ROWS) -> bool:
+        self._holds_reset = True
         try:
-            self.step()
+            self.step() if action is FROM_ROWS else self.step_with(action)
         finally:
-            self._resets_deferred = was_deferred
+            self._holds_reset = False
         return self.episode_is_over()
+
+    def waits_for_reset(self) -> bool:
+        return self._pending_reset is not None and super().waits_for_reset()
 
     @staticmethod
     def step_all(
@@ -303,7 +333,7 @@ class SingleEnvSlot(Slot):
         """Write an observation that needs checks or casts. Return the reward and the info."""
         rew, info = self._env.before_casts(ob, rew, info, has_ended=has_ended)
         # A drop-in passes that on in the info, and shows the next episode's observation.
-        if not (ob is None and has_ended and self._env.is_verbatim and not self._resets_deferred):
+        if not (ob is None and has_ended and self._env.is_verbatim and not self.resets_deferred):
             self._write_ob(ob)
         if self._env.rew_shape or type(rew) in _NUMBER_TYPES:
             return rew, info
@@ -377,8 +407,9 @@ class SingleEnvSlot(Slot):
         self._keep_ob_as_final()
         self._info = detach_info(info) if info else {}
         self._reset_info = None
-        if self._resets_deferred:
-            self._pending_reset = self._start_episode if self._env.autoresets else None
+        if self.resets_deferred or self._holds_reset:
+            is_stepped_again = self.resets_deferred and not self._env.autoresets
+            self._pending_reset = None if is_stepped_again else self._start_episode
             return
         self._flags[FIRST] = True
         self._reset_info = self._reset_env(None, None)
@@ -397,12 +428,15 @@ class SingleEnvSlot(Slot):
         self._reset_info = self._pending_reset = self._loss_cause = None
         self.awaits_first_reset = False
 
+    def _show_new_episode(self) -> None:
+        self._start_episode()
+
     def _report_loss(self) -> None:
         cause = self._loss_cause
         self._loss_cause = self._pending_reset = None
         self._rew[self._row] = self._no_rew
         self._end_episode({"restarted": cause}, terminated=False, truncated=True)
-        if self._resets_deferred:  # even an env that does not reset itself is a new one now
+        if self.resets_deferred:  # even an env that does not reset itself is a new one now
             self._pending_reset = self._start_episode
 
     def reset(self, given: ResetArguments) -> None:
@@ -528,9 +562,11 @@ class EnvSlot(Slot):
             self._env.act(self._ac.take(self._buffers.ac, self.rows))
             self._publish()
 
-    def step_without_reset(self) -> bool:
+    def step_without_reset(self, action: object = FROM_ROWS) -> bool:
         self.step()
-        return bool(self._buffers.first[self.rows].all()) or self.episode_is_over()
+        if self.shows_first() and self._games:
+            return not any(SAME_GAME in info for info in self.infos()[1].values())
+        return self.shows_first() or self.episode_is_over()
 
     def show_ending(self, ending: StepResult) -> None:
         self._ending, self._ending_rows = ending, list(range(self.num))
@@ -542,7 +578,7 @@ class EnvSlot(Slot):
         if self.awaits_first_reset and self._env.awaits_first_reset:
             return
         self.awaits_first_reset = False
-        if self._games or self._resets_deferred or self._ending:
+        if self._games or self.resets_deferred or self._ending:
             self._write(self._with_ending(read_step(self._env)))
             return
         # Infos may be costly, and only those of a row that shows `first` can tell of an ending.
@@ -598,23 +634,23 @@ class EnvSlot(Slot):
         ending.rew[:] = 0
         ending.first[:] = ending.terminated[:] = False
         # An agent that was idle has lost no episode, but in next-step mode it waits as all do.
-        ending.truncated = ending.alive | self._resets_deferred
+        ending.truncated = ending.alive | self.resets_deferred
         leaves = self._ob.flatten(ending.ob)
         lost_rows = ending.truncated.nonzero()[0].tolist()
         ending.final_obs = {place: self._ob.take(leaves, place) for place in lost_rows}
         ending.infos = {place: {"restarted": self._loss_cause} for place in range(self.num)}
         self._loss_cause = None
-        if self._resets_deferred:
+        if self.resets_deferred:
             for rows in self._games:
                 ending.alive[rows] = False
             self._write(ending)
-            self._pending_reset = self._publish_new_env
+            self._pending_reset = self._show_new_episode
         else:
             self._pending_reset = None
             self.show_ending(ending)
 
-    def _publish_new_env(self) -> None:
-        self._pending_reset = None
+    def _show_new_episode(self) -> None:
+        self._loss_cause = self._pending_reset = None
         self._publish()
 
     def infos(self) -> RowInfos:

@@ -38,6 +38,8 @@ class Transport(ABC):
     It is not thread-safe, but for `begin_close`, which ends another thread's `wait`.
 
     :ivar failure: once set, every call raises it
+    :ivar spend_restart: counts an exception that a shard has survived, unless none is left
+    :ivar recycler: gives the requests that set up a shard from the Handover of its old process
     :ivar names_of: gives the names of some rows, as far as they are known
     """
 
@@ -49,6 +51,8 @@ class Transport(ABC):
         self.lock = threading.RLock()
         self.failure: BaseException | None = None
         self.restarter: Restarter | None = None
+        self.spend_restart: Callable[[SubprocError], bool] = lambda error: False
+        self.recycler: Callable[[int, Any], list[Request] | None] = lambda shard, handover: None
         self.membership = Membership()
         self.names_of: Callable[[Numbers], list[str]] = lambda rows: []
 

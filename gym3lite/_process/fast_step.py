@@ -69,6 +69,8 @@ def serve(
             reply = serving.encode_results(shard, WHOLE_SHARD, number)
         except BaseException as error:
             code, reply = serving.failure_reply(shard, error)
+        if shard.survived:
+            code, reply = serving.with_survived(shard, code, reply)
         status[RUNNING_SLOT] = WHOLE_SHARD
         report[NANOSECONDS] = perf_counter_ns() - started
         if not reply:

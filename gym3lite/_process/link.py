@@ -4,7 +4,6 @@ import contextlib
 import errno
 import json
 import mmap
-import pickle
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -16,13 +15,13 @@ from gym3lite._engine.protocol import (
     ACT,
     CLOSE,
     CLOSE_FAILED,
-    DONE,
     FAST_STEP_FAILED,
     IMPORTING,
     PROGRESS,
     RUNNING_SLOT,
     WHOLE_SHARD,
     Request,
+    failure_in,
 )
 from gym3lite._engine.remote import (
     HEALTH_CHECK_SECONDS,
@@ -392,9 +391,9 @@ class ProcessLink(Link):
         latest = self.replies.latest()
         for number in range(max(self.answered, latest - control.WINDOW) + 1, latest + 1):
             code, _, payload, _ = self.replies.get(number)
-            if code != DONE:
+            if failure := failure_in(code, payload):
                 operation = _UNASKED.get(code) or operations.get(number, ACT)
-                failures.append((operation, pickle.loads(payload)))
+                failures.append((operation, failure))
         stage = self.block.cells[control.STAGE]
         has_closed = stage in (control.ENVS_CLOSED, control.EXITING)
         return LastWords(

@@ -17,7 +17,7 @@ from gym3lite._engine.remote import (
     RemoteOptions,
     RemoteTransport,
 )
-from gym3lite._engine.transport import Receiver
+from gym3lite._engine.transport import Receiver, Restarter
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._interrupts.closing import log_all
 from gym3lite._process import control, system
@@ -206,11 +206,11 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
     def _all_are_idle_and_well(self) -> bool:
         return self._supervisors.all_run() and all(map(ProcessLink.is_idle_and_well, self.links))
 
-    def _lose(self, shard: int, error: SubprocError) -> None:
+    def _lose(self, shard: int, error: SubprocError, restarter: Restarter | None = None) -> None:
         link = self.links[shard]
         self._output.deliver()  # so that its last output comes before the report of its loss
         try:
-            super()._lose(shard, error)
+            super()._lose(shard, error, restarter)
         finally:
             with HeldInterrupts():
                 log_all(self._take_last_errors(shard, link))

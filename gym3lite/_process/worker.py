@@ -14,11 +14,12 @@ from gym3lite._engine.buffers import Buffers, Layout, is_opaque
 from gym3lite._engine.protocol import (
     CLOSE_FAILED,
     DONE,
-    FAILED,
     FAST_STEP_FAILED,
     RECALL,
     WHOLE_SHARD,
     Terminated,
+    describe_failure,
+    failure_in,
 )
 from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
@@ -145,7 +146,7 @@ class Worker:
                 code, payload = serving.serve(shard, code, slot, payload)
             replies.put(answered, code, slot, payload, consumed)
             del payload  # it may be large
-            if code == FAILED:  # the caller may be asleep on another worker
+            if code != DONE:  # the caller may be asleep on another worker
                 replies.bell.ring()
             if requests.latest() > answered:
                 system.yield_core()  # a caller that waits for this core can now keep our queue full
@@ -165,9 +166,9 @@ class Worker:
 
     def _close_envs(self) -> None:
         slots = self._shard.slots
-        code, failure = self._fast_step_reply
-        if code == FAILED and self.was_closed_by_caller():  # which may not have asked for it
-            self._send_unasked(FAST_STEP_FAILED, failure)
+        step_failure = failure_in(*self._fast_step_reply)
+        if step_failure and self.was_closed_by_caller():  # which may not have asked for it
+            self._send_unasked(FAST_STEP_FAILED, pickle.dumps(step_failure))
         while not self._lifetime.is_in_fork():
             if not slots:
                 # What remains is to wait for the envs' threads, and to run their exit handlers.
@@ -180,7 +181,7 @@ class Worker:
             except BaseException as error:
                 with contextlib.suppress(OSError):
                     if self.was_closed_by_caller() and not self._lifetime.is_in_fork():
-                        failure = pickle.dumps(serving.describe_failure(error, index))
+                        failure = pickle.dumps(describe_failure(error, index))
                         self._send_unasked(CLOSE_FAILED, failure)
                     else:
                         traceback.print_exc()
