@@ -4,15 +4,17 @@ import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Literal, NamedTuple, overload
+from itertools import islice
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from gym3lite._engine import limits
-from gym3lite._engine.batch import Batch
 from gym3lite._engine.batch_env import BatchOwner
+from gym3lite._engine.buffers import Numbers
+from gym3lite._engine.checkpoints import CheckpointBatch
 from gym3lite._engine.launch import launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.pickling import Pickling
@@ -27,17 +29,20 @@ from gym3lite._engine.protocol import (
 from gym3lite._engine.renewal import Retire
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Slot
+from gym3lite._engine.transport import ShardFunction
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._interrupts.background import Background
 from gym3lite._process.script import importing
+from gym3lite._snapshots import global_generators, records
 from gym3lite._values import arguments
-from gym3lite._values.aliases import Array, Bools, EnvFns, EnvKwargs, RowNames, Seed
+from gym3lite._values.aliases import Array, Bools, EnvFns, EnvKwargs, Info, RowNames, Seed
 from gym3lite._values.arguments import Policy, takes_ac_mask
 from gym3lite._values.leaves import Tree, read_rows, write_rows
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.env import Env, why_not
 
 __all__ = ["Collector", "Experience"]
+_T = TypeVar("_T")
 _COLLECT = Operation("collect()", fatal=True, remedy="make a new Collector")
 
 
@@ -124,12 +129,16 @@ class Collector(BatchOwner):
         if not callable(policy):
             raise TypeError(f"policy must be a function of (ob, first), got {policy!r}")
         order = self._batch.order(policy, arguments.whole_number(steps, "steps"))
-        # A future's callback runs on the background thread, which must not wait for itself.
-        if blocking and (not self._background or self._background.owns_current_thread()):
-            return self._collect(order)
+        if blocking:
+            return self._in_turn(partial(self._collect, order))
         self._background = self._background or Background(1)
-        future = self._background.submit(self._collect, order)
-        return future.result() if blocking else future
+        return self._background.submit(self._collect, order)
+
+    def _in_turn(self, call: Callable[[], _T]) -> _T:
+        # A future's callback runs on the background thread, which must not wait for itself.
+        if not self._background or self._background.owns_current_thread():
+            return call()
+        return self._background.submit(call).result()
 
     def _collect(self, order: "_Order") -> Experience:
         steps = self._batch.collect(order)
@@ -185,10 +194,10 @@ class _Order(NamedTuple):
     takes_ac_mask: bool
 
 
-class CollectorBatch(Batch):
+class CollectorBatch(CheckpointBatch):
     """A batch whose slots are stepped by a policy in their shard."""
 
-    _SEEDS_GENERATORS = True
+    REPLACES_ENVS = _SEEDS_GENERATORS = True
 
     def _start(self) -> None:
         super()._start()
@@ -226,6 +235,24 @@ class CollectorBatch(Batch):
             joined = parts[0] if len(parts) == 1 else _join(parts, shard_rows, self.num)
             self._returns_so_far = joined.returns_so_far
         return joined
+
+    def _notes(self) -> list[Info]:
+        def save(rows: Numbers, _: Numbers) -> ShardFunction:
+            return partial(_save_notes, returns_so_far=self._returns_so_far[list(rows)])
+
+        return self._transport.row_map.by_slot(self._call_shards(Operation("get_state()"), save))
+
+    def _take_notes(self, slot_records: list[Info]) -> None:
+        for rows, record in zip(self.slot_rows, slot_records, strict=True):
+            self._returns_so_far[rows] = record.get("returns", 0)
+        self._call_shards(
+            Operation("set_state()"),
+            lambda rows, slots: partial(
+                _restore_notes,
+                returns_so_far=self._returns_so_far[list(rows)],
+                generators=slot_records[slots[0]].get("generators"),
+            ),
+        )
 
     def _stop_if_asked(self) -> None:
         HeldInterrupts.let_through()
@@ -265,6 +292,22 @@ def _join(parts: list[_Steps], shard_rows: Sequence[slice | Array], num: int) ->
 
 
 # In the worker
+
+
+def _save_notes(shard: Shard, returns_so_far: Array) -> list[Info]:
+    """The policy may draw from a worker's global generators, so its first slot holds them."""
+    returns = iter(shard.memory.get("returns", returns_so_far).tolist())
+    notes: list[Info] = [{"returns": list(islice(returns, slot.num))} for slot in shard.slots]
+    if shard.seeder:
+        waiting = shard.memory.get("generators")
+        notes[0]["generators"] = waiting or records.pack(global_generators.save())
+    return notes
+
+
+def _restore_notes(shard: Shard, returns_so_far: Array, generators: bytes | None) -> None:
+    shard.memory["returns"] = returns_so_far
+    if shard.seeder:  # they wait for the policy, whose imports may seed them
+        shard.memory["generators"] = generators
 
 
 def _collect_in_shard(
@@ -334,6 +377,8 @@ def _load_policy(shard: Shard, pickled_policy: bytes) -> Policy:
     try:
         with shard.importing(), importing():
             policy: Policy = pickle.loads(pickled_policy)
+        if generators := shard.memory.pop("generators", None):
+            global_generators.restore(records.unpack(generators), imports_torch=True)
     except Exception:
         shard.status[RUNNING_SLOT] = IN_POLICY
         shard.task = "before the first step"

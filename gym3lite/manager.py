@@ -1,7 +1,7 @@
 """Step envs by id, with a budget of episodes for each."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -69,6 +69,7 @@ class EnvManager(BatchOwner):
         self._seeds: list[int | None]
         self._obs: dict[int, Any]
         self._episodes: dict[int, int]
+        self._returns: list[Any]
         self.seed(seed)
         placement = Placement(options, use_subproc=use_subproc)
         batch = launch(
@@ -154,6 +155,28 @@ class EnvManager(BatchOwner):
                 self._has_begun = False
             self._used = True
         self._collect()
+
+    def get_state(self) -> list[bytes]:
+        """A state for each env, with its return so far and the episodes that it has run."""
+        self._collect()
+        notes = [
+            {"manager": (np.array(total).tolist(), self._episodes[env_id], seed, self._used)}
+            for env_id, (total, seed) in enumerate(zip(self._returns, self._seeds, strict=True))
+        ]
+        return self._batch.get_state(notes)
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        """Go on from these states."""
+        checked = arguments.row_states(states, self.num)
+        self._collect()
+        with HeldInterrupts():
+            notes = [record.get("manager") for record in self._batch.set_state(checked)]
+            self._begin()
+            self._used = True
+            for env_id, note in enumerate(notes):
+                if note:
+                    total, self._episodes[env_id], self._seeds[env_id], self._used = note
+                    self._returns[env_id] = np.array(total) if self._batch.rew_shape else total
 
     def _settings(self) -> dict[str, object]:
         return {"episode_num": self._budget}

@@ -5,16 +5,16 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice, repeat
+from itertools import compress, islice, repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from gym3lite._engine.batch import Batch
 from gym3lite._engine.batch_env import BatchOwner
 from gym3lite._engine.buffers import pick
+from gym3lite._engine.checkpoints import CheckpointBatch
 from gym3lite._engine.launch import launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.protocol import ACT, SOME_SLOTS, Request
@@ -124,24 +124,34 @@ def _as_list(ids: Sequence[int] | Array) -> list[int]:
 
 
 class _ReadySlots:
-    """In a pool, each slot is in turn stepping, `waiting` to be received, and `received`."""
+    """In a pool, each slot is in turn stepping, `waiting` to be received, and `received`.
+
+    :ivar restored: those that had been received when their state was saved. They wait again, for a
+        program that begins with `recv`, but may also be sent at once.
+    """
 
     def __init__(self, num: int) -> None:
         self._num = num
         self.waiting: dict[int, None] = {}  # oldest first
         self.received: set[int] = set()
+        self.restored: set[int] = set()
+        self.is_resetting = False
 
     @property
     def outstanding(self) -> int:
         return self._num - len(self.received)
 
     def add(self, slot: int) -> None:
-        self.waiting[slot] = None
+        """Its rows have been published, perhaps only after a call that is no step."""
+        if self.is_resetting or slot not in self.received:
+            self.waiting[slot] = None
 
     def hand_out(self, slots: list[int]) -> None:
         self.received.update(slots)
         for slot in slots:
             del self.waiting[slot]
+        if self.restored:
+            self.restored.difference_update(slots)
 
     def take_back(self, slots: list[int]) -> None:
         """Undo `hand_out`. These slots are the first to be received again."""
@@ -156,12 +166,16 @@ class _ReadySlots:
                 raise ValueError(f"there is no env {slot}: ids go from 0 to {self._num - 1}")
             if slot in slots[:place]:
                 raise ValueError(f"env {slot} is repeated in ids")
-            if slot not in self.received:
+            if slot not in self.received and slot not in self.restored:
                 raise ValueError(f"env {slot} is still busy: recv() has not returned it yet")
+        with HeldInterrupts():
+            self.hand_out([slot for slot in slots if slot in self.restored])
 
 
-class PoolBatch(Batch):
+class PoolBatch(CheckpointBatch):
     """A batch whose slots step at their own pace."""
+
+    REPLACES_ENVS = True
 
     def _make_groups(self) -> list[RowGroup]:
         row_map = self._transport.row_map
@@ -237,8 +251,8 @@ class PoolBatch(Batch):
                 self._send_to_workers(groups, slots)
             else:
                 with HeldInterrupts():
-                    self._step(groups)
                     self._ready.received.difference_update(slots)
+                    self._step(groups)
 
     def _send_to_workers(self, groups: list[RowGroup], slots: list[int]) -> None:
         """Roll back after an interrupt, because holding it would double the cost of a send."""
@@ -312,7 +326,26 @@ class PoolBatch(Batch):
 
     def _reset(self, reset_args: ResetArguments) -> None:
         with HeldInterrupts():
+            ready = self._ready
+            ready.is_resetting = True
             try:
                 super()._reset(reset_args)
             finally:  # even a refused reset publishes its rows again
-                self._ready.received.difference_update(self._ready.waiting)
+                ready.is_resetting = False
+                ready.received.difference_update(ready.waiting)
+                ready.restored.difference_update(compress(self._slot_of_row, reset_args.mask))
+
+    def _notes(self) -> list[Info]:
+        ready = self._ready
+        places = {slot: place for place, slot in enumerate(ready.waiting)}
+        return [
+            {"pool": -1 if slot in ready.restored else places.get(slot, -1)}
+            for slot in range(len(self.slot_rows))
+        ]
+
+    def _take_notes(self, slot_records: list[Info]) -> None:
+        places = [record.get("pool", -1) for record in slot_records]
+        ready = self._ready
+        ready.waiting = dict.fromkeys(sorted(range(len(places)), key=places.__getitem__))
+        ready.received = set()
+        ready.restored = {slot for slot, place in enumerate(places) if place < 0}

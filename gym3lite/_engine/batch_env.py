@@ -1,9 +1,11 @@
 """What front ends share on top of a batch, and the Env over a lockstep batch."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 from gym3lite._engine.batch import Batch
+from gym3lite._engine.checkpoints import CheckpointBatch
 from gym3lite._engine.launch import close_with
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._values import arguments
@@ -21,6 +23,8 @@ from gym3lite._values.results import StepResult
 from gym3lite._values.rows import RowSpec, Settable, checked_names, is_customised
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.env import Closing, Env, walk
+
+_T = TypeVar("_T")
 
 
 class RowsOfBatch:
@@ -56,11 +60,36 @@ class RowsOfBatch:
 class BatchOwner(RowsOfBatch, Closing):
     """The base of a front end that is not an Env. It closes its batch when it is dropped."""
 
-    def __init__(self, batch: Batch) -> None:
+    _batch: CheckpointBatch
+
+    def __init__(self, batch: CheckpointBatch) -> None:
         self._batch = batch
         close_with(self, batch)
         self.num = batch.num
         self.ob_space, self.ac_space = batch.ob.type, batch.ac.type
+
+    def call_on_envs(self, functions: Sequence[EnvVisitor | None]) -> list[Any]:
+        """As `Env.call_on_envs`, once the steps that are under way have ended."""
+        checked = arguments.one_per_row(functions, self.num, "functions")
+        return self._in_turn(partial(self._batch.call_on_envs, checked))
+
+    def replace(
+        self, row: int, env_fn: EnvFn | None, env_kwargs: Options = None, *, name: str | None = None
+    ) -> None:
+        """As `Env.replace`: the row gets this env when its episode ends."""
+        self._in_turn(partial(self._batch.replace, row, env_fn, env_kwargs, name))
+
+    def get_state(self) -> list[bytes]:
+        """A state for each row, once the steps that are under way have ended."""
+        return self._in_turn(self._batch.get_state)
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        """Go on from these states."""
+        self._in_turn(partial(self._batch.set_state, arguments.row_states(states, self.num)))
+
+    def _in_turn(self, call: Callable[[], _T]) -> _T:
+        """Make a call after those that a subclass has queued."""
+        return call()
 
     def close(self) -> None:
         self._batch.close()

@@ -40,6 +40,18 @@ class Factory(Protocol):
         """Whether it is known that earlier episodes still matter after a seeded reset."""
 
 
+class Source(NamedTuple):
+    """What `replace` builds an env from.
+
+    :param stored: the same, in a form that a state can hold. Empty for a slot's first env.
+    :param seed: for its first episode
+    """
+
+    recipe: object
+    stored: Mapping[str, Any]
+    seed: int | None = None
+
+
 class Description(NamedTuple):
     """What the caller learns about one env.
 
@@ -48,6 +60,8 @@ class Description(NamedTuple):
     :param has_masks: it is an Env whose masks do not follow from `rows`, so only it can tell them
     :param lacking: why it cannot do each of these things
     :param render_mode: the mode that an Env declares
+    :param own_name: as it was before any renaming
+    :param source: the caller adds it to an env that replaces another
     """
 
     ob_space: ValType
@@ -58,6 +72,8 @@ class Description(NamedTuple):
     has_masks: bool = False
     lacking: Mapping[Ability, str] = {}
     render_mode: str | None = None
+    own_name: str = ""
+    source: Source = Source(None, {})
 
     @property
     def name(self) -> str:
@@ -79,7 +95,9 @@ def describe(env: SingleEnv | Env, factory: Factory, previous: Description | Non
     obstacle = factory.obstacle_to_sharing(env)
     if not isinstance(env, Env):
         (name,) = names_of(env.env, 1)
-        return Description(*spaces, env.rew_shape, [RowSpec(name, *spaces, 0)], obstacle)
+        return Description(
+            *spaces, env.rew_shape, [RowSpec(name, *spaces, 0)], obstacle, own_name=name
+        )
     has_no_reset = lacks_reset(env) and not env.can_reset
     reasons = {
         Ability.RESET: f"{env} does not implement reset()" if has_no_reset else "",
@@ -95,6 +113,7 @@ def describe(env: SingleEnv | Env, factory: Factory, previous: Description | Non
         has_masks(env),
         lacking,
         render_mode_of(env),
+        env.row_names[0],
     )
 
 
@@ -130,6 +149,10 @@ class Tasks:
         self._last_number += 1
         self.expected[slot] = self._last_number, description
         return self._last_number
+
+    def expected_in(self, slot: int) -> Description | None:
+        self._catch_up()
+        return self.expected[slot][1] if slot in self.expected else None
 
     def present_and_expected(self, slot: int) -> list[Description]:
         present = self.descriptions[slot]

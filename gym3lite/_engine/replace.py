@@ -12,9 +12,10 @@ then accepted with no candidate, and built once the old one is closed.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from gym3lite._engine.batch import Batch
-from gym3lite._engine.descriptions import Description, describe
+from gym3lite._engine.descriptions import Description, Source, describe
 from gym3lite._engine.launch import Envs
 from gym3lite._engine.membership import shifted
 from gym3lite._engine.options import Placement
@@ -24,8 +25,9 @@ from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Successor
 from gym3lite._engine.transport import ShardFunction
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
+from gym3lite._snapshots import records
 from gym3lite._values import arguments
-from gym3lite._values.aliases import EnvFn, Options
+from gym3lite._values.aliases import EnvFn, Info, Options
 from gym3lite._values.padding import check_fits
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
@@ -46,7 +48,9 @@ def reject(shard: Shard, index: int) -> None:
         candidate.close()
 
 
-def accept(shard: Shard, index: int, task: int, recipe: object, seed: int | None) -> None:
+def accept(
+    shard: Shard, index: int, task: int, recipe: object, seed: int | None, *, at_once: bool
+) -> None:
     (slot,) = shard.select(index)
     shard.status[RUNNING_SLOT] = index
     earlier = slot.successor
@@ -55,8 +59,19 @@ def accept(shard: Shard, index: int, task: int, recipe: object, seed: int | None
     shard.choose_way_of_stepping()
     if earlier and earlier.slot:
         earlier.slot.close()
-    if slot.awaits_first_reset:  # it has no episode to finish
+    if at_once:
+        shard.hand_over(slot, slot.successor).begin(seed)
+    elif slot.awaits_first_reset:  # it has no episode to finish
         shard.hand_over(slot, slot.successor).start(seed, after_loss=False)
+
+
+def cancel(shard: Shard, index: int) -> None:
+    slot = shard.slot(index)
+    shard.status[RUNNING_SLOT] = index
+    successor, slot.successor = slot.successor, None
+    shard.choose_way_of_stepping()
+    if successor and successor.slot:
+        successor.slot.close()
 
 
 _PROPOSE = Operation("the constructor of its replacement")
@@ -66,12 +81,23 @@ _DECIDE = Operation("replace()", fatal=True)
 _MOST_KEPT = 256
 
 
+class Offer(NamedTuple):
+    """An env that is to be built.
+
+    :param describe_apart: builds it in a process of its own
+    """
+
+    source: Source
+    describe_apart: Callable[[], Description]
+
+
 class ReplacingBatch(Batch):
     """A batch whose spaces stay as they were, whichever envs come to fill its rows."""
 
     def _start(self) -> None:
         super()._start()
         self._described: dict[bytes, Description] = {}  # since each costs a new process
+        self._first_envs: dict[int, Description] = {}  # of the slots that have had others
 
     def replace(
         self, row: int, env_fn: EnvFn | None, env_kwargs: Options, name: str | None
@@ -80,12 +106,22 @@ class ReplacingBatch(Batch):
             raise TypeError(f"name must be a string, got {name!r}")
         row = arguments.whole_number(row, "row", 0, self.num - 1)
         self.check()
+        slot = next(slot for slot, rows in enumerate(self.slot_rows) if row < rows.stop)
+        if not self._tasks.descriptions[slot].is_single_row:
+            raise NotSupportedError(
+                f"row {row} is part of a game or a batch, so it has no env of its own"
+            )
+        offer = self._offer(row, env_fn, env_kwargs, records.pack_recipe(env_fn, env_kwargs))
+        with self._transport.lock:
+            self._admit(slot, offer, name, partial(self._setup.next_seed, slot))
+
+    def _offer(self, row: int, env_fn: EnvFn | None, env_kwargs: Options, stored: Info) -> Offer:
         (made,) = make_recipes(1, [env_fn], [env_kwargs], self._setup.blueprint.render_mode)
         recipe: object = made
         if pickling := self._transport.recipe_pickling():
             (recipe,), _ = pickle_recipes([made], pickling)
         describe = partial(self._describe_apart, row, env_fn, env_kwargs, recipe)
-        self.replace_env(row, recipe, name, describe)
+        return Offer(Source(recipe, stored), describe)
 
     def _describe_apart(
         self, row: int, env_fn: EnvFn | None, env_kwargs: Options, recipe: object
@@ -104,34 +140,54 @@ class ReplacingBatch(Batch):
             self._described[recipe] = found
         return found
 
-    def replace_env(
-        self, row: int, recipe: object, name: str | None, describe_apart: Callable[[], Description]
+    def _admit(
+        self,
+        slot: int,
+        offer: Offer,
+        name: str | None,
+        next_seed: Callable[[], int | None],
+        *,
+        at_once: bool = False,
     ) -> None:
-        """:param describe_apart: builds the env in a process of its own"""
-        slot = next(slot for slot, rows in enumerate(self.slot_rows) if row < rows.stop)
-        if not self._tasks.descriptions[slot].is_single_row:
-            raise NotSupportedError(
-                f"row {row} is part of a game or a batch, so it has no env of its own"
+        """Make an env the slot's successor or, with `at_once`, cut its episode short."""
+        recipe, shard = offer.source.recipe, self._shard_of(slot)
+        self._transport.wait()
+        try:
+            new = self._propose(shard, slot, recipe, offer.describe_apart)
+            if offer.source.stored:  # else it is the slot's first env
+                self._check_fits(self.slot_rows[slot].start, new)
+        except Exception as error:
+            pass_on_interrupt(error)  # the next proposal rejects the candidate
+            if not self._transport.failure:
+                self._results(self._decide(shard, partial(reject, index=slot)))
+            raise
+        with HeldInterrupts():
+            if slot not in self._first_envs:
+                source = Source(self._setup.blueprint.recipes[slot], {})
+                self._first_envs[slot] = self._tasks.descriptions[slot]._replace(source=source)
+            seed = None if Ability.RESET in new.lacking else next_seed()
+            new = new._replace(source=offer.source._replace(seed=seed))
+            task = self._tasks.expect(slot, new if name is None else new.named([name]))
+            decision = partial(
+                accept, index=slot, task=task, recipe=recipe, seed=seed, at_once=at_once
             )
-        shard = next(group.shard for group in self._groups if row in group.row_numbers)
-        with self._transport.lock:
-            self._transport.wait()
-            try:
-                new = self._propose(shard, slot, recipe, describe_apart)
-                self._check_fits(row, new)
-            except Exception as error:
-                pass_on_interrupt(error)  # the next proposal rejects the candidate
-                if not self._transport.failure:
-                    self._results(self._decide(shard, partial(reject, index=slot)))
-                raise
-            with HeldInterrupts():
-                seed = None if Ability.RESET in new.lacking else self._setup.next_seed(slot)
-                task = self._tasks.expect(slot, new if name is None else new.named([name]))
-                decision = partial(accept, index=slot, task=task, recipe=recipe, seed=seed)
-                calls = self._decide(shard, decision)
-                self._setup.change_recipe(slot, recipe)
-                self._note_inabilities(slot, new)
-            self._results(calls)
+            calls = self._decide(shard, decision)
+            self._setup.change_recipe(slot, recipe)
+            self._note_inabilities(slot, new)
+        self._results(calls)
+
+    def _cancel_successor(self, slot: int) -> None:
+        """Interrupts must be held."""
+        if self._tasks.expected_in(slot):
+            self._results(self._decide(self._shard_of(slot), partial(cancel, index=slot)))
+        if self._tasks.expected.pop(slot, None):  # else a restart has built it meanwhile
+            present = self._tasks.descriptions[slot].source
+            source = present if present.stored else self._first_envs[slot].source
+            self._setup.change_recipe(slot, source.recipe)
+
+    def _shard_of(self, slot: int) -> int:
+        shard_slots = self._transport.row_map.shard_slots
+        return next(shard for shard, slots in enumerate(shard_slots) if slot in slots)
 
     def _propose(
         self, shard: int, slot: int, recipe: object, describe_apart: Callable[[], Description]

@@ -22,6 +22,7 @@ from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import RowInfos
 from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import log
+from gym3lite._values.aliases import Info
 from gym3lite.errors import SubprocError
 
 
@@ -220,6 +221,19 @@ class ShardSetup:
         """For an env that replaces the one in this slot."""
         self._replacements[slot] += 1
         return derive_seed(self.blueprint.seeds[slot], 0, self._replacements[slot])
+
+    def seeds_of(self, slot: int) -> Info:
+        """All that the seeds of the slot's later envs follow from. States hold these keys."""
+        return {
+            "seed": self.blueprint.seeds[slot],
+            "restarts": self._restarts[slot],
+            "replacements": self._replacements[slot],
+        }
+
+    def restore_seeds(self, slot: int, saved: Info) -> None:
+        self.blueprint.seeds[slot] = saved.get("seed")
+        self._restarts[slot] = saved.get("restarts", 0)
+        self._replacements[slot] = saved.get("replacements", 0)
 
     def change_recipe(self, slot: int, recipe: object) -> None:
         if self.blueprint.recipes:

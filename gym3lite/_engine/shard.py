@@ -381,9 +381,14 @@ class Shard:
     def check_saveable(self) -> None:
         self._each(lambda slot: slot.check_saveable(), refusals=(NotSupportedError,))
 
-    def check_state(self, states: list[bytes]) -> None:
-        refusals = NotSupportedError, ValueError
-        self._each(lambda slot: slot.check_state(states[self._local_rows[slot.index]]), refusals)
+    def check_state(self, states: list[Any]) -> None:
+        """:param states: None for a slot that is not to be checked"""
+
+        def check(slot: Slot) -> None:
+            if None not in (own := states[self._local_rows[slot.index]]):
+                slot.check_state(own)
+
+        self._each(check, refusals=(NotSupportedError, ValueError))
 
     def set_state(self, states: list[bytes]) -> None:
         refusals = NotSupportedError, ValueError

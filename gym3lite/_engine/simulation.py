@@ -19,7 +19,7 @@ from gym3lite._engine.protocol import PROGRESS, RUNNING_SLOT, Operation, Refusal
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Slot
 from gym3lite._engine.transport import ShardFunction
-from gym3lite._snapshots import global_generators
+from gym3lite._snapshots import global_generators, records
 from gym3lite._values.aliases import Array, EnvVisitor, Info, Options
 from gym3lite._values.arguments import MethodArguments, ResetArguments
 from gym3lite._values.copying import detach
@@ -103,7 +103,7 @@ def _begin_episode(
 ) -> JobResults:
     def begin() -> None:
         if state:
-            shard.set_state([state])
+            shard.set_state([records.without_any(state)])
         try:
             shard.slots[0].reset(ResetArguments([seed], [options], [True]))
         except NotSupportedError as error:
@@ -172,7 +172,7 @@ def _play_job(shard: Shard, job: Job) -> Outcome:
 def _restore(slot: Slot, job: Job) -> None:
     try:
         if job.state is not None:
-            slot.set_state([job.state])
+            slot.set_state([records.without_any(job.state)])
             if slot.is_lost:
                 raise ValueError("its episode was lost in a restart")
         if job.reseed:

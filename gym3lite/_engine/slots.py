@@ -167,9 +167,12 @@ class Slot(ABC):
     def check_state(self, states: list[bytes]) -> None:  # noqa: B027
         """Raise ValueError for a state that `set_state` would refuse, if that is easy to tell."""
 
-    def _refuse_if_lost(self) -> None:
-        if self._loss_cause:
-            raise RuntimeError("its state was lost in a restart: act() or reset() first")
+    def save_old_envs_rows(self) -> Info | None:
+        """What its rows show of an earlier env, unless `get_state` holds that."""
+        return None
+
+    def restore_old_envs_rows(self, saved: Info) -> None:  # noqa: B027
+        """Call this after `set_state`."""
 
     @abstractmethod
     def start(self, seed: int | None, *, after_loss: bool) -> None:
@@ -454,7 +457,6 @@ class SingleEnvSlot(Slot):
 
     def get_state(self) -> list[bytes]:
         """docs/snapshots.md specifies these keys."""
-        self._refuse_if_lost()
         first, terminated, truncated, has_final_ob = map(bool, self._flags)
         result = {
             "ob": self._ob.take(self._buffers.ob, self._row),
@@ -467,6 +469,8 @@ class SingleEnvSlot(Slot):
         }
         if has_final_ob and first:  # else it is `ob`
             result["final_ob"] = self._ob.take(self._buffers.final_ob, self._row)
+        if self.is_lost or self._next_seed is not None:
+            result["lost"], result["next_seed"] = self._loss_cause, self._next_seed
         return [self._env.save(result)]
 
     def check_saveable(self) -> None:
@@ -492,7 +496,9 @@ class SingleEnvSlot(Slot):
             raise ValueError(f"the state is corrupt: {error!r}") from error
         is_waiting = (terminated or truncated) and not first and self._env.autoresets
         self._pending_reset = self._start_episode if is_waiting else None
-        self._loss_cause = self._next_seed = None
+        self._loss_cause, self._next_seed = None, result.get("next_seed")
+        if cause := result.get("lost"):
+            self.take_over(cause, self.infos())
 
 
 class _VectorRewards:
@@ -692,8 +698,24 @@ class EnvSlot(Slot):
         super().defer_resets(enabled=enabled)
 
     def get_state(self) -> list[bytes]:
-        self._refuse_if_lost()
         return self._env.get_state()
+
+    def save_old_envs_rows(self) -> Info | None:
+        if not (self._pending_reset or self._ending):
+            return None
+        shown = self.read()
+        shown.ob = self._ob.take(self._buffers.ob, self.rows)
+        rows = None if self._pending_reset else self._ending_rows
+        return {"shown": shown, "lost": self._loss_cause, "ending_rows": rows}
+
+    def restore_old_envs_rows(self, saved: Info) -> None:
+        self._write(saved["shown"])
+        if saved["ending_rows"] is not None:
+            self._ending, self._ending_rows = saved["shown"], saved["ending_rows"]
+        elif saved["lost"]:
+            self.take_over(saved["lost"], self.infos())
+        else:
+            self._pending_reset = self._show_new_episode
 
     def check_saveable(self) -> None:
         if not self.awaits_first_reset:

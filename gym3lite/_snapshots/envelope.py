@@ -3,6 +3,7 @@
 import struct
 import zlib
 
+from gym3lite._snapshots import records
 from gym3lite.util import require
 
 VERSION = 3
@@ -36,6 +37,11 @@ def seal(kind: str, body: bytes, codec: int = ZLIB, least: int = WORTH_COMPRESSI
     return content + _CHECKSUM.pack(zlib.crc32(content)) + _END
 
 
+def is_ours(state: bytes) -> bool:
+    """If not, it is in the format of a user's Env."""
+    return state.startswith(_MAGIC)
+
+
 def version_of(state: bytes) -> int:
     """The format version of a state that `check` has passed."""
     version: int = _HEADER.unpack_from(state)[1]
@@ -44,7 +50,8 @@ def version_of(state: bytes) -> int:
 
 def check(state: bytes, kind: str) -> tuple[int, bytes]:
     """Return the codec and the stored body, or raise ValueError."""
-    if len(state) < _HEADER.size + _CHECKSUM.size or not state.startswith(_MAGIC):
+    state = records.without_any(state)
+    if len(state) < _HEADER.size + _CHECKSUM.size or not is_ours(state):
         raise ValueError("the state is truncated, or is not a gym3lite state")
     _, version, codec, length = _HEADER.unpack_from(state)
     if version > VERSION:

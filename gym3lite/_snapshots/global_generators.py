@@ -1,5 +1,6 @@
 """The global generators of numpy, `random` and torch. They are part of a lone env's state."""
 
+import importlib
 import random
 import sys
 from contextlib import suppress
@@ -21,7 +22,9 @@ def save() -> dict[str, Any]:
     return saved
 
 
-def restore(saved: dict[str, Any]) -> None:
+def restore(saved: dict[str, Any], *, imports_torch: bool = False) -> None:
+    if imports_torch and "torch" in saved:
+        importlib.import_module("torch")
     np.random.set_state(saved["numpy"])
     random.setstate(saved["random"])
     if "torch" in saved and (torch := sys.modules.get("torch")):
