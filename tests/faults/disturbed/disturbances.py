@@ -36,15 +36,15 @@ class Interrupter(ExitStack):
 
     def call(self, function, number, delay):
         self.has_raised = False
-        self._set_timer(number, delay)
+        self.set_timer(number, delay)
         try:
             self._is_calling = True
             return function()
         finally:
             self._is_calling = False
-            self._set_timer(number, 0)
+            self.set_timer(number, 0)
 
-    def _set_timer(self, number, seconds):
+    def set_timer(self, number, seconds):
         times = struct.pack("4l", 0, 0, *divmod(int(seconds * 1e9), 10**9))
         _librt.timer_settime(self._timers[number], 0, times, None)
 

@@ -5,9 +5,8 @@ from functools import partial
 
 import gymnasium
 import numpy as np
+from envs import Mortal
 from gymnasium.error import NoAsyncCallError, ResetNeeded
-
-from gym3lite import SubprocError
 
 from .model import Call, Ending
 
@@ -65,6 +64,14 @@ class Front:
 
     def some_rows(self, rows):
         return self.rng.sample(list(rows), self.rng.randint(1, len(rows)))
+
+    def replace(self):
+        at, task = self.rng.choice(self.all), self.rng.randrange(4, 9)
+        return Call(
+            "replace",
+            partial(self.env.replace, at, Mortal, {"row": task}),
+            lambda world: world.change([at], lambda _, row: row._replace(successor=task)),
+        )
 
     def restart(self):
         return self.reset_with(0, self.all)
@@ -129,7 +136,6 @@ class Native(Front):
             "get_state",
             self.env.get_state,
             read=partial(setattr, self, "states"),
-            refusal=lambda world: any(row.lost for row in world.rows) and SubprocError,
             accept=lambda world, _: world._replace(saved=world.rows),
         )
 
@@ -317,6 +323,48 @@ class Manager(Front):
     def resetting(self, seed, mask):
         self.env.seed(seed)
         return Call("reset", self.env.reset)
+
+
+def policy(ob, first):
+    return (ob[:, 1] + ob[:, 2]).astype(int) % 10
+
+
+def step_by_policy(row):
+    return row.step(int(row.ob[1] + row.ob[2]) % 10)
+
+
+class Collecting(Native):
+    """Each call takes one step, so that a death is before it or after it."""
+
+    calls = ("collect",) * 6 + ("save", "restore", "replace")
+
+    def collect(self):
+        def read(experience):
+            ended = (experience.terminated | experience.truncated)[0]
+            endings = zip(map(plain, experience.final_ob), experience.episode_returns, strict=True)
+            return [
+                (rew, plain(ob), next(endings) if has_ended else None)
+                for rew, ob, has_ended in zip(
+                    experience.rew[0], experience.next_ob, ended, strict=True
+                )
+            ]
+
+        return Call(
+            "collect",
+            partial(self.env.collect, policy, 1),
+            lambda world: world.change(self.all, lambda _, row: step_by_policy(row)),
+            read,
+            each(lambda row: (row.rew, row.ob, row.ending and (row.ending.final_ob, row.stats[0]))),
+        )
+
+    def restart(self):
+        def effect(world):
+            return world.change(self.all, lambda at, row: row.reset(at))
+
+        return Call("ask", partial(self.env.call_on_envs, [None] * self.num), effect)
+
+    def observe(self):
+        return self.collect()
 
 
 class Simulator(Single):

@@ -26,22 +26,28 @@ class Row(NamedTuple):
     replaced: bool = False  # its next episode is that of a new env
     deaths: int = 0
     received: bool = False  # in a pool
+    task: int = 0  # the number that its env was built with
+    successor: int | None = None  # that of the env that is to replace it
 
     @property
     def waits(self):
         return bool(self.ending) and not self.first
 
     def reset(self, seed=None):
-        ob = Mortal.start(self.ob, Mortal.RESTARTED if seed is None and self.replaced else seed)
-        return Row(ob, deaths=self.deaths)
+        task = self.task if self.successor is None else self.successor
+        is_new = self.replaced or self.successor is not None
+        ob = Mortal.start(
+            (task, *self.ob[1:]), Mortal.RESTARTED if seed is None and is_new else seed
+        )
+        return Row(ob, deaths=self.deaths, task=task)
 
     def step(self, action, defers=False):
+        if self.waits:
+            return self.reset()
         if self.lost:
             ob = self.ob
             rew = 0
             ending = Ending(False, True, self.ob, restarted=True)
-        elif self.waits:
-            return self.reset()
         else:
             ob, rew, terminated, truncated = Mortal.after(self.ob, action)
             ending = Ending(terminated, truncated, ob, False) if terminated or truncated else None
@@ -87,7 +93,9 @@ class Worlds:
     """All that may be true."""
 
     def __init__(self, num):
-        self.possible = {World(tuple(Row((index, 0, 0, -1, -1)) for index in range(num)))}
+        self.possible = {
+            World(tuple(Row((index, 0, 0, -1, -1), task=index) for index in range(num)))
+        }
 
     def any(self):
         return min(self.possible, key=repr)

@@ -44,9 +44,13 @@ def native(**options):
     return fronts.Native(batch(**options), NUM)
 
 
+def curriculum(**options):
+    return fronts.Native(batch(**options), NUM, calls=(*fronts.Native.calls, "replace", "replace"))
+
+
 def subproc_env(**options):
     env = gym3lite.SubprocEnv(partial(batch, use_subproc=False), **options)
-    return fronts.Native(env, NUM, lacks=["mask", "save"] if options else [])
+    return fronts.Native(env, NUM, lacks=["mask"] if options else [])
 
 
 def concat(**options):
@@ -129,6 +133,11 @@ def manager(**options):
     return fronts.Manager(gym3lite.EnvManager(NUM, FUNCTIONS, **with_two_workers(options)), NUM)
 
 
+def collector(**options):
+    env = gym3lite.Collector(NUM, FUNCTIONS, seed=0, **with_two_workers(options))
+    return fronts.Collecting(env, NUM)
+
+
 def simulator(**options):
     return fronts.Simulator(gym3lite.BatchSimulator(FUNCTIONS[0], **with_two_workers(options)), 1)
 
@@ -150,6 +159,7 @@ def cases(*subjects):
 
 ANYWHERE = (
     *(native, concat, wrappers, asynchronous, watched, pool, manager, simulator),
+    *(curriculum, collector),
     *(next_step, same_step, to_gym, to_baselines, from_vector, from_baselines, from_gym3),
 )
 IN_PROCESS = cases(*ANYWHERE)

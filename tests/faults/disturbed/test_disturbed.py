@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -156,6 +157,9 @@ def test_interrupts_and_stops_and_then_a_kill(subject, start):
     run.counts["kills"] += 1
     with within(1), pytest.raises(SubprocError, match="SIGKILL"):
         run.go_on(100_000)
+    if len(victims) > 1:
+        with suppress(SubprocError):  # unless a call has reported the other death too
+            run.front.env.close()
 
 
 @pytest.mark.parametrize("subject", subjects.RESTARTABLE)
