@@ -193,8 +193,11 @@ def test_generators_are_distinct_and_follow_from_the_seed_even_if_a_constructor_
         random.seed(0)
         return Echo(space)
 
+    found = []
+    for seed in 0, 1, [5, 5], None, None:
+        drawing(None, None)  # with no seed, they follow from the caller's generators
+        found.append(draws(drawing, seed))
     before = random.getstate()
-    found = [draws(drawing, seed) for seed in (0, 1, [5, 5], None, None)]
     assert len(np.unique(found)) == np.size(found)
     assert_same(draws(drawing, 0, seeding), found[0])
     Collector(1, Counter, seed=0, use_subproc=False).close()

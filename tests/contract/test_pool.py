@@ -205,7 +205,7 @@ def test_a_refused_reset_leaves_no_stale_rows():
         assert pool.recv()[1].tolist() == [7, 7]
 
 
-def test_close_drops_queued_steps():
+def test_close_finishes_queued_steps():
     class Noting(Gated, Faulty):
         def step(self, action):
             Path(f"stepped-{id(self)}").touch()
@@ -217,7 +217,7 @@ def test_close_drops_queued_steps():
         assert eventually(lambda: list(Path().glob("stepped-*")))
         opener.start()
     opener.join()
-    assert (len(list(Path().glob("stepped-*"))), count_closed()) == (1, 16)
+    assert (len(list(Path().glob("stepped-*"))), count_closed()) == (16, 16)
 
 
 def test_manager_reset_recovers_from_a_failed_first_step():

@@ -39,9 +39,10 @@ def test_a_restart_names_the_row_of_the_whole_batch(place, caplog):
     assert "restart 1 of 1: env 4 died" in caplog.text
 
 
-def test_a_cut_off_names_the_row_of_the_whole_batch(caplog):
-    AFTER_THREE_ROWS["plain"](SubprocEnv(Saving, {"seconds": 100}, close_timeout=0.1)).close()
-    assert "close() of env 3 was cut off" in caplog.text
+def test_a_cut_off_names_the_row_of_the_whole_batch():
+    env = AFTER_THREE_ROWS["plain"](SubprocEnv(Saving, {"seconds": 100}, close_timeout=0.1))
+    with pytest.raises(SubprocError, match=r"env 3 timed out in close\(\)"):
+        env.close()
 
 
 def test_a_bad_result_in_this_process_names_the_row_of_the_whole_batch():

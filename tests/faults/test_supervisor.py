@@ -123,7 +123,7 @@ def test_close_is_quick_when_a_fork_outlives_its_worker_and_supervisor(monkeypat
     supervisor = supervisor_of(env)
     os.kill(supervisor, signal.SIGSTOP)
     kill(worker), kill(supervisor)
-    with within(0):
+    with within(0), pytest.raises(SubprocError, match="did not finish close"):
         env.close()
 
 

@@ -65,7 +65,7 @@ def test_to_gym_says_when_it_cannot_reset():
     env.reset()
     env.step(0)
     for arguments in {}, {"seed": 1}:
-        with pytest.warns(UserWarning, match="cannot be reset"):
+        with pytest.raises(gym3lite.NotSupportedError, match="cannot be"):
             env.reset(**arguments)
     with pytest.raises(ValueError, match="num == 1"):
         ToGymEnv(testing.TimingEnv(num=2))

@@ -30,7 +30,12 @@ def run(kind, env_fn, plan):
     """All that the VecEnv returns, and each call that its envs get."""
     with closing(kind([env_fn] * 3, "fork")) as envs:
         envs.set_attr("note", 5, indices=[0, 2])
-        seen = [envs.metadata, envs.render_mode, envs.action_space, envs.observation_space]
+        seen = [
+            envs.metadata["render_modes"],
+            envs.render_mode,
+            envs.action_space,
+            envs.observation_space,
+        ]
         envs.seed(1)
         envs.set_options([{}, {"a": 1}, {}])
         for time in range(14):

@@ -32,7 +32,7 @@ def test_a_reducer_is_used_in_both_directions(in_module):
     parts = CLASS, REDUCER
     Path("handles.py").write_text("".join(parts[:in_module]))
     script = "from handles import *\n" + "".join(parts[in_module:]) + USE
-    assert run_script(script) == ("2 1\n", "")
+    assert run_script(script) == ("3 1\n", "")  # an info is also copied where it is made
 
 
 def test_a_reducer_makes_no_worker_import_its_module():

@@ -34,7 +34,7 @@ def write_module(monkeypatch):
             "import os, random, time, numpy as np, envs\n"
             "class Env(envs.Scripted):\n"
             "    def get(self): return get()\n"
-            f"with open('{name}.imports', 'a') as file: file.write('x')\n"
+            f"with open('{name}.imports', 'a') as log: log.write('x')\n"
             "if 'IS_WORKER' in os.environ:\n" + textwrap.indent(code or "pass", "    ")
         )
         importlib.invalidate_caches()

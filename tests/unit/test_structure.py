@@ -17,7 +17,7 @@ MODULES = {
 SYSTEM_MODULES = set(
     "_winapi ctypes faulthandler fcntl msvcrt resource select signal subprocess".split()
 )
-PORTABLE_OS_NAMES = set("PathLike environ fspath getcwd getpid link listdir pathsep".split())
+PORTABLE_OS_NAMES = set("PathLike environ fspath getcwd getpid link listdir path pathsep".split())
 
 
 def uses_the_system(node):
