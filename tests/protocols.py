@@ -65,6 +65,7 @@ def portable(patch):
     if sys.platform == "linux":
         patch.setattr(system.files_posix, "_find_memfd_create", lambda: None)
         patch.delattr(os, "sched_getaffinity")
+        patch.delattr(os, "sched_setaffinity")
     patch.setattr(limits, "_OWN_CGROUPS", Path("/nowhere"))
     patch.setattr(bells, "HAS_SEMAPHORES", False)
 

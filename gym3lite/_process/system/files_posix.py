@@ -155,17 +155,27 @@ class PipeWatcher:
 
     def __init__(self, pipes: "Iterable[HasFileno]") -> None:
         self._pipes = {pipe.fileno(): pipe for pipe in pipes}
-        self._poll = select.poll()
-        for descriptor in self._pipes:
-            self._poll.register(descriptor, select.POLLIN)
+        self._idle: list[select.poll] = []
+
+    def _poll(self, seconds: float) -> "list[tuple[int, int]]":
+        """A signal handler may call this during a poll, and one object takes only one."""
+        if self._idle:
+            poll = self._idle.pop()
+        else:
+            poll = select.poll()
+            for descriptor in self._pipes:
+                poll.register(descriptor, select.POLLIN)
+        events = poll.poll(seconds * 1000)
+        self._idle.append(poll)
+        return events
 
     def wait(self, seconds: float) -> "list[HasFileno]":
         """The pipes that have data or have lost their writer, as soon as there is one."""
-        return [self._pipes[descriptor] for descriptor, _ in self._poll.poll(seconds * 1000)]
+        return [self._pipes[descriptor] for descriptor, _ in self._poll(seconds)]
 
     def hung_up(self, seconds: float = 0) -> bool:
         """Wait in the same way, and return whether a pipe has lost its writer."""
-        return any(event & select.POLLHUP for _, event in self._poll.poll(seconds * 1000))
+        return any(event & select.POLLHUP for _, event in self._poll(seconds))
 
 
 _MOST_DESCRIPTORS = 8
