@@ -1,11 +1,19 @@
 """A scheduler signals every process of a job. What the script outlives, ours do too."""
 
 import os
+import pickle
+import random
 import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 from envs import Counter, count_closed
-from helpers import START_METHODS, eventually, is_running, posix, run_script, step
+from helpers import START_METHODS, eventually, is_running, needs, posix, run_script, step
 
 import gym3lite
 
@@ -77,3 +85,56 @@ def test_terminate_ends_a_worker_though_the_script_handles_sigterm(request):
     worker.terminate()
     assert eventually(lambda: not is_running(worker.pid))
     envs.close()
+
+
+def test_a_handler_may_save_and_exit_in_the_middle_of_a_step():
+    code = """
+        import pickle, signal, sys, envs, gym3lite
+        def save(*_):
+            pickle.dump(env.get_state(), open("saved", "wb"))
+            sys.exit()
+        env = gym3lite.vectorize_gym(2, envs.Counter, dict(length=99, pause=1), seed=0)
+        signal.signal(signal.SIGALRM, save)
+        env.act([1, 2])
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        env.observe()
+        signal.pause()
+    """
+    assert run_script(code) == ("", "")
+    with gym3lite.vectorize_gym(2, Counter) as env:
+        env.set_state(pickle.loads(Path("saved").read_bytes()))
+        assert env.observe()[0].tolist() == [1, 2]
+
+
+def run_job(start_method, rng=None):
+    """Signal all its processes at a random moment, if given `rng`. Return its last line."""
+    command = [sys.executable, Path(__file__).with_name("ppo_job.py"), start_method]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            if rng:
+                for _ in range(rng.randrange(20, 70)):
+                    job.stdout.readline()
+                time.sleep(rng.uniform(0, 0.02))
+                script = psutil.Process(job.pid)
+                for number in signal.SIGUSR1, signal.SIGTERM:
+                    for process in [script, *script.children(recursive=True)]:
+                        with suppress(psutil.NoSuchProcess):
+                            process.send_signal(number)
+            lines = job.stdout.read().splitlines()
+            assert job.wait() == (75 if rng else 0)
+        finally:
+            job.kill()
+    return lines[-1]
+
+
+@needs("torch")
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("start_method", START_METHODS)
+def test_ppo_with_a_curriculum_ends_with_the_same_weights_when_it_is_preempted(start_method):
+    undisturbed = run_job(start_method)
+    rng = random.Random(start_method)
+    for _ in range(3):
+        run_job(start_method, rng)
+    assert run_job(start_method) == undisturbed
+    assert undisturbed.count("from step") == 4
