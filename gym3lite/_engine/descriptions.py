@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gym3lite._engine.buffers import Layout, Numbers, pick
+from gym3lite._engine.env_slot import EnvSlot
 from gym3lite._engine.padded import Padded, PaddedSingleEnv
 from gym3lite._engine.sharing import Obstacle
-from gym3lite._engine.slots import EnvSlot, SingleEnv, SingleEnvSlot, Slot
+from gym3lite._engine.single_slot import SingleEnvSlot
+from gym3lite._engine.slots import SingleEnv, Slot
 from gym3lite._values.aliases import Array
 from gym3lite._values.masks import Side, pad_mask, space_of
 from gym3lite._values.padding import join_rew_shapes, join_types, needs_padding

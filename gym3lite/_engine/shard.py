@@ -16,7 +16,8 @@ from gym3lite._engine.generators import Seeder, Seeds
 from gym3lite._engine.info_tables import OF_RESET, OF_STEP, Entry, Tables
 from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Failure, Refusal
 from gym3lite._engine.renewal import Care, Handover, Lineage
-from gym3lite._engine.slots import FROM_ROWS, RowInfos, SingleEnvSlot, Slot, Successor
+from gym3lite._engine.single_slot import SingleEnvSlot
+from gym3lite._engine.slots import FROM_ROWS, RowInfos, Slot, Successor
 from gym3lite._interrupts.closing import close_all
 from gym3lite._snapshots import global_generators
 from gym3lite._values.aliases import Array, EnvVisitor
