@@ -80,6 +80,20 @@ def test_padding_and_replacing():
         assert trace(env, 4) == SWAP
 
 
+def test_recycling_and_exceptions_give_what_they_do_in_processes():
+    def run(**options):
+        options |= {"restart_on": (KeyError,), "max_restarts": 1, "recycle_after": 1}
+        kwargs = [{"length": 2}, {"length": 9, "fault": "raise", "when": "step", "at_step": 3}]
+        with vectorize_gym(2, Faulty, kwargs, seed=0, **options) as env:
+            pids = env.callmethod("pid")
+            steps = [step[:3] for step in play(env, [[1, 2]] * 3)]
+            return steps, env.get_info()[1]["restarted"], env.callmethod("pid")[0] != pids[0]
+
+    found = run(backend="ray", ray_options={"num_cpus": 0.25})
+    assert_same(found, run())
+    assert found[2]
+
+
 @needs("pettingzoo")
 def test_games():
     with vectorize_gym(3, arena, seed=4, backend="ray") as env:

@@ -125,3 +125,29 @@ def test_the_states_of_a_game():
     plan = [[1, 2, 3]] * 12
     restored.set_state([state for agent in "abc" for state in stored(f"game-{agent}", 2)])
     assert_same(play(restored, plan[3:]), play(original, plan)[3:])
+
+
+def with_a_curriculum(cls, **options):
+    return cls(2, env_kwargs={"id": "CartPole-v1", "max_episode_steps": 3}, seed=0, **options)
+
+
+def collect(collector, steps):
+    return collector.collect(lambda ob, first: np.random.randint(2, size=len(first)), steps)
+
+
+def prepare_curriculum(collector):
+    collector.replace(0, None, {"id": "CartPole-v1", "max_episode_steps": 4}, name="swapped")
+    collect(collector, 5)
+    collector.replace(1, None, {"id": "CartPole-v1", "max_episode_steps": 5}, name="pending")
+
+
+def test_a_stored_record_still_opens():
+    """It was saved after `prepare_curriculum`."""
+    states = pickle.loads((TESTS / "fixtures" / "state-v3-records.pickle").read_bytes())
+    build = partial(with_a_curriculum, gym3lite.Collector, recycle_after=3)
+    with build() as resumed, build() as expected:
+        prepare_curriculum(expected)
+        resumed.set_state(states)
+        for found, wanted in zip(collect(resumed, 14), collect(expected, 14), strict=True):
+            assert np.allclose(found, wanted)
+        assert resumed.row_names == ["swapped", "pending"]
