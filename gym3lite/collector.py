@@ -356,6 +356,7 @@ def _collect_in_shard(
             shard.step()
             log.record_step(time)
     except Retire:
+        shard.task = "pickling the policy, which recycle_after moves to the env's new process"
         shard.memory["collect"] = log.so_far(time, Pickling().dumps(policy))
         raise
     status[RUNNING_SLOT] = WHOLE_SHARD

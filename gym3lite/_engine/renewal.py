@@ -32,12 +32,14 @@ _OUR_OWN = BadResultError, NotSupportedError, Refusal  # a new env would give th
 class Care:
     """The worker options that a shard acts on by itself.
 
+    :param pickled_classes: `restart_on`, which can be loaded only after the envs' imports
     :param restarts_left: at most. The caller also counts those of other shards.
     """
 
-    restart_on: tuple[type[Exception], ...] = ()
+    pickled_classes: bytes = b""
     restarts_left: int = 0
     recycle_after: int | None = None
+    restart_on: tuple[type[Exception], ...] = ()
 
 
 @dataclass
@@ -108,8 +110,8 @@ def _go_on(shard: "Shard", slot: Slot, ending: StepResult | None) -> None:
     """Begin the episode after the one that has ended, in whichever env is to play it."""
     retire_if_due(shard, slot, ending)
     if successor := slot.successor:
-        new = shard.hand_over(slot, successor)
-        _begin_episode(shard, new, lambda slot: slot.begin(successor.seed), ending)
+        seed = successor.seed
+        _begin_episode(shard, slot, lambda old: shard.hand_over(old, successor).begin(seed), ending)
     elif slot.waits_for_reset():  # else it is an Env that has reset itself
         _begin_episode(shard, slot, lambda slot: slot.step(), ending)
 
@@ -155,14 +157,16 @@ def reset(shard: "Shard", slot: Slot, given: ResetArguments) -> None:
         reset_new(new, seed)
         new.show_restart(cause)
 
+    def attempt(old: Slot) -> None:
+        if successor := old.successor:
+            reset_new(shard.hand_over(old, successor), successor.seed)
+        elif shard.arrival:
+            shard.arrival = None
+            reset_new(old, lineage.seed)
+        else:
+            old.reset(given)
+
     retire_if_due(shard, slot, None)
-    attempt: Callable[[Slot], None] = partial(type(slot).reset, given=given)
-    if successor := slot.successor:
-        slot = shard.hand_over(slot, successor)
-        attempt = partial(reset_new, seed=successor.seed)
-    elif shard.arrival:
-        shard.arrival = None
-        attempt = partial(reset_new, seed=lineage.seed)
     surviving(shard, slot, attempt, reset_again)
     if given.seeds[0] is not None:
         lineage.seed = given.seeds[0]
@@ -181,29 +185,42 @@ def surviving(
 
     :param again: also gets a seed and the cause. The slot is in place, but has not started.
     """
-    index, care = slot.index, shard.care
+    index = slot.index
     cause = ""
     while True:
         try:
             return again(*_rebuild(shard, shard.slot(index)), cause) if cause else attempt(slot)
-        except care.restart_on as error:
-            if isinstance(error, _OUR_OWN) or not care.restarts_left or os.getpid() != shard.pid:
+        except shard.care.restart_on as error:
+            if not (cause := spend_restart(shard, index, error)):
                 raise
-            care.restarts_left -= 1
-            shard.lineages[index].was_restarted = True
-            failure = describe_failure(error, index, shard.task)
-            shard.survived.append(failure)
-            cause = failure.text.partition("\n")[0]
+
+
+def spend_restart(shard: "Shard", index: int, error: Exception) -> str:
+    """If the slot is to get a new env for this exception, count that and return the cause."""
+    care = shard.care
+    is_listed = isinstance(error, care.restart_on) and not isinstance(error, _OUR_OWN)
+    if not (is_listed and care.restarts_left and os.getpid() == shard.pid):
+        return ""
+    care.restarts_left -= 1
+    shard.lineages[index].was_restarted = True
+    failure = describe_failure(error, index, shard.task)
+    shard.survived.append(failure)
+    return failure.text.partition("\n")[0]
 
 
 def _rebuild(shard: "Shard", slot: Slot) -> tuple[Slot, int | None]:
     shard.status[PROGRESS] += 1
     successor = _successor_of(shard, slot)
+    _close_and_log(slot)
+    shard.status[PROGRESS] += 1
+    return shard.hand_over(slot, successor), successor.seed
+
+
+def _close_and_log(slot: Slot) -> None:
     try:
         slot.close_env()
     except Exception as error:  # as is likely, in an env that has just failed
-        log.warning("an env that is restarted raised in close(): %r", error)
-    return shard.hand_over(slot, successor), successor.seed
+        log.warning("an env that is built again raised in close(): %r", error)
 
 
 def _successor_of(shard: "Shard", slot: Slot) -> Successor:
@@ -228,8 +245,8 @@ def retire_if_due(shard: "Shard", slot: Slot, ending: StepResult | None) -> None
     if not most or lineage.episodes < most:
         return
     task, recipe, seed, _ = _successor_of(shard, slot)
-    shard.task = "closing the env that is recycled"
-    slot.close()
+    if shard.is_on_a_cluster:  # a worker process closes its envs as it ends, but an actor does not
+        _close_and_log(slot)
     shard.buffers.task[slot.rows] = task
     rows = shard.buffers.copy_rows(slot.rows, only_pickled=False)
     entropies = CallersStreams().entropies

@@ -150,6 +150,7 @@ class ShardSetup:
         handover: Handover | None = None,
     ) -> Request:
         blueprint = self.blueprint
+        is_rebuild = bool(handover or any(self._restarts[slot] for slot in slots))
         build = partial(
             Shard.build,
             factory=blueprint.factory,
@@ -160,6 +161,8 @@ class ShardSetup:
             generator_seeds=self._generator_seeds(slots, handover),
             isolates=isolates,
             seeds_again=self._seeds_generators,
+            care=Care(blueprint.restart_on, self.restarts_left, blueprint.placement.recycle_after),
+            is_rebuild=is_rebuild,
         )
         request = self._transport.call(shard, SETUP, build)
         request.keeps += (blueprint.keeps,)
@@ -201,8 +204,6 @@ class ShardSetup:
             seeds=seeds,
             lost=lost,
             pad=blueprint.pad,
-            care=Care((), self.restarts_left, blueprint.placement.recycle_after),
-            restart_on=blueprint.restart_on,
         )
         return self._transport.call(shard, SETUP, start)
 

@@ -14,7 +14,14 @@ from gym3lite._engine.buffers import Buffers, Index, Layout, Numbers, RowsCopy, 
 from gym3lite._engine.descriptions import Description, Factory, Tasks, describe, make_slot
 from gym3lite._engine.generators import Seeder, Seeds
 from gym3lite._engine.info_tables import OF_RESET, OF_STEP, Entry, Tables
-from gym3lite._engine.protocol import IMPORTING, RUNNING_SLOT, WHOLE_SHARD, Failure, Refusal
+from gym3lite._engine.protocol import (
+    IMPORTING,
+    PROGRESS,
+    RUNNING_SLOT,
+    WHOLE_SHARD,
+    Failure,
+    Refusal,
+)
 from gym3lite._engine.renewal import Care, Handover, Lineage
 from gym3lite._engine.single_slot import SingleEnvSlot
 from gym3lite._engine.slots import FROM_ROWS, RowInfos, Slot, Successor
@@ -72,13 +79,17 @@ class Shard:
         *,
         isolates: bool,
         seeds_again: bool,
+        care: Care,
+        is_rebuild: bool,
     ) -> dict[int, Description]:
         """Build the envs in order, and describe each by its slot.
 
         :param generator_seeds: for the first slot, or for each with `seeds_again`, or for none
         :param isolates: stop at an env that may not share a process, and keep only that one
         :param seeds_again: in the end, since a constructor may have seeded all workers alike
+        :param is_rebuild: this shard takes the place of another
         """
+        self.care = care
         if not self.slots:  # else it has built its first env ahead of the others
             self.seeder = Seeder(generator_seeds[0]) if generator_seeds else None
             self.set_up(factory, worker_index)
@@ -88,9 +99,11 @@ class Shard:
         descriptions: dict[int, Description] = {}
         previous = None
         for position, (index, recipe) in enumerate(zip(indices, recipes, strict=True)):
-            slot = self.build_slot(index, recipe)
-            self.slots.append(slot)
             self.lineages[index] = Lineage(recipe)
+            slot = (
+                self._build_again(index, recipe) if is_rebuild else self.build_slot(index, recipe)
+            )
+            self.slots.append(slot)
             description = descriptions[index] = describe(slot.env, self.factory, previous)
             try:  # rather than build envs until the machine is full
                 if not previous or description.ob_space is not previous.ob_space:
@@ -109,6 +122,24 @@ class Shard:
         if self.seeder and seeds_again:
             self.seeder.seed_all()
         return descriptions
+
+    def _build_again(self, index: int, recipe: object) -> Slot:
+        while True:
+            try:
+                return self.build_slot(index, recipe)
+            except Exception as error:
+                self._load_restart_on()
+                if not renewal.spend_restart(self, index, error):
+                    raise
+                self.status[PROGRESS] += 1
+
+    def _load_restart_on(self) -> None:
+        if self.care.pickled_classes:
+            self.care.restart_on = self.factory.load(self.care.pickled_classes)
+
+    @property
+    def is_on_a_cluster(self) -> bool:
+        return self.slots_nearby is not None
 
     def set_up(self, factory: Factory, worker_index: int) -> None:
         self.status[RUNNING_SLOT] = IMPORTING
@@ -139,8 +170,6 @@ class Shard:
         lost: list[bool],
         *,
         pad: bool,
-        care: Care,
-        restart_on: bytes,
     ) -> bool:
         """Give each slot its rows and its seed. Return whether some await their first reset.
 
@@ -149,15 +178,13 @@ class Shard:
         if (size := sum(slot.num for slot in self.slots)) != len(rows):
             raise ValueError(f"env_fn has now built {size} rows, in place of {len(rows)}")
         self._rows_in_batch = rows
-        self.care = care
-        if restart_on:
-            care.restart_on = self.factory.load(restart_on)
-        if not (care.restart_on or care.recycle_after):
+        self._load_restart_on()
+        if not (self.care.restart_on or self.care.recycle_after):
             self.lineages = {index: Lineage(None) for index in self.lineages}  # frees the recipes
         self._pad_to = layout if pad else None
         if pad:
             self.slots[:] = [make_slot(slot.index, slot.env, layout) for slot in self.slots]
-        if self.slots_nearby is not None:  # its arrays are not shared, so they need only its rows
+        if self.is_on_a_cluster:  # its arrays are not shared, so they need only its rows
             layout = layout.with_rows(size)
             rows = range(size)
         self.buffers = self._open_buffers(layout)

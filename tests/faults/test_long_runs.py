@@ -1,6 +1,8 @@
 """`restart_on` rebuilds an env that raises, and `recycle_after` gives an env a new process."""
 
 import os
+import threading
+import time
 from pathlib import Path
 
 import gymnasium
@@ -334,6 +336,44 @@ def test_a_collectors_policy_goes_on_where_it_was():
     with Collector(1, Remote, recycle_after=1) as collector:
         actions = collector.collect(policy, 10).ac
     assert_same(actions, np.array([policy(None, None) for _ in range(10)]))
+
+
+def test_a_policy_that_cannot_move_is_named():
+    held = []
+
+    def policy(ob, first):
+        held.append(threading.Lock())
+        return [0]
+
+    with (
+        Collector(1, Remote, recycle_after=1) as collector,
+        pytest.raises(SubprocError, match="pickling the policy"),
+    ):
+        collector.collect(policy, 4)
+
+
+class SlowToClose(Remote):
+    def close(self):
+        time.sleep(100 if self.steps == 3 else 0)
+
+
+def test_a_slow_close_is_cut_off_and_costs_no_step(caplog):
+    with vectorize_gym(1, SlowToClose, recycle_after=1, timeout=2, close_timeout=3) as env:
+        assert after(env, [[0]] * 3)[-1][3][0]["terminated"]
+    assert "timed out in close() after 3 s" in caplog.text
+
+
+@pytest.mark.parametrize("call", ["build", "close"])
+@pytest.mark.parametrize("occasion", ["recycle", "swap"])
+def test_an_exception_on_the_way_to_a_new_process_or_a_swap_is_survived(occasion, call):
+    recycle_after = 1 if occasion == "recycle" else None
+    with vectorize_gym(1, Remote, seed=0, recycle_after=recycle_after, **SURVIVING) as env:
+        env.replace(0, Remote)
+        fail(f"a.{call}")
+        steps = after(env, [[0]] * 4)
+        for unused in Path().glob("a.build.*"):  # a swap builds its env early
+            unused.unlink()
+    assert (steps[2][3][0]["terminated"], steps[3][1][0, 0]) == (True, 1)
 
 
 def test_evaluate_scores_the_same_with_recycling():
