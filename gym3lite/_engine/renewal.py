@@ -17,6 +17,7 @@ from gym3lite._engine.generators import CallersStreams
 from gym3lite._engine.protocol import PROGRESS, RUNNING_SLOT, Refusal, describe_failure
 from gym3lite._engine.slots import BadResultError, Slot, Successor
 from gym3lite._interrupts import log
+from gym3lite._snapshots import global_generators
 from gym3lite._values.arguments import ResetArguments, row_seeds
 from gym3lite._values.results import StepResult
 from gym3lite.errors import NotSupportedError
@@ -213,7 +214,11 @@ def _rebuild(shard: "Shard", slot: Slot) -> tuple[Slot, int | None]:
     successor = _successor_of(shard, slot)
     _close_and_log(slot)
     shard.status[PROGRESS] += 1
-    return shard.hand_over(slot, successor), successor.seed
+    generators = global_generators.save()  # a constructor that seeds them would repeat episodes
+    try:
+        return shard.hand_over(slot, successor), successor.seed
+    finally:
+        global_generators.restore(generators)
 
 
 def _close_and_log(slot: Slot) -> None:

@@ -160,7 +160,7 @@ class ShardSetup:
             slots_in_batch=len(blueprint.recipes),
             generator_seeds=self._generator_seeds(slots, handover),
             isolates=isolates,
-            seeds_again=self._seeds_generators,
+            seeds_again=self._seeds_generators or is_rebuild,
             care=Care(blueprint.restart_on, self.restarts_left, blueprint.placement.recycle_after),
             is_rebuild=is_rebuild,
         )

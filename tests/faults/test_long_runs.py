@@ -290,6 +290,23 @@ def test_an_env_that_seeds_itself_repeats_its_run_but_not_its_episodes():
     assert (len(set(np.ravel(first))), first) == (6, run())
 
 
+class SeedsNumpy(Remote):
+    def __init__(self):
+        super().__init__(length=1)
+        np.random.seed(5)
+
+    def show(self):
+        return np.float32([0, np.random.rand()]), {}
+
+
+@pytest.mark.parametrize("options", [{"recycle_after": 1}, SURVIVING])
+def test_a_constructor_does_not_repeat_the_global_generators(options):
+    with vectorize_gym(1, SeedsNumpy, seed=0, **options) as env:
+        fail(*["a.reset"] * ("restart_on" in options) * 2)
+        numbers = [step[1][0, 1] for step in play(env, [[0]] * 4)]
+    assert len(set(numbers)) == 5
+
+
 @pytest.mark.parametrize("mode", list(gymnasium.vector.AutoresetMode))
 def test_a_drop_in_recycles_in_each_mode(mode):
     def run(**options):
