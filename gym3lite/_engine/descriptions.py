@@ -33,7 +33,7 @@ class Factory(Protocol):
     def load(self, pickled: bytes) -> Any:
         """Load what was pickled as the recipes were."""
 
-    def prepare(self, recipe: Any) -> Callable[[], SingleEnv | Env]:
+    def prepare(self, recipe: Any, *, is_rebuild: bool) -> Callable[[], SingleEnv | Env]:
         """Do the imports that a recipe needs, and return the function that builds its env."""
 
     def obstacle_to_sharing(self, env: Any) -> Obstacle | None: ...

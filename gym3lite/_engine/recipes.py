@@ -17,7 +17,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from gym3lite import _snapshots
-from gym3lite._engine import simulator_fixes, single_envs
+from gym3lite._engine import earlier_files, simulator_fixes, single_envs
 from gym3lite._engine.forked_recipes import ForkedRecipe
 from gym3lite._engine.games import GameEnv, is_game
 from gym3lite._engine.import_hooks import when_imported
@@ -171,7 +171,9 @@ class Factory:
     def load(self, pickled: bytes) -> Any:
         return _load(pickled)
 
-    def prepare(self, recipe: Recipe | bytes) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
+    def prepare(
+        self, recipe: Recipe | bytes, *, is_rebuild: bool
+    ) -> Callable[[], single_envs.SingleEnvAdapter | Env]:
         if self._registries:
             script.applied().import_script()
         loaded = _load(recipe) if isinstance(recipe, bytes) else recipe
@@ -181,7 +183,10 @@ class Factory:
         function, kwargs = loaded
         if self._registries and not self._has_built:
             self._registries.override_ids()
-        return partial(self._build, partial(function, **kwargs))
+        make = partial(function, **kwargs)
+        return partial(
+            self._build, partial(earlier_files.build_beside, make) if is_rebuild else make
+        )
 
     def obstacle_to_sharing(self, env: single_envs.SingleEnvAdapter | Env) -> Obstacle | None:
         obstacle = obstacle_to_sharing(_users_env(env))

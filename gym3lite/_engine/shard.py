@@ -126,7 +126,7 @@ class Shard:
     def _build_again(self, index: int, recipe: object) -> Slot:
         while True:
             try:
-                return self.build_slot(index, recipe)
+                return self.build_slot(index, recipe, is_rebuild=True)
             except Exception as error:
                 self._load_restart_on()
                 if not renewal.spend_restart(self, index, error):
@@ -153,11 +153,11 @@ class Shard:
     def importing(self) -> AbstractContextManager[None]:
         return self.seeder.overriding_imports() if self.seeder else nullcontext()
 
-    def build_slot(self, index: int, recipe: object) -> Slot:
+    def build_slot(self, index: int, recipe: object, *, is_rebuild: bool = False) -> Slot:
         self.status[RUNNING_SLOT] = IMPORTING
         try:
             with self.importing():
-                make = self.factory.prepare(recipe)
+                make = self.factory.prepare(recipe, is_rebuild=is_rebuild)
         finally:
             self.status[RUNNING_SLOT] = index
         return make_slot(index, make())
@@ -235,7 +235,7 @@ class Shard:
         old.close_env()
         self.buffers.task[old.rows] = task
         self.task = "building its next env"
-        new = self.put(built or self.build_slot(old.index, recipe))
+        new = self.put(built or self.build_slot(old.index, recipe, is_rebuild=True))
         old.successor = None
         lineage = self.lineages[old.index]
         lineage.recipe, lineage.seed = recipe, seed

@@ -441,3 +441,33 @@ def test_a_game_is_recycled_when_it_ends():
 def test_what_cannot_work_is_refused(build, complaint):
     with pytest.raises((ValueError, TypeError), match=complaint):
         build()
+
+
+@needs("stable_baselines3", "moviepy")
+@pytest.mark.parametrize("trouble", ["recycle", "raise", "kill"])
+def test_a_rebuilt_env_keeps_the_records_of_the_earlier_ones(trouble):
+    from stable_baselines3.common.monitor import Monitor, load_results
+
+    class Drawn(Remote):
+        metadata, render_mode = {"render_modes": ["rgb_array"], "render_fps": 5}, "rgb_array"
+
+        def render(self):
+            return np.zeros((16, 16, 3), np.uint8)
+
+    def make():
+        return Monitor(gymnasium.wrappers.RecordVideo(Drawn(), "videos", lambda _: True), "0")
+
+    recycle_after = 2 if trouble == "recycle" else None
+    options = {"recycle_after": recycle_after, "start_method": START_METHODS[-1], **SURVIVING}
+    with vectorize_gym(1, make, seed=0, **options) as env:
+        play(env, [[0]] * 3 + [[2]] * 3)
+        if trouble == "kill":
+            worker = psutil.Process(env.get_info()[0]["pid"])
+            worker.kill()
+            worker.wait(60)
+        fail(*["a.step1"] * (trouble == "raise"))
+        before = {path: path.stat().st_mtime_ns for path in Path("videos").iterdir()}
+        play(env, [[0]] * 4)
+    assert (load_results(".")["r"] > 9).tolist() == [False, True, False]
+    assert len(before) == 2
+    assert {path: path.stat().st_mtime_ns for path in before} == before
