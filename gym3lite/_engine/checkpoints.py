@@ -3,6 +3,7 @@
 The record follows the state of the env's first row. docs/snapshots.md specifies its keys.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -108,12 +109,12 @@ class CheckpointBatch(ReplacingBatch):
         return slot_records
 
     def _split(self, states: list[bytes]) -> tuple[list[bytes], list[Info]]:
-        """Batches within batches each add a record, and so the last may not be for our slot."""
+        """Each batch or adapter adds a record, and so the last may not be for our slot."""
         bare, slot_records = [*states], []
         for rows in self.slot_rows:
             size = rows.stop - rows.start
             state, record = records.split(states[rows.start])
-            while record.get("rows", 0) > size:
+            while record and record.get("rows", math.inf) > size:
                 state, record = records.split(state)
             is_ours = record.get("rows", size) == size
             bare[rows.start] = state if is_ours else states[rows.start]

@@ -17,6 +17,7 @@ from gym3lite._engine.options import (
     takes_worker_options,
 )
 from gym3lite._engine.start_methods import STABLE_BASELINES3
+from gym3lite._snapshots import records
 from gym3lite._values import arguments, kinds
 from gym3lite._values.aliases import Array, Bools, EnvFn, Info
 from gym3lite._values.leaves import Tree
@@ -37,6 +38,7 @@ from gym3lite.util import require
 __all__ = ["SubprocVecEnv", "ToBaselinesVecEnv"]
 
 Indices: TypeAlias = int | Iterable[int] | None
+_NEXT_RESET = "next_reset"  # in a state's record: what `seed` and `set_options` have set
 _ACTION_MASKS = "action_masks"  # the method that sb3-contrib's MaskablePPO calls on each env
 
 if TYPE_CHECKING:
@@ -134,11 +136,23 @@ class _VecEnvApi(_VecEnv):
 
     def get_state(self) -> list[bytes]:
         """An exact snapshot of each env, at any step."""
-        return self._driver.get_state()
+        per_row = zip(self._driver.get_state(), self._seeds, self._options, strict=True)
+        return [
+            records.append(state, {_NEXT_RESET: records.pack((seed, options))})
+            if seed is not None or options
+            else state
+            for state, seed, options in per_row
+        ]
 
     def set_state(self, states: Sequence[bytes]) -> Any:
         """Restore each env, and return the observations to go on from."""
-        result = self._driver.set_state(states)
+        bare = arguments.row_states(states, self.num_envs)
+        next_resets: list[Any] = [(None, {}) for _ in bare]
+        for row, (state, record) in enumerate(map(records.split, [*bare])):
+            if _NEXT_RESET in record:
+                bare[row], next_resets[row] = state, records.unpack(record[_NEXT_RESET])
+        result = self._driver.set_state(bare)
+        self._seeds, self._options = map(list, zip(*next_resets, strict=True))
         self.waiting = False
         return result.ob
 

@@ -130,3 +130,19 @@ def test_a_last_observation_of_none_passes():
         envs.reset()
         obs, _, dones, infos = envs.step(np.zeros(1, int))
     assert (obs[0] in (0, 1), dones[0], infos[0]["terminal_observation"]) == (True, True, None)
+
+
+@pytest.mark.parametrize("pending", [None, 7])
+def test_a_checkpoint_holds_pending_seeds(pending):
+    functions = [partial(gymnasium.make, "CartPole-v1")] * 2
+    with closing(SubprocVecEnv(functions)) as envs, closing(SubprocVecEnv(functions)) as resumed:
+        envs.seed(1), resumed.seed(1)
+        envs.reset()
+        if pending:
+            envs.seed(pending)
+            envs.set_options({"low": 1, "high": 2})
+        obs = resumed.set_state(envs.get_state())
+        with gym3lite.vectorize_gym(2, functions, use_subproc=False) as native:
+            native.set_state(envs.get_state())
+            assert_same(native.observe()[1], obs)
+        assert_same(resumed.reset(), envs.reset())
