@@ -163,7 +163,9 @@ def _survey_shard(
     shard.set_up(factory, worker_index)
     descriptions: list[Description] = []
     for index, recipe in zip(indices, recipes, strict=True):
-        slot = shard.build_slot(index, recipe)
+        slot = shard.build_slot(
+            index, recipe, is_rebuild=True
+        )  # a running env may write to its files
         shard.slots.append(slot)  # so that it is closed if describing it fails
         previous = descriptions[-1] if descriptions else None
         descriptions.append(describe(slot.env, factory, previous))

@@ -36,7 +36,7 @@ from gym3lite.errors import NotSupportedError, SubprocError
 def propose(shard: Shard, index: int, recipe: object) -> Description:
     reject(shard, index)  # one that a Ctrl-C left undecided
     (slot,) = shard.select(index)
-    slot.candidate = shard.build_slot(index, recipe)
+    slot.candidate = shard.build_slot(index, recipe, is_rebuild=True)
     return describe(slot.candidate.env, shard.factory, None)
 
 

@@ -446,7 +446,7 @@ def test_what_cannot_work_is_refused(build, complaint):
 @needs("stable_baselines3", "moviepy")
 @pytest.mark.parametrize("trouble", ["recycle", "raise", "kill"])
 def test_a_rebuilt_env_keeps_the_records_of_the_earlier_ones(trouble):
-    from stable_baselines3.common.monitor import Monitor, load_results
+    from stable_baselines3.common.monitor import Monitor
 
     class Drawn(Remote):
         metadata, render_mode = {"render_modes": ["rgb_array"], "render_fps": 5}, "rgb_array"
@@ -468,6 +468,7 @@ def test_a_rebuilt_env_keeps_the_records_of_the_earlier_ones(trouble):
         fail(*["a.step1"] * (trouble == "raise"))
         before = {path: path.stat().st_mtime_ns for path in Path("videos").iterdir()}
         play(env, [[0]] * 4)
-    assert (load_results(".")["r"] > 9).tolist() == [False, True, False]
+    rewards, _, times = np.loadtxt("0.monitor.csv", delimiter=",", skiprows=2).T
+    assert ((rewards > 9).tolist(), sorted(times)) == ([False, True, False], list(times))
     assert len(before) == 2
     assert {path: path.stat().st_mtime_ns for path in before} == before
