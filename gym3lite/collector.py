@@ -35,7 +35,7 @@ from gym3lite._interrupts.background import Background
 from gym3lite._process.script import importing
 from gym3lite._snapshots import global_generators, records
 from gym3lite._values import arguments
-from gym3lite._values.aliases import Array, Bools, EnvFns, EnvKwargs, Info, RowNames, Seed
+from gym3lite._values.aliases import Array, Bools, EnvFns, EnvKwargs, Info, Pad, RowNames, Seed
 from gym3lite._values.arguments import Policy, takes_ac_mask
 from gym3lite._values.leaves import Tree, read_rows, write_rows
 from gym3lite._values.wrapper_rule import Ability
@@ -83,7 +83,7 @@ class Collector(BatchOwner):
         *,
         seed: Seed = None,
         use_subproc: bool = True,
-        pad: bool = False,
+        pad: Pad = False,
         row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:

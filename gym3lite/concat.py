@@ -24,6 +24,7 @@ from gym3lite._values.aliases import (
     Mask,
     Observed,
     Options,
+    Pad,
     RowNames,
     RowOptions,
     Seed,
@@ -31,7 +32,7 @@ from gym3lite._values.aliases import (
 from gym3lite._values.kinds import is_overridden
 from gym3lite._values.leaves import Tree, as_float32
 from gym3lite._values.masks import Side, full_mask, mask_of, pad_mask, space_of
-from gym3lite._values.padding import join_rew_shapes, join_types
+from gym3lite._values.padding import Padding, join_rew_shapes
 from gym3lite._values.results import StepResult, join_results
 from gym3lite._values.rows import (
     RowSpec,
@@ -64,20 +65,21 @@ class ConcatEnv(Env):
     """
 
     def __init__(
-        self, envs: Sequence[Env], *, pad: bool = False, row_names: RowNames = None
+        self, envs: Sequence[Env], *, pad: Pad = False, row_names: RowNames = None
     ) -> None:
         if not isinstance(envs, Iterable) or isinstance(envs, str):
             raise TypeError(f"ConcatEnv needs a list of Envs, got {type(envs).__name__}")
         self.envs: list[Env] = _MemberList(envs)
         _check_members(self.envs)
         named = {f"member {index}": env for index, env in enumerate(self.envs)}
-        ob_space = join_types({name: env.ob_space for name, env in named.items()}, "ob", pad=pad)
-        ac_space = join_types({name: env.ac_space for name, env in named.items()}, "ac", pad=pad)
+        padding = Padding.of(pad)
+        ob_space = padding.join({name: env.ob_space for name, env in named.items()}, "ob")
+        ac_space = padding.join({name: env.ac_space for name, env in named.items()}, "ac")
         edges = [0, *accumulate(env.num for env in self.envs)]
         super().__init__(ob_space, ac_space, edges[-1])
         self.rew_shape = join_rew_shapes({name: env.rew_shape for name, env in named.items()})
         self._spans = [slice(*pair) for pair in pairwise(edges)]
-        self._pads = pad
+        self._pads = padding.is_on
         self._ob, self._ac = Tree(ob_space, "ob"), Tree(ac_space, "ac")
         self._out_of_step: str | None = None  # why some members have moved and others not
         self._closed = False

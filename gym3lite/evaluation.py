@@ -24,8 +24,9 @@ from gym3lite._engine.setup import Blueprint, CannotShareError
 from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Slot, Successor
 from gym3lite._values import arguments
-from gym3lite._values.aliases import Array, EnvFns, EnvKwargs, Info, RowNames
+from gym3lite._values.aliases import Array, EnvFns, EnvKwargs, Info, Pad, RowNames
 from gym3lite._values.arguments import Policy, ResetArguments, takes_ac_mask
+from gym3lite._values.padding import Padding
 from gym3lite._values.rows import checked_names
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
@@ -82,7 +83,7 @@ def evaluate(
     *,
     seeds: Iterable[int],
     num: int | None = None,
-    pad: bool = False,
+    pad: Pad = False,
     row_names: RowNames = None,
     use_subproc: bool = True,
     render_mode: str | None = None,
@@ -108,7 +109,13 @@ def evaluate(
     names = None if row_names is None else checked_names(row_names, len(checked))
     placement = Placement(options, use_subproc=use_subproc)
     launch = partial(
-        _launch, checked, env_fn, env_kwargs, names=names, render_mode=render_mode, pad=pad
+        _launch,
+        checked,
+        env_fn,
+        env_kwargs,
+        names=names,
+        render_mode=render_mode,
+        pad=Padding.of(pad),
     )
     if num is not None:
         batch, plan = launch(placement, arguments.whole_number(num, "num"))
@@ -192,7 +199,7 @@ def _launch(
     *,
     names: list[str] | None,
     render_mode: str | None,
-    pad: bool,
+    pad: Padding,
     must_share: bool = False,
 ) -> tuple["_EvaluationBatch", _Plan]:
     check_room(num)

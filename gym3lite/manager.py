@@ -13,7 +13,7 @@ from gym3lite._engine.launch import check_room, launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values import arguments
-from gym3lite._values.aliases import EnvFns, EnvKwargs, Info, RowNames, Seed
+from gym3lite._values.aliases import EnvFns, EnvKwargs, Info, Pad, RowNames, Seed
 from gym3lite._values.leaves import Tree
 from gym3lite._values.results import info_dicts
 from gym3lite._values.wrapper_rule import Ability
@@ -57,7 +57,7 @@ class EnvManager(BatchOwner):
         seed: Seed | Mapping[int, int | None] = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
-        pad: bool = False,
+        pad: Pad = False,
         row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:

@@ -29,6 +29,7 @@ from gym3lite._values.aliases import (
     EnvKwargs,
     Info,
     Mask,
+    Pad,
     RowNames,
     RowOptions,
     Seed,
@@ -66,7 +67,7 @@ class EnvPool(BatchOwner):
         seed: Seed = None,
         use_subproc: bool = True,
         render_mode: str | None = None,
-        pad: bool = False,
+        pad: Pad = False,
         row_names: RowNames = None,
         **options: Unpack[WorkerOptions],
     ) -> None:

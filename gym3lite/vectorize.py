@@ -6,7 +6,7 @@ from gym3lite._engine.batch_env import InProcessEnv, LockstepEnv
 from gym3lite._engine.launch import close_with, launch
 from gym3lite._engine.lockstep import CurriculumBatch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._values.aliases import EnvFns, EnvKwargs, RowNames, Seed
+from gym3lite._values.aliases import EnvFns, EnvKwargs, Pad, RowNames, Seed
 from gym3lite.env import Env
 
 __all__ = ["vectorize_gym"]
@@ -22,7 +22,7 @@ def vectorize_gym(
     seed: Seed = None,
     *,
     copy: bool = True,
-    pad: bool = False,
+    pad: Pad = False,
     row_names: RowNames = None,
     **options: Unpack[WorkerOptions],
 ) -> Env:
@@ -35,6 +35,7 @@ def vectorize_gym(
     :param render_mode: "rgb_array" puts a frame in each `info["rgb"]`
     :param seed: env `i` gets `seed + i`, or `seed[i]` from a list
     :param pad: join envs with unlike spaces, as ConcatEnv does. `ob_mask` and `ac_mask` show how.
+        `(ob_space, ac_space)` pads to those.
     :param row_names: what errors and recordings call each row, in place of its env's id or class
     :param copy: if false, `observe` returns read-only views that are valid until the next `act`
     """

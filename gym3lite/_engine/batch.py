@@ -29,6 +29,7 @@ from gym3lite._values.aliases import EnvVisitor
 from gym3lite._values.arguments import ResetArguments, row_seeds
 from gym3lite._values.leaves import read_rows
 from gym3lite._values.masks import Side
+from gym3lite._values.padding import Padding
 from gym3lite._values.results import StepResult
 from gym3lite._values.rows import RowSpec, checked_names, games_in
 from gym3lite._values.wrapper_rule import Ability
@@ -59,7 +60,7 @@ class Batch:
         self._groups: list[RowGroup] = []
         self._tasks = Tasks([], [])
         self._steps_with_infos = 0
-        self._pads = blueprint.pad
+        self._pads = blueprint.pad.is_on
         self._isolates = blueprint.placement.isolates
         self.close_timeout = blueprint.placement.close_timeout
         # For each ability, the slots that lack it, and why.
@@ -101,7 +102,7 @@ class Batch:
                 )
         ob_space, ac_space, self.rew_shape = join_spaces(
             dict(enumerate(self._tasks.descriptions)) | blueprint.later_envs,
-            pad=self._pads or self._JOINS_UNLIKE_SPACES,
+            pad=Padding(is_on=True) if self._JOINS_UNLIKE_SPACES else blueprint.pad,
         )
         self._layout = Layout(
             ob_space,

@@ -14,7 +14,7 @@ from gym3lite._engine.single_slot import SingleEnvSlot
 from gym3lite._engine.slots import SingleEnv, Slot
 from gym3lite._values.aliases import Array
 from gym3lite._values.masks import Side, pad_mask, space_of
-from gym3lite._values.padding import join_rew_shapes, join_types, needs_padding
+from gym3lite._values.padding import Padding, join_rew_shapes, needs_padding
 from gym3lite._values.rows import RowSpec, join_specs, mask_for, names_of, renamed
 from gym3lite._values.spaces import identical
 from gym3lite._values.trees import map_leaves
@@ -230,7 +230,7 @@ def _write_part(rows: slice, whole: Array, part: Array) -> None:
 
 
 def join_spaces(
-    descriptions: Mapping[int, Description], *, pad: bool
+    descriptions: Mapping[int, Description], *, pad: Padding
 ) -> tuple[ValType, ValType, tuple[int, ...]]:
     """The batch's observation space, action space and reward shape."""
     # An env whose spaces are the same objects as an earlier env's adds nothing.
@@ -240,7 +240,7 @@ def join_spaces(
         distinct.setdefault(key, (f"env {slot}", env))
     labelled = dict(distinct.values())
     return (
-        join_types({label: env.ob_space for label, env in labelled.items()}, "ob", pad=pad),
-        join_types({label: env.ac_space for label, env in labelled.items()}, "ac", pad=pad),
+        pad.join({label: env.ob_space for label, env in labelled.items()}, "ob"),
+        pad.join({label: env.ac_space for label, env in labelled.items()}, "ac"),
         join_rew_shapes({label: env.rew_shape for label, env in labelled.items()}),
     )

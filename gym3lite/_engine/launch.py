@@ -22,7 +22,8 @@ from gym3lite._engine.transport import Transport
 from gym3lite._interrupts import log
 from gym3lite._interrupts.closing import close_all
 from gym3lite._values import arguments
-from gym3lite._values.aliases import EnvFns, EnvKwargs, RowNames, Seed
+from gym3lite._values.aliases import EnvFns, EnvKwargs, Pad, RowNames, Seed
+from gym3lite._values.padding import Padding
 from gym3lite._values.rows import checked_names
 from gym3lite.errors import SubprocError
 
@@ -41,7 +42,7 @@ def launch(
     seed: Seed = None,
     render_mode: str | None = None,
     row_names: RowNames = None,
-    pad: bool = False,
+    pad: Pad = False,
     max_rows: int | None = 1,
     wrap: SingleEnvWrap | None = None,
 ) -> _BatchT:
@@ -53,10 +54,11 @@ def launch(
     placement.workers_for(num)
     limits.check_memory(num * placement.bytes_here_per_env(), f"{num} envs")
     seeds = arguments.row_seeds(seed, num)
+    padding = Padding.of(pad)
     if row_names is not None:  # only built envs can tell whether they have more rows
         has_more = max_rows != 1 and arguments.is_list(row_names) and len(row_names) > num
         row_names = checked_names(row_names, len(row_names) if has_more else num)
-    envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, wrap, pad=bool(pad))
+    envs = Envs(num, env_fn, env_kwargs, placement, render_mode, max_rows, wrap, pad=padding.is_on)
     blueprint = Blueprint(
         envs.factory,
         [*envs.recipes],
@@ -64,7 +66,7 @@ def launch(
         placement,
         render_mode=render_mode,
         row_names=row_names,
-        pad=bool(pad),
+        pad=padding,
     )
     blueprint.seeds_count_up = seed is not None and not arguments.is_list(seed)
     return envs.start(batch_class, blueprint)

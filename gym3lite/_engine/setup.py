@@ -23,6 +23,7 @@ from gym3lite._engine.slots import RowInfos
 from gym3lite._engine.transport import ShardFunction, Transport
 from gym3lite._interrupts import log
 from gym3lite._values.aliases import Info
+from gym3lite._values.padding import Padding
 from gym3lite.errors import SubprocError
 
 
@@ -53,7 +54,7 @@ class Blueprint:
     restart_on: bytes = b""
     must_share: bool = False
     row_names: Sequence[str] | None = None
-    pad: bool = False
+    pad: Padding = field(default_factory=Padding)
     seeds_count_up: bool = False
     later_envs: dict[int, Description] = field(default_factory=dict)
 
@@ -136,7 +137,9 @@ class ShardSetup:
         """
         recipes = self.blueprint.recipes
         unsafe = {recipes[slot] for slot, env in described.items() if env.obstacle}
-        safe = {recipes[slot] for slot in (slots if self.blueprint.pad else described)} - unsafe
+        safe = {
+            recipes[slot] for slot in (slots if self.blueprint.pad.is_on else described)
+        } - unsafe
         together = [slot for slot in slots if recipes[slot] in safe]
         alone: list[Numbers] = [[slot] for slot in sorted({*slots} - {*together})]
         return [*alone, together] if together else alone
@@ -203,7 +206,7 @@ class ShardSetup:
             rows=self._transport.row_map.rows(shard),
             seeds=seeds,
             lost=lost,
-            pad=blueprint.pad,
+            pad=blueprint.pad.is_on,
         )
         return self._transport.call(shard, SETUP, start)
 

@@ -28,3 +28,4 @@ RowNames: TypeAlias = str | Sequence[str] | None
 
 # Takes an env of whichever library.
 EnvVisitor: TypeAlias = Callable[[Any], object]
+Pad: TypeAlias = bool | tuple[Any, Any]  # the spaces of observations and actions

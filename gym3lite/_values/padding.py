@@ -1,16 +1,17 @@
 """Join unlike spaces into those of one batch, and move values between the two."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from gymnasium import Space
 
 from gym3lite import types_np
 from gym3lite._values import bounds
 from gym3lite._values.aliases import Array
 from gym3lite._values.leaves import Leaf, Tree
 from gym3lite._values.masks import corner
-from gym3lite._values.spaces import LeafType, bounded_type, identical, map_type
+from gym3lite._values.spaces import LeafType, bounded_type, identical, map_type, space_to_type
 from gym3lite.types import DictType, Discrete, OpaqueType, Real, TensorType, TupleType, ValType
 
 
@@ -46,6 +47,38 @@ def join_types(members: Mapping[str, ValType], name: str, *, pad: bool = False) 
         if len(owners) < len(members) and name.startswith("ob"):
             joined[key] = map_type(_with_zeros, joined[key])
     return DictType(joined) if isinstance(first, DictType) else TupleType(*joined.values())
+
+
+class Padding(NamedTuple):
+    """A checked `pad` argument.
+
+    :param spaces: under "ob" and "ac", if they were given
+    """
+
+    is_on: bool = False
+    spaces: Mapping[str, ValType] = {}
+
+    @classmethod
+    def of(cls, pad: object) -> "Padding":
+        if isinstance(pad, tuple | list) and len(pad) == 2:
+            given = [space_to_type(one) if isinstance(one, Space) else one for one in pad]
+            if all(isinstance(one, ValType) for one in given):
+                return cls(is_on=True, spaces=dict(zip(("ob", "ac"), given, strict=True)))
+        elif isinstance(pad, int | np.bool_ | None) and pad in (None, 0, 1):
+            return cls(bool(pad))
+        raise TypeError(f"pad must be True, False or (ob_space, ac_space), got {pad!r}")
+
+    def join(self, members: Mapping[str, ValType], side: str) -> ValType:
+        if not self.spaces:
+            return join_types(members, side, pad=self.is_on)
+        for label, member in members.items():
+            try:
+                check_fits(member, self.spaces[side], side, pad=True, label=label)
+            except UnlikeSpacesError as error:
+                raise UnlikeSpacesError(
+                    f"{label} does not fit the spaces in pad: {error}"
+                ) from None
+        return self.spaces[side]
 
 
 def join_rew_shapes(members: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
@@ -113,9 +146,11 @@ def _with_zeros(vt: LeafType) -> ValType:
     return bounded_type(low, high, np.dtype(vt.eltype.dtype_name), vt.shape, vt.origin)
 
 
-def check_fits(new: ValType, batch: ValType, name: str, *, pad: bool) -> None:
+def check_fits(
+    new: ValType, batch: ValType, name: str, *, pad: bool, label: str = "the new env"
+) -> None:
     """Raise unless a batch's space covers all of a new env's values."""
-    joined = Tree(join_types({"the batch": batch, "the new env": new}, name, pad=pad), name)
+    joined = Tree(join_types({"the batch": batch, label: new}, name, pad=pad), name)
     leaves = {leaf.name: leaf.type for leaf in Tree(batch, name).leaves}
     for leaf in joined.leaves:
         current = leaves.get(leaf.name)
@@ -123,7 +158,8 @@ def check_fits(new: ValType, batch: ValType, name: str, *, pad: bool) -> None:
             in_batch = "no such key" if current is None else _describe(current)
             raise UnlikeSpacesError(
                 f"{leaf.name} would have to be {_describe(leaf.type)}, but the batch has "
-                f"{in_batch}. Its spaces stay fixed, so build it with one env of each kind"
+                f"{in_batch}. Its spaces stay fixed, so build it with one env of each kind, or give "
+                "pad larger spaces"
             )
 
 

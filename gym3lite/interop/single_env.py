@@ -12,7 +12,7 @@ from gym3lite._engine.launch import launch
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement
 from gym3lite._values import kinds
-from gym3lite._values.aliases import Info, Seed
+from gym3lite._values.aliases import Info, Pad, Seed
 from gym3lite._values.copying import detach
 from gym3lite._values.leaves import Tree
 from gym3lite._values.results import StepResult
@@ -28,7 +28,7 @@ class _FromBuiltEnv(LockstepEnv):
     """A batch of one in this process, so that resets and checks are written only once."""
 
     def __init__(
-        self, env: object, render_mode: str | None, seed: Seed, *, pad: bool = False
+        self, env: object, render_mode: str | None, seed: Seed, *, pad: Pad = False
     ) -> None:
         self._check_kind(env)  # here, because a batch would close what it cannot use
         super().__init__(
@@ -85,7 +85,7 @@ class FromPettingZooEnv(_FromBuiltEnv):
     """
 
     def __init__(
-        self, game: Any, render_mode: str | None = None, seed: Seed = None, *, pad: bool = False
+        self, game: Any, render_mode: str | None = None, seed: Seed = None, *, pad: Pad = False
     ) -> None:
         super().__init__(game, render_mode, seed, pad=pad)
         self.game = game

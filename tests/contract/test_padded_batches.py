@@ -4,6 +4,7 @@ import os
 import pickle
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from envs import SIGKILL, Counter, Echo, Scripted, make_retro
@@ -255,3 +256,37 @@ def test_unlike_action_bounds_need_pad_and_each_env_gets_an_action_within_its_ow
     with build(pad=True) as env:
         env.act(np.stack([np.full(shape, -50), np.full(shape, 150)]))
         assert_same(env.observe()[1], np.stack([np.full(shape, ac, "f4") for ac in (-1, 150)]))
+
+
+CARTPOLE, ACROBOT = {"id": "CartPole-v1"}, {"id": "Acrobot-v1"}
+
+
+def test_given_spaces_make_one_task_look_as_it_does_among_several():
+    with gym3lite.vectorize_gym(2, None, [CARTPOLE, ACROBOT], False, seed=0, pad=True) as both:
+        pad = both.ob_space, both.ac_space
+        expected = both.observe()[1][:1], both.ac_mask[:1]
+    concat = gym3lite.ConcatEnv([gym3lite.vectorize_gym(1, None, CARTPOLE, seed=0)], pad=pad)
+    with concat, gym3lite.vectorize_gym(1, None, CARTPOLE, seed=0, pad=pad) as env:
+        for one in concat, env:
+            assert_same((one.observe()[1], one.ac_mask), expected)
+        env.replace(0, None, ACROBOT)
+        env.reset()
+        assert env.ob_mask.all()
+    seen = []
+    gym3lite.evaluate(lambda ob, first: seen.append(ob) or [2], None, CARTPOLE, seeds=[0], pad=pad)
+    assert_same(seen[0], expected[0])
+
+
+@pytest.mark.parametrize("cls", [gym3lite.EnvPool, gym3lite.EnvManager, gym3lite.Collector])
+def test_given_spaces_may_be_gymnasiums_and_must_be_large_enough(cls):
+    wide, choices = gymnasium.spaces.Box(-np.inf, np.inf, (9,)), gymnasium.spaces.Discrete(2)
+    with cls(1, None, CARTPOLE, pad=(wide, choices), use_subproc=False) as env:
+        assert env.ob_mask.tolist() == [[True] * 4 + [False] * 5]
+    with pytest.raises(ValueError, match="env 0 does not fit the spaces in pad: ac would have"):
+        cls(1, None, ACROBOT, pad=(wide, choices), use_subproc=False)
+
+
+@pytest.mark.parametrize("pad", ["no", 9, (4, 2), gymnasium.spaces.Discrete(2)])
+def test_what_is_neither_a_bool_nor_given_spaces_is_refused(pad):
+    with pytest.raises(TypeError, match="pad must be True, False or"):
+        gym3lite.vectorize_gym(1, None, CARTPOLE, pad=pad)
