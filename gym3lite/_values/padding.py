@@ -158,8 +158,8 @@ def check_fits(
             in_batch = "no such key" if current is None else _describe(current)
             raise UnlikeSpacesError(
                 f"{leaf.name} would have to be {_describe(leaf.type)}, but the batch has "
-                f"{in_batch}. Its spaces stay fixed, so build it with one env of each kind, or give "
-                "pad larger spaces"
+                f"{in_batch}. Its spaces stay fixed, so build it with one env of each kind, "
+                "or give pad larger spaces"
             )
 
 
