@@ -49,13 +49,9 @@ not interrupt the wait for a slow env.
 All this goes for the exception of any signal handler. `_interrupts` tells those from errors.
 """
 
-import contextlib
 import pickle
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
-
-from gym3lite._engine import pickling
 
 # Request codes. PUBLISH and STEP may add WITH_INFOS. RECALL asks how the latest fast step went.
 PUBLISH, STEP, WITH_INFOS, CALL, RECALL = 0, 1, 2, 4, 8
@@ -173,23 +169,6 @@ class Refusal(Exception):  # noqa: N818
 
 class Terminated(BaseException):
     """Unwinds a worker that is being terminated, so that its envs are still closed."""
-
-
-def describe_failure(error: BaseException, slot: int, task: str = "") -> Failure:
-    if isinstance(error, Refusal):
-        return Failure(slot, refusal=error.error)
-    try:
-        text = f"{type(error).__name__}: {error}"
-    except Exception:
-        text = type(error).__name__
-    exitcode = None
-    if isinstance(error, SystemExit):
-        exitcode = int(error.code or 0) if isinstance(error.code, int | None) else 1
-    lines = traceback.format_exception(error)
-    failure = Failure(slot, text, task, "".join(lines), exitcode)
-    with contextlib.suppress(Exception):
-        return failure._replace(pickled_type=pickling.dumps_class(type(error)))
-    return failure
 
 
 def failure_in(code: int, payload: bytes) -> Failure | None:

@@ -12,6 +12,7 @@ from typing import Any
 from gym3lite._engine import limits, protocol, serving
 from gym3lite._engine.blame import Death, LastWords
 from gym3lite._engine.buffers import Buffers, Layout, Numbers, RowMap
+from gym3lite._engine.failure_reports import describe_failure
 from gym3lite._engine.protocol import IMPORTING, WHOLE_SHARD, Failure, Operation, Request
 from gym3lite._engine.ray_placement import Installs, NodeChooser, StartLimit, needs
 from gym3lite._engine.remote import (
@@ -70,7 +71,7 @@ class ShardActor:
             try:
                 slot.close()
             except Exception as error:
-                failure = protocol.describe_failure(error, slot.index)
+                failure = describe_failure(error, slot.index)
         return failure, self._take_output()
 
 

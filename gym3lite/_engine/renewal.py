@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from gym3lite._engine.buffers import RowsCopy
+from gym3lite._engine.failure_reports import describe_failure
 from gym3lite._engine.generators import CallersStreams
-from gym3lite._engine.protocol import PROGRESS, RUNNING_SLOT, Refusal, describe_failure
+from gym3lite._engine.protocol import PROGRESS, RUNNING_SLOT, Refusal
 from gym3lite._engine.slots import BadResultError, Slot, Successor
 from gym3lite._interrupts import log
 from gym3lite._snapshots import global_generators

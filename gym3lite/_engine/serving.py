@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gym3lite._engine import info_tables, pickling, protocol
+from gym3lite._engine.failure_reports import describe_failure
 from gym3lite._engine.protocol import (
     CALL,
     DONE,
@@ -100,7 +101,7 @@ def failure_reply(shard: Shard, error: BaseException) -> tuple[int, bytes]:
         raise error
     if isinstance(error, Retire):
         return _retire(shard, error.handover)
-    failure = protocol.describe_failure(error, shard.status[RUNNING_SLOT], shard.task)
+    failure = describe_failure(error, shard.status[RUNNING_SLOT], shard.task)
     shard.status[RUNNING_SLOT] = WHOLE_SHARD
     shard.task = ""
     return FAILED, pickle.dumps(failure)

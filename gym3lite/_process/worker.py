@@ -11,6 +11,7 @@ from functools import partial
 
 from gym3lite._engine import serving
 from gym3lite._engine.buffers import Buffers, Layout, is_opaque
+from gym3lite._engine.failure_reports import describe_failure
 from gym3lite._engine.protocol import (
     CLOSE_FAILED,
     DONE,
@@ -18,7 +19,6 @@ from gym3lite._engine.protocol import (
     RECALL,
     WHOLE_SHARD,
     Terminated,
-    describe_failure,
     failure_in,
 )
 from gym3lite._engine.shard import Shard
