@@ -107,6 +107,12 @@ def display():
             server.terminate()
 
 
+@pytest.fixture(autouse=True)
+def _unhandled_sigterm():
+    """pygame leaves a handler behind, and workers outlive what their caller handles."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 @pytest.fixture
 def two_cores(monkeypatch):
     monkeypatch.setattr("gym3lite._engine.limits.usable_cores", lambda: 2)

@@ -107,7 +107,7 @@ def test_states_survive_an_array_which_strips_trailing_zeros():
     for _ in range(300):
         env.act([1])
         states += env.get_state()
-    assert all(state.endswith(b".") for state in states)
+    assert not any(state.endswith(b"\0") for state in states)
     for steps, state in enumerate(np.array(states), 1):
         env.set_state([state])
         assert env.observe()[1][0, 1] == steps

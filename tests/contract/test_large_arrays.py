@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import zlib
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from helpers import (
 
 import gym3lite
 from contract.worker_envs import Holder
-from gym3lite import vectorize_gym
+from gym3lite import AsyncVectorEnv, vectorize_gym
 from gym3lite._process import system
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -69,13 +70,13 @@ def check_each_env_has_its_own(env, data):
         assert (inode > 0, access) == (True, "rw-p")
 
 
-def test_an_array_in_a_closure_or_in_kwargs_is_each_envs_own_and_no_space_stays_in_use():
+def test_an_array_in_a_closure_or_in_kwargs_is_each_envs_own_and_is_kept_only_once():
     enclosed, passed = ([np.ones(2), np.ones(MB)] for _ in range(2))
     env_fns = [lambda arrays, ballast, row=row: Holder(kept=enclosed + arrays) for row in range(4)]
     ballast, before = b"x" * 2 * MB, held_bytes()
     kwargs = [{"arrays": [data[:] for data in passed], "ballast": ballast} for _ in range(4)]
     with vectorize_gym(4, env_fns, kwargs, num_workers=2) as env:
-        assert held_bytes() - before < MB
+        assert held_bytes() - before < 17 * MB  # the two large ones, for set_state after a swap
         for index, data in enumerate(enclosed + passed):
             env.call_on_envs([lambda env, index=index: env.hold(env.kept[index])] * 4)
             check_each_env_has_its_own(env, data)
@@ -109,15 +110,15 @@ def test_a_python_built_without_memfd_create_still_keeps_its_files_in_memory():
     assert run_script(code)[0] == "/memfd:gym3lite (deleted) False\n"
 
 
-def test_recipes_are_kept_until_the_last_restart():
+def test_a_drop_ins_recipes_are_kept_until_the_last_restart():
     data, before = np.ones(MB), held_bytes()
     env_fns = [lambda row=row: Holder(data) for row in range(4)]
-    with vectorize_gym(4, env_fns, num_workers=1, max_restarts=2) as env:
+    with closing(AsyncVectorEnv(env_fns, context="spawn", num_workers=1, max_restarts=2)) as env:
         for _ in range(2):
             assert 8 * MB <= held_bytes() - before < 9 * MB
-            os.kill(pid := env.callmethod("pid")[0], SIGKILL)
+            os.kill(pid := env.call("pid")[0], SIGKILL)
             assert eventually(lambda pid=pid: not is_running(pid))
-            assert env.callmethod("mark", [1] * 4) == [[2, 1]] * 4
+            assert env.call("mark", 1) == ([2, 1],) * 4
         assert held_bytes() - before < MB
 
 

@@ -76,8 +76,5 @@ def test_set_state_rolls_back_when_one_env_refuses(lost):
             os.kill(env.callmethod("pid")[0], SIGKILL)
         with pytest.raises(ValueError, match="not that one"):
             env.set_state(states)
-        if lost:  # there is nothing to go back to
-            with pytest.raises(ValueError, match="not that one"):
-                env.observe()
-        else:
-            assert_same(play(env, [])[0], now)
+        assert_same(play(env, [])[0], now)
+        assert ("restarted" in play(env, [[1, 1]])[-1][3][0]) == lost
