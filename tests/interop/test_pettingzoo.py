@@ -11,7 +11,6 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from games import Arena
 from helpers import actions, assert_same, needs, play, row, step
 
 import gym3lite
@@ -423,7 +422,7 @@ def test_an_idle_rows_action_does_not_reach_a_game_that_still_lists_its_agent():
 
 
 def test_agents_that_relieve_each_other_have_one_episode_each():
-    relay = partial(Arena, lives=((0, 2), (2, 4)))
+    relay = partial(arena, lives=((0, 2), (2, 4)))
     with closing(gym3lite.ToGymVectorEnv(vectorize_gym(1, relay), "SameStep")) as env:
         env.reset(seed=0)
         _, _, terminated, truncated, _ = zip(*(env.step([0, 0]) for _ in range(8)), strict=True)
