@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat, TypeAlias
 import gymnasium
 from gymnasium.utils.env_checker import data_equivalence
 
-from gym3lite._engine.batch_env import LockstepEnv
+from gym3lite._engine.batch_env import LockstepEnv, batches_in
 from gym3lite._engine.launch import check_room, close_with, launch
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement
@@ -119,8 +119,10 @@ class CachedEnvWrapper(Gym):
 
     def _close_instances(self) -> None:
         running = [reset for reset in self._resets if reset and not reset.cancel()]
-        for env in self.envs:
+        for env, reset in zip(self.envs, self._resets, strict=True):
             if isinstance(env, ToGymEnv):
+                for _, batch in batches_in(env.env) if reset else ():
+                    batch.give_up_calls()
                 env.env.begin_close()
         closers = [
             partial(_close_after, *pair) for pair in zip(self._resets, self.envs, strict=True)

@@ -52,6 +52,10 @@ class LockstepBatch(CheckpointBatch):
     def become_member(self, membership: Membership) -> None:
         self._transport.membership = membership
 
+    def give_up_calls(self) -> None:
+        """Nobody wants the results of those under way, so `close` does not raise their errors."""
+        self._transport.membership.outermost.has_failed = True
+
     def raise_if_failed(self) -> None:
         transport = self._transport
         if transport.failure and not isinstance(transport.failure, SubprocError):

@@ -1,5 +1,6 @@
 import multiprocessing
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -149,3 +150,18 @@ def test_rewards_from_processes_are_exact():
     with CachedEnvWrapper.in_processes(Scripted, 1, {"result": {"rew": 0.1}.copy}) as env:
         env.reset()
         assert env.step(0)[1] == 0.1
+
+
+def test_a_reset_that_nobody_needs_may_fail_during_close():
+    class Late(Faulty):
+        def reset(self, *, seed=None, options=None):
+            if seed != 0:
+                Path("begun").touch()
+                time.sleep(0.5)
+                raise KeyError("late")
+            return super().reset(seed=seed)
+
+    with gym3lite.CachedEnvWrapper.in_processes(Late, 2) as env:
+        env.reset(seed=0)
+        assert eventually(Path("begun").exists)
+    assert eventually(lambda: count_closed() == 2)
