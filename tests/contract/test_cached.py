@@ -1,9 +1,9 @@
 import multiprocessing
 import threading
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from time import sleep
 
 import gymnasium
 import pytest
@@ -157,7 +157,7 @@ def test_a_reset_that_nobody_needs_may_fail_during_close():
         def reset(self, *, seed=None, options=None):
             if seed != 0:
                 Path("begun").touch()
-                time.sleep(0.5)
+                sleep(0.5)
                 raise KeyError("late")
             return super().reset(seed=seed)
 

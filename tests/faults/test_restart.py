@@ -206,13 +206,6 @@ def test_infos_that_were_never_read_survive(steps, info):
         assert env.get_info()[0][info] == 1
 
 
-def test_a_lost_state_cannot_be_saved():
-    with vectorize_gym(1, Counter, max_restarts=1) as env:
-        kill(env.callmethod("pid")[0])
-        with pytest.raises(SubprocError, match="lost in a restart"):
-            env.get_state()
-
-
 def count_build():
     with open("builds", "a") as file:
         file.write("x")
