@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import check_env
 from helpers import CARTPOLE, assert_same, eventually, needs, within
 
 import gym3lite
-from gym3lite import CachedEnvWrapper, SubprocError
+from gym3lite import CachedEnvWrapper
 from gym3lite._engine import options
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -95,15 +95,16 @@ def test_a_failed_reset_is_raised_by_the_reset_that_needs_it(make):
 
 
 @pytest.mark.slow
-def test_close_with_a_hung_reset_in_a_worker(monkeypatch):
+def test_close_with_a_hung_reset_in_a_worker(monkeypatch, caplog):
     monkeypatch.setitem(options._DEFAULTS, "close_timeout", 1)
     env = CachedEnvWrapper.in_processes(Faulty, 2, {"fault": "gil", "when": "reset"})
     env.reset()
     env.step(0)
     env.reset()
     assert eventually(Path("suffering").exists)
-    with within(5), pytest.raises(SubprocError, match="did not finish close"):
+    with within(5):
         env.close()
+    assert "did not finish close" in caplog.text
     with pytest.raises(RuntimeError, match="closed"):
         env.reset()
 
