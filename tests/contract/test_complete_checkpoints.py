@@ -45,6 +45,7 @@ class Short(gymnasium.Env):
 
 
 class Long(Short):
+    metadata = Short.metadata
     action_space = gymnasium.spaces.Discrete(2)
 
     def __init__(self, length=5):
@@ -193,7 +194,8 @@ def test_a_new_process_finds_the_scripts_own_envs(start_method):
         if __name__ == "__main__":
             path = pathlib.Path("saved")
             kwargs = {{"id": "CartPole-v1", "max_episode_steps": 2}}
-            env = gym3lite.vectorize_gym(2, None, kwargs, seed=0, start_method="{start_method}")
+            options = dict(seed=0, num_workers=2, start_method="{start_method}")
+            env = gym3lite.vectorize_gym(2, None, kwargs, **options)
             if path.exists():
                 env.set_state(pickle.loads(path.read_bytes()))
             else:
