@@ -112,7 +112,10 @@ class SingleEnvSlot(Slot):
             else:
                 rew, info = slot._write_unusual(ob, rew, info, has_ended=terminated or truncated)
             try:
-                slot._write_rew(rew)
+                if type(rew) is float and -3e38 < rew < 3e38:  # it fits, and this is quicker
+                    slot._rew[slot._row] = rew
+                else:
+                    slot._write_rew(rew)
             except (OverflowError, struct.error):
                 text = f"the reward is {rew}, which {slot._buffers.rew.dtype} cannot hold"
                 raise BadResultError(text) from None
