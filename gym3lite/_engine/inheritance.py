@@ -7,6 +7,8 @@ import weakref
 from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
+from gym3lite._snapshots.pickling import all_classes
+
 _by_key: "weakref.WeakValueDictionary[str, Inheritance]" = weakref.WeakValueDictionary()
 
 
@@ -22,7 +24,7 @@ class Inheritance:
 
     def __init__(self) -> None:
         self._key = uuid.uuid4().hex
-        self._objects = _all_classes()
+        self._objects: dict[int, object] = {id(cls): cls for cls in all_classes()[1:]}
         for value in list(vars(sys.modules["__main__"]).values()):
             if type(value) is FunctionType:
                 self._objects[id(value)] = value
@@ -59,15 +61,3 @@ def _is_plain_method(method: MethodType) -> bool:
 
 def _find(key: str, address: int) -> object:
     return _by_key[key][address]
-
-
-def _all_classes() -> dict[int, object]:
-    found: dict[int, object] = {}
-    unsearched: list[type] = [object]
-    while unsearched:
-        subclasses: list[type] = type.__subclasses__(unsearched.pop())
-        for cls in subclasses:
-            if id(cls) not in found:
-                found[id(cls)] = cls
-                unsearched.append(cls)
-    return found

@@ -255,14 +255,19 @@ def _local_class(module: str, name: str) -> type:
     return _known_classes[module, name]
 
 
-def _search_classes(module: str, name: str) -> type:
-    classes = [object]
+def all_classes() -> list[type]:
+    """Those of this process, with `object` first."""
+    classes: list[type] = [object]
     seen = {id(object)}
     for cls in classes:  # the list grows as we go
-        subclasses = type.__subclasses__(cls)
+        subclasses: list[type] = type.__subclasses__(cls)
         classes += [subclass for subclass in subclasses if id(subclass) not in seen]
         seen.update(map(id, subclasses))
-    matches = [cls for cls in classes if cls.__name__ == name and module_of(cls) == module]
+    return classes
+
+
+def _search_classes(module: str, name: str) -> type:
+    matches = [cls for cls in all_classes() if cls.__name__ == name and module_of(cls) == module]
     if len(matches) != 1:
         raise ValueError(f"the state needs one class {module}.{name}, and here are {len(matches)}")
     return matches[0]
