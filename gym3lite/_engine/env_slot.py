@@ -61,9 +61,9 @@ class EnvSlot(Slot):
 
     def step_without_reset(self, action: object = FROM_ROWS) -> bool:
         self.step()
-        if self.shows_first() and self._games:
-            return not any(SAME_GAME in info for info in self.infos()[1].values())
-        return self.shows_first() or self.episode_is_over()
+        if not self.shows_first():
+            return self.episode_is_over()
+        return not (self._games and any(SAME_GAME in info for info in self.infos()[1].values()))
 
     def show_ending(self, ending: StepResult) -> None:
         self._ending, self._ending_rows = ending, list(range(self.num))

@@ -35,13 +35,13 @@ from gym3lite.errors import NotSupportedError, SubprocError
 
 def propose(shard: Shard, index: int, recipe: object) -> Description:
     reject(shard, index)  # one that a Ctrl-C left undecided
-    (slot,) = shard.select(index)
+    slot = shard.slot(index)
     slot.candidate = shard.build_slot(index, recipe, is_rebuild=True)
     return describe(slot.candidate.env, shard.factory, None)
 
 
 def reject(shard: Shard, index: int) -> None:
-    (slot,) = shard.select(index)
+    slot = shard.slot(index)
     shard.status[RUNNING_SLOT] = index
     candidate, slot.candidate = slot.candidate, None
     if candidate:
@@ -51,7 +51,7 @@ def reject(shard: Shard, index: int) -> None:
 def accept(
     shard: Shard, index: int, task: int, recipe: object, seed: int | None, *, at_once: bool
 ) -> None:
-    (slot,) = shard.select(index)
+    slot = shard.slot(index)
     shard.status[RUNNING_SLOT] = index
     earlier = slot.successor
     slot.successor = Successor(task, recipe, seed, slot.candidate)

@@ -240,8 +240,7 @@ class ShardSetup:
         self._replacements[slot] = saved.get("replacements", 0)
 
     def change_recipe(self, slot: int, recipe: object) -> None:
-        if self.blueprint.recipes:
-            self.blueprint.recipes[slot] = recipe
+        self.blueprint.recipes[slot] = recipe
 
     def restart(
         self,
