@@ -1,7 +1,7 @@
 """What gymnasium's and stable-baselines3's vector APIs ask of the envs behind them.
 
-Each API is written once, over a Driver. A drop-in's driver has single envs in workers, and an
-adapter's has any Env.
+Each API is written once, over a Driver. A drop-in's driver has single envs, and an adapter's has
+any Env.
 """
 
 from abc import ABC, abstractmethod

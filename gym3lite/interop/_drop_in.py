@@ -1,4 +1,4 @@
-"""What AsyncVectorEnv and SubprocVecEnv share: envs in workers, whose values pass unchanged.
+"""What AsyncVectorEnv and SubprocVecEnv share: single envs, whose values pass unchanged.
 
 An Env casts actions, rewards and observations to the dtypes of its spaces, and a drop-in must not.
 So a value that the shared arrays would change travels beside them: an action in room of its own
@@ -26,14 +26,15 @@ from gym3lite._engine.info_tables import Table
 from gym3lite._engine.launch import close_with, launch
 from gym3lite._engine.lockstep import LockstepBatch
 from gym3lite._engine.options import Placement
-from gym3lite._engine.protocol import ACT, STEP, WITH_INFOS, Request
+from gym3lite._engine.protocol import ACT, CALL, STEP, WHOLE_SHARD, WITH_INFOS, Request
+from gym3lite._engine.shard import Shard
 from gym3lite._engine.single_envs import GymnasiumAdapter, SingleEnvAdapter, adapter_for
 from gym3lite._engine.transport import Transport
 from gym3lite._interrupts import ignoring, pass_on_interrupt
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFn, EnvVisitor, Info, Options
 from gym3lite._values.arguments import ResetArguments
-from gym3lite._values.copying import IMMUTABLE
+from gym3lite._values.copying import IMMUTABLE, copy_containers
 from gym3lite._values.leaves import Tree
 from gym3lite._values.results import StepResult
 from gym3lite._values.spaces import type_to_space
@@ -67,8 +68,12 @@ class _VerbatimAdapter(SingleEnvAdapter):
 
     is_verbatim = True
 
-    def __init__(self, inner: SingleEnvAdapter, rules: Verbatim) -> None:
+    def __init__(self, inner: SingleEnvAdapter, rules: Verbatim, *, is_in_worker: bool) -> None:
         self._inner = inner
+        # Each env has its own options, but in the caller's process they hold the script's objects.
+        self._copy_options: Callable[[Info], Info] = (
+            copy.deepcopy if is_in_worker else copy_containers
+        )
         self._step = inner.step
         self._casts_obs, self.autoresets = rules
         self.ob_space, self.ac_space = inner.ob_space, inner.ac_space
@@ -94,7 +99,7 @@ class _VerbatimAdapter(SingleEnvAdapter):
         if not isinstance(options, _ResetKeywords):
             ob, info = self._inner.reset(seed, options)
         elif isinstance(self._inner, GymnasiumAdapter):
-            ob, info = self.env.reset(**copy.deepcopy(dict(options)))  # each env has its own
+            ob, info = self.env.reset(**self._copy_options(dict(options)))
         else:
             ob, info = self._inner.reset(seed, options.get("options"))  # type: ignore[arg-type]
         if self._casts_obs or self._fits_arrays(ob):
@@ -159,7 +164,7 @@ class _WorkerHandle:
 
 
 class _DropInBatch(LockstepBatch):
-    """A batch of single envs in workers. Each call is begun and finished separately.
+    """A batch of single envs. Each call is begun and finished separately.
 
     Beginning one never waits for an earlier one, which may have been given up on because it hangs.
     It queues behind that, and `finish` gives the results of the latest.
@@ -181,7 +186,7 @@ class _DropInBatch(LockstepBatch):
         :param is_batched: whether `ac` is meant to have the rows in each leaf
         """
         with self._transport.lock:
-            was_idle = self._is_idle
+            was_idle = self._is_idle or not self._transport.is_remote
             # One statement, so that an interrupt cannot leave an earlier call's requests behind.
             self._is_idle, self._calls = False, []
             if was_idle and is_batched and not self.awaits_first_reset:
@@ -192,7 +197,10 @@ class _DropInBatch(LockstepBatch):
             actions = per_env(ac)
             if len(actions) != self.num:
                 raise ValueError(f"got {len(actions)} actions for {self.num} envs")
-            self._step_by_message(actions, was_idle=was_idle)
+            if self._transport.is_remote:
+                self._step_by_message(actions, was_idle=was_idle)
+            else:
+                self._step_here(actions)
 
     def _write_exactly(self, ac: object) -> bool:
         """Return whether the actions are now in the shared arrays."""
@@ -227,8 +235,17 @@ class _DropInBatch(LockstepBatch):
             ]
         )
 
+    def _step_here(self, actions: Any) -> None:
+        self._ensure_reset()
+        self._transport.check()
+        (group,) = self._groups
+        step = partial(Shard.step, raw_actions=actions)
+        self._transport.submit([Request(group.shard, CALL, WHOLE_SHARD, step, ACT, group.accept)])
+
     def begin_reset(self, reset_args: ResetArguments) -> None:
         with self._transport.lock:
+            if all(reset_args.mask):
+                self._transport.recover()
             self._wait_at_most(0)
             self._is_idle = False
             self._calls = self._submit_reset(reset_args)
@@ -284,7 +301,7 @@ class _DropInBatch(LockstepBatch):
 
 
 class DropIn(Driver):
-    """Envs in workers, whose results are exactly those that they returned.
+    """Single envs, whose results are exactly those that they returned.
 
     :param setter: sets an attribute of an env, as the original would
     """
@@ -302,7 +319,7 @@ class DropIn(Driver):
         self.num = len(functions)
         self._casts_obs = rules.casts_obs
         self._setter = setter
-        wrap = partial(_VerbatimAdapter, rules=rules)
+        wrap = partial(_VerbatimAdapter, rules=rules, is_in_worker=placement.use_subproc)
         self._batch = launch(_DropInBatch, self.num, functions, None, placement, wrap=wrap)
         close_with(self, self._batch)
         self.ob, self.ac = self._batch.ob, self._batch.ac
@@ -310,6 +327,18 @@ class DropIn(Driver):
         self._processes: list[_WorkerHandle] = []
         self.processes()
         self._rew_shape: tuple[int, ...] = ()  # as the envs last gave it
+        self._envs = None
+        if not placement.use_subproc:
+            self._envs = tuple(self.ask("envs", lambda env: env, range(self.num)))
+
+    def envs(self) -> tuple[Any, ...]:
+        """A tuple, because an env that was assigned to a list's entry would never be stepped."""
+        if self._envs is None:
+            raise AttributeError(
+                "there is no `envs`, because the envs are in workers: use get_attr(name) and "
+                "set_attr(name, value), or pass use_subproc=False to keep them in this process"
+            )
+        return self._envs
 
     def take_actions(self, per_env: Callable[[Any], Any], *, as_batches: bool) -> None:
         """Set how `begin_step` reads its actions.

@@ -28,7 +28,7 @@ from gym3lite._values.aliases import Array, Bools, EnvFn, Info, Seed
 from gym3lite._values.leaves import Tree
 from gym3lite._values.padding import UnlikeSpacesError
 from gym3lite._values.results import StepResult
-from gym3lite._values.rows import whole_games
+from gym3lite._values.rows import Settable, whole_games
 from gym3lite._values.spaces import space_to_type
 from gym3lite.env import Env
 from gym3lite.errors import NotSupportedError
@@ -117,7 +117,7 @@ class AsyncVectorEnv(_VectorApi, _Original):
 
     Each env gets a process, unless `num_workers` is given or the env is known to be able to share
     one. `context` is another name for `start_method`. `shared_memory`, `copy` and `daemon` change
-    nothing, and `worker` is refused.
+    nothing, and `worker` is refused. With `use_subproc=False`, the envs run in this process.
     """
 
     _driver: DropIn
@@ -136,6 +136,8 @@ class AsyncVectorEnv(_VectorApi, _Original):
         observation_mode: str | _SpacePair = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         max_concurrency: int | None = None,
+        *,
+        use_subproc: bool = True,
         **options: Unpack[WorkerOptions],
     ) -> None:
         _check_arguments(worker, observation_mode, max_concurrency)
@@ -151,7 +153,7 @@ class AsyncVectorEnv(_VectorApi, _Original):
         if context not in (None, options["start_method"]):
             raise ValueError("context and start_method are the same option: pass only one")
         placement = Placement(
-            options, use_subproc=True, most_by_default=max_concurrency, conventions=GYMNASIUM
+            options, use_subproc=use_subproc, most_by_default=max_concurrency, conventions=GYMNASIUM
         )
         rules = Verbatim(casts_obs=True, autoresets=mode is not AutoresetMode.DISABLED)
         try:
@@ -229,6 +231,11 @@ class AsyncVectorEnv(_VectorApi, _Original):
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return tuple(self._finish(AsyncState.WAITING_CALL, self._driver.finish_call, timeout))
+
+    @Settable
+    def envs(self) -> tuple[Any, ...]:
+        """The envs themselves, with `use_subproc=False`."""
+        return self._driver.envs()
 
     @property
     def processes(self) -> list[Any]:  # type: ignore[override]

@@ -26,6 +26,7 @@ def make_vec(
     wrappers: _Wrappers | None = None,
     *,
     num_workers: int | None = None,
+    use_subproc: bool = True,
     **kwargs: Any,
 ) -> VectorEnv[Any, Any, Any]:
     """`gymnasium.make_vec` with gym3lite's AsyncVectorEnv, which is the default mode here.
@@ -44,6 +45,8 @@ def make_vec(
     wrappers = spec.kwargs.pop("wrappers", wrappers) or []
     if num_workers is not None:
         vector_kwargs["num_workers"] = num_workers
+    if not use_subproc:
+        vector_kwargs["use_subproc"] = False
     if mode is not VectorizeMode.ASYNC or (spec.entry_point is None and not vectorization_mode):
         delegated_mode = None if spec.entry_point is None else mode
         return gymnasium.make_vec(spec, num_envs, delegated_mode, vector_kwargs, wrappers, **kwargs)

@@ -23,6 +23,7 @@ from gym3lite._values.aliases import Array, Bools, EnvFn, Info
 from gym3lite._values.leaves import Tree
 from gym3lite._values.masks import has_choices
 from gym3lite._values.results import StepResult
+from gym3lite._values.rows import Settable
 from gym3lite.env import Env, has_masks
 from gym3lite.interop._adapter import Adapter, EnvDriver
 from gym3lite.interop._driver import (
@@ -180,7 +181,7 @@ class SubprocVecEnv(_VecEnvApi):
     """stable-baselines3's `SubprocVecEnv` on gym3lite's workers, with the same results.
 
     Each env gets a process, unless `num_workers` is given or the env is known to be able to share
-    one.
+    one. With `use_subproc=False`, the envs run in this process.
     """
 
     _driver: DropIn
@@ -190,11 +191,13 @@ class SubprocVecEnv(_VecEnvApi):
         self,
         env_fns: Sequence[EnvFn],
         start_method: str | None = None,
+        *,
+        use_subproc: bool = True,
         **options: Unpack[OtherWorkerOptions],
     ) -> None:
         self.closed = False
         chosen: WorkerOptions = {**options, "start_method": start_method}
-        placement = Placement(chosen, use_subproc=True, conventions=STABLE_BASELINES3)
+        placement = Placement(chosen, use_subproc=use_subproc, conventions=STABLE_BASELINES3)
         rules = Verbatim(casts_obs=False, autoresets=True)
         # As in the original, `set_attr` sets it on each env's outermost wrapper.
         self._driver = DropIn(env_fns, placement, rules, setattr)
@@ -213,6 +216,11 @@ class SubprocVecEnv(_VecEnvApi):
             return self.env_method("render")
         warnings.warn(f"render_mode is {self.render_mode}, which gives no images", stacklevel=2)
         return [None] * self.num_envs
+
+    @Settable
+    def envs(self) -> tuple[Any, ...]:
+        """The envs themselves, with `use_subproc=False`."""
+        return self._driver.envs()
 
     @property
     def processes(self) -> list[Any]:
