@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from gym3lite._engine.info_tables import Table
-from gym3lite._engine.layers import owner_of
+from gym3lite._engine.layers import layers_of, owner_of
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.start_methods import GYMNASIUM
 from gym3lite._interrupts import pass_on_interrupt
@@ -174,6 +174,9 @@ class AsyncVectorEnv(_VectorApi, _Original):
         rows = range(self.num_envs)
         ((self.render_mode, metadata),) = self._driver.ask("its description", rendering_of, [0])
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+        (reward_space,) = self._driver.ask("its reward space", _reward_space, [0])
+        if reward_space is not None:
+            self.reward_space = reward_space
         ob_spaces, ac_spaces = zip(*self._driver.ask("its spaces", spaces_of, rows), strict=True)
         single = observation_mode[1] if isinstance(observation_mode, tuple) else ob_spaces[0]
         for row in rows:
@@ -419,6 +422,16 @@ class ToGymVectorEnv(Adapter, _VectorApi, VectorEnv[Any, Any, Array]):
 
 
 # These run where the envs are.
+
+
+def _reward_space(env: object) -> Space[Any] | None:
+    """One env's, as in MO-Gymnasium's vector envs. Its LinearReward turns vectors into numbers."""
+    for layer in layers_of(env):
+        if hasattr(layer, "reward_space"):
+            return layer.reward_space if isinstance(layer.reward_space, Space) else None
+        if type(layer).__name__ == "LinearReward":
+            break
+    return None
 
 
 def _is_value(name: str, env: object) -> bool:

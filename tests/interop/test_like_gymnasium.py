@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
-from helpers import assert_same, slow
+from helpers import assert_same, needs, slow
 
 import gym3lite
 from gym3lite import AsyncVectorEnv
@@ -88,3 +88,32 @@ def test_make_vec_leaves_other_modes_and_bad_ids_to_gymnasium():
         assert kinds[0] is kinds[1]
     with pytest.raises(gymnasium.error.NameNotFound):
         gym3lite.make_vec("CartPol-v1")
+
+
+@needs("mo_gymnasium")
+def test_mo_gymnasiums_episode_statistics():
+    import mo_gymnasium
+    from mo_gymnasium.wrappers.vector import MORecordEpisodeStatistics, MOSyncVectorEnv
+
+    def statistics(kind):
+        envs = kind([partial(mo_gymnasium.make, "deep-sea-treasure-v0")] * 2)
+        with closing(MORecordEpisodeStatistics(envs, gamma=0.9)) as recorded:
+            recorded.reset(seed=0)
+            infos = [recorded.step(np.array([1, action]))[4] for action in (3, 1, 1, 1, 1)]
+        episodes = [info["episode"] for info in infos if "episode" in info]
+        assert episodes
+        return envs.reward_space, [(info["r"], info["dr"], info["l"]) for info in episodes]
+
+    assert_same(statistics(AsyncVectorEnv), statistics(MOSyncVectorEnv))
+
+
+@needs("mo_gymnasium")
+def test_there_is_no_reward_space_where_rewards_are_numbers():
+    import mo_gymnasium
+
+    def scalarised():
+        return mo_gymnasium.wrappers.LinearReward(mo_gymnasium.make("deep-sea-treasure-v0"))
+
+    for env_fn in scalarised, partial(gymnasium.make, "CartPole-v1"):
+        with closing(AsyncVectorEnv([env_fn], use_subproc=False)) as envs:
+            assert not hasattr(envs, "reward_space")
