@@ -28,6 +28,7 @@ from gym3lite.interop import (
     ToGymEnv,
     ToGymVectorEnv,
     make_vec,
+    patch,
     space_to_type,
     type_to_space,
 )
@@ -92,6 +93,7 @@ __all__ = [
     "call_func",
     "evaluate",
     "make_vec",
+    "patch",
     "register_snapshot",
     "space_to_type",
     "testing",

@@ -54,8 +54,11 @@ else:
     _Original = gymnasium.vector.AsyncVectorEnv
 
 
-class _VectorApi:
-    """The calls of a gymnasium vector env, over a Driver."""
+class _VectorApi(VectorEnv[Any, Any, Any]):
+    """The calls of a gymnasium vector env, over a Driver.
+
+    Without this base, `patch` could not turn an object of the original class into the drop-in.
+    """
 
     _driver: Driver
     num_envs: int

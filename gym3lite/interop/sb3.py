@@ -59,7 +59,7 @@ class _VecEnvApi(_VecEnv):
     waiting = False
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
-        instance: Self = object.__new__(_with_vec_env_base(cls))
+        instance: Self = object.__new__(with_vec_env_base(cls))
         return instance
 
     def reset(self) -> Any:
@@ -169,7 +169,7 @@ class _VecEnvApi(_VecEnv):
 
 
 @cache
-def _with_vec_env_base(cls: type) -> type:
+def with_vec_env_base(cls: type) -> type:
     base = require("stable_baselines3.common.vec_env", extra="sb3").VecEnv
     if issubclass(cls, base):
         return cls
