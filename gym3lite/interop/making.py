@@ -7,11 +7,13 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, VectorizeMode
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from gym3lite._engine.launch import check_room
 from gym3lite._engine.recipes import find_spec
+from gym3lite._interrupts import log
 from gym3lite.interop.gymnasium_vector import AsyncVectorEnv
+from gym3lite.interop.patching import OPTION_NAMES, patched_in_this_thread
 
 __all__ = ["make_vec"]
 
@@ -31,7 +33,8 @@ def make_vec(
 ) -> VectorEnv[Any, Any, Any]:
     """`gymnasium.make_vec` with gym3lite's AsyncVectorEnv, which is the default mode here.
 
-    The modes "sync" and "vector_entry_point" are left to gymnasium.
+    The mode "sync" is left to gymnasium. So is a vector entry point, but if that builds an
+    AsyncVectorEnv, it gets ours.
 
     :param vector_kwargs: for AsyncVectorEnv, which takes all the worker options
     :param wrappers: applied to each env, in order
@@ -47,9 +50,10 @@ def make_vec(
         vector_kwargs["num_workers"] = num_workers
     if not use_subproc:
         vector_kwargs["use_subproc"] = False
-    if mode is not VectorizeMode.ASYNC or (spec.entry_point is None and not vectorization_mode):
-        delegated_mode = None if spec.entry_point is None else mode
-        return gymnasium.make_vec(spec, num_envs, delegated_mode, vector_kwargs, wrappers, **kwargs)
+    if mode is VectorizeMode.VECTOR_ENTRY_POINT or spec.entry_point is None:
+        return _from_vector_entry_point(spec, num_envs, vector_kwargs, wrappers, kwargs)
+    if mode is VectorizeMode.SYNC:
+        return gymnasium.make_vec(spec, num_envs, mode, vector_kwargs, wrappers, **kwargs)
     check_room(num_envs)
     env_kwargs = {**spec.kwargs, **kwargs}
     spec.kwargs = {}
@@ -62,6 +66,30 @@ def make_vec(
     }
     env.spec = copy.deepcopy(spec)
     env.spec.kwargs = env_kwargs | {name: value for name, value in optional.items() if value}
+    return env
+
+
+def _from_vector_entry_point(
+    spec: EnvSpec,
+    num_envs: int,
+    vector_kwargs: dict[str, Any],
+    wrappers: _Wrappers,
+    kwargs: dict[str, Any],
+) -> VectorEnv[Any, Any, Any]:
+    options = {name: value for name, value in vector_kwargs.items() if name in OPTION_NAMES}
+    others = {name: value for name, value in vector_kwargs.items() if name not in OPTION_NAMES}
+    mode = VectorizeMode.VECTOR_ENTRY_POINT
+    with patched_in_this_thread(options) as patch:
+        env = gymnasium.make_vec(spec, num_envs, mode, others, wrappers, **kwargs)
+    built = f"the entry point of {spec.id} has built a {type(env.unwrapped).__name__}"
+    remedy = "see if it has an argument that makes it build gymnasium's AsyncVectorEnv"
+    if options and not patch.was_used:
+        env.close()
+        raise ValueError(f"{built}, which cannot be given {', '.join(options)}: {remedy}")
+    if isinstance(env.unwrapped, SyncVectorEnv):
+        log.warn(f"{built}, which gym3lite does not replace: {remedy}")
+    if options and env.unwrapped.spec:
+        env.unwrapped.spec.kwargs["vector_kwargs"] = options
     return env
 
 
