@@ -9,6 +9,8 @@ from helpers import TESTS, case, needs, python_environment, run_script
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Some recipes need libraries that CI lacks, so interop/test_recipes.py runs them one by one.
+RUN_AS_A_WHOLE = [page for page in PAGES if page.name != "recipes.md"]
 
 
 def numbers(text):
@@ -65,7 +67,7 @@ def code_of(page):
 
 
 @needs("stable_baselines3", "imageio", "gym3", "mpe2", "stable_retro", "ale_py", "cv2")
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, RUN_AS_A_WHOLE)), ids=lambda page: page.name)
 def test_code_in_the_manual(page):
     assert "Traceback" not in run_script(code_of(page))[1]
 
