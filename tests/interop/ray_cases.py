@@ -158,10 +158,11 @@ def test_actors_spread_and_take_resources(monkeypatch):
 
 
 def test_a_slow_install_counts_against_no_limit(monkeypatch):
-    monkeypatch.setattr("gym3lite._engine.ray._PLACEMENT_SECONDS", 4)
+    monkeypatch.setattr("gym3lite._engine.ray._PLACEMENT_SECONDS", 16)
     monkeypatch.setattr("gym3lite._engine.remote.IMPORT_SECONDS", 1)
-    options = {"runtime_env": {"install_seconds": 4.5}}
-    with vectorize_gym(1, Counter, backend="ray", ray_options=options, timeout=3) as env:
+    # Each limit is below the install's time, yet leaves a busy machine enough to start an actor.
+    options = {"runtime_env": {"install_seconds": 17}}
+    with vectorize_gym(1, Counter, backend="ray", ray_options=options, timeout=14) as env:
         step(env)
 
 
