@@ -28,7 +28,6 @@ SECTIONS = {
     "collector": collecting.collector_speed,
     "multi-task": multi_task.multi_task,
     "multi-agent": multi_agent.multi_agent,
-    "training": collecting.training,
     "profile": profiles.step_profile,
     "caller": profiles.caller_time,
     "adapters": stepping.adapters,

@@ -1,49 +1,38 @@
 """Run the policy where the envs are, so that no step waits for another worker."""
 
-import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from gym3lite._engine import limits
+from gym3lite._engine import limits, policy_copies, policy_runner
 from gym3lite._engine.batch_env import BatchOwner
-from gym3lite._engine.buffers import Numbers
 from gym3lite._engine.checkpoints import CheckpointBatch
 from gym3lite._engine.launch import launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
 from gym3lite._engine.pickling import Pickling
-from gym3lite._engine.protocol import (
-    IMPORTING,
-    IN_POLICY,
-    PROGRESS,
-    RUNNING_SLOT,
-    WHOLE_SHARD,
-    Operation,
-)
-from gym3lite._engine.renewal import Retire
-from gym3lite._engine.shard import Shard
-from gym3lite._engine.slots import Slot
-from gym3lite._engine.transport import ShardFunction
+from gym3lite._engine.policy_runner import Order, Progress, Reply, Rows
+from gym3lite._engine.protocol import Operation, Request
+from gym3lite._engine.step_log import JoinedSteps
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._interrupts.background import Background
-from gym3lite._process.script import importing
-from gym3lite._snapshots import global_generators, records
 from gym3lite._values import arguments
 from gym3lite._values.aliases import Array, Bools, EnvFns, EnvKwargs, Info, Pad, RowNames, Seed
-from gym3lite._values.arguments import Policy, takes_ac_mask
-from gym3lite._values.leaves import Tree, read_rows, write_rows
-from gym3lite._values.wrapper_rule import Ability
-from gym3lite.env import Env, why_not
+from gym3lite._values.policies import Policy, parameters_of
+from gym3lite.errors import SubprocError
 
 __all__ = ["Collector", "Experience"]
 _T = TypeVar("_T")
 _COLLECT = Operation("collect()", fatal=True, remedy="make a new Collector")
+_PREPARE = _COLLECT._replace(is_setup=True)
+# A worker sends a result in about this many segments, so long as each is within these bounds.
+_SEGMENTS = 16
+_SEGMENT_BYTES = 256 << 10, 4 << 20
 
 
 class Experience(NamedTuple):
@@ -52,6 +41,7 @@ class Experience(NamedTuple):
     The policy saw `ob`, chose `ac`, and got `rew`. `final_ob` and `episode_returns` have an entry
     for each step that ended an episode, in the order of `ob[terminated | truncated]`. `next_ob` is
     what the policy will see next, shaped (num, ...). `alive` is false where a game's row was idle.
+    `extras` and `infos` are dicts of arrays shaped (steps, num, ...).
     """
 
     ob: Any
@@ -63,13 +53,16 @@ class Experience(NamedTuple):
     next_ob: Any
     episode_returns: NDArray[np.float64]
     alive: Bools
+    # A stored Experience may lack these.
+    extras: dict[str, Array] = {}  # noqa: RUF012
+    infos: dict[str, Array] = {}  # noqa: RUF012
 
 
 class Collector(BatchOwner):
     """`num` envs whose episodes run on from one `collect` to the next.
 
-    `seed` also seeds each worker's global generators: those of numpy, `random` and torch. The
-    arguments are otherwise as in `vectorize_gym`.
+    `seed` also seeds each worker's `rng`, and its global generators: those of numpy, `random` and
+    torch. The arguments are otherwise as in `vectorize_gym`.
     """
 
     _batch: "CollectorBatch"
@@ -104,56 +97,48 @@ class Collector(BatchOwner):
 
     @overload
     def collect(
-        self, policy: Policy, steps: int, *, blocking: Literal[True] = True
+        self,
+        policy: Policy,
+        steps: int,
+        *,
+        info_keys: Sequence[str] = (),
+        blocking: Literal[True] = True,
     ) -> Experience: ...
 
     @overload
     def collect(
-        self, policy: Policy, steps: int, *, blocking: Literal[False]
+        self, policy: Policy, steps: int, *, info_keys: Sequence[str] = (), blocking: Literal[False]
     ) -> Future[Experience]: ...
 
     @overload
     def collect(
-        self, policy: Policy, steps: int, *, blocking: bool
+        self, policy: Policy, steps: int, *, info_keys: Sequence[str] = (), blocking: bool
     ) -> Experience | Future[Experience]: ...
 
     def collect(
-        self, policy: Policy, steps: int, *, blocking: bool = True
+        self, policy: Policy, steps: int, *, info_keys: Sequence[str] = (), blocking: bool = True
     ) -> Experience | Future[Experience]:
         """Take `steps` steps in every env. Each worker gets a copy of `policy`, as it is now.
 
-        `policy(ob, first)` returns the actions for the rows of the worker that it runs in. If it
-        has a parameter `ac_mask` too, that gets the masks of those rows. With `blocking=False` the
-        result is a `concurrent.futures.Future`. Calls run in their order.
+        `policy(ob, first)` returns the actions for the rows of the worker that it runs in. It also
+        gets each of `ac_mask`, `rows`, `names`, `rng`, `memory` and `extras` that it names. With
+        `blocking=False` the result is a `concurrent.futures.Future`. Calls run in their order.
+
+        :param info_keys: the entries of each step's info to return, in `Experience.infos`
         """
-        if not callable(policy):
-            raise TypeError(f"policy must be a function of (ob, first), got {policy!r}")
-        order = self._batch.order(policy, arguments.whole_number(steps, "steps"))
+        keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
+        order = self._batch.order(policy, arguments.whole_number(steps, "steps"), keys)
+        collect = partial(self._batch.collect, *order)
         if blocking:
-            return self._in_turn(partial(self._collect, order))
+            return self._in_turn(collect)
         self._background = self._background or Background(1)
-        return self._background.submit(self._collect, order)
+        return self._background.submit(collect)
 
     def _in_turn(self, call: Callable[[], _T]) -> _T:
         # A future's callback runs on the background thread, which must not wait for itself.
         if not self._background or self._background.owns_current_thread():
             return call()
         return self._background.submit(call).result()
-
-    def _collect(self, order: "_Order") -> Experience:
-        steps = self._batch.collect(order)
-        unflatten_ob = self._batch.ob.unflatten
-        return Experience(
-            unflatten_ob(steps.ob),
-            self._batch.ac.unflatten(steps.ac),
-            steps.rew,
-            steps.terminated,
-            steps.truncated,
-            unflatten_ob(steps.final_ob),
-            unflatten_ob(steps.next_ob),
-            steps.episode_returns,
-            steps.alive,
-        )
 
     def close(self) -> None:
         try:
@@ -163,310 +148,190 @@ class Collector(BatchOwner):
                 self._background.stop(patience=1.0)
 
 
-# In the caller
+@dataclass
+class _Call:
+    """A `collect` under way. After a Ctrl-C, the next wait finishes it.
 
-
-class _Steps(NamedTuple):
-    """The steps of some rows. `ob`, `ac`, `final_ob` and `next_ob` have an array for each leaf.
-
-    `final_ob` and `episode_returns` have an entry for each step that ended an episode, in the order
-    of `np.nonzero`. The arrays before those have time in front.
+    :param keeps: what the order's pickle refers to
+    :param times: for each shard that has not finished, the steps that it has sent
     """
 
-    ob: list[Array]
-    ac: list[Array]
-    rew: Array
-    terminated: Bools
-    truncated: Bools
-    alive: Bools
-    final_ob: list[Array]
-    episode_returns: Array
-    next_ob: list[Array]
-    returns_so_far: Array
-
-
-class _Order(NamedTuple):
-    """One call of `collect`, with the policy pickled as it was at that time."""
-
-    pickled_policy: bytes
-    steps: int
-    keeps: object  # what the pickle refers to
-    takes_ac_mask: bool
+    order: Order
+    keeps: object
+    steps: JoinedSteps
+    times: dict[int, int]
+    requests: list[Request] = field(default_factory=list)
+    error: Exception | None = None
 
 
 class CollectorBatch(CheckpointBatch):
-    """A batch whose slots are stepped by a policy in their shard."""
+    """A batch whose slots are stepped by a policy in their shard. See policy_runner.py."""
 
     REPLACES_ENVS = _SEEDS_GENERATORS = True
 
     def _start(self) -> None:
+        self._call: _Call | None = None
+        # Each shard's, as of its latest reply, for a worker that takes its place.
+        self._progress = [self._first_progress(shard) for shard in self._shards]
         super()._start()
-        self._returns_so_far = np.zeros((self.num, *self.rew_shape))
+        self._submit([self._restore_runner(shard) for shard in self._shards])
 
-    def order(self, policy: Policy, steps: int) -> _Order:
+    def _first_progress(self, shard: int) -> Progress:
+        row_map = self._transport.row_map
+        slot = row_map.shard_slots[shard][0]
+        bits = np.random.PCG64(self._setup.seeds_for_policy(slot))
+        return Progress(np.zeros((len(row_map.rows(shard)), *self.rew_shape)), bits.state, b"")
+
+    def order(self, policy: Policy, steps: int, info_keys: list[str]) -> tuple[Order, object]:
+        """Also return what the order refers to."""
         self.check()
-        limits.check_memory(steps * self._layout.step_size, f"{steps} steps of {self.num} envs")
+        parameters = parameters_of(policy)
+        size = steps * self._layout.step_size
+        limits.check_memory(size, f"{steps} steps of {self.num} envs")
+        is_remote = self._transport.is_remote
         pickling = Pickling(maps_arrays=self._transport.is_local)
-        pickled_policy = pickling.dumps(policy, "the policy must be picklable")
-        return _Order(pickled_policy, steps, pickling.array_file, takes_ac_mask(policy))
-
-    def collect(self, order: _Order) -> _Steps:
-        transport = self._transport
-        with transport.lock:
-            transport.wait()
-            self._ensure_reset()
-            shard_rows = [group.rows for group in self._groups]
-            functions = [
-                partial(
-                    _collect_in_shard,
-                    pickled_policy=order.pickled_policy,
-                    steps=order.steps,
-                    returns_so_far=self._returns_so_far[rows].copy(),
-                    before_step=None if transport.is_remote else self._stop_if_asked,
-                    takes_ac_mask=order.takes_ac_mask,
-                )
-                for rows in shard_rows
-            ]
-            calls = transport.call_each(_COLLECT, functions)
-            for call, slots in zip(calls, transport.row_map.shard_slots, strict=True):
-                call.env_calls = order.steps * (len(slots) + 1)  # the policy counts as one more
-                call.keeps += (order.keeps,)
-            parts = self._results(self._submit(calls, self._groups, _COLLECT.name))
-            joined = parts[0] if len(parts) == 1 else _join(parts, shard_rows, self.num)
-            self._returns_so_far = joined.returns_so_far
-        return joined
-
-    def _notes(self) -> list[Info]:
-        def save(rows: Numbers, _: Numbers) -> ShardFunction:
-            return partial(_save_notes, returns_so_far=self._returns_so_far[list(rows)])
-
-        return self._transport.row_map.by_slot(self._call_shards(Operation("get_state()"), save))
-
-    def _take_notes(self, slot_records: list[Info]) -> None:
-        for rows, record in zip(self.slot_rows, slot_records, strict=True):
-            self._returns_so_far[rows] = record.get("returns", 0)
-        self._call_shards(
-            Operation("set_state()"),
-            lambda rows, slots: partial(
-                _restore_notes,
-                returns_so_far=self._returns_so_far[list(rows)],
-                generators=slot_records[slots[0]].get("generators"),
-            ),
+        pickled = policy_copies.dumps(policy, pickling, is_for_workers=is_remote)
+        policy_bytes = len(pickled) + (pickling.array_file.size if pickling.array_file else 0)
+        least, most = _SEGMENT_BYTES
+        segment_bytes = min(most, max(least, size // self.num_workers // _SEGMENTS))
+        order = Order(
+            pickled,
+            policy_bytes,
+            parameters,
+            steps,
+            info_keys,
+            segment_bytes if is_remote else None,
         )
+        return order, pickling.array_file
+
+    def collect(self, order: Order, keeps: object) -> Experience:
+        with self._transport.lock:
+            self._transport.wait()
+            self._ensure_reset()
+            steps = JoinedSteps(self._layout, order.steps, order.info_keys)
+            call = self._call = _Call(order, keeps, steps, dict.fromkeys(self._shards, 0))
+            requests = [self._begin(call, shard) for shard in self._shards]
+            requests += [self._advance(call, shard) for shard in self._shards]
+            self._submit(requests)
+            self._results([])
+            self._call = None
+            for request in call.requests:  # else a cycle would keep the steps and the policy
+                request.on_reply = None
+            if failed := [request for request in call.requests if request.error]:
+                self._results(failed)
+        if call.error:
+            raise call.error
+        returns, final_ob = steps.endings()
+        ob, ac, rew, terminated, truncated, alive = steps.columns
+        return Experience(
+            self.ob.unflatten(ob),
+            self.ac.unflatten(ac),
+            rew,
+            terminated,
+            truncated,
+            self.ob.unflatten(final_ob),
+            self.ob.unflatten(steps.next_ob),
+            returns,
+            alive,
+            steps.extras.arrays,
+            steps.infos(),
+        )
+
+    def _restore_runner(self, shard: int) -> Request:
+        restore = partial(policy_runner.restore, progress=self._progress[shard])
+        return self._transport.call(shard, _PREPARE, restore)
+
+    def _begin(self, call: _Call, shard: int) -> Request:
+        numbers = self._transport.row_map.rows(shard)
+        names = self._tasks.names_of(numbers)
+        later_names = {task: env.name for task, env in self._tasks.expected.values()}
+        rows = Rows(list(numbers), names, later_names)
+        begin = partial(policy_runner.begin, order=call.order, rows=rows, time=call.times[shard])
+        return self._transport.call(shard, _PREPARE, begin)
+
+    def _advance(self, call: _Call, shard: int) -> Request:
+        advance = partial(
+            policy_runner.advance,
+            before_step=None if self._transport.is_remote else self._stop_if_asked,
+            may_restart=bool(self._setup.restarts_left),
+        )
+        request = self._call_then(shard, _COLLECT, advance, partial(self._take, call, shard))
+        slots = self._transport.row_map.shard_slots[shard]
+        request.env_calls = call.order.steps * (len(slots) + 1)  # the policy counts as one more
+        call.requests.append(request)
+        return request
+
+    def _take(self, call: _Call, shard: int, reply: Reply | None) -> None:
+        if reply is None:
+            return
+        group = self._groups[shard]
+        group.accept(reply.published)
+        self._progress[shard] = reply.progress or self._progress[shard]
+        if reply.is_last:
+            del call.times[shard]
+        else:
+            call.times[shard] = reply.segment.stop
+            # With two under way, a worker never waits for us. But a restart needs its rows at rest.
+            count = 2 if reply.segment.start == 0 and not self._setup.restarts_left else 1
+            self._submit([self._advance(call, shard) for _ in range(count)])
+        try:
+            call.steps.take(reply.segment, group.rows)
+        except ValueError as error:  # its extras do not fit those of another segment
+            call.error = ValueError(*error.args)
+
+    def _restart(self, shard: int, error: SubprocError) -> list[Request] | None:
+        setup = super()._restart(shard, error)
+        if setup is None:
+            return None
+        progress = self._progress[shard]
+        bits = np.random.PCG64(0)
+        bits.state = progress.rng_state
+        # The same draws might lead to the same crash.
+        self._progress[shard] = progress._replace(rng_state=bits.jumped().state)
+        setup.append(self._restore_runner(shard))
+        if self._call and shard in self._call.times:
+            setup.append(self._begin(self._call, shard))
+        return setup
 
     def _stop_if_asked(self) -> None:
         HeldInterrupts.let_through()
         self.check()
 
+    # Checkpoints
 
-def _join(parts: list[_Steps], shard_rows: Sequence[slice | Array], num: int) -> _Steps:
-    def by_row(arrays: Sequence[Array], axis: int = 1) -> Array:
-        shape = arrays[0].shape
-        joined = np.empty((*shape[:axis], num, *shape[axis + 1 :]), arrays[0].dtype)
-        for array, rows in zip(arrays, shard_rows, strict=True):
-            joined[(slice(None),) * axis + (rows,)] = array
-        return joined
-
-    # Number the batch's steps as `np.nonzero` orders them, to sort the shards' endings.
-    numbers = np.arange(len(parts[0].rew) * num).reshape(-1, num)
-    ends = [
-        numbers[:, rows][part.terminated | part.truncated]
-        for part, rows in zip(parts, shard_rows, strict=True)
-    ]
-    order = np.concatenate(ends).argsort()
-    ob, ac, rew, terminated, truncated, alive, final_ob, returns, next_ob, so_far = zip(
-        *parts, strict=True
-    )
-    return _Steps(
-        [by_row(leaves) for leaves in zip(*ob, strict=True)],
-        [by_row(leaves) for leaves in zip(*ac, strict=True)],
-        by_row(rew),
-        by_row(terminated),
-        by_row(truncated),
-        by_row(alive),
-        [np.concatenate(leaves)[order] for leaves in zip(*final_ob, strict=True)],
-        np.concatenate(returns)[order],
-        [by_row(leaves, axis=0) for leaves in zip(*next_ob, strict=True)],
-        by_row(so_far, axis=0),
-    )
-
-
-# In the worker
-
-
-def _save_notes(shard: Shard, returns_so_far: Array) -> list[Info]:
-    """The policy may draw from a worker's global generators, so its first slot holds them."""
-    returns = iter(shard.memory.get("returns", returns_so_far).tolist())
-    notes: list[Info] = [{"returns": list(islice(returns, slot.num))} for slot in shard.slots]
-    if shard.seeder:
-        waiting = shard.memory.get("generators")
-        notes[0]["generators"] = waiting or records.pack(global_generators.save())
-    return notes
-
-
-def _restore_notes(shard: Shard, returns_so_far: Array, generators: bytes | None) -> None:
-    shard.memory["returns"] = returns_so_far
-    if shard.seeder:  # they wait for the policy, whose imports may seed them
-        shard.memory["generators"] = generators
-
-
-def _collect_in_shard(
-    shard: Shard,
-    pickled_policy: bytes,
-    steps: int,
-    returns_so_far: Array,
-    before_step: Callable[[], None] | None,
-    *,
-    takes_ac_mask: bool,
-) -> _Steps:
-    """Let the policy step a shard's envs `steps` times.
-
-    :param returns_so_far: used only by a new shard. An old one has its own, as a reply can be lost.
-    :param before_step: may raise, to stop at a point where no env is in the middle of a step
-    """
-    status, buffers, rows = shard.status, shard.buffers, shard.rows
-    log = _StepLog(shard, steps, shard.memory.setdefault("returns", returns_so_far))
-    unfinished = shard.memory.pop("collect", None)  # by the process that this one follows
-    policy = _load_policy(shard, unfinished.pickled_policy if unfinished else pickled_policy)
-    ob_tree = buffers.layout.ob
-    ac_tree = Tree(buffers.layout.ac.type, "the policy's action")
-    num = len(returns_so_far)
-    time = log.go_on_from(unfinished) if unfinished else 0
-    masks: dict[str, object] = {}
-    masked_slots: list[Slot] = []
-    try:
-        if unfinished:
-            shard.step()
-            log.record_step(time)
-        for time in range(time + bool(unfinished), steps):  # noqa: B020
-            log.record_ob(time)
-            if takes_ac_mask and shard.slots != masked_slots:
-                masks["ac_mask"], masked_slots = shard.mask("ac"), [*shard.slots]
-            status[RUNNING_SLOT] = IN_POLICY
-            status[PROGRESS] += 1
-            if before_step:
-                before_step()
-            try:
-                ac = policy(ob_tree.take(buffers.ob, rows), buffers.first[rows].copy(), **masks)
-                write_rows(buffers.ac, rows, ac_tree.actions(ac, num))
-            except Exception:
-                shard.task = f"at step {time}"
-                raise
-            log.record_ac(time)
-            shard.step()
-            log.record_step(time)
-    except Retire:
-        shard.task = "pickling the policy, which recycle_after moves to the env's new process"
-        shard.memory["collect"] = log.so_far(time, Pickling().dumps(policy))
-        raise
-    status[RUNNING_SLOT] = WHOLE_SHARD
-    return log.finish()
-
-
-class _Unfinished(NamedTuple):
-    """A call whose env is recycled in the step at `time`."""
-
-    time: int
-    pickled_policy: bytes
-    arrays: list[Array]
-    final_obs: list[object]
-    episode_returns: list[object]
-
-
-def _load_policy(shard: Shard, pickled_policy: bytes) -> Policy:
-    shard.status[RUNNING_SLOT] = IMPORTING
-    try:
-        with shard.importing(), importing():
-            policy: Policy = pickle.loads(pickled_policy)
-        if generators := shard.memory.pop("generators", None):
-            global_generators.restore(records.unpack(generators), imports_torch=True)
-    except Exception:
-        shard.status[RUNNING_SLOT] = IN_POLICY
-        shard.task = "before the first step"
-        raise
-    return policy
-
-
-class _StepLog:
-    """Copies each step out of a shard's rows, and keeps `returns` up to date."""
-
-    def __init__(self, shard: Shard, steps: int, returns: Array) -> None:
-        self._shard = shard
-        self._buffers = shard.buffers
-        self._returns = returns
-        self._tree = shard.buffers.layout.ob
-        shape = steps, len(returns)
-
-        def over_time(array: Array) -> Array:
-            return np.empty(shape + array.shape[1:], array.dtype)
-
-        self._ob = list(map(over_time, self._buffers.ob))
-        self._ac = list(map(over_time, self._buffers.ac))
-        self._rew = over_time(self._buffers.rew)
-        self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
-        self._alive = np.ones(shape, bool)
-        self._has_envs = any(isinstance(slot.env, Env) for slot in shard.slots)
-        self._final_obs: list[object] = []
-        self._episode_returns: list[object] = []
-
-    def record_ob(self, time: int) -> None:
-        for recorded, current in zip(self._ob, self._buffers.ob):  # noqa: B905
-            recorded[time] = current[self._shard.rows]
-        if self._has_envs:  # only those can be games
-            self._alive[time] = self._buffers.alive[self._shard.rows]
-
-    def record_ac(self, time: int) -> None:
-        for recorded, current in zip(self._ac, self._buffers.ac):  # noqa: B905
-            recorded[time] = current[self._shard.rows]
-
-    def record_step(self, time: int) -> None:
-        buffers = self._buffers
-        rows = self._shard.rows
-        self._rew[time] = rew = buffers.rew[rows]
-        self._returns += rew
-        if starting := buffers.first[rows].nonzero()[0].tolist():
-            self._end_episodes(time, [row for row in starting if self._alive[time, row]])
-            for row in starting:
-                self._returns[row] = 0.0
-
-    def _end_episodes(self, time: int, rows: list[int]) -> None:
-        result = self._buffers.read(self._shard.rows)
-        result.fill_in_endings(
-            rows, lambda row: self._tree.take([leaf[time] for leaf in self._ob], row), self._refusal
+    def _notes(self) -> list[Info]:
+        per_shard = self._call_shards(Operation("get_state()"), lambda *_: policy_runner.save_notes)
+        return self._transport.row_map.by_slot(
+            [{**first, "worker": list(slots)}, *others]
+            for (first, *others), slots in zip(
+                per_shard, self._transport.row_map.shard_slots, strict=True
+            )
         )
-        for row in rows:
-            self._terminated[time, row] = result.terminated[row]
-            self._truncated[time, row] = result.truncated[row]
-            self._final_obs.append(result.final_obs[row])
-            self._episode_returns.append(self._returns[row].copy())
 
-    def _refusal(self) -> str:
-        envs = (slot.env for slot in self._shard.slots if isinstance(slot.env, Env))
-        return next(filter(None, (why_not(env, Ability.FINAL_OB) for env in envs)), "")
+    def _check(self, states: list[bytes], slot_records: list[Info]) -> None:
+        super()._check(states, slot_records)
+        workers = [record["worker"] for record in slot_records if "worker" in record]
+        has_memory = any("memory" in record for record in slot_records)
+        if has_memory and sorted(workers) != sorted(map(list, self._transport.row_map.shard_slots)):
+            raise ValueError(
+                "these states hold the policy's memory, which is for the rows of the workers that "
+                f"they were saved from: build the same envs, with num_workers={len(workers)}"
+            )
 
-    def _arrays(self) -> list[Array]:
-        return [*self._ob, *self._ac, self._rew, self._terminated, self._truncated, self._alive]
-
-    def so_far(self, time: int, pickled_policy: bytes) -> _Unfinished:
-        arrays = [array[: time + 1] for array in self._arrays()]
-        return _Unfinished(time, pickled_policy, arrays, self._final_obs, self._episode_returns)
-
-    def go_on_from(self, unfinished: _Unfinished) -> int:
-        for array, part in zip(self._arrays(), unfinished.arrays, strict=True):
-            array[: len(part)] = part
-        self._final_obs, self._episode_returns = unfinished.final_obs, unfinished.episode_returns
-        return unfinished.time
-
-    def finish(self) -> _Steps:
-        return _Steps(
-            self._ob,
-            self._ac,
-            self._rew,
-            self._terminated,
-            self._truncated,
-            self._alive,
-            self._tree.stack(self._final_obs),
-            np.array(self._episode_returns, float).reshape(-1, *self._returns.shape[1:]),
-            read_rows(self._buffers.ob, self._shard.rows),
-            self._returns.copy(),
-        )
+    def _take_notes(self, slot_records: list[Info]) -> None:
+        returns = np.zeros((self.num, *self.rew_shape))
+        for rows, record in zip(self.slot_rows, slot_records, strict=True):
+            returns[rows] = record.get("returns", 0)
+        requests = []
+        present = self._notes()
+        for shard, group in enumerate(self._groups):
+            slot = self._transport.row_map.shard_slots[shard][0]
+            record = slot_records[slot]
+            rng_state = record.get("rng", present[slot]["rng"])
+            progress = Progress(returns[group.rows], rng_state, record.get("memory", b""))
+            self._progress[shard] = progress
+            restore = partial(
+                policy_runner.restore, progress=progress, generators=record.get("generators")
+            )
+            requests.append(self._transport.call(shard, Operation("set_state()"), restore))
+        self._results(self._submit(requests))

@@ -25,8 +25,9 @@ from gym3lite._engine.shard import Shard
 from gym3lite._engine.slots import Slot, Successor
 from gym3lite._values import arguments
 from gym3lite._values.aliases import Array, EnvFns, EnvKwargs, Info, Pad, RowNames
-from gym3lite._values.arguments import Policy, ResetArguments, takes_ac_mask
+from gym3lite._values.arguments import ResetArguments
 from gym3lite._values.padding import Padding
+from gym3lite._values.policies import Policy, parameters_of
 from gym3lite._values.rows import checked_names
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError, SubprocError
@@ -261,7 +262,7 @@ class _EvaluationBatch(LockstepBatch):
             self._begin(plan)
             seen = self._buffers.task.copy()
             next_fetch = 0.0
-            is_masked = takes_ac_mask(policy)
+            is_masked = "ac_mask" in parameters_of(policy)
             self._step(self._groups)  # which begins the first episodes
             while True:
                 self._wait_for_rows()

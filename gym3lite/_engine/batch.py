@@ -322,6 +322,28 @@ class Batch:
         self._transport.submit_with_publishes(calls, publishes)
         return calls
 
+    def _call_then(
+        self,
+        shard: int,
+        operation: Operation,
+        function: ShardFunction,
+        on_result: Callable[[Any], None],
+    ) -> Request:
+        """A request whose result goes to `on_result`, once, in whichever wait receives it."""
+        transport = self._transport
+        request = transport.call(shard, operation, function)
+
+        def accept(reply: bytes) -> None:
+            with HeldInterrupts():
+                request.on_reply = None
+                request.reply = reply or request.reply  # in this process, it is there already
+                result = transport.result(request)
+                request.reply = b""
+                on_result(result)
+
+        request.on_reply = accept
+        return request
+
     def _results(self, calls: list[Request]) -> list[Any]:
         self._transport.wait()
         if failed := [call for call in calls if call.error]:

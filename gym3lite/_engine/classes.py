@@ -41,6 +41,11 @@ _by_key: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary(
 _lasting: dict[str, type] = {}  # keeps them, since a notebook may define them again
 
 
+def is_copy(cls: type) -> bool:
+    record = _records.get(id(cls))
+    return record is not None and record.defined_in != os.getpid()
+
+
 def reduce_to_original(cls: type) -> tuple[Any, ...] | None:
     """For a reply: how the caller can find the original of this class, if it surely can."""
     record = _records.get(id(cls))

@@ -10,6 +10,7 @@ import io
 import marshal
 import math
 import pickle
+import sys
 import zlib
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -41,13 +42,13 @@ def fingerprint(
 ) -> bytes:
     """:param looks_into: if false for a class, its objects count as those that have no pickle"""
     try:
-        return _Walk(looks_into, most_bytes, _MANY_OBJECTS).of(value)
+        return Fingerprinter(looks_into, most_bytes, _MANY_OBJECTS).of(value)
     except _TooManyObjectsError:
         pass
     if looks_into is None:
         with ignoring(Exception):  # this is far quicker, though it may see a change that is none
             return _digest_of_pickle(value, most_bytes)
-    return _Walk(looks_into, most_bytes, math.inf).of(value)
+    return Fingerprinter(looks_into, most_bytes).of(value)
 
 
 def _digest_of_pickle(value: object, most_bytes: float) -> bytes:
@@ -74,11 +75,14 @@ def attributes_of(variables: dict[Any, Any]) -> dict[Any, Any]:
     return others if generator is None or generators.has_no_seed(generator) else variables
 
 
-class _Walk:
+class Fingerprinter:
     """Sees into objects as pickle does. Of what has no pickle it sees little but the class."""
 
     def __init__(
-        self, looks_into: Callable[[type], bool] | None, most_bytes: float, most_objects: float
+        self,
+        looks_into: Callable[[type], bool] | None = None,
+        most_bytes: float = math.inf,
+        most_objects: float = math.inf,
     ) -> None:
         self._looks_into = looks_into
         self._bytes_left = most_bytes
@@ -173,7 +177,8 @@ def _parts_of_object(value: Any) -> Iterable[object]:
     if rebuilds_itself(value):
         return [vars(value)]
     if shared_memory.is_tensor(value):  # its pickle holds an address
-        return [value.detach().cpu().numpy(), value.requires_grad]
+        as_bytes = value.detach().cpu().reshape(-1).contiguous().view(sys.modules["torch"].uint8)
+        return [as_bytes.numpy(), str(value.dtype), tuple(value.shape), value.requires_grad]
     if type(value).__name__ == "b2World":
         return list(value.gravity)
     if type(value).__name__ == "ALEInterface":

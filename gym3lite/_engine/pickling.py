@@ -224,7 +224,7 @@ class _ArrayFile:
     def __init__(self) -> None:
         self._file: system.File | None = None
         self._address: system.FileAddress | None = None
-        self._size = 0
+        self.size = 0
 
     def append(self, array: Array) -> tuple[Any, ...] | None:
         """Return how pickle can rebuild the array, or None if it has to go in the pickle."""
@@ -240,10 +240,10 @@ class _ArrayFile:
     def _write(self, file: system.File, array: Array) -> tuple[Any, ...]:
         order: Any = "F" if array.flags.fnc else "C"
         content = array.ravel(order).view(np.uint8)
-        offset = self._size
+        offset = self.size
         system.write_at(file, offset, content.data)
         pages = math.ceil(array.nbytes / mmap.ALLOCATIONGRANULARITY)
-        self._size += pages * mmap.ALLOCATIONGRANULARITY
+        self.size += pages * mmap.ALLOCATIONGRANULARITY
         layout = {"shape": array.shape, "dtype": array.dtype, "order": order}
         # As with pickle, only a contiguous array stays read-only.
         flags = {"write": array.flags.writeable or not array.flags.forc or type(array) is np.memmap}

@@ -189,6 +189,12 @@ class ShardSetup:
             for slot, seed in slot_seeds
         ]
 
+    def seeds_for_policy(self, slot: int) -> np.random.SeedSequence:
+        """For the worker whose first slot this is. No env's seed gives the same stream."""
+        seed = self.blueprint.seeds[slot]
+        entropy = (self._streams or CallersStreams()).entropies[0] if seed is None else seed
+        return np.random.SeedSequence(entropy, spawn_key=(slot, 2**31))
+
     def drop_recipes(self) -> None:
         self.blueprint.recipes, self.blueprint.keeps = [], None
 

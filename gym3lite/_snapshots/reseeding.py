@@ -32,7 +32,7 @@ def reseed(env: object, seed: int) -> None:
     elif not generators:
         raise NotSupportedError(f"{type(layers[-1]).__name__} has no random generator to reseed")
     for place, generator in generators:
-        _reseed(generator, np.random.SeedSequence([seed, zlib.crc32(place.encode())]))
+        reseed_generator(generator, np.random.SeedSequence([seed, zlib.crc32(place.encode())]))
 
 
 def _generators_in(layers: list[object]) -> Iterator[tuple[str, object]]:
@@ -88,7 +88,7 @@ def _parts(owner: object) -> list[tuple[str, object]]:
     return [*getattr(owner, "__dict__", {}).items(), *slots]
 
 
-def _reseed(generator: Any, seeds: np.random.SeedSequence) -> None:
+def reseed_generator(generator: Any, seeds: np.random.SeedSequence) -> None:
     """Reseed a generator in place, since several objects may share it."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seeds).state

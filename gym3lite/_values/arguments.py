@@ -1,10 +1,9 @@
 """Check a caller's arguments, and spread them over rows."""
 
-import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -19,9 +18,6 @@ from gym3lite._values.aliases import (
 # An Env that holds others may offer only its `callmethod` as a way to them. So our own Envs answer
 # `callmethod(CALL_ON_ENVS, functions)` themselves, and do not look for it on the envs.
 CALL_ON_ENVS = "call_on_envs"
-
-
-Policy: TypeAlias = Callable[..., object]  # of `ob` and `first`, and perhaps `ac_mask`
 
 
 class AdapterCall(str):
@@ -160,17 +156,3 @@ def split_call(call: MethodArguments, spans: Sequence[slice]) -> list[MethodArgu
 def method_results(results: object, num: int, method: str) -> list[Any]:
     """Check one env's `callmethod` result. If it is None, each of its rows gets None."""
     return [None] * num if results is None else one_per_row(results, num, f"{method}()'s result")
-
-
-def takes_ac_mask(policy: Policy) -> bool:
-    """Whether the policy has a parameter `ac_mask` with no default.
-
-    It needs to be given the masks, because it cannot tell which rows it is called for.
-    """
-    try:
-        parameters = inspect.signature(policy).parameters
-        if list(parameters) == ["args", "kwargs"]:  # a torch module passes them on
-            parameters = inspect.signature(getattr(policy, "forward", policy)).parameters
-    except (TypeError, ValueError):  # it has no signature
-        return False
-    return "ac_mask" in parameters and parameters["ac_mask"].default is inspect.Parameter.empty

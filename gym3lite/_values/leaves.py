@@ -138,11 +138,15 @@ class Leaf:
         return objects
 
 
-def _as_numbers(value: Any, wanted: np.dtype[np.generic]) -> Array:
+def without_gradient(value: Any) -> Any:
     if hasattr(value, "detach"):  # a torch tensor; numpy takes neither gradients nor bfloat16
         value = value.detach()
         value = value.float() if "bfloat" in str(value.dtype) else value
-    array = np.asarray(value)
+    return value
+
+
+def _as_numbers(value: Any, wanted: np.dtype[np.generic]) -> Array:
+    array = np.asarray(without_gradient(value))
     if array.dtype.kind == "O":
         array = np.asarray(array.tolist())
     if array.dtype.kind not in "biuf":

@@ -5,6 +5,7 @@ import queue
 import random
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,8 @@ def in_lockstep(env, policy, steps):
         final_obs += [info["final_ob"] for info in infos if "final_ob" in info]
         returns += [info["episode_return"] for info in infos if "final_ob" in info]
     alive = np.ones((steps, env.num), bool)
-    return *map(types_np.stack, zip(*columns, strict=True)), final_obs, next_ob, returns, alive
+    arrays = map(types_np.stack, zip(*columns, strict=True))
+    return *arrays, final_obs, next_ob, returns, alive, {}, {}
 
 
 ENDINGS = "terminated", "truncated"
@@ -302,6 +304,77 @@ def test_a_restart_truncates_the_lost_episodes(tmp_path):
     assert found.ob[:, :, 0].T.tolist() == [[2, 0, 1], [2, 3, 4], [2, 3, 4]]
     assert (np.argwhere(found.truncated).tolist(), found.rew[0, 0]) == ([[0, 0]], 0)
     assert found.episode_returns.tolist() == [4, 10, 10]
+
+
+def test_a_restart_after_a_call_that_raised_reports_the_return_of_the_lost_episode():
+    def policy(ob, first):
+        return [9] if ob[0, 0] < 9 and not Path("later").exists() else [1]
+
+    with Collector(1, Counter, {"length": 10}, max_restarts=1) as collector:
+        collector.collect(policy, 9)
+        Path("later").touch()
+        with pytest.raises(SubprocError, match="the policy raised"):
+            collector.collect(lambda ob, first: [1] if ob[0, 0] != 5 else 1 / 0, 9)
+        os.kill(collector.call_on_envs([lambda env: os.getpid()])[0], SIGKILL)
+        assert collector.collect(ones, 1).episode_returns.tolist() == [5]
+
+
+class Crashing(Counter):
+    """Each instance dies in its 40th step."""
+
+    lifetime = 0
+
+    def step(self, action):
+        self.lifetime += 1
+        if self.lifetime == 40:
+            os.kill(os.getpid(), SIGKILL)
+        return super().step(action)
+
+
+@pytest.mark.slow
+def test_a_long_call_outlives_many_crashes_and_its_memory_goes_on():
+    def policy(ob, first, memory, extras):
+        memory["time"] = memory.get("time", -1) + 1
+        extras["time"] = [memory["time"]]
+        return [1]
+
+    with Collector(1, Crashing, {"length": 999}, seed=0, max_restarts=20) as collector:
+        found = collector.collect(policy, 150)
+    assert found.extras["time"][:, 0].tolist() == list(range(150))
+    assert 3 < found.truncated.sum() < 8
+    assert found.episode_returns.tolist() == found.final_ob[:, 0].tolist()
+    assert found.episode_returns.sum() + found.next_ob[0, 0] == found.rew.sum()
+
+
+@pytest.mark.slow
+def test_a_policy_that_kills_every_worker_is_given_up_on():
+    with Collector(1, Counter, max_restarts=99) as collector:
+        with pytest.raises(SubprocError, match="died in the policy"):
+            collector.collect(lambda ob, first: os.kill(os.getpid(), SIGKILL), 50)
+        assert collector.collect(ones, 3).rew.sum() == 2
+
+
+class Screen(Counter):
+    observation_space = spaces.Box(0, 255, (200, 200), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros((200, 200), np.uint8), super().reset(seed=seed)[1]
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return np.full((200, 200), self.ob[0], np.uint8), *rest
+
+
+def test_a_large_result_comes_in_parts_and_is_held_once():
+    kwargs = [{"length": length} for length in (30, 50, 70)]
+    with Collector(3, Screen, kwargs, seed=3, num_workers=2) as collector:
+        tracemalloc.start()
+        found = collector.collect(ones, 210)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < 1.5 * found.ob.nbytes
+    assert_same(found.ob[:, :, 9, 9], (np.arange(210)[:, None] % [30, 50, 70]).astype(np.uint8))
+    assert_same(found.final_ob[:, 0, 0], found.ob[found.terminated | found.truncated][:, 0, 0] + 1)
 
 
 def test_an_interrupt_loses_only_that_calls_result(collector, monkeypatch):

@@ -350,15 +350,23 @@ def test_a_collectors_policy_goes_on_where_it_was():
     def policy(ob, first):
         return generator.integers(3, size=1)
 
-    with Collector(1, Remote, recycle_after=1) as collector:
-        actions = collector.collect(policy, 10).ac
-    assert_same(actions, np.array([policy(None, None) for _ in range(10)]))
+    def with_memory(ob, first, rng, memory, extras):
+        memory["total"] = memory.get("total", 0) + rng.random()
+        extras["total"] = [memory["total"]]
+        return policy(ob, first)
+
+    found = []
+    for recycle_after in None, 1:
+        with Collector(1, Remote, seed=0, recycle_after=recycle_after) as collector:
+            experience = collector.collect(with_memory, 10)
+        found.append((experience.ac, experience.extras))
+    assert_same(*found)
 
 
 def test_a_policy_that_cannot_move_is_named():
     held = []
 
-    def policy(ob, first):
+    def policy(ob, first, memory):
         held.append(threading.Lock())
         return [0]
 

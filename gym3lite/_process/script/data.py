@@ -182,7 +182,7 @@ class ModuleData:
             )
             if place.module in self._needed:
                 raise ValueError(message) from None
-            place.set(_Missing(message))
+            place.set(Missing(message))
 
     def load(self, key: int) -> object:
         """Our own equal object, if the caller's is in some other place too, or else a copy."""
@@ -223,7 +223,7 @@ def _notebook_cells() -> list[str]:
     return ["".join(entry[2]) for entry in entries if len(entry) == 4 and entry[1] is None]
 
 
-class _Missing:
+class Missing:
     """Stands for a value that could not be sent, in a module that the envs may well not use."""
 
     def __init__(self, message: str) -> None:

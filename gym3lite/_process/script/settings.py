@@ -26,29 +26,29 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return ".".join([self.module, *self.path])
 
-    def _owner(self) -> Any:
+    def owner(self) -> Any:
         owner: Any = sys.modules.get(self.module)
         for name in self.path[:-1]:
-            owner = _function_in(getattr(owner, "__dict__", {}).get(name))
+            owner = function_in(getattr(owner, "__dict__", {}).get(name))
         return owner
 
     def has_owner(self) -> bool:
         if self.module == "__main__" and not is_imported():
             return False
-        return issubclass(type(self._owner()), type | FunctionType | ModuleType)
+        return issubclass(type(self.owner()), type | FunctionType | ModuleType)
 
     def get(self, default: object) -> Any:
         if not self.has_owner():
             return default
         name = self.path[-1]
         return (
-            getattr(self._owner(), name)
+            getattr(self.owner(), name)
             if name in _DEFAULTS
-            else vars(self._owner()).get(name, default)
+            else vars(self.owner()).get(name, default)
         )
 
     def set(self, value: object) -> None:
-        setattr(self._owner(), self.path[-1], value)
+        setattr(self.owner(), self.path[-1], value)
 
     def in_source(self) -> tuple[str, str, str]:
         """The module, the class if any, and the name whose statement gives the value."""
@@ -62,12 +62,12 @@ def own_modules(script: Script | None) -> dict[str, ModuleType]:
     for name, module in list(sys.modules.items()):
         variables = vars(module) if type(module) is ModuleType else {}  # a lazy one would load
         path = variables.get("__file__")
-        if isinstance(path, str) and variables.get("__name__") == name and _is_own(name, path):
+        if isinstance(path, str) and variables.get("__name__") == name and is_own(name, path):
             found[name] = module
     return {**found, "__main__": sys.modules["__main__"]} if script else found
 
 
-def _is_own(name: str, path: str) -> bool:
+def is_own(name: str, path: str) -> bool:
     if "site-packages" in path or "dist-packages" in path or path.startswith(_STANDARD_LIBRARY):
         return False
     is_library = name.partition(".")[0] in _LIBRARIES or name.lstrip("_").startswith("pydev")
@@ -95,7 +95,7 @@ def _held_by(
         if not isinstance(name, str) or not name.isidentifier():
             continue
         place = *path, name
-        code = _function_in(value)
+        code = function_in(value)
         if _is_defined_at(code, variables, place):
             if type(code) is FunctionType:
                 for kind in _DEFAULTS:
@@ -110,7 +110,7 @@ def _held_by(
             yield place, value
 
 
-def _function_in(value: Any) -> Any:
+def function_in(value: Any) -> Any:
     """The function of a static method, a class method or a property. Any other value as it is."""
     if type(value) in (staticmethod, classmethod):
         return value.__func__
@@ -175,7 +175,7 @@ class FunctionReducer:
             return self._reduce_patch(function) if function.__module__ != home else None
         path = tuple(function.__qualname__.split("."))
         is_wrapper = "__wrapped__" in vars(function)
-        if not is_wrapper and _function_in(Place(home, path).get(None)) is function:
+        if not is_wrapper and function_in(Place(home, path).get(None)) is function:
             return None
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         new = _new_function, (function.__code__, home, len(cells))
