@@ -81,8 +81,8 @@ def advantages_of(agent: Agent, batch: gym3lite.Experience) -> Tensor:
     ended = batch.terminated | batch.truncated
     values = torch.as_tensor(batch.extras["value"])
     future = torch.cat([values[1:], value_after(-1, batch.next_ob)[None]])
-    future[ended] = value_after(ended, batch.final_ob)  # a time limit is bootstrapped
-    future[batch.terminated] = 0
+    future[torch.as_tensor(ended)] = value_after(ended, batch.final_ob)  # for a time limit
+    future[torch.as_tensor(batch.terminated)] = 0
     advantages = torch.as_tensor(batch.rew) + GAMMA * future - values
     for time in reversed(range(len(ended) - 1)):
         advantages[time] += GAMMA * LAMBDA * torch.as_tensor(~ended[time]) * advantages[time + 1]

@@ -11,13 +11,13 @@ from typing_extensions import Unpack
 from gym3lite._engine.batch_env import BatchOwner
 from gym3lite._engine.launch import check_room, launch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
+from gym3lite._engine.pool_batch import PoolBatch
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values import arguments
 from gym3lite._values.aliases import EnvFns, EnvKwargs, Info, Pad, RowNames, Seed
 from gym3lite._values.leaves import Tree
 from gym3lite._values.results import info_dicts
 from gym3lite._values.wrapper_rule import Ability
-from gym3lite.pool import PoolBatch
 
 __all__ = ["EnvManager", "Timestep"]
 

@@ -38,8 +38,8 @@ class Factory(Protocol):
 
     def obstacle_to_sharing(self, env: Any) -> Obstacle | None: ...
 
-    def remembers_episodes(self, env: Any) -> bool:
-        """Whether it is known that earlier episodes still matter after a seeded reset."""
+    def can_reuse(self, env: Any, *, may_reuse: bool) -> bool:
+        """Whether a seeded reset makes it as good as new. `may_reuse` speaks for unknown envs."""
 
 
 class Source(NamedTuple):

@@ -24,7 +24,7 @@ from gym3lite._engine.import_hooks import when_imported
 from gym3lite._engine.inheritance import Inheritance
 from gym3lite._engine.layers import layers_of
 from gym3lite._engine.pickling import Pickling, dumps
-from gym3lite._engine.sharing import Obstacle, obstacle_to_sharing
+from gym3lite._engine.sharing import Obstacle, is_known, obstacle_to_sharing
 from gym3lite._interrupts import ignoring
 from gym3lite._process import script
 from gym3lite._values import arguments
@@ -194,11 +194,10 @@ class Factory:
             return Obstacle(type(env).__name__, is_certain=False, held_object=self._uncopyable)
         return obstacle
 
-    def remembers_episodes(self, env: single_envs.SingleEnvAdapter | Env) -> bool:
-        layers = layers_of(_users_env(env))
-        return any(
-            base.__name__ in _REMEMBERING for layer in layers for base in type(layer).__mro__
-        )
+    def can_reuse(self, env: single_envs.SingleEnvAdapter | Env, *, may_reuse: bool) -> bool:
+        users_env = _users_env(env)
+        classes = {base.__name__ for layer in layers_of(users_env) for base in type(layer).__mro__}
+        return classes.isdisjoint(_REMEMBERING) and (may_reuse or is_known(users_env))
 
     def _build(self, make: Callable[[], object]) -> single_envs.SingleEnvAdapter | Env:
         env = self._registries.call(make) if self._registries else make()

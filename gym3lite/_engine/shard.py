@@ -43,8 +43,7 @@ class Shard:
     :param status: its RUNNING_SLOT and PROGRESS cells, which the caller may be watching
     :ivar slots_nearby: on a cluster, how many slots the batch's other shards have on this machine
     :ivar seeder: not in the caller's process
-    :ivar memory: what a front end keeps here. It moves to the new process of a recycled env. Under
-        "stepper", it may have a function that takes each step of the whole shard.
+    :ivar memory: what a front end keeps here. It moves to the new process of a recycled env.
     :ivar survived: the exceptions of `restart_on` that the caller has not been told of
     :ivar arrival: in the new process of a recycled env, until its first episode begins
     """
@@ -256,10 +255,9 @@ class Shard:
         self._each(ensure)
 
     def choose_way_of_stepping(self) -> None:
-        """Call this after a change to the successors or the stepper."""
+        """Call this after a change to the successors."""
         is_watched = bool(self.care.restart_on or self.care.recycle_after)
         self._may_renew = is_watched or any(slot.successor for slot in self.slots)
-        self._stepper = self.memory.get("stepper")
 
     def _prepare_hot_loop(self) -> None:
         """Single envs whose action is one array can all be stepped by one tight loop."""
@@ -313,9 +311,7 @@ class Shard:
 
         :param raw_actions: for single envs, in place of the arrays. They need not fit the space.
         """
-        if self._stepper:
-            self._stepper(self)
-        elif self._may_renew:
+        if self._may_renew:
             if raw_actions is not None:
                 actions: Iterable[object] = map(detach, raw_actions)
             else:

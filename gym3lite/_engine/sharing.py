@@ -73,6 +73,11 @@ def obstacle_to_sharing(env: object) -> Obstacle | None:
     return unknown
 
 
+def is_known(env: object) -> bool:
+    """Whether none of its layers is the user's, or from a library that is not listed here."""
+    return all(map(_is_known_to_be_safe, _all_layers(env)))
+
+
 def _all_layers(env: object) -> Iterator[object]:
     """Also through our adapters, shimmy and dm_control, down to the task."""
     *wrappers, base = layers_of(env)

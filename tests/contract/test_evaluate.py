@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -21,6 +23,7 @@ from helpers import (
 
 import gym3lite
 from gym3lite import Evaluation, SubprocError, evaluate
+from gym3lite._engine.evaluation_batch import EvaluationBatch
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 HERE = {"use_subproc": False}
@@ -167,6 +170,11 @@ def test_names_and_vector_rewards():
         ({"row_names": ["a"]}, "row_names must be a list of 2"),
         ({"policy": None}, "policy must be a function"),
         ({"policy": lambda ob, first: [0] * 3}, "has shape"),
+        ({"options": [{}]}, "options must be a list of 2"),
+        ({"chunk": 2}, r"policy's action has shape \(2,\), expected \(2, 2\)"),
+        ({"chunk": 0}, "chunk must be at least 1"),
+        ({"num": 2, "batch_size": 3}, "batch_size must be from 1 to 2"),
+        ({"env_fn": lambda: gym3lite.vectorize_gym(2, Counter, **HERE)}, "is a batch"),
         ({"env_fn": Tally}, "not implement reset"),
     ],
 )
@@ -273,10 +281,156 @@ def test_a_worker_that_dies_before_its_first_episode(max_restarts, monkeypatch):
         Path("pid").write_text(str(os.getpid()))
         return Counter()
 
-    before_call(monkeypatch, gym3lite.evaluation._EvaluationBatch, "_install", kill)
-    died = pytest.raises(gym3lite.SubprocError, match=f"^env 0 died .*{KILLED}$")
+    before_call(monkeypatch, EvaluationBatch, "_begin", kill)
+    died = pytest.raises(gym3lite.SubprocError, match=f"^env 0 died .*{KILLED}")
     with contextlib.nullcontext() if max_restarts else died:
         result = gym3lite.evaluate(
             lambda ob, first: [1], make, seeds=range(2), num=1, max_restarts=max_restarts
         )
         assert result.returns.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("num", "batch_size", "options"),
+    [
+        (5, 2, HERE),
+        (3, 3, HERE),
+        slow(6, 1, {}),
+        slow(None, 4, {}),
+        slow(4, 2, {"recycle_after": 1}),
+    ],
+    ids=str,
+)
+def test_the_result_does_not_depend_on_batch_size(num, batch_size, options):
+    def with_memory(ob, first, rows, memory):
+        """It acts on the observation of the step before."""
+        assert 0 < len(rows) == len(set(rows)) <= batch_size
+        earlier = [ob[at] if first[at] else memory[row] for at, row in enumerate(rows)]
+        memory.update(zip(rows, ob, strict=True))
+        return lean(np.array(earlier), first)
+
+    memory = {}
+    alone = partial(with_memory, rows=[0], memory=memory)
+    found = evaluate(
+        with_memory, cartpole, seeds=range(9), num=num, batch_size=batch_size, **options
+    )
+    assert_same(found[:3], plain_loop(alone, [cartpole] * 9, range(9)))
+
+
+@pytest.mark.slow
+def test_with_batch_size_a_slow_reset_holds_up_no_other_env():
+    class Waiting(Counter):
+        def reset(self, *, seed=None, options=None):
+            while seed == 0 and not Path("go").exists():
+                time.sleep(0.01)
+            return super().reset(seed=seed)
+
+    def policy(ob, first, memory):
+        memory["steps"] = memory.get("steps", 0) + 1
+        if memory["steps"] == 15:
+            Path("go").touch()
+        return [1]
+
+    found = evaluate(
+        policy, Waiting, seeds=range(4), num=2, num_workers=2, batch_size=1, timeout=30
+    )
+    assert found.lengths.tolist() == [5] * 4
+
+
+@pytest.mark.parametrize("options", [HERE, slow({"num_workers": 1, "batch_size": 2})], ids=str)
+def test_chunks_are_played_until_they_or_the_episode_end(options):
+    seen = []
+
+    def policy(ob, first):
+        seen.extend(ob[:, 0].tolist())
+        return ob[:, :1].astype(int) + np.array([1, 2, 3])
+
+    kwargs = [{"length": length} for length in (1, 7, 3, 5)]
+    found = evaluate(policy, Counter, kwargs, seeds=range(4), num=3, chunk=3, **options)
+    assert (found.lengths.tolist(), found.returns.tolist()) == ([1, 7, 3, 5], [1, 28, 6, 15])
+    assert options is HERE or sorted(seen) == [0, 0, 0, 0, 3, 3, 6]
+
+
+def test_options_go_to_the_reset_of_their_seed():
+    options = [{"start": 3}, None, {"start": 1}]
+    found = evaluate(ones, Counter, seeds=[0, 0, 0], options=options, num=2, **HERE)
+    assert found.lengths.tolist() == [2, 5, 4]
+
+
+def test_names_rng_and_extras():
+    def policy(ob, first, names, rng, extras):
+        extras["unused"] = first
+        return [int(name) + 3 * rng.integers(2) for name in names]
+
+    def play(seeds):
+        return evaluate(policy, Counter, seeds=seeds, row_names=[*"012"], num=1, **HERE).returns
+
+    assert (play([4, 5, 6]) % 3).tolist() == [0, 2, 1]
+    assert play([4, 5, 6]).tolist() == play([4, 5, 6]).tolist() != play([7, 8, 9]).tolist()
+
+
+class Harder(Counter):
+    def reset(self, *, seed=None, options=None):
+        self.length += 1
+        return super().reset(seed=seed)
+
+
+@pytest.mark.parametrize("options", [HERE, slow({})], ids=str)
+def test_an_unknown_env_is_rebuilt_for_each_episode_unless_it_may_be_reused(options):
+    play = partial(evaluate, ones, Harder, seeds=range(3), num=1, **options)
+    assert play().lengths.tolist() == [6, 6, 6]
+    assert play(reuse_envs=True).lengths.tolist() == [6, 7, 8]
+
+
+def test_a_known_env_is_built_once():
+    built = []
+    evaluate(lean, lambda: built.append(1) or cartpole(), seeds=range(3), num=1, **HERE)
+    assert built == [1]
+
+
+@pytest.mark.slow
+def test_an_env_that_draws_from_a_global_generator_scores_the_same_for_any_num():
+    class Careless(gymnasium.Wrapper):
+        def step(self, action):
+            ob, _, *rest = super().step(action)
+            return ob, np.random.random(), *rest
+
+    found = [evaluate(ones, lambda: Careless(Counter()), seeds=range(4), num=num) for num in (1, 3)]
+    assert_same(found[0].returns, found[1].returns)
+    assert len(set(found[0].returns)) == 4
+
+
+@needs("pettingzoo")
+@pytest.mark.parametrize(
+    ("chunk", "options"), [(None, HERE), (2, HERE), (None, {"batch_size": 1})], ids=str
+)
+def test_games(chunk, options):
+    from games import Arena
+
+    def policy(ob, first, names):
+        ac = np.array(["abc".index(name) for name in names])
+        return np.repeat(ac[:, None], chunk, 1) if chunk else ac
+
+    kwargs = [{}, {"lives": ((0, 1), (0, 3), (0, 2))}, {}]
+    found = evaluate(policy, Arena, kwargs, seeds=range(3), num=2, chunk=chunk, **options)
+    assert found.returns.tolist() == [[2, 10, 3], [1, 6, 6], [2, 10, 3]]
+    assert (found.lengths.tolist(), found.names) == ([5, 3, 5], ["arena"] * 3)
+    last_times = {agent: (~info["action_mask"]).sum() - 1 for agent, info in found.infos[0].items()}
+    assert last_times == {"a": 2, "b": 5, "c": 4}
+    assert "1.67, 8.67, 4.00" in str(found)
+
+
+@needs("pettingzoo")
+def test_games_of_unlike_sizes_are_refused():
+    from games import Arena
+
+    with pytest.raises(ValueError, match="as many agents"):
+        evaluate(ones, Arena, [{}, {"lives": ((0, 1),)}], seeds=range(2), **HERE)
+
+
+def test_the_success_rate():
+    infos = [{"success": np.float32(1)}] * 8 + [{"is_success": False}, {}, {}]
+    result = Evaluation(np.zeros(11), np.ones(11), infos, ["a"] * 10 + ["b"])
+    header, first, second = str(result).splitlines()
+    assert header.endswith("Success (95% CI)") and second.endswith(" -")
+    assert first.endswith("80.0% (49.0% to 94.3%)")

@@ -34,8 +34,9 @@ def check(result):
     assert [info["ob"][4] for info in result.infos] == list(SEEDS)
 
 
+@pytest.mark.parametrize("batch_size", [None, 2])
 @pytest.mark.parametrize("seed", range(2 * SCALE))
-def test_kills_change_no_score(seed, caplog):
+def test_kills_change_no_score(seed, batch_size, caplog):
     rng, killers = random.Random(seed), []
 
     def policy(ob, first):
@@ -43,7 +44,7 @@ def test_kills_change_no_score(seed, caplog):
             killers.append(rng.choice(Worker.all()).send((rng.uniform(0, 0.001), signal.SIGKILL)))
         return fronts.policy(ob, first)
 
-    check(play(policy, max_restarts=4))
+    check(play(policy, max_restarts=4, batch_size=batch_size))
     for killer in killers:
         killer.join()
     assert "restart 1 of 4" in caplog.text
