@@ -41,7 +41,10 @@ class Run:
         self.make(front.restart())
 
     def choose(self):
-        return self.front.choose(self.rng, self.worlds.any())
+        call = self.front.choose(self.rng, self.worlds.any())
+        # A death while a replacement is being built is put down to its constructor, and raised.
+        builds_envs = "replace" in self.front.calls and call.name in ("replace", "set_state")
+        return self.choose() if self.doomed and builds_envs else call
 
     def make(self, call, through=lambda function: function()):
         """Return whether it was interrupted."""
