@@ -328,10 +328,12 @@ class Batch:
         operation: Operation,
         function: ShardFunction,
         on_result: Callable[[Any], None],
+        *,
+        is_plain: bool = False,
     ) -> Request:
         """A request whose result goes to `on_result`, once, in whichever wait receives it."""
         transport = self._transport
-        request = transport.call(shard, operation, function)
+        request = (transport.plain_call if is_plain else transport.call)(shard, operation, function)
 
         def accept(reply: bytes) -> None:
             with HeldInterrupts():

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +50,6 @@ class Played(NamedTuple):
     :param ended: by slot. None stands for an episode that was lost with its env.
     """
 
-    seconds: float
     rows: RowsCopy | None
     ended: dict[int, Score | None]
 
@@ -98,12 +96,11 @@ def begin(shard: Shard, index: int, start: Start) -> Played:
     tally = _tally_of(shard)
     tally.totals[slot.rows] = tally.lengths[slot.rows] = 0
     tally.last_infos[index] = {}
-    return Played(0.0, _unshared_rows(shard, [index]), {})
+    return Played(_unshared_rows(shard, [index]), {})
 
 
 def play(shard: Shard, indices: list[int], actions: list[Array]) -> Played:
     """:param actions: each leaf is shaped (rows, steps, ...). A slot stops at its episode's end."""
-    started = perf_counter()
     tally = _tally_of(shard)
     buffers = shard.buffers
     all_rows = shard.rows_of_several(indices)
@@ -127,7 +124,7 @@ def play(shard: Shard, indices: list[int], actions: list[Array]) -> Played:
             for slot in map(shard.slot, playing):
                 _look_for_ending(shard, slot, tally, ended)
     shard.task = "sending an episode's last info" if ended else ""
-    return Played(perf_counter() - started, _unshared_rows(shard, indices), ended)
+    return Played(_unshared_rows(shard, indices), ended)
 
 
 def _look_for_ending(

@@ -120,7 +120,7 @@ class EvaluationBatch(PoolBatch):
                 actions = ask(shown, rows)
                 if len(shown) > len(rows):
                     actions = [leaf[rows] for leaf in actions]
-                self._send_actions(slots, actions, in_parts=batch_size is not None)
+                self._send_actions(slots, actions)
 
     def _begin(self, plan: Plan, waiting: Sequence[Episode]) -> None:
         self._plan = plan
@@ -132,6 +132,7 @@ class EvaluationBatch(PoolBatch):
         self._playing: dict[int, Episode] = {}
         self._ended: dict[int, Score | None] = {}
         self._requests: list[Request] = []
+        self._ac_has_objects = any(leaf.opaque for leaf in self.ac.leaves)
         self.awaits_first_reset = False
         self._transport.names_of = self._names_in_errors
         self._ready.hand_out(list(self._ready.waiting))
@@ -153,11 +154,11 @@ class EvaluationBatch(PoolBatch):
         start = Start(episode.seed, episode.options, recipe, is_other_task, self._plan.may_reuse)
         self._run([slot], _BEGIN, partial(episodes.begin, index=slot, start=start), env_calls=3)
 
-    def _send_actions(self, slots: list[int], actions: list[Array], *, in_parts: bool) -> None:
+    def _send_actions(self, slots: list[int], actions: list[Array]) -> None:
         size = self.num // len(self.slot_rows)
         places = {slot: place for place, slot in enumerate(slots)}
         by_slot = [leaf.reshape(len(slots), size, *leaf.shape[1:]) for leaf in actions]
-        for _, part in self._messages(slots) if in_parts else self._by_shard(slots).items():
+        for part in self._by_shard(slots).values():
             chosen = [places[slot] for slot in part]
             leaves = [leaf[chosen].reshape(len(part) * size, *leaf.shape[2:]) for leaf in by_slot]
             play = partial(episodes.play, indices=part, actions=leaves)
@@ -167,15 +168,16 @@ class EvaluationBatch(PoolBatch):
         self, slots: list[int], operation: Operation, function: ShardFunction, env_calls: int
     ) -> None:
         shard = self._groups[slots[0]].shard
-        request = self._call_then(shard, operation, function, partial(self._take, shard, slots))
+        is_plain = operation is _PLAY and not self._ac_has_objects
+        request = self._call_then(
+            shard, operation, function, partial(self._take, slots), is_plain=is_plain
+        )
         request.env_calls = env_calls
         self._ready.received.difference_update(slots)
         self._requests.append(request)
         self._transport.submit([request])
 
-    def _take(self, shard: int, slots: list[int], played: Played) -> None:
-        if played.seconds:
-            self._note_step_seconds(shard, played.seconds / len(slots))
+    def _take(self, slots: list[int], played: Played) -> None:
         if played.rows:
             self._buffers.paste_rows(np.array(self._rows_of(slots)), played.rows, only_pickled=True)
         self._ended |= played.ended

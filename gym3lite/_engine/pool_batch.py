@@ -185,9 +185,6 @@ class PoolBatch(CheckpointBatch):
             for start in range(0, len(own), size):
                 yield shard, own[start : start + size]
 
-    def _note_step_seconds(self, shard: int, seconds: float) -> None:
-        self._step_seconds[shard] += (seconds + 1e-6 - self._step_seconds[shard]) / 8
-
     def _request_for(self, shard: int, slots: list[int], code: int) -> Request:
         actions = [array[self._rows_of(slots)] for array in self._buffers.pickled_actions]
         order = slots, actions, None
@@ -201,7 +198,7 @@ class PoolBatch(CheckpointBatch):
     def _accept_several(self, shard: int, slots: list[int], reply: bytes) -> None:
         rows = self._rows_of(slots)
         seconds, copied, infos = unpickle(reply, sorted(rows), "an observation")
-        self._note_step_seconds(shard, seconds / len(slots))
+        self._step_seconds[shard] += (seconds / len(slots) + 1e-6 - self._step_seconds[shard]) / 8
         if copied:
             self._buffers.paste_rows(np.array(rows), copied, only_pickled=True)
         for slot, slot_infos in zip(slots, infos or repeat(b"")):  # noqa: B905

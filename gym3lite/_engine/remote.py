@@ -165,6 +165,10 @@ class RemoteTransport(Transport, Generic[LinkT]):
     def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
         return self._calls(operation, {shard: function})[0]
 
+    def plain_call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
+        payload = pickle.dumps(function)
+        return Request(shard, protocol.CALL, protocol.WHOLE_SHARD, payload, operation)
+
     def call_each(self, operation: Operation, functions: Sequence[ShardFunction]) -> list[Request]:
         return self._calls(operation, dict(enumerate(functions)))
 

@@ -71,6 +71,10 @@ class Transport(ABC):
     def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
         """A request to run `function` where the shard is."""
 
+    def plain_call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
+        """A quicker `call`, for a function of ours whose arguments are only numbers and text."""
+        return self.call(shard, operation, function)
+
     def call_each(self, operation: Operation, functions: Sequence[ShardFunction]) -> list[Request]:
         """A request for each shard."""
         return [self.call(shard, operation, function) for shard, function in enumerate(functions)]
