@@ -1,7 +1,10 @@
 """Step envs as they become ready, without waiting for the slowest."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from time import perf_counter
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +12,9 @@ from typing_extensions import Unpack
 
 from gym3lite._engine.batch_env import BatchOwner
 from gym3lite._engine.launch import launch
+from gym3lite._engine.leases import Lease, LendingBatch
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.pool_batch import PoolBatch
+from gym3lite._engine.pool_batch import NotInTimeError
 from gym3lite._values import arguments
 from gym3lite._values.aliases import (
     Array,
@@ -26,6 +30,7 @@ from gym3lite._values.aliases import (
 )
 
 __all__ = ["EnvPool"]
+_T = TypeVar("_T")
 
 
 class EnvPool(BatchOwner):
@@ -38,7 +43,7 @@ class EnvPool(BatchOwner):
     `pool.num` then count rows, but `batch_size` still counts envs.
     """
 
-    _batch: PoolBatch
+    _batch: LendingBatch
 
     @takes_worker_options
     def __init__(
@@ -60,7 +65,7 @@ class EnvPool(BatchOwner):
         self.batch_size = arguments.whole_number(size, "batch_size", most=num)
         placement = Placement(options, use_subproc=use_subproc)
         batch = launch(
-            PoolBatch,
+            LendingBatch,
             num,
             env_fn,
             env_kwargs,
@@ -73,26 +78,56 @@ class EnvPool(BatchOwner):
         )
         super().__init__(batch)
 
-    def recv(self) -> tuple[NDArray[np.int64], NDArray[np.float32], Any, Bools]:
+    def recv(
+        self, timeout: float | None = None
+    ) -> tuple[NDArray[np.int64], NDArray[np.float32], Any, Bools]:
         """Return `(ids, rew, ob, first)` for the `batch_size` envs that were ready first.
 
         If fewer are outstanding, it waits for all of those.
+
+        :param timeout: after this many seconds, raise TimeoutError. No result is lost.
         """
-        return self._batch.receive(self.batch_size)
+        deadline = math.inf
+        if timeout is not None:
+            deadline = perf_counter() + (timeout and arguments.positive_number(timeout, "timeout"))
+        self._batch.note_plain_use()
+        try:
+            return self._batch.receive(self.batch_size, deadline)
+        except NotInTimeError:
+            text = f"fewer than {self.batch_size} envs were ready in {timeout} s"
+            raise TimeoutError(text) from None
 
     def send(self, ac: object, ids: Sequence[int] | Array) -> None:
         """Start a step in the envs `ids`, with one row of `ac` each. It never waits."""
-        self._batch.send(ac, _as_list(ids))
+        self._in_turn(self._batch.send, ac, _as_list(ids))
 
     def get_info(self, ids: Sequence[int] | Array) -> list[Info]:
         """The infos of envs that `recv` has returned, and that have not been sent since."""
-        return self._batch.get_info(_as_list(ids))
+        return self._in_turn(self._batch.get_info, _as_list(ids))
 
     def reset(self, seed: Seed = None, options: RowOptions = None, mask: Mask = None) -> None:
         """Restart envs like `Env.reset`, dropping their unread steps. They become outstanding."""
-        self._batch.reset(
-            arguments.reset_arguments(seed, options, mask, self.num, self._batch.games)
-        )
+        given = arguments.reset_arguments(seed, options, mask, self.num, self._batch.games)
+        self._batch.note_plain_use()
+        self._batch.reset(given)
+
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[Lease]:
+        """Wait for a free env, and hold it for an `async with` block.
+
+        It has gymnasium's `reset` and `step`, and `call(name, *args)`, all to be awaited. If one
+        fails or is cancelled, this lease ends, and the env is rebuilt for the next.
+        """
+        lease = Lease(self._batch)
+        try:
+            await lease.begin()
+            yield lease
+        finally:
+            lease.end("its `async with` block is over")
+
+    def _in_turn(self, call: Callable[..., _T], *args: object) -> _T:
+        self._batch.note_plain_use()
+        return self._batch.with_priority(call, *args)
 
     def _settings(self) -> dict[str, object]:
         return {"batch_size": self.batch_size}

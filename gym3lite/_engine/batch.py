@@ -14,6 +14,7 @@ from gym3lite._engine.protocol import (
     ACT,
     FIRST_RESET,
     NO_INFOS,
+    RESET,
     STEP,
     WHOLE_SHARD,
     Operation,
@@ -52,7 +53,7 @@ class Batch:
 
     REPLACES_ENVS = False
     _REW_DTYPE = "float32"
-    _JOINS_UNLIKE_SPACES = _SEEDS_GENERATORS = _TAKES_ANY_DTYPE = False
+    _JOINS_UNLIKE_SPACES = _SEEDS_GENERATORS = _TAKES_ANY_DTYPE = _LENDS_ENVS = False
 
     def __init__(self, transport: Transport, blueprint: Blueprint) -> None:
         self._transport = transport
@@ -155,7 +156,7 @@ class Batch:
         self.awaits_first_reset = any(self._results(starts))
         if self._setup.restarts_left:
             self._transport.restarter = self._restart
-        elif not self._setup.blueprint.placement.recycle_after:
+        elif not (self._setup.blueprint.placement.recycle_after or self._LENDS_ENVS):
             self._transport.forbid_new_shards()
         self._drop_what_restarts_need()
 
@@ -203,10 +204,13 @@ class Batch:
                 own_masks = self._transport.row_map.by_slot(per_shard)
             return self._tasks.mask(side, (self.ob if side == "ob" else self.ac).type, own_masks)
 
-    def reset(self, reset_args: ResetArguments) -> None:
+    def _check_can_reset(self, reset_args: ResetArguments) -> None:
         for slot, reason in self._lacking[Ability.RESET].items():
             if reset_args.concerns(rows := self.slot_rows[slot]):
                 raise NotSupportedError(f"env {rows.start}: {reason}")
+
+    def reset(self, reset_args: ResetArguments) -> None:
+        self._check_can_reset(reset_args)
         # Once a failure has been cleared, nothing may stop the reset that repairs it.
         with self._transport.lock, HeldInterrupts() if self._transport.failure else nullcontext():
             if all(reset_args.mask):
@@ -220,13 +224,13 @@ class Batch:
         self._results(self._submit_reset(reset_args))
 
     def _submit_reset(self, reset_args: ResetArguments) -> list[Request]:
-        calls = self._submit_to_shards(
-            Operation("reset()", fatal=True),
-            lambda rows, slots: partial(Shard.reset, reset_args=reset_args.of_rows(rows)),
-            changes=[
-                group for group in self._groups if any(pick(reset_args.mask, group.row_numbers))
-            ],
-        )
+        groups = [group for group in self._groups if any(pick(reset_args.mask, group.row_numbers))]
+        rows_of = self._transport.row_map.rows
+        functions: dict[int, ShardFunction] = {
+            shard: partial(Shard.reset, reset_args=reset_args.of_rows(rows_of(shard)))
+            for shard in dict.fromkeys(group.shard for group in groups)
+        }
+        calls = self._submit(self._transport.call_some(RESET, functions), groups, RESET.name)
         first_rows = (rows.start for rows in self.slot_rows)
         self._setup.note_seeds(
             [reset_args.seeds[row] if reset_args.mask[row] else None for row in first_rows]

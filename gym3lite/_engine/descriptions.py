@@ -64,6 +64,7 @@ class Description(NamedTuple):
     :param render_mode: the mode that an Env declares
     :param own_name: as it was before any renaming
     :param source: the caller adds it to an env that replaces another
+    :param is_adapter: it is a single env of another library's, and no Env
     """
 
     ob_space: ValType
@@ -76,6 +77,7 @@ class Description(NamedTuple):
     render_mode: str | None = None
     own_name: str = ""
     source: Source = Source(None, {})
+    is_adapter: bool = False
 
     @property
     def name(self) -> str:
@@ -98,7 +100,12 @@ def describe(env: SingleEnv | Env, factory: Factory, previous: Description | Non
     if not isinstance(env, Env):
         (name,) = names_of(env.env, 1)
         return Description(
-            *spaces, env.rew_shape, [RowSpec(name, *spaces, 0)], obstacle, own_name=name
+            *spaces,
+            env.rew_shape,
+            [RowSpec(name, *spaces, 0)],
+            obstacle,
+            own_name=name,
+            is_adapter=True,
         )
     has_no_reset = lacks_reset(env) and not env.can_reset
     reasons = {

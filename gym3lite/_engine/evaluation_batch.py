@@ -13,7 +13,7 @@ from gym3lite._engine.buffers import Numbers
 from gym3lite._engine.descriptions import Description
 from gym3lite._engine.episodes import Played, Score, Start
 from gym3lite._engine.pool_batch import PoolBatch
-from gym3lite._engine.protocol import Operation, Request
+from gym3lite._engine.protocol import ACT, RESET, Operation, Request
 from gym3lite._engine.transport import ShardFunction
 from gym3lite._values.aliases import Array, Options
 from gym3lite._values.leaves import Tree
@@ -21,9 +21,6 @@ from gym3lite._values.policies import Policy, parameters_of
 from gym3lite._values.trees import map_leaves
 from gym3lite._values.wrapper_rule import Ability
 from gym3lite.errors import NotSupportedError
-
-_BEGIN = Operation("reset()", fatal=True)
-_PLAY = Operation("act()", fatal=True)
 
 
 class Episode(NamedTuple):
@@ -152,7 +149,7 @@ class EvaluationBatch(PoolBatch):
             self._tasks.change(slot, self._plan.descriptions[recipe_id])
         self._playing[slot] = episode
         start = Start(episode.seed, episode.options, recipe, is_other_task, self._plan.may_reuse)
-        self._run([slot], _BEGIN, partial(episodes.begin, index=slot, start=start), env_calls=3)
+        self._run([slot], RESET, partial(episodes.begin, index=slot, start=start), env_calls=3)
 
     def _send_actions(self, slots: list[int], actions: list[Array]) -> None:
         size = self.num // len(self.slot_rows)
@@ -162,13 +159,13 @@ class EvaluationBatch(PoolBatch):
             chosen = [places[slot] for slot in part]
             leaves = [leaf[chosen].reshape(len(part) * size, *leaf.shape[2:]) for leaf in by_slot]
             play = partial(episodes.play, indices=part, actions=leaves)
-            self._run(part, _PLAY, play, env_calls=len(part) * actions[0].shape[1])
+            self._run(part, ACT, play, env_calls=len(part) * actions[0].shape[1])
 
     def _run(
         self, slots: list[int], operation: Operation, function: ShardFunction, env_calls: int
     ) -> None:
         shard = self._groups[slots[0]].shard
-        is_plain = operation is _PLAY and not self._ac_has_objects
+        is_plain = operation is ACT and not self._ac_has_objects
         request = self._call_then(
             shard, operation, function, partial(self._take, slots), is_plain=is_plain
         )

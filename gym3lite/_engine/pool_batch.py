@@ -1,20 +1,24 @@
 """A batch whose envs step at their own pace."""
 
+import math
 import pickle
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import compress, islice, repeat
-from typing import Any
+from time import perf_counter, sleep
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gym3lite._engine.buffers import pick
 from gym3lite._engine.checkpoints import CheckpointBatch
-from gym3lite._engine.protocol import ACT, SOME_SLOTS, Request
+from gym3lite._engine.protocol import ACT, FIRST_RESET, RESET, SOME_SLOTS, Request
 from gym3lite._engine.remote import unpickle
 from gym3lite._engine.row_groups import RowGroup
+from gym3lite._engine.shard import Shard
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values.aliases import (
     Array,
@@ -23,6 +27,13 @@ from gym3lite._values.aliases import (
 from gym3lite._values.arguments import ResetArguments
 from gym3lite._values.leaves import write_rows
 from gym3lite._values.results import StepResult, info_dicts
+
+_T = TypeVar("_T")
+_HANDOVER_SECONDS = 50e-6  # a lock goes to whoever asks first, so let the other thread ask
+
+
+class NotInTimeError(Exception):
+    """A wait has reached its deadline."""
 
 
 class _ReadySlots:
@@ -37,7 +48,6 @@ class _ReadySlots:
         self.waiting: dict[int, None] = {}  # oldest first
         self.received: set[int] = set()
         self.restored: set[int] = set()
-        self.is_resetting = False
 
     @property
     def outstanding(self) -> int:
@@ -45,7 +55,7 @@ class _ReadySlots:
 
     def add(self, slot: int) -> None:
         """Its rows have been published, perhaps only after a call that is no step."""
-        if self.is_resetting or slot not in self.received:
+        if slot not in self.received:
             self.waiting[slot] = None
 
     def hand_out(self, slots: list[int]) -> None:
@@ -54,6 +64,15 @@ class _ReadySlots:
             del self.waiting[slot]
         if self.restored:
             self.restored.difference_update(slots)
+
+    def are_at_rest(self, slots: list[int]) -> bool:
+        return all(slot in self.waiting or slot in self.received for slot in slots)
+
+    def begin_reset(self, slots: list[int]) -> None:
+        for slot in slots:
+            self.waiting.pop(slot, None)
+        self.received.difference_update(slots)
+        self.restored.difference_update(slots)
 
     def take_back(self, slots: list[int]) -> None:
         """Undo `hand_out`. These slots are the first to be received again."""
@@ -75,7 +94,11 @@ class _ReadySlots:
 
 
 class PoolBatch(CheckpointBatch):
-    """A batch whose slots step at their own pace."""
+    """A batch whose slots step at their own pace.
+
+    A thread that waits for envs holds the lock, but gives way to any that asks at the turnstile,
+    and to any other whose own wait is over.
+    """
 
     REPLACES_ENVS = True
     # Envs share a message, and so become ready together, while their steps add up to less.
@@ -101,33 +124,88 @@ class PoolBatch(CheckpointBatch):
         with self._transport.lock:
             self._ensure_reset()
 
-    def receive(self, most: int) -> tuple[Array, Array, Any, Array]:
-        """`(rows, rew, ob, first)` of the `most` slots that were ready first, or of all."""
-        handed_out: list[int] = []
-        try:
+    def _start(self) -> None:
+        self._turnstile = threading.RLock()
+        self._is_lock_wanted = False
+        self._waits: dict[int, tuple[Callable[[], bool], float]] = {}  # by thread
+        self._has_begun_first_reset = False
+        super()._start()
+        self._transport.allow_waking()
+
+    def with_priority(self, call: Callable[..., _T], *args: object) -> _T:
+        """Make a call at once, even if another thread is waiting for envs."""
+        with self._turnstile:
+            self._is_lock_wanted = True
+            self._transport.wake()
             with self._transport.lock:
-                slots = self._wait_for_ready(most)
-                buffers = self._buffers
-                ids = np.array(self._rows_of(slots))
-                result = ids, buffers.rew[ids], self.ob.take(buffers.ob, ids), buffers.first[ids]
-                handed_out = slots
-                self._ready.hand_out(slots)
-                return result
+                self._is_lock_wanted = False
+                return call(*args)
+
+    def _when(
+        self, is_due: Callable[[], bool], call: Callable[[], _T], deadline: float = math.inf
+    ) -> _T:
+        """Wait until `is_due()`, and make the call before any other thread can change that."""
+        transport = self._transport
+        thread = threading.get_ident()
+        try:
+            self._waits[thread] = is_due, deadline
+            transport.wake()
+            while True:
+                with transport.lock:
+                    transport.check()
+                    transport.wait(self._is_anyone_due, deadline)
+                    if is_due():
+                        return call()
+                if perf_counter() >= deadline:
+                    raise NotInTimeError
+                with self._turnstile:
+                    self._is_lock_wanted = False  # an interrupt may have left it set
+                if len(self._waits) > 1:
+                    sleep(_HANDOVER_SECONDS)
+        finally:
+            self._waits.pop(thread, None)
+
+    def _is_anyone_due(self) -> bool:
+        for is_due, deadline in [*self._waits.values()]:
+            if is_due() or perf_counter() > deadline:
+                return True
+        return self._is_lock_wanted
+
+    def receive(self, most: int, deadline: float = math.inf) -> tuple[Array, Array, Any, Array]:
+        """`(rows, rew, ob, first)` of the `most` slots that were ready first, or of all."""
+        ready = self._ready
+        handed_out: list[int] = []
+
+        def hand_out() -> tuple[Array, Array, Any, Array]:
+            slots = list(islice(ready.waiting, most))
+            if not slots:
+                raise RuntimeError("no env is outstanding: send() actions before the next recv()")
+            buffers = self._buffers
+            ids = np.array(self._rows_of(slots))
+            result = ids, buffers.rew[ids], self.ob.take(buffers.ob, ids), buffers.first[ids]
+            handed_out.extend(slots)
+            ready.hand_out(slots)
+            return result
+
+        if self.awaits_first_reset:
+            self.with_priority(self._begin_first_reset)
+            self._when(lambda: self._transport.is_idle, self._ensure_reset, deadline)
+        try:
+            return self._when(
+                lambda: len(ready.waiting) >= min(most, ready.outstanding), hand_out, deadline
+            )
         except BaseException:
             if handed_out:  # but after an interrupt, the caller does not know of them
                 with self._transport.lock, HeldInterrupts():
                     self._ready.take_back(handed_out)
             raise
 
-    def _wait_for_ready(self, most: int) -> list[int]:
+    def _begin_first_reset(self) -> None:
+        """`_ensure_reset` then has nothing to wait for."""
         self._transport.check()
-        self._ensure_reset()
-        waiting = self._ready.waiting
-        count = min(most, self._ready.outstanding)
-        if not count:
-            raise RuntimeError("no env is outstanding: send() actions before the next recv()")
-        self._transport.wait(lambda: len(waiting) >= count)
-        return list(islice(waiting, count))
+        if self._transport.is_remote and not self._has_begun_first_reset:
+            self._has_begun_first_reset = True
+            self._submit_to_shards(FIRST_RESET, lambda *_: Shard.ensure_reset, self._groups)
 
     def _rows_of(self, slots: list[int]) -> list[int]:
         if self._rows_are_slots:
@@ -231,16 +309,28 @@ class PoolBatch(CheckpointBatch):
         self._ready.check_received(slots)
         return [self._groups[slot] for slot in slots]
 
-    def _reset(self, reset_args: ResetArguments) -> None:
-        with HeldInterrupts():
-            ready = self._ready
-            ready.is_resetting = True
-            try:
-                super()._reset(reset_args)
-            finally:  # even a refused reset publishes its rows again
-                ready.is_resetting = False
-                ready.received.difference_update(ready.waiting)
-                ready.restored.difference_update(compress(self._slot_of_row, reset_args.mask))
+    def reset(self, reset_args: ResetArguments) -> None:
+        slots = list(dict.fromkeys(compress(self._slot_of_row, reset_args.mask)))
+        if all(reset_args.mask) or not self._transport.is_remote:
+            super().reset(reset_args)
+            return
+        self._check_can_reset(reset_args)
+        calls = self._when(
+            partial(self._ready.are_at_rest, slots), partial(self._submit_reset, reset_args)
+        )
+        self._when(
+            lambda: all(call.finished for call in calls),
+            lambda: [self._transport.result(call) for call in calls],
+        )
+
+    def _submit(
+        self, calls: list[Request], changes: Sequence[RowGroup] = (), name: str = ""
+    ) -> list[Request]:
+        if name != RESET.name:
+            return super()._submit(calls, changes, name)
+        with HeldInterrupts():  # even a refused reset publishes its rows again
+            self._ready.begin_reset([group.slot for group in changes])
+            return super()._submit(calls, changes, name)
 
     def _notes(self) -> list[Info]:
         ready = self._ready

@@ -87,6 +87,7 @@ class Operation(NamedTuple):
 
 SETUP = Operation("its constructor", fatal=True, is_setup=True)
 FIRST_RESET = Operation("the first reset()", fatal=True)
+RESET = Operation("reset()", fatal=True)
 ACT = Operation("act()", fatal=True)
 GET_INFO = Operation("get_info()")
 CLOSE = Operation("close()")

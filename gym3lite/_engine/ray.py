@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -29,6 +30,7 @@ from gym3lite.util import require
 
 _PLACEMENT_SECONDS = 60
 _PLACEMENT_ATTEMPTS = 3
+_POOL_SLEEP_SECONDS = 0.005
 _LEAST_BYTES_PER_ACTOR = 64 << 20  # an interpreter with Ray and numpy
 
 
@@ -307,16 +309,18 @@ class RayTransport(RemoteTransport[RayLink]):
         options = {**options, "runtime_env": {**runtime_env, "env_vars": merged}}
         size = len(self.row_map.shard_slots[shard])
         arguments = self._options.script, variables
-        lost_on = self.links[shard].claim.node if self.restarter else None
+        is_replacement = self.restarter or self.keeper
+        lost_on = self.links[shard].claim.node if is_replacement else None
         if all(link.is_placed for link in self.links):  # what earlier probes found may be stale
             self._installs = Installs(self._ray, self._ray_options.get("runtime_env"))
         link = RayLink(self._ray, self._chooser, self._installs, options, size, arguments, lost_on)
-        if self.restarter:
+        if is_replacement:
             self._note_neighbours([link])
         return link
 
     def _take_failure(self, request: Request, failure: Failure) -> None:
-        if request.operation.is_setup and isinstance(failure.refusal, MemoryError):
+        is_full = request.operation.is_setup and isinstance(failure.refusal, MemoryError)
+        if is_full and not self.keeper:
             node = self.links[request.shard].claim.node
             # A replacement's result is never asked for, so this cannot wait until then.
             self.fail(MemoryError(f"on Ray node {node}: {failure.refusal}"))
@@ -330,11 +334,15 @@ class RayTransport(RemoteTransport[RayLink]):
         if not self._ray.is_initialized():
             self.fail(RuntimeError("Ray was shut down while this env was in use"))
 
-    def _pause(self, link: RayLink | None) -> None:
+    def _pause(
+        self, link: RayLink | None, seconds: float, enough: Callable[[], bool] | None
+    ) -> None:
+        if enough:  # Ray's wait cannot be woken
+            seconds = min(seconds, _POOL_SLEEP_SECONDS)
         self._check_connected()
         busy = {other.awaited(): other for other in self.links if other.open}
         with HeldInterrupts():
-            ready, _ = self._ray.wait(list(busy), timeout=HEALTH_CHECK_SECONDS)
+            ready, _ = self._ray.wait(list(busy), timeout=seconds)
             if ready and len(busy) > 1 and link is None:  # else the first in the list always wins
                 ready, _ = self._ray.wait(list(busy), num_returns=len(busy), timeout=0)
         for reference in ready:

@@ -4,13 +4,14 @@ Ctrl-C can land between any two lines here, so each stage is safe to repeat. pro
 """
 
 import copy
+import math
 import pickle
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from gym3lite._engine import protocol, serving
 from gym3lite._engine.blame import Blame, Death, LastWords, place_of
@@ -29,6 +30,7 @@ from gym3lite.errors import SubprocError, SubprocTimeoutError
 
 HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep
 HANG_UP_CHECK_SECONDS = 0.001
+_SHORT_WAIT_SECONDS = 0.005  # for one shard, while others have callers of their own
 _LARGEST_KEPT_CALL = 4 << 20  # in bytes. Reusing the room of smaller ones makes them faster.
 IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
 LinkT = TypeVar("LinkT", bound="Link")
@@ -51,6 +53,16 @@ class RemoteOptions(NamedTuple):
     modules: Sequence[str] = ()
 
 
+class Keeper(Protocol):
+    """Deals with failures itself, so that none reaches the rest of the batch."""
+
+    def on_answer(self, request: Request) -> None:
+        """The request has failed."""
+
+    def on_loss(self, shard: int, error: SubprocError) -> None:
+        """The shard has been taken down."""
+
+
 class Link(ABC):
     """The caller's end of one remote shard.
 
@@ -58,6 +70,7 @@ class Link(ABC):
     :ivar answered: the number of the last request that has one
     :ivar counted: the number of the last request with restarts, and how many of them were allowed
     :ivar has_spent_space: a call has needed room that later ones are unlikely to
+    :ivar is_down: its shard is ending or has ended, and nothing has taken its place yet
     """
 
     def __init__(self) -> None:
@@ -65,6 +78,7 @@ class Link(ABC):
         self.answered = 0
         self.counted = 0, 0
         self.has_spent_space = False
+        self.is_down = False
         self._progress: tuple[int, int, int] | None = None
         self._since_progress = Stopwatch()
 
@@ -91,6 +105,13 @@ class Link(ABC):
         """The batch has failed. What is slow about ending the shard may wait for `close`."""
         self.destroy()
 
+    def begin_destroy(self) -> None:
+        """As `destroy`, but leave any waiting to calls of `has_ended`."""
+        self.destroy()
+
+    def has_ended(self) -> bool:
+        return True
+
     def free_space(self) -> None:
         """Give back the room that a large call took. No request may be open."""
         self.has_spent_space = False
@@ -99,8 +120,8 @@ class Link(ABC):
         """How many env calls can pass with no change in `status`."""
         return 1
 
-    def stack(self) -> str | None:
-        """The stack of a hung shard, if it can be had."""
+    def stack(self, seconds: float) -> str | None:
+        """The stack of a hung shard, if it can be had in this time."""
         return None
 
     def is_stuck(self, allowed_seconds: float) -> bool:
@@ -119,6 +140,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
     def __init__(self, row_map: RowMap, options: RemoteOptions) -> None:
         super().__init__(row_map)
         self.links: list[LinkT] = []
+        self.keeper: Keeper | None = None
         self._options = options
         self._timeout = options.timeout
         self._outbox: deque[Request] = deque()
@@ -134,8 +156,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
         """Start a new, empty shard."""
 
     @abstractmethod
-    def _pause(self, link: LinkT | None) -> None:
-        """Wait up to HEALTH_CHECK_SECONDS for a reply from `link` or, given None, from any."""
+    def _pause(self, link: LinkT | None, seconds: float, enough: Callable[[], bool] | None) -> None:
+        """Wait this long at most for a reply from `link` or, given None, from any."""
 
     def _some_link_hung_up(self) -> bool:
         """A cheap hint that some shard has died."""
@@ -163,16 +185,13 @@ class RemoteTransport(Transport, Generic[LinkT]):
         return ExactPickling(is_local=self.is_local, maps_arrays=False, inheritance=inheritance)
 
     def call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
-        return self._calls(operation, {shard: function})[0]
+        return self.call_some(operation, {shard: function})[0]
 
     def plain_call(self, shard: int, operation: Operation, function: ShardFunction) -> Request:
         payload = pickle.dumps(function)
         return Request(shard, protocol.CALL, protocol.WHOLE_SHARD, payload, operation)
 
-    def call_each(self, operation: Operation, functions: Sequence[ShardFunction]) -> list[Request]:
-        return self._calls(operation, dict(enumerate(functions)))
-
-    def _calls(self, operation: Operation, by_shard: dict[int, ShardFunction]) -> list[Request]:
+    def call_some(self, operation: Operation, by_shard: dict[int, ShardFunction]) -> list[Request]:
         pickling = self.pickling(maps_arrays=self.is_local)
         refusal = f"the arguments of {operation.name} cannot be pickled"
         payloads = pickling.dumps_each(by_shard.values(), refusal)
@@ -217,7 +236,7 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     # Receiving
 
-    def wait(self, enough: Callable[[], bool] | None = None) -> None:
+    def wait(self, enough: Callable[[], bool] | None = None, deadline: float = math.inf) -> None:
         if self.failure:
             self.check()
         if self._outbox:
@@ -232,7 +251,10 @@ class RemoteTransport(Transport, Generic[LinkT]):
                     awaited = self._collect(link) or awaited
             if awaited is None or (enough and enough()):
                 return
-            self._pause(None if enough else awaited)
+            seconds = min(HEALTH_CHECK_SECONDS, deadline - perf_counter())
+            if seconds <= 0:
+                return
+            self._pause(None if enough else awaited, seconds, enough)
             if self.membership.outer:
                 self.membership.check_other_members(started)
             if self.failure:  # closed by another thread or a signal handler
@@ -258,6 +280,8 @@ class RemoteTransport(Transport, Generic[LinkT]):
                     self._recycle(request, payload)
                 else:
                     self._take_failure(request, pickle.loads(payload))
+                if link.is_down:
+                    return None
                 if link is not self.links[request.shard]:
                     return self.links[request.shard]
             elif request.on_reply:
@@ -293,10 +317,13 @@ class RemoteTransport(Transport, Generic[LinkT]):
             request.error = failure.refusal
         elif failure.exitcode is not None:
             self._lose(shard, self._blame(shard).for_failure(request.operation, failure))
+            return
         else:
             request.error = self._blame(shard).for_failure(request.operation, failure)
-            if request.operation.fatal and failure.slot != IN_POLICY:
+            if request.operation.fatal and failure.slot != IN_POLICY and not self.keeper:
                 self.fail(request.error)
+        if self.keeper:
+            self.keeper.on_answer(request)
 
     def _count_restarts(self, request: Request, payload: bytes) -> tuple[int, bytes]:
         """Return the reply inside a SURVIVED, or else the first failure that is one too many."""
@@ -334,9 +361,11 @@ class RemoteTransport(Transport, Generic[LinkT]):
 
     def _check_shard(self, shard: int) -> None:
         link = self.links[shard]
+        if link.is_down:
+            return
         death = link.death()
         self._collect(link)  # what it finished before it died still counts
-        if link is not self.links[shard] or not (death or link.open):
+        if link is not self.links[shard] or link.is_down or not (death or link.open):
             return
         slot = link.status()[0] if link.open else protocol.WHOLE_SHARD
         place = f"in {place_of(link.open[0].operation, slot)}" if link.open else "while idle"
@@ -350,10 +379,15 @@ class RemoteTransport(Transport, Generic[LinkT]):
             allowed += IMPORT_SECONDS
         if link.is_stuck(allowed):
             blame = self._blame(shard).of_slot(slot, f"timed out {place} after {self._timeout:g} s")
-            self._lose(shard, SubprocTimeoutError(*blame, None, link.stack()))
+            stack = link.stack(_SHORT_WAIT_SECONDS if self.keeper else HEALTH_CHECK_SECONDS)
+            self._lose(shard, SubprocTimeoutError(*blame, None, stack))
 
     def _lose(self, shard: int, error: SubprocError, restarter: Restarter | None = None) -> None:
         """End a shard, and replace it or raise `error`."""
+        if self.keeper:
+            self.take_down(shard)
+            self.keeper.on_loss(shard, error)
+            return
         with HeldInterrupts():
             old = self.links[shard]
             restarter = restarter or self.restarter
@@ -370,6 +404,23 @@ class RemoteTransport(Transport, Generic[LinkT]):
             self.submit([*setup, *_requests_to_repeat(old, error)])
             if self.failure is error:
                 self.failure = None
+
+    # For a keeper
+
+    def take_down(self, shard: int) -> None:
+        """Begin to end a shard, and forget its requests."""
+        link = self.links[shard]
+        if not link.is_down:
+            link.is_down = True
+            link.open.clear()
+            link.begin_destroy()
+
+    def has_ended(self, shard: int) -> bool:
+        return self.links[shard].has_ended()
+
+    def reconnect(self, shard: int) -> None:
+        """Start an empty shard in the place of one that has ended."""
+        self.links[shard] = self._connect(shard)
 
     # Closing
 

@@ -213,7 +213,7 @@ def spend_restart(shard: "Shard", index: int, error: Exception) -> str:
 def _rebuild(shard: "Shard", slot: Slot) -> tuple[Slot, int | None]:
     shard.status[PROGRESS] += 1
     successor = _successor_of(shard, slot)
-    _close_and_log(slot)
+    close_and_log(slot)
     shard.status[PROGRESS] += 1
     generators = global_generators.save()  # a constructor that seeds them would repeat episodes
     try:
@@ -222,7 +222,7 @@ def _rebuild(shard: "Shard", slot: Slot) -> tuple[Slot, int | None]:
         global_generators.restore(generators)
 
 
-def _close_and_log(slot: Slot) -> None:
+def close_and_log(slot: Slot) -> None:
     try:
         slot.close_env()
     except Exception as error:  # as is likely, in an env that has just failed
@@ -252,7 +252,7 @@ def retire_if_due(shard: "Shard", slot: Slot, ending: StepResult | None) -> None
         return
     task, recipe, seed, _ = _successor_of(shard, slot)
     if shard.is_on_a_cluster:  # a worker process closes its envs as it ends, but an actor does not
-        _close_and_log(slot)
+        close_and_log(slot)
     shard.buffers.task[slot.rows] = task
     rows = shard.buffers.copy_rows(slot.rows, only_pickled=False)
     entropies = CallersStreams().entropies

@@ -283,6 +283,13 @@ class ShardSetup:
             *self._last_calls(shard, take_over, resets_deferred=resets_deferred),
         ]
 
+    def start_afresh(self, shard: int, layout: Layout) -> list[Request]:
+        """For a new worker that takes over nothing from the one before."""
+        slots = self._transport.row_map.shard_slots[shard]
+        self._restarts.update(slots)
+        seeds = [derive_seed(self.blueprint.seeds[slot], self._restarts[slot]) for slot in slots]
+        return [self.build(shard, slots), self._start(shard, layout, seeds, [False] * len(slots))]
+
     def spend_restart(self, error: SubprocError) -> str:
         """Count and log it, and return its cause."""
         self.restarts_left -= 1

@@ -213,5 +213,12 @@ def adapter_for(env: object, who: str) -> type[SingleEnvAdapter]:
 
 def adapt(env: object, render_mode: str | None) -> SingleEnvAdapter:
     adapter = adapter_for(env, "each row")
+    for layer in layers_of(env):
+        for name in "step", "reset":
+            if inspect.iscoroutinefunction(getattr(type(layer), name, None)):
+                raise TypeError(
+                    f"{type(layer).__name__}.{name} is `async def`, but a worker has no event "
+                    "loop: await such an env yourself, or call asyncio.run in a plain method"
+                )
     simulator_fixes.apply_to(layers_of(env)[-1])
     return adapter(env, render_mode)

@@ -27,7 +27,7 @@ class SingleEnvSlot(Slot):
 
     def __init__(self, index: int, env: SingleEnv) -> None:
         super().__init__(index, env, 1)
-        self._env = env
+        self.adapter = env  # with any padding
         self._step_env = env.step
         # `_info` is not None while there is a `_reset_info`, so the hot loop tests only the one.
         self._info: Info | None = None
@@ -42,7 +42,7 @@ class SingleEnvSlot(Slot):
         super().attach(buffers, first_row)
         self._row = first_row
         # For one value, a memoryview is quicker than numpy.
-        rew_shape = self._env.rew_shape
+        rew_shape = self.adapter.rew_shape
         self._rew: Any = _VectorRewards(buffers) if rew_shape else buffers.rew.data
         # Unlike a memoryview, `struct` refuses a number that would become infinite.
         self._write_rew: Callable[[Any], None] = partial(self._rew.__setitem__, first_row)
@@ -135,11 +135,11 @@ class SingleEnvSlot(Slot):
         self, ob: object, rew: object, info: Info | None, *, has_ended: bool
     ) -> tuple[Any, Info | None]:
         """Write an observation that needs checks or casts. Return the reward and the info."""
-        rew, info = self._env.before_casts(ob, rew, info, has_ended=has_ended)
+        rew, info = self.adapter.before_casts(ob, rew, info, has_ended=has_ended)
         # A drop-in passes that on in the info, and shows the next episode's observation.
-        if not (ob is None and has_ended and self._env.is_verbatim and not self.resets_deferred):
+        if not (ob is None and has_ended and self.adapter.is_verbatim and not self.resets_deferred):
             self._write_ob(ob)
-        if self._env.rew_shape or type(rew) in _NUMBER_TYPES:
+        if self.adapter.rew_shape or type(rew) in _NUMBER_TYPES:
             return rew, info
         if not isinstance(rew, ndarray) and hasattr(rew, "__float__"):  # numpy 1 would warn
             with suppress(TypeError):
@@ -212,14 +212,14 @@ class SingleEnvSlot(Slot):
         self._info = detach_info(info) if info else {}
         self._reset_info = None
         if self.resets_deferred or self._holds_reset:
-            is_stepped_again = self.resets_deferred and not self._env.autoresets
+            is_stepped_again = self.resets_deferred and not self.adapter.autoresets
             self._pending_reset = None if is_stepped_again else self._start_episode
             return
         self._flags[FIRST] = True
         self._reset_info = self._reset_env(None, None)
 
     def _reset_env(self, seed: int | None, options: Options) -> Info:
-        ob, info = self._env.reset(self._next_seed if seed is None else seed, options)
+        ob, info = self.adapter.reset(self._next_seed if seed is None else seed, options)
         self._next_seed = None
         self._write_ob(ob)
         return detach_info(info) if info else {}
@@ -248,13 +248,13 @@ class SingleEnvSlot(Slot):
 
     def callmethod(self, name: str, given: MethodArguments) -> list[object]:
         ((args, kwargs),) = split_call(given, [slice(0, 1)])
-        result = self._env.method(name)(
+        result = self.adapter.method(name)(
             *[values[0] for values in args], **{key: values[0] for key, values in kwargs.items()}
         )
         return [result]
 
     def call_on_envs(self, functions: list[EnvVisitor | None]) -> list[object]:
-        return [function(self._env.env) if function else None for function in functions]
+        return [function(self.adapter.env) if function else None for function in functions]
 
     def get_state(self) -> list[bytes]:
         """docs/snapshots.md specifies these keys."""
@@ -272,16 +272,16 @@ class SingleEnvSlot(Slot):
             result["final_ob"] = self._ob.take(self._buffers.final_ob, self._row)
         if self.is_lost or self._next_seed is not None:
             result["lost"], result["next_seed"] = self._loss_cause, self._next_seed
-        return [self._env.save(result)]
+        return [self.adapter.save(result)]
 
     def check_saveable(self) -> None:
-        self._env.check_saveable()
+        self.adapter.check_saveable()
 
     def check_state(self, states: list[bytes]) -> None:
-        self._env.check(states[0])
+        self.adapter.check(states[0])
 
     def set_state(self, states: list[bytes]) -> None:
-        result = self._env.load(states[0])
+        result = self.adapter.load(states[0])
         try:
             first = result["first"]
             terminated, truncated = result["terminated"], result["truncated"]
@@ -295,7 +295,7 @@ class SingleEnvSlot(Slot):
             self._reset_info = {**(result["reset_info"] or {})}
         except (KeyError, TypeError) as error:
             raise ValueError(f"the state is corrupt: {error!r}") from error
-        is_waiting = (terminated or truncated) and not first and self._env.autoresets
+        is_waiting = (terminated or truncated) and not first and self.adapter.autoresets
         self._pending_reset = self._start_episode if is_waiting else None
         self._loss_cause, self._next_seed = None, result.get("next_seed")
         if cause := result.get("lost"):

@@ -1,6 +1,7 @@
 """The interface between a batch and the place where its shards run, and its in-process form."""
 
 import copy
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +36,7 @@ class Receiver(Protocol):
 class Transport(ABC):
     """Owns the shards of a batch, sends them requests and waits for their replies.
 
-    It is not thread-safe, but for `begin_close`, which ends another thread's `wait`.
+    It is not thread-safe, but for `wake`, and `begin_close`, which ends another thread's `wait`.
 
     :ivar failure: once set, every call raises it
     :ivar spend_restart: counts an exception that a shard has survived, unless none is left
@@ -77,7 +78,10 @@ class Transport(ABC):
 
     def call_each(self, operation: Operation, functions: Sequence[ShardFunction]) -> list[Request]:
         """A request for each shard."""
-        return [self.call(shard, operation, function) for shard, function in enumerate(functions)]
+        return self.call_some(operation, dict(enumerate(functions)))
+
+    def call_some(self, operation: Operation, by_shard: dict[int, ShardFunction]) -> list[Request]:
+        return [self.call(shard, operation, function) for shard, function in by_shard.items()]
 
     @abstractmethod
     def call_for_infos(self, shard: int, which: int, *, verify: bool) -> Request:
@@ -95,8 +99,14 @@ class Transport(ABC):
         """Send all of these or, after a Ctrl-C, perhaps none."""
 
     @abstractmethod
-    def wait(self, enough: Callable[[], bool] | None = None) -> None:
-        """Take in replies until `enough()`, or until none is outstanding."""
+    def wait(self, enough: Callable[[], bool] | None = None, deadline: float = math.inf) -> None:
+        """Take in replies until `enough()`, until none is outstanding, or until `deadline`."""
+
+    def allow_waking(self) -> None:  # noqa: B027
+        """Prepare for `wake`."""
+
+    def wake(self) -> None:  # noqa: B027
+        """Make another thread's `wait` ask its `enough` again soon. It needs no lock."""
 
     @abstractmethod
     def close(self, *, hurry: bool = False) -> None:
@@ -237,7 +247,7 @@ class InlineTransport(Transport):
             raise ValueError(self.with_names(f"{env}: {error}", rows)) from None
         raise error
 
-    def wait(self, enough: Callable[[], bool] | None = None) -> None:
+    def wait(self, enough: Callable[[], bool] | None = None, deadline: float = math.inf) -> None:
         self.check()
 
     def recover(self) -> None:

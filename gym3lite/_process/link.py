@@ -309,6 +309,8 @@ class ProcessLink(Link):
 
     def is_idle_and_well(self) -> bool:
         """As far as shared memory tells."""
+        if self.is_down:
+            return True
         return not self.open and self._is_serving() and self.process.exit_code() is None
 
     def death(self) -> Death | None:
@@ -333,10 +335,10 @@ class ProcessLink(Link):
         cause = f"worker {self.process.pid} {system.describe_exit(code)}"
         return Death(cause, code, self._written_stack())
 
-    def stack(self) -> str | None:
+    def stack(self, seconds: float) -> str | None:
         if self.process.is_running():
             system.ask_for_stack(self.process.pid)
-        time.sleep(HEALTH_CHECK_SECONDS)
+        time.sleep(seconds)
         return self._written_stack()
 
     def _written_stack(self) -> str | None:
@@ -350,26 +352,32 @@ class ProcessLink(Link):
         self.requests.wake()
         return self.ending
 
-    def abandon(self) -> None:
-        """A worker that has begun to close its envs goes on with that."""
-        if self.released:
-            return
-        if self.process.is_running():
+    def begin_destroy(self) -> None:
+        if not self.released and self.process.is_running():
             note_descendants([self.process])
             ending = self.ask_to_close(is_lost=True)
             is_in_env = self.status()[0] != WHOLE_SHARD
             if self._is_serving() and is_in_env:  # so it cannot see the request
                 ending.interrupt()
-            self.process.wait(EXIT_SECONDS)
-            if self.process.is_running() and not self._is_serving():
-                return
+
+    def has_ended(self) -> bool:
+        if not self.released and self.ending and self.ending.advance():
+            return False
         self.kill()
+        return True
+
+    def abandon(self) -> None:
+        """A worker that has begun to close its envs goes on with that."""
+        if self.released:
+            return
+        self.begin_destroy()
+        self.process.wait(EXIT_SECONDS)
+        if self._is_serving() or not self.process.is_running():
+            self.kill()
 
     def destroy(self) -> None:
         self.abandon()
-        while not self.released and self.ending and self.ending.advance():
-            if HeldInterrupts.is_pending():
-                break
+        while not (self.has_ended() or HeldInterrupts.is_pending()):
             time.sleep(0.002)
         self.kill()
 

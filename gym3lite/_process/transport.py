@@ -1,6 +1,7 @@
 """The transport whose shards are in worker processes on this machine."""
 
 import contextlib
+import math
 import mmap
 import threading
 import time
@@ -55,6 +56,8 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._output = OutputReader(self._shared.output, self._control_maps[0])
         self._stepper: FastStepper | None = None
         self._no_open_requests = True
+        self._waking_pipe: tuple[system.Pipe, ...] = ()
+        self._is_asleep = False
         self._closing = False
         self._closed = False
         _live.add(self)
@@ -94,7 +97,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         )
         supervisor = self._supervisors.running(shard)
         close_timeout = self._options.close_timeout
-        pipes = [other.replies.bell.pipe for other in self.links if not other.released]
+        pipes = self._watched_pipes()
         link = ProcessLink(
             self._control_maps[-1], supervisor, settings, close_timeout, pipes[0] if pipes else None
         )
@@ -102,6 +105,28 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             self._stepper.connect([*self.links[:shard], link, *self.links[shard + 1 :]])
         self._reply_pipes = system.PipeWatcher([*pipes, link.replies.bell.pipe])
         return link
+
+    def _watched_pipes(self) -> list[system.Pipe]:
+        links = (link for link in self.links if not (link.released or link.is_down))
+        return [*(link.replies.bell.pipe for link in links), *self._waking_pipe[:1]]
+
+    def allow_waking(self) -> None:
+        self._waking_pipe = system.open_pipe(self._watched_pipes()[0])
+        self._reply_pipes = system.PipeWatcher(self._watched_pipes())
+
+    def wake(self) -> None:
+        if self._is_asleep:
+            with contextlib.suppress(ValueError, OSError):  # we have just been closed
+                self._waking_pipe[1].write(b"!")
+
+    def take_down(self, shard: int) -> None:
+        self._output.deliver()
+        super().take_down(shard)
+        self._reply_pipes = system.PipeWatcher(self._watched_pipes())
+
+    def reconnect(self, shard: int) -> None:
+        log_all(self._take_last_errors(shard, self.links[shard]))
+        super().reconnect(shard)
 
     def forbid_new_shards(self) -> None:
         for file in self._shared.boot, self._shared.arrays, self._shared.control:
@@ -142,7 +167,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             raise
         return True
 
-    def wait(self, enough: Callable[[], bool] | None = None) -> None:
+    def wait(self, enough: Callable[[], bool] | None = None, deadline: float = math.inf) -> None:
         if self.failure:
             self.check()
         try:
@@ -155,7 +180,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
                 if self._no_open_requests:
                     return
             if not self._no_open_requests or perf_counter() > self._next_hang_up_check:
-                super().wait(enough)
+                super().wait(enough, deadline)
                 self._no_open_requests = self.is_idle
         except ValueError:
             self.check()  # a signal handler may have closed us, and released the memory
@@ -175,7 +200,9 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
 
     # Waiting for messages
 
-    def _pause(self, link: ProcessLink | None) -> None:
+    def _pause(
+        self, link: ProcessLink | None, seconds: float, enough: Callable[[], bool] | None
+    ) -> None:
         self._deliver_output()
         self.check()  # a log handler may have closed us
         awaited = [link] if link else [other for other in self.links if other.open]
@@ -188,8 +215,13 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         for worker in awaited:
             worker.replies.begin_sleep()
         system.yield_core()  # a worker on our core may answer, which saves a pool a wake-up
-        readable = set() if arrived() else set(self._reply_pipes.wait(HEALTH_CHECK_SECONDS))
+        self._is_asleep = bool(self._waking_pipe)
+        is_done = arrived() or (enough and enough())
+        readable = set() if is_done else set(self._reply_pipes.wait(seconds))
+        self._is_asleep = False
         self.check()
+        if self._waking_pipe and self._waking_pipe[0] in readable:
+            self._waking_pipe[0].read(4096)
         for worker in awaited:
             worker.replies.end_sleep()
         for worker in self.links:
@@ -214,7 +246,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         finally:
             with HeldInterrupts():
                 log_all(self._take_last_errors(shard, link))
-                if all(other.released for other in self.links):
+                if not self.keeper and all(other.released for other in self.links):
                     self._end_supervisors()
 
     # Closing
@@ -294,7 +326,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._options = self._options._replace(script=None, inheritance=None)
         self._supervisors.release()
         _live.discard(self)
-        for file in self._shared:
+        for file in *self._shared, *self._waking_pipe:
             file.close()
         self._step_cell.release()
         self._output.release()

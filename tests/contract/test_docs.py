@@ -40,6 +40,7 @@ EXAMPLES = {
     "pool_collector": (lambda out: numbers(out) == [5000, 16], []),
     "retro_processes": (lambda out: "(4, 224, 320, 3)" in out, ["stable_retro"]),
     "sb3_ppo": (lambda out: numbers(out)[0] >= 400, ["stable_baselines3"]),
+    "text_agents": (lambda out: numbers(out) == [31, 1], []),
     "vizdoom_depth": (lambda out: "(2, 4, 240, 320)" in out, ["vizdoom"]),
 }
 

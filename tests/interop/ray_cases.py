@@ -1,5 +1,6 @@
 """Run by test_ray.py, inside a network namespace."""
 
+import asyncio
 import logging
 import os
 import signal
@@ -13,6 +14,7 @@ import ray
 from contract.test_collector import LENGTHS, assert_equals_lockstep, by_rule
 from contract.test_conformance import check_complete_contract, local_batch
 from contract.test_evaluate import cartpole, lean, plain_loop
+from contract.test_leases import Shell, episode
 from contract.test_pool import assert_pool_equals_lockstep
 from contract.test_replace import SWAP, Old, Small, trace
 from contract.test_simulator import check_order_repeats_and_endings
@@ -132,6 +134,22 @@ def test_pool_and_simulator():
     with gym3lite.BatchSimulator(Counter, backend="ray") as sim:
         sim.reset(seed=0)
         check_order_repeats_and_endings(sim)
+
+
+def test_leases_outlive_a_crash():
+    async def main():
+        with pytest.raises(SubprocError, match="died in step"):
+            await episode(pool, "sigkill")
+        return await asyncio.gather(episode(pool, "look"), episode(pool, "look"))
+
+    with gym3lite.EnvPool(1, Shell, backend="ray") as pool:
+        assert asyncio.run(main()) == [(["$ look"], 1), (["$ look"], 2)]
+
+
+def test_evaluate_in_chunks():
+    options = {"seeds": range(5), "num": 3, "batch_size": 2, "chunk": 2, "backend": "ray"}
+    found = gym3lite.evaluate(lambda ob, first: ob[:, :2].clip(1, 2), Counter, LENGTHS, **options)
+    assert found.returns.tolist() == [2, 2, 4, 4, 12]
 
 
 def test_a_collector_of_two_kinds_equals_lockstep():
