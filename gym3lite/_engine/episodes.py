@@ -120,9 +120,10 @@ def play(shard: Shard, indices: list[int], actions: list[Array]) -> Played:
         shard.step_several(playing, rows)
         tally.totals[rows] += buffers.rew[rows]
         tally.lengths[rows] += 1
-        if buffers.flags[rows].any():
-            for slot in map(shard.slot, playing):
-                _look_for_ending(shard, slot, tally, ended)
+        flags = buffers.flags[rows]
+        if 1 in flags.tobytes():
+            for place in flags.reshape(len(playing), -1).any(1).nonzero()[0].tolist():
+                _look_for_ending(shard, shard.slot(playing[place]), tally, ended)
     shard.task = "sending an episode's last info" if ended else ""
     return Played(_unshared_rows(shard, indices), ended)
 
@@ -131,8 +132,6 @@ def _look_for_ending(
     shard: Shard, slot: Slot, tally: _Tally, ended: dict[int, Score | None]
 ) -> None:
     buffers = shard.buffers
-    if not buffers.flags[slot.rows].any():
-        return
     shard.status[RUNNING_SLOT] = slot.index
     infos, reset_infos = slot.infos()
     agents = [spec.agent for spec in slot.env.row_specs] if isinstance(slot.env, Env) else [None]

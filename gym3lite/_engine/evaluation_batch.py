@@ -149,7 +149,13 @@ class EvaluationBatch(PoolBatch):
             self._tasks.change(slot, self._plan.descriptions[recipe_id])
         self._playing[slot] = episode
         start = Start(episode.seed, episode.options, recipe, is_other_task, self._plan.may_reuse)
-        self._run([slot], RESET, partial(episodes.begin, index=slot, start=start), env_calls=3)
+        self._run(
+            [slot],
+            RESET,
+            partial(episodes.begin, index=slot, start=start),
+            env_calls=3,
+            is_plain=episode.options is None,
+        )
 
     def _send_actions(self, slots: list[int], actions: list[Array]) -> None:
         size = self.num // len(self.slot_rows)
@@ -159,13 +165,24 @@ class EvaluationBatch(PoolBatch):
             chosen = [places[slot] for slot in part]
             leaves = [leaf[chosen].reshape(len(part) * size, *leaf.shape[2:]) for leaf in by_slot]
             play = partial(episodes.play, indices=part, actions=leaves)
-            self._run(part, ACT, play, env_calls=len(part) * actions[0].shape[1])
+            self._run(
+                part,
+                ACT,
+                play,
+                env_calls=len(part) * actions[0].shape[1],
+                is_plain=not self._ac_has_objects,
+            )
 
     def _run(
-        self, slots: list[int], operation: Operation, function: ShardFunction, env_calls: int
+        self,
+        slots: list[int],
+        operation: Operation,
+        function: ShardFunction,
+        *,
+        env_calls: int,
+        is_plain: bool,
     ) -> None:
         shard = self._groups[slots[0]].shard
-        is_plain = operation is ACT and not self._ac_has_objects
         request = self._call_then(
             shard, operation, function, partial(self._take, slots), is_plain=is_plain
         )

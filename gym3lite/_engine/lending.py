@@ -163,7 +163,8 @@ class Lender:
         transport = self._transport
         while not self._doorbell.empty():
             self._doorbell.get()
-        transport.wait(lambda: True)  # which finds the workers that have died while idle
+        if not self._owners:  # find the workers that have died while we slept
+            transport.wait(lambda: True)
         while not self._commands.empty():
             self._commands.get()[0]()
         self._ending = {shard for shard in self._ending if not transport.has_ended(shard)}

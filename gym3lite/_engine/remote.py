@@ -30,6 +30,7 @@ from gym3lite.errors import SubprocError, SubprocTimeoutError
 
 HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep
 HANG_UP_CHECK_SECONDS = 0.001
+_KEEPERS_CHECK_SECONDS = 0.2
 _SHORT_WAIT_SECONDS = 0.005  # for one shard, while others have callers of their own
 _LARGEST_KEPT_CALL = 4 << 20  # in bytes. Reusing the room of smaller ones makes them faster.
 IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
@@ -356,7 +357,9 @@ class RemoteTransport(Transport, Generic[LinkT]):
             if has_hung_up or not self._all_are_idle_and_well():
                 for shard in range(len(self.links)):
                     self._check_shard(shard)
-            self._next_health_check = now + HEALTH_CHECK_SECONDS
+            # With hundreds of busy workers, a check takes milliseconds.
+            pause = _KEEPERS_CHECK_SECONDS if self.keeper else HEALTH_CHECK_SECONDS
+            self._next_health_check = now + pause
         self._next_hang_up_check = now + HANG_UP_CHECK_SECONDS
 
     def _check_shard(self, shard: int) -> None:

@@ -12,7 +12,7 @@ import gymnasium
 import psutil
 import pytest
 from envs import FAULTS, SIGKILL, Counter, Tally
-from helpers import CARTPOLE, assert_same, eventually, is_running, posix
+from helpers import CARTPOLE, assert_same, eventually, is_running, needs, posix
 
 from gym3lite import EnvPool, NotSupportedError, SubprocError, SubprocTimeoutError
 
