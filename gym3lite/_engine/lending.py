@@ -102,7 +102,7 @@ class Lender:
         self._commands: queue.SimpleQueue[tuple[_Command, Future[Any] | None]] = queue.SimpleQueue()
         self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._failure: BaseException | None = None
-        transport.keeper = self
+        transport.keep_by(self)
         self._background = Background(1)
         self._background.submit(self._serve)
 
@@ -164,14 +164,15 @@ class Lender:
         while not self._doorbell.empty():
             self._doorbell.get()
         if not self._owners:  # find the workers that have died while we slept
-            transport.wait(lambda: True)
+            transport.take_replies(lambda: True, 0)
         while not self._commands.empty():
             self._commands.get()[0]()
         self._ending = {shard for shard in self._ending if not transport.has_ended(shard)}
         while self._waiting and (env := self._choose_env()):
             self._grant(next(iter(self._waiting)), env)
-        deadline = time.perf_counter() + (self._seconds_to_sleep() or math.inf)
-        transport.wait(lambda: not self._commands.empty(), deadline)
+        if self._owners:
+            seconds = self._seconds_to_sleep() or math.inf
+            transport.take_replies(lambda: not self._commands.empty(), seconds)
 
     def _choose_env(self) -> _Env | None:
         unbuilt = []

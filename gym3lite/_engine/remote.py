@@ -30,7 +30,7 @@ from gym3lite.errors import SubprocError, SubprocTimeoutError
 
 HEALTH_CHECK_SECONDS = 0.05  # how often we look for dead and hung shards, and so the longest sleep
 HANG_UP_CHECK_SECONDS = 0.001
-_KEEPERS_CHECK_SECONDS = 0.2
+_KEEPERS_CHECK_SECONDS = 0.1
 _SHORT_WAIT_SECONDS = 0.005  # for one shard, while others have callers of their own
 _LARGEST_KEPT_CALL = 4 << 20  # in bytes. Reusing the room of smaller ones makes them faster.
 IMPORT_SECONDS = 30.0  # added to `timeout` while an interpreter starts and imports
@@ -409,6 +409,14 @@ class RemoteTransport(Transport, Generic[LinkT]):
                 self.failure = None
 
     # For a keeper
+
+    def keep_by(self, keeper: Keeper) -> None:
+        """From now on, use `take_replies` in place of `wait`."""
+        self.keeper = keeper
+
+    def take_replies(self, enough: Callable[[], bool], seconds: float) -> None:
+        """A `wait` that may return before anything has happened."""
+        self.wait(enough, perf_counter() + seconds)
 
     def take_down(self, shard: int) -> None:
         """Begin to end a shard, and forget its requests."""

@@ -15,6 +15,7 @@ from gym3lite._engine.protocol import ACT, RECALL, WHOLE_SHARD, Request
 from gym3lite._engine.remote import (
     HANG_UP_CHECK_SECONDS,
     HEALTH_CHECK_SECONDS,
+    Keeper,
     RemoteOptions,
     RemoteTransport,
 )
@@ -58,6 +59,7 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         self._no_open_requests = True
         self._waking_pipe: tuple[system.Pipe, ...] = ()
         self._is_asleep = False
+        self._shard_of_pipe: dict[object, int] = {}  # for a keeper
         self._closing = False
         self._closed = False
         _live.add(self)
@@ -119,14 +121,45 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
             with contextlib.suppress(ValueError, OSError):  # we have just been closed
                 self._waking_pipe[1].write(b"!")
 
+    def take_replies(self, enough: Callable[[], bool], seconds: float) -> None:
+        """Each worker rings for every reply, so with hundreds we need look only at those."""
+        self.check()
+        self._is_asleep = True
+        readable = self._reply_pipes.wait(0 if enough() else min(seconds, HEALTH_CHECK_SECONDS))
+        self._is_asleep = False
+        self.check()
+        for pipe in readable:
+            is_hung_up = not pipe.read(4096)  # type: ignore[attr-defined]
+            if (shard := self._shard_of_pipe.get(pipe)) is None:
+                continue
+            if is_hung_up:
+                self._check_shard(shard)
+            else:
+                self._collect(self.links[shard])
+        if perf_counter() > self._next_health_check:
+            self._check_health()
+        self._deliver_output()
+
+    def keep_by(self, keeper: Keeper) -> None:
+        super().keep_by(keeper)
+        for shard in range(len(self.links)):
+            self._always_ring(shard)
+
+    def _always_ring(self, shard: int) -> None:
+        replies = self.links[shard].replies
+        replies.begin_sleep()
+        self._shard_of_pipe[replies.bell.pipe] = shard
+
     def take_down(self, shard: int) -> None:
         self._output.deliver()
+        self._shard_of_pipe.pop(self.links[shard].replies.bell.pipe, None)
         super().take_down(shard)
         self._reply_pipes = system.PipeWatcher(self._watched_pipes())
 
     def reconnect(self, shard: int) -> None:
         log_all(self._take_last_errors(shard, self.links[shard]))
         super().reconnect(shard)
+        self._always_ring(shard)
 
     def forbid_new_shards(self) -> None:
         for file in self._shared.boot, self._shared.arrays, self._shared.control:
