@@ -59,7 +59,7 @@ def main():
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {sorted(unknown)}")
     os.environ.setdefault("MUJOCO_GL", "disable")
-    for name in options.sections or SECTIONS:
+    for name in options.sections or [name for name in SECTIONS if name != "robots"]:
         print(f"\n## {name}\n", flush=True)
         SECTIONS[name](options)
 
