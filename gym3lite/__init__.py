@@ -47,7 +47,7 @@ from gym3lite.wrappers.trajectory_recorder import TrajectoryRecorderWrapper
 from gym3lite.wrappers.video_recorder import VideoRecorderWrapper
 from gym3lite.wrappers.viewer import ViewerWrapper
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AsyncVectorEnv",
