@@ -1,6 +1,6 @@
 """Save and restore a batch: each env's state, and a record of what else its future depends on.
 
-The record follows the state of the env's first row. docs/snapshots.md specifies its keys.
+The record follows the state of the env's first row. docs/checkpoints.md specifies its keys.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The file that lets an evaluation resume. docs/evaluation.md specifies it."""
+"""The file that lets an evaluation resume. docs/policies.md specifies it."""
 
 import json
 import os

@@ -100,7 +100,7 @@ def advance(
 
 
 def save_notes(shard: Shard) -> list[Info]:
-    """What belongs to the worker goes with its first slot. docs/snapshots.md has the keys."""
+    """What belongs to the worker goes with its first slot. docs/checkpoints.md has the keys."""
     runner: _Runner = shard.memory["runner"]
     progress = runner.progress()
     returns = iter(progress.returns.tolist())

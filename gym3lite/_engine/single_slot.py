@@ -257,7 +257,7 @@ class SingleEnvSlot(Slot):
         return [function(self.adapter.env) if function else None for function in functions]
 
     def get_state(self) -> list[bytes]:
-        """docs/snapshots.md specifies these keys."""
+        """docs/checkpoints.md specifies these keys."""
         first, terminated, truncated, has_final_ob = map(bool, self._flags)
         result = {
             "ob": self._ob.take(self._buffers.ob, self._row),

@@ -1,4 +1,4 @@
-"""The outer format of a state. docs/snapshots.md specifies it; users keep these bytes on disk."""
+"""The outer format of a state. docs/checkpoints.md specifies it; users keep these bytes on disk."""
 
 import struct
 import zlib

@@ -1,4 +1,4 @@
-"""What a batch adds to the state of an env, after its end. docs/snapshots.md specifies it."""
+"""What a batch adds to the state of an env, after its end. docs/checkpoints.md specifies it."""
 
 import io
 import pickle

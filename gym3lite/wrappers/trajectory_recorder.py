@@ -1,4 +1,4 @@
-"""Record episodes as pickles. docs/recording.md specifies the format; users keep these files."""
+"""Record episodes as pickles. docs/tools.md specifies the format; users keep these files."""
 
 import os
 import pickle

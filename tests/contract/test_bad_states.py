@@ -14,7 +14,7 @@ from gym3lite._snapshots import envelope
 
 
 def with_body(state, body, codec=envelope.RAW):
-    """As docs/snapshots.md has the format."""
+    """As docs/checkpoints.md has the format."""
     (length,) = struct.unpack_from("<H", state, 7)
     content = state[:6] + bytes([codec]) + state[7 : 9 + length] + body
     return content + struct.pack("<I", zlib.crc32(content)) + b"."

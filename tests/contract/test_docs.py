@@ -70,7 +70,29 @@ def code_of(page):
 @needs("stable_baselines3", "imageio", "gym3", "mpe2", "stable_retro", "ale_py", "cv2")
 @pytest.mark.parametrize("page", list(filter(code_of, RUN_AS_A_WHOLE)), ids=lambda page: page.name)
 def test_code_in_the_manual(page):
-    assert "Traceback" not in run_script(code_of(page))[1]
+    assert "Traceback" not in run_script(with_checks(code_of(page)))[1]
+
+
+CHECK = """
+def check_printed(expected, *values):
+    printed = " ".join(map(str, values))
+    assert printed == expected, f"{printed} is not {expected}"
+"""
+
+
+def with_checks(code):
+    """The comment after a `print` must be what it prints."""
+
+    def check(match):
+        return f"check_printed({match[2]!r}, {match[1]})"
+
+    return CHECK + re.sub(r"print\((.*)\)  # (.*)", check, code)
+
+
+def test_a_wrong_comment_fails():
+    exec(with_checks("print(1 + 1, [3])  # 2 [3]"), {})
+    with pytest.raises(AssertionError, match="2 is not 3"):
+        exec(with_checks("print(1 + 1)  # 3"), {})
 
 
 def prose_of(page):

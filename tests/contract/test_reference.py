@@ -21,6 +21,9 @@ from gym3lite import types, types_np
 
 PAGE = (TESTS.parent / "docs/api.md").read_text(encoding="utf-8")
 PROSE = re.sub(r"```.*?```", "", PAGE, flags=re.DOTALL)
+BATCHES = (TESTS.parent / "docs/batches.md").read_text(
+    encoding="utf-8"
+)  # has the keys of an ending
 MODULES = [gym3lite, types, types_np, gym3lite.types_th, gym3lite.testing, gym3lite.wrappers]
 # What a default value on the page may refer to.
 DEFAULTS = {**vars(types), "NEXT_STEP": gymnasium.vector.AutoresetMode.NEXT_STEP}
@@ -32,7 +35,7 @@ def spans(text):
 
 def tables(*kinds):
     """The first heading and the rows of each table whose first heading starts with one of these."""
-    for table in re.findall(r"(?:^\|.*\n)+", PROSE, re.MULTILINE):
+    for table in re.findall(r"(?:^\|.*\n)+", PROSE + BATCHES, re.MULTILINE):
         heading, _, *rows = (
             [cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]]
             for line in table.splitlines()
