@@ -171,6 +171,8 @@ class CollectorBatch(CheckpointBatch):
 
     def _start(self) -> None:
         self._call: _Call | None = None
+        is_remote = self._transport.is_remote
+        self._modules_at_start = policy_copies.fingerprint_modules() if is_remote else None
         # Each shard's, as of its latest reply, for a worker that takes its place.
         self._progress = [self._first_progress(shard) for shard in self._shards]
         super()._start()
@@ -190,7 +192,7 @@ class CollectorBatch(CheckpointBatch):
         limits.check_memory(size, f"{steps} steps of {self.num} envs")
         is_remote = self._transport.is_remote
         pickling = Pickling(maps_arrays=self._transport.is_local)
-        pickled = policy_copies.dumps(policy, pickling, is_for_workers=is_remote)
+        pickled = policy_copies.dumps(policy, pickling, self._modules_at_start)
         policy_bytes = len(pickled) + (pickling.array_file.size if pickling.array_file else 0)
         least, most = _SEGMENT_BYTES
         segment_bytes = min(most, max(least, size // self.num_workers // _SEGMENTS))

@@ -19,7 +19,8 @@ from gym3lite._engine.evaluation_batch import Episode, EvaluationBatch, Plan
 from gym3lite._engine.evaluation_log import EvaluationLog
 from gym3lite._engine.launch import Envs, check_room, hint_at_sharing
 from gym3lite._engine.options import Placement, WorkerOptions, takes_worker_options
-from gym3lite._engine.policy_contents import Contents
+from gym3lite._engine.policy_contents import Identity
+from gym3lite._engine.recipes import make_recipes
 from gym3lite._engine.setup import Blueprint, CannotShareError
 from gym3lite._interrupts import HeldInterrupts
 from gym3lite._values import arguments
@@ -144,7 +145,8 @@ def evaluate(
     with ExitStack() as stack:
         file = None
         if log is not None:
-            key = log_key or _hash(policy, env_fn, env_kwargs, options, names, pad, render_mode)
+            recipes = make_recipes(count, env_fn, env_kwargs, render_mode)
+            key = log_key or _hash(policy, recipes, options, names, pad, render_mode)
             file = stack.enter_context(closing(EvaluationLog(log, key, checked, chunk)))
             scores |= file.scores
 
@@ -175,7 +177,13 @@ def evaluate(
 
 def _hash(*values: object) -> str:
     with HeldInterrupts():
-        return Contents(values, is_copy=False).digest.hex()
+        identity = Identity(values)
+    if identity.unseen:
+        raise ValueError(
+            f"a log must tell this evaluation from others, but it cannot see into the "
+            f"{identity.unseen[0]} that the policy or an env uses: name it with log_key"
+        )
+    return identity.digest.hex()
 
 
 def _checked_seeds(seeds: Iterable[int]) -> list[int]:

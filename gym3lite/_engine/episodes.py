@@ -122,7 +122,7 @@ def play(shard: Shard, indices: list[int], actions: list[Array]) -> Played:
         tally.lengths[rows] += 1
         flags = buffers.flags[rows]
         if 1 in flags.tobytes():
-            for place in flags.reshape(len(playing), -1).any(1).nonzero()[0].tolist():
+            for place in np.flatnonzero(flags.reshape(len(playing), -1).any(1)).tolist():
                 _look_for_ending(shard, shard.slot(playing[place]), tally, ended)
     shard.task = "sending an episode's last info" if ended else ""
     return Played(_unshared_rows(shard, indices), ended)

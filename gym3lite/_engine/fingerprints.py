@@ -102,9 +102,12 @@ class Fingerprinter:
                 raise
             except Exception as error:
                 pass_on_interrupt(error)
-                parts = self._each(_outside_of(value))
+                parts = self._parts_of_opaque(value)
             self._seen[id(value)] = value, self._digest(b"".join([_name(type(value)), *parts]))
         return self._seen[id(value)][1]
+
+    def _parts_of_opaque(self, value: object) -> list[bytes]:
+        return self._each(_outside_of(value))
 
     def _count(self, size: int) -> None:
         self._bytes_left -= size
@@ -179,6 +182,8 @@ def _parts_of_object(value: Any) -> Iterable[object]:
     if shared_memory.is_tensor(value):  # its pickle holds an address
         as_bytes = value.detach().cpu().reshape(-1).contiguous().view(sys.modules["torch"].uint8)
         return [as_bytes.numpy(), str(value.dtype), tuple(value.shape), value.requires_grad]
+    if type(value).__module__.startswith("torch.jit") and hasattr(value, "state_dict"):
+        return [dict(value.state_dict()), value.training, getattr(value, "code", None)]
     if type(value).__name__ == "b2World":
         return list(value.gravity)
     if type(value).__name__ == "ALEInterface":

@@ -177,7 +177,7 @@ class Lender:
     def _choose_env(self) -> _Env | None:
         unbuilt = []
         for env in self._free:
-            is_busy = env.shard in self._ending or env.shard in self._starting
+            is_busy = env.calls or env.shard in self._ending or env.shard in self._starting
             if not (is_busy or self._has_abandoned_call(env.shard)):
                 if not env.needs_rebuild:
                     return env
@@ -189,7 +189,9 @@ class Lender:
         return None if has_other_hope and time.perf_counter() < env.rests_until else env
 
     def _has_abandoned_call(self, shard: int) -> bool:
-        return any(env.calls and not env.holder for env in self._by_shard[shard])
+        """A rebuild is none: if it ended with its waiter, impatient ones would never get an env."""
+        unheld = (env for env in self._by_shard[shard] if not env.holder)
+        return not all(_is_rebuild(request) for env in unheld for request in env.calls)
 
     def _grant(self, ticket: Ticket, env: _Env) -> None:
         del self._free[env]
@@ -249,7 +251,7 @@ class Lender:
         if env is None:  # its worker has been taken down since
             return
         future = env.calls.pop(request)
-        is_rebuild = request.operation.is_setup or request.operation is _REBUILD
+        is_rebuild = _is_rebuild(request)
         try:
             result = self._transport.result(request)
         except Exception as error:
@@ -307,12 +309,16 @@ class Lender:
         self._ending.add(shard)
         self._starting.discard(shard)
         for env in self._by_shard[shard]:
-            if env.holder and env.needs_rebuild:  # it was being built
+            if any(map(_is_rebuild, env.calls)):
                 env.rests_until = time.perf_counter() + _REST_SECONDS
             self._take_back(env, error)
             env.resets = 0
             while env.calls:
                 del self._owners[env.calls.popitem()[0]]
+
+
+def _is_rebuild(request: Request) -> bool:
+    return request.operation.is_setup or request.operation is _REBUILD
 
 
 def _succeed(future: Future[Any], result: object) -> None:

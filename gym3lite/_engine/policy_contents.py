@@ -1,43 +1,52 @@
 """Find all that a policy depends on: what it holds, and the data that the user's code names."""
 
+import dis
 import enum
+import functools
+import importlib
+import importlib.util
 import inspect
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from gym3lite._engine import classes
-from gym3lite._engine.fingerprints import Fingerprinter
+from gym3lite._engine import classes, shared_memory
+from gym3lite._engine.fingerprints import Fingerprinter, fingerprint
 from gym3lite._process.script import settings
 from gym3lite._process.script.settings import Place
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _SPACES = "gymnasium.spaces.space", "gym.spaces.space"
-# A policy overwrites these objects at each call, before it reads them.
+_SCRIPT = "__main__", "__mp_main__"
+_CACHED_FUNCTION = type(functools.cache(int))
+# A policy overwrites the objects of these modules at each call, before it reads them.
 _SCRATCH = (
     "sb3_contrib.common.maskable.distributions",
     "stable_baselines3.common.distributions",
     "torch.distributions.distribution",
 )
-_SCRIPT = "__main__", "__mp_main__"
+# Their objects may have no pickle, but hold nothing that decides an action.
+_PLUMBING = frozenset("_abc _io _thread builtins multiprocessing threading weakref".split())
+_MOST_ATTRIBUTES = 256  # a larger dict is a table
 
 
 class Contents(Fingerprinter):
-    """One look at a value.
+    """One look at a value in the caller.
 
-    :param is_copy: it has just been unpickled, so leave out the code that was found by its name
     :ivar digest: of all but the generators' states. It is the same in any process.
     :ivar generators: random generators, and the spaces that sample with one
     :ivar places: the data that a pickle would leave behind, because its code goes by name
     """
 
-    def __init__(self, value: object, *, is_copy: bool) -> None:
+    def __init__(self, value: object) -> None:
         super().__init__()
-        self._is_copy = is_copy
         self.generators: list[Any] = []
         self.places: dict[Place, object] = {}
         self._words: set[str] = set()
@@ -53,43 +62,57 @@ class Contents(Fingerprinter):
 
     def _parts(self, value: Any) -> list[bytes]:
         cls = type(value)
-        modules = {base.__module__ for base in cls.__mro__}
-        if issubclass(cls, _GENERATORS) or (cls.__name__ == "Generator" and "torch._C" in modules):
+        if issubclass(cls, _GENERATORS) or (cls.__name__, cls.__module__) == (
+            "Generator",
+            "torch._C",
+        ):
             self.generators.append(value)
             return []
-        if not modules.isdisjoint(_SPACES):
+        if _is_from(value, _SPACES):
             self.generators.append(value)
             return super()._parts({**vars(value), "_np_random": None})
-        if not modules.isdisjoint(_SCRATCH):
-            return []
-        if cls is dict and "_parameters" in value:  # of a torch module, which `eval()` changes
-            return super()._parts({**value, "training": None})
         if cls is FunctionType:
             return self._each(self._parts_of_function(value))
         if issubclass(cls, type):
             return self._each(self._parts_of_class(value))
-        if cls is ModuleType and self._is_followed(vars(value)):
+        if cls is ModuleType and self._follows_code(vars(value)):
             return self._each(self._variables(value, vars(value)))
-        if wrapped := _wrapped_by(value):  # a cache, or a compiled function
-            return self._each([wrapped])
+        if (original := _without_cache(value)) is not value:
+            return self._each([original])
         return super()._parts(value)
 
-    def _is_followed(self, variables: dict[str, Any]) -> bool:
-        """Whether the code that has these globals is the user's, and not this worker's own."""
+    def _follows_code(self, variables: dict[str, Any]) -> bool:
+        """Whether to look into the code that has these globals."""
         name = variables.get("__name__", "")
-        if self._is_copy:
-            return getattr(sys.modules.get(name), "__dict__", None) is not variables
         return name in _SCRIPT or settings.is_own(name, variables.get("__file__") or "")
 
+    def _follows_class(self, cls: type) -> bool:
+        return self._follows_code(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
+
+    def _module(self, name: str) -> ModuleType | None:
+        """One that the user's code imports."""
+        return sys.modules.get(name)
+
     def _parts_of_function(self, function: FunctionType) -> Iterator[object]:
-        yield function.__qualname__
-        yield _wrapped_by(function)
-        is_followed = self._is_followed(function.__globals__)
-        if is_followed or ("<" in function.__qualname__ and not _wrapped_by(function)):
-            yield from (cell.cell_contents for cell in function.__closure__ or ())
-            yield from (function.__defaults__, function.__kwdefaults__, vars(function))
-        if not is_followed:
-            return
+        yield _full_name(function)
+        home = sys.modules.get(function.__module__)
+        is_followed = self._follows_code(function.__globals__)
+        is_wrapper = "__wrapped__" in vars(function)
+        if is_followed or ("<" in function.__qualname__ and not is_wrapper):
+            for cell in function.__closure__ or ():
+                with suppress(ValueError):  # the variable is not set yet
+                    yield cell.cell_contents
+            yield from (function.__defaults__, function.__kwdefaults__)
+        if is_followed or (home and self._follows_code(vars(home))):
+            yield vars(function).get("__wrapped__")
+            if "registry" in vars(function):  # of `singledispatch`, whose other attributes are code
+                yield from function.registry.values()  # type: ignore[attr-defined]
+            else:
+                yield from self._variables(function, vars(function))
+        if is_followed:
+            yield from self._parts_of_code(function)
+
+    def _parts_of_code(self, function: FunctionType) -> Iterator[object]:
         for kind in "__defaults__", "__kwdefaults__":
             if defaults := getattr(function, kind):
                 self._note(function, kind, defaults)
@@ -100,43 +123,41 @@ class Contents(Fingerprinter):
             yield code.co_code
             yield code.co_names
             yield [constant for constant in code.co_consts if type(constant) is not CodeType]
-        # A word may be a global, an attribute of a module, or a module that the function imports.
+        package = function.__globals__.get("__package__")
+        imported = [self._module(name) for code in codes for name in _imports(code, package)]
+        # A word may be a global, or an attribute of a module.
         scopes = [function.__globals__]
         for scope in scopes:  # the list grows as we go
-            found = [scope.get(word) for word in words]
-            if scope is function.__globals__:
-                found += [sys.modules.get(word) for word in words if word not in _SCRIPT]
+            found = [*imported, *map(scope.get, words)]
             for variables in (vars(module) for module in found if type(module) is ModuleType):
-                if self._is_followed(variables) and all(variables is not seen for seen in scopes):
+                if self._follows_code(variables) and all(variables is not seen for seen in scopes):
                     scopes.append(variables)
             is_by_value = scope is function.__globals__ and "<" in function.__qualname__
             module = None if is_by_value else sys.modules.get(scope["__name__"])
-            yield from self._variables(
-                module, {word: scope[word] for word in words if word in scope}
-            )
+            named = {word: scope[word] for word in words if word in scope}
+            yield from self._variables(module, named)
 
-    def _variables(self, module: ModuleType | None, variables: dict[str, Any]) -> Iterator[object]:
+    def _variables(self, owner: object, variables: dict[str, Any]) -> Iterator[object]:
         for name, value in list(variables.items()):
             if not name.startswith("__") and not isinstance(value, ModuleType):
-                self._note(module, name, value)
+                self._note(owner, name, value)
                 yield from (name, value)
 
     def _parts_of_class(self, cls: type) -> Iterator[object]:
-        yield cls.__qualname__
-        variables = getattr(sys.modules.get(cls.__module__), "__dict__", {})
-        is_followed = classes.is_copy(cls) if self._is_copy else self._is_followed(variables)
-        if not is_followed or issubclass(cls, enum.Enum):
+        yield _full_name(cls)
+        if not self._follows_class(cls) or issubclass(cls, enum.Enum):
             return
         yield from cls.__bases__
         for name, value in list(vars(cls).items()):
-            if inspect.isfunction(function := settings.function_in(value)):
+            function = value.func if type(value) is functools.cached_property else value
+            if inspect.isfunction(function := _without_cache(settings.function_in(function))):
                 yield function
             elif not hasattr(type(value), "__get__") and not name.startswith("__"):
                 self._attributes.append((cls, name))
 
     def _note(self, owner: Any, name: str, value: Any) -> None:
-        is_code = settings.is_code(value) or _wrapped_by(value)
-        if owner is None or (is_code and getattr(value, "__name__", None) == name):
+        code = _without_cache(value)
+        if owner is None or (settings.is_code(code) and code.__name__ == name):
             return
         if isinstance(owner, ModuleType):
             place = Place(owner.__name__, (name,))
@@ -146,8 +167,106 @@ class Contents(Fingerprinter):
             self.places[place] = value
 
 
-def _wrapped_by(value: object) -> object:
-    return getattr(value, "__dict__", {}).get("__wrapped__") if callable(value) else None
+class ContentsOfCopy(Contents):
+    """Of a value that a worker has unpickled. It leaves out known caches, and the worker's code."""
+
+    def _follows_code(self, variables: dict[str, Any]) -> bool:
+        module = sys.modules.get(variables.get("__name__", ""))
+        return getattr(module, "__dict__", None) is not variables
+
+    def _follows_class(self, cls: type) -> bool:
+        return classes.is_copy(cls)
+
+    def _parts(self, value: Any) -> list[bytes]:
+        cls = type(value)
+        if cls is defaultdict and value.default_factory:  # reading it adds entries
+            default = fingerprint(value.default_factory())
+            value = {key: entry for key, entry in value.items() if fingerprint(entry) != default}
+        elif cls is dict and len(value) < _MOST_ATTRIBUTES:
+            value = {
+                key: entry
+                for key, entry in value.items()
+                if entry is not None and not _is_from(entry, _SCRATCH)
+            }
+            if "_parameters" in value:  # of a torch module, which `eval()` changes
+                value.pop("training", None)
+        elif cached := _cached_properties(cls):
+            value = {name: entry for name, entry in vars(value).items() if name not in cached}
+            return [self.of(cls), self.of(value)]
+        return super()._parts(value)
+
+
+class Identity(Contents):
+    """Tells one evaluation from another, in any run.
+
+    :ivar unseen: the classes of the objects that it cannot look into
+    """
+
+    def __init__(self, value: object) -> None:
+        self.unseen: list[str] = []
+        super().__init__(value)
+
+    def _parts(self, value: Any) -> list[bytes]:
+        if _is_from(value, ["stable_baselines3.common.base_class"]):  # the rest is for learning
+            return self._each([value.policy, getattr(value, "exploration_rate", None)])
+        if type(value).__name__ == "EnvSpec" and isinstance(value.entry_point, str):
+            module, _, name = value.entry_point.partition(":")
+            return self._each([vars(value), getattr(self._module(module), name, None)])
+        return super()._parts(value)
+
+    def _parts_of_opaque(self, value: object) -> list[bytes]:
+        if type(value).__module__.partition(".")[0] not in _PLUMBING or inspect.isfunction(value):
+            self.unseen.append(type(value).__name__)
+        return super()._parts_of_opaque(value)
+
+    def _array(self, array: Any) -> list[bytes]:
+        parts = super()._array(array)
+        place: Any = shared_memory.place_in_file(array)
+        if place:  # the file may be too large to read
+            (path, *_), *_ = place
+            parts.append(self.of(Path(path).stat().st_mtime_ns))
+        return parts
+
+    def _module(self, name: str) -> ModuleType | None:
+        """Only the user's own, so that it does not matter what has been imported so far."""
+        with suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(name.partition(".")[0])
+            paths = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+            if any(
+                settings.is_own(name, f"{path}.py")
+                for path in paths
+                if path and Path(path).exists()
+            ):
+                return importlib.import_module(name)
+        return None
+
+
+def _is_from(value: object, modules: Iterable[str]) -> bool:
+    return any(base.__module__ in modules for base in type(value).__mro__)
+
+
+def _full_name(code: Any) -> str:
+    return f"{'' if code.__module__ in _SCRIPT else code.__module__}.{code.__qualname__}"
+
+
+def _cached_properties(cls: type) -> set[str]:
+    return {
+        name
+        for base in cls.__mro__[:-1]
+        if base.__module__ != "builtins"
+        for name, value in vars(base).items()
+        if type(value) is functools.cached_property
+    }
+
+
+def _without_cache(value: Any) -> Any:
+    """What a library has wrapped only to keep its results, or its compiled form."""
+    cls = type(value)
+    if cls is _CACHED_FUNCTION or cls.__name__ == "PjitFunction":
+        return getattr(value, "__wrapped__", value)
+    if cls is np.vectorize:
+        return value.pyfunc
+    return value._orig_mod if cls.__name__ == "OptimizedModule" else value  # noqa: SLF001
 
 
 def _nested(code: CodeType) -> Iterable[CodeType]:
@@ -155,3 +274,16 @@ def _nested(code: CodeType) -> Iterable[CodeType]:
     for constant in code.co_consts:
         if type(constant) is CodeType:
             yield from _nested(constant)
+
+
+def _imports(code: CodeType, package: str | None) -> Iterator[str]:
+    """The names of the modules that its import statements may load."""
+    if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
+        return
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):
+                module = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                yield module
+                yield from (f"{module}.{name}" for name in names.argval or ())

@@ -1,7 +1,8 @@
 """Give a worker a copy of the policy that acts as the original would in the caller.
 
-Code in the user's modules goes by name, so the data that it names travels beside it. The worker's
-modules hold that data only while the policy runs, since an env may use the same variables.
+Code in the user's modules goes by name, so the data that it names travels beside it, if the caller
+has changed that since the workers started. The worker's modules hold that data only while the
+policy runs, since an env may use the same variables.
 """
 
 import importlib
@@ -11,19 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym3lite._engine.fingerprints import fingerprint
+from gym3lite._engine.fingerprints import TooLargeError, fingerprint
 from gym3lite._engine.pickling import Pickling
-from gym3lite._engine.policy_contents import Contents
+from gym3lite._engine.policy_contents import Contents, ContentsOfCopy
 from gym3lite._engine.protocol import Refusal
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
-from gym3lite._process.script.data import Missing
+from gym3lite._process.script import settings
+from gym3lite._process.script.data import LARGEST_ELSEWHERE, Missing
 from gym3lite._process.script.settings import Place
 from gym3lite._snapshots.reseeding import reseed_generator
 from gym3lite._values.policies import Policy
 
 _CHANGES_ITSELF = (
     "the policy changes itself, as a recurrent one does, but each collect() starts from a new copy "
-    "of it. Give it a parameter `memory`, and keep in that dict whatever must last"
+    "of it. Give it a parameter `memory`, and keep in that dict whatever must last. If it "
+    "only fills a cache, naming `memory` is enough"
 )
 
 
@@ -34,9 +37,31 @@ class _Unsendable(NamedTuple):
     problem: str
 
 
-def dumps(policy: Policy, pickling: Pickling, *, is_for_workers: bool) -> bytes:
+def fingerprint_modules() -> dict[Place, bytes | None]:
+    """What the user's modules hold as the workers start."""
     with HeldInterrupts():
-        places = Contents(policy, is_copy=False).places if is_for_workers else {}
+        found = settings.find(settings.own_modules(None), None)
+        return {place: _fingerprint_if_small(value) for place, value in found}
+
+
+def _fingerprint_if_small(value: object) -> bytes | None:
+    """A larger value counts as changed, since a worker may not have got it at its start."""
+    try:
+        return fingerprint(value, most_bytes=LARGEST_ELSEWHERE)
+    except TooLargeError:
+        return None
+
+
+def dumps(policy: Policy, pickling: Pickling, at_start: dict[Place, bytes | None] | None) -> bytes:
+    """:param at_start: from `fingerprint_modules`, or None if the copy stays in this process"""
+    places = {}
+    if at_start is not None:
+        with HeldInterrupts():
+            for place, value in Contents(policy).places.items():
+                earlier = at_start.get(place)
+                is_unchanged = earlier and earlier == _fingerprint_if_small(value)
+                if not is_unchanged or Contents(value).generators:
+                    places[place] = value
     refusal = "the policy must be picklable"
     try:
         return pickling.dumps((policy, places), refusal)
@@ -83,7 +108,7 @@ class PolicyCopy:
         self._values.append(value)
 
     def _contents(self) -> Contents:
-        return Contents((self._policy, self._values), is_copy=True)
+        return ContentsOfCopy((self._policy, self._values))
 
     def reseed(self, rng: np.random.Generator) -> None:
         """Else each copy of a generator would repeat the same draws."""

@@ -311,7 +311,7 @@ class PoolBatch(CheckpointBatch):
 
     def reset(self, reset_args: ResetArguments) -> None:
         slots = list(dict.fromkeys(compress(self._slot_of_row, reset_args.mask)))
-        if all(reset_args.mask) or not self._transport.is_remote:
+        if not self._transport.is_remote:
             super().reset(reset_args)
             return
         self._check_can_reset(reset_args)
@@ -322,6 +322,8 @@ class PoolBatch(CheckpointBatch):
             lambda: all(call.finished for call in calls),
             lambda: [self._transport.result(call) for call in calls],
         )
+        if self.awaits_first_reset and all(reset_args.mask):
+            self._when(lambda: self._transport.is_idle, self._ensure_reset)
 
     def _submit(
         self, calls: list[Request], changes: Sequence[RowGroup] = (), name: str = ""

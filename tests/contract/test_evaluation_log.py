@@ -2,14 +2,19 @@
 
 import json
 import os
+import plistlib
 import shutil
-from functools import partial
+import sqlite3
+import sys
+from contextlib import closing
+from functools import partial, update_wrapper
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from envs import Counter
-from helpers import KILLED_CODE, TESTS, assert_same, needs, run_script
+from helpers import KILLED_CODE, TESTS, assert_same, needs, posix, run_script
 
 from gym3lite import evaluate
 
@@ -108,7 +113,7 @@ def test_the_refusal_tells_how_to_go_on():
 def test_other_weights_in_a_torch_module_are_another_policy(dtype):
     import torch
 
-    network = torch.nn.Linear(3, 10, dtype=getattr(torch, dtype))
+    network = torch.nn.Linear(3, 10, dtype=getattr(torch, dtype)).eval()
 
     def policy(ob, first):
         return network.eval()(torch.as_tensor(ob).to(network.bias.dtype)).argmax(1)
@@ -156,3 +161,106 @@ def test_a_stored_log_still_opens():
     assert_same(play(log_key="fixture"), play(log=None))
     assert LOG.read_bytes().startswith((TESTS / "fixtures" / "evaluation-v1.jsonl").read_bytes())
     assert episodes() == [0, 1, 2, 3]
+
+
+def is_refused(first, second):
+    """Whether the log of the first arguments is refused for the second."""
+    LOG.unlink(missing_ok=True)
+    play(**first)
+    try:
+        play(**second)
+    except ValueError as error:
+        return "policy, envs or options" in str(error)
+    return False
+
+
+def with_unset_cell(gain):
+    def policy(ob, first):
+        return [gain if len(ob) else unset]
+
+    return policy
+    unset = 0
+
+
+@pytest.mark.parametrize(
+    "policy_for",
+    [with_unset_cell, lambda gain: update_wrapper(partial(weighted, [gain]), weighted)],
+)
+def test_weights_are_found_wherever_they_are(policy_for):
+    assert is_refused({"policy": policy_for(1)}, {"policy": policy_for(2)})
+    assert not is_refused({"policy": policy_for(1)}, {"policy": policy_for(1)})
+
+
+@posix
+def test_weights_in_a_mapped_file():
+    np.save("weights", [1.0])
+    policy = partial(weighted, np.load("weights.npy", mmap_mode="r"))
+    play(policy=policy)
+    np.load("weights.npy", mmap_mode="r+")[0] = 2
+    with pytest.raises(ValueError, match="policy"):
+        play(policy=policy)
+
+
+def test_an_id_stands_for_its_spec_and_a_class_for_its_module(monkeypatch):
+    def register(steps):
+        spec = gymnasium.envs.registration.EnvSpec("Limited-v0", Counter, max_episode_steps=steps)
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+
+    register(2)
+    play(env_fn=None, env_kwargs={"id": "Limited-v0"})
+    register(3)
+    with pytest.raises(ValueError, match="envs"):
+        play(env_fn=None, env_kwargs={"id": "Limited-v0"})
+    namesakes = [partial(lambda function: Counter(), module.dumps) for module in (json, plistlib)]
+    assert is_refused(*({"env_fn": make} for make in namesakes))
+
+
+def test_a_module_that_the_policy_imports_counts_before_its_first_import(monkeypatch):
+    def policy(ob, first):
+        from late_helper import ACTION
+
+        return [ACTION]
+
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("late_helper.py").write_text("ACTION = 1")
+    try:
+        assert not is_refused({"policy": policy}, {"policy": policy})
+        del sys.modules["late_helper"]
+        Path("late_helper.py").write_text("ACTION = 2  # another size, so it is compiled anew")
+        with pytest.raises(ValueError, match="policy"):
+            play(policy=policy)
+    finally:
+        del sys.modules["late_helper"]
+
+
+def test_what_cannot_be_looked_into_needs_a_key():
+    with closing(sqlite3.connect(":memory:")) as database:
+
+        def policy(ob, first):
+            return database.execute("select 1").fetchone()
+
+        with pytest.raises(ValueError, match=r"cannot see into the Connection.*log_key"):
+            play(policy=policy)
+        assert play(policy=policy, log_key="one").returns.tolist() == [5] * 4
+
+
+@needs("stable_baselines3")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torch_scripts_modes_distributions_and_sb3_models():
+    import torch
+    from stable_baselines3 import PPO
+
+    def holding(value):
+        return {"policy": partial(lambda value, ob, first: [1], value)}
+
+    def traced(seed):
+        torch.manual_seed(seed)
+        return holding(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)))
+
+    def model(seed):
+        return holding(PPO("MlpPolicy", "CartPole-v1", seed=seed, device="cpu"))
+
+    for make in traced, model:
+        assert is_refused(make(0), make(1)) and not is_refused(make(0), make(0))
+    assert is_refused(holding(torch.nn.Dropout()), holding(torch.nn.Dropout().eval()))
+    assert is_refused(*(holding(torch.distributions.Bernoulli(chance)) for chance in (0.1, 0.9)))

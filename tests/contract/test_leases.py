@@ -27,6 +27,9 @@ class Shell(gymnasium.Env):
     def __init__(self, name="a"):
         if Path(f"{name}.broken").exists():
             raise OSError(f"{name} is broken")
+        while Path("slow build").exists():
+            Path(f"building in {os.getpid()}").touch()
+            time.sleep(0.005)
         self.name, self.commands = name, 0
 
     def reset(self, *, seed=None, options=None):
@@ -198,6 +201,25 @@ def test_an_env_that_cannot_be_rebuilt_raises_its_error_until_it_can(fault):
         )
         Path("a.broken").unlink()
         assert await episode(pool, "look") == (["$ look"], 1)
+
+    with EnvPool(1, Shell) as pool:
+        run(main)
+
+
+def test_a_rebuild_goes_on_when_its_waiter_gives_up():
+    async def main():
+        async with pool.lease() as env:
+            pid = await env.call("pid")
+            with pytest.raises(SubprocError):
+                await env.call("missing")
+        Path("slow build").touch()
+        waiter = asyncio.create_task(episode(pool))
+        await until(f"building in {pid}")
+        waiter.cancel()
+        await asyncio.sleep(0.1)
+        Path("slow build").unlink()
+        async with pool.lease() as env:
+            assert await env.call("pid") == pid
 
     with EnvPool(1, Shell) as pool:
         run(main)

@@ -3,7 +3,8 @@
 import pickle
 import random
 import textwrap
-from functools import partial
+from collections import defaultdict
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,10 @@ def drawing(ob, first, rng):
 
 @PLACES
 def test_rng_follows_from_the_seed_goes_on_and_differs_between_workers(options):
-    found = [twice(drawing, seed, **options) for seed in (0, 1, None, None)]
+    found = []
+    for seed in 0, 1, None, None:
+        np.random.random()  # with no seed, it follows from the caller's generator
+        found.append(twice(drawing, seed, **options))
     assert len(np.unique(found)) == np.size(found)
     assert_same(twice(drawing, **options), found[0])
 
@@ -85,7 +89,13 @@ TOTALS = np.zeros(1)
 
 def recurrent_in_a_global(ob, first):
     TOTALS[:] += 1
-    return ones(ob, first)
+    return TOTALS
+
+
+def test_a_modules_global_that_the_caller_has_not_changed_is_the_workers_own():
+    with Collector(1, Counter) as collector:
+        actions = [collector.collect(recurrent_in_a_global, 2).ac.tolist() for _ in range(2)]
+    assert actions == [[[1], [2]], [[3], [4]]]
 
 
 def recurrent_in_a_closure():
@@ -95,7 +105,7 @@ def recurrent_in_a_closure():
 
 @pytest.mark.parametrize(
     ("policy", "options"),
-    [(Recurrent(), HERE), (Recurrent(), {}), (recurrent_in_a_global, {})]
+    [(Recurrent(), HERE), (Recurrent(), {})]
     + [(recurrent_in_a_closure(), options) for options in (HERE, {})],
 )
 def test_a_policy_that_changes_itself_is_refused_before_any_env_moves(policy, options):
@@ -120,6 +130,34 @@ def test_the_scratch_values_of_an_sb3_policy_are_no_change():
     network = PPO("MlpPolicy", CARTPOLE["id"], device="cpu").policy
     with Collector(2, None, CARTPOLE, **HERE) as collector:
         assert collector.collect(lambda ob, first: network.predict(ob)[0], 3).rew.sum() == 6
+
+
+@needs("torch")
+def test_nor_are_other_known_caches():
+    import torch
+
+    class Cached:
+        def __init__(self):
+            self.distribution = None
+            self.table = defaultdict(lambda: np.zeros(2))
+            self.sign = np.vectorize(abs, otypes=[int])
+
+        @cached_property
+        def logits(self):
+            return torch.zeros(1, 3)
+
+        def __call__(self, ob, first):
+            self.distribution = torch.distributions.Categorical(logits=self.logits)
+            self.table[ob[0, 0]][0] += self.learns
+            return self.sign(self.distribution.sample().numpy())
+
+    policy = Cached()
+    with Collector(1, Counter, **HERE) as collector:
+        policy.learns = 0
+        assert len(collector.collect(policy, 3).ac) == 3
+        policy.learns = 1
+        with pytest.raises(ValueError, match="changes itself"):
+            collector.collect(policy, 3)
 
 
 def counting(ob, first, rng, memory, extras):
@@ -242,6 +280,7 @@ def test_chosen_info_keys(options):
 
 
 AGENT = """
+    import functools
     import threading
     import numpy as np
     import settings
@@ -269,6 +308,24 @@ AGENT = """
     def by_default(ob, first, weights=[0]):
         return weights
 
+    def by_attribute(ob, first):
+        return [by_attribute.weight]
+
+    class Decorator:
+        def __init__(self, function):
+            functools.update_wrapper(self, function)
+            self.weight = 0
+
+        def __call__(self):
+            return [self.weight]
+
+    decorated = Decorator(weight)
+
+    @functools.singledispatch
+    def dispatch(value): ...
+
+    dispatch.register(np.ndarray, lambda value: [settings.table["weight"]])
+
     class Agent:
         weight = 0
 
@@ -295,16 +352,24 @@ AGENT = """
 @pytest.mark.slow
 def test_a_policy_in_a_module_sees_the_data_of_the_caller_and_envs_keep_theirs():
     Path("agent.py").write_text(textwrap.dedent(AGENT))
+    Path("package").mkdir()
+    Path("package/config.py").write_text("WEIGHT = 0")
+    Path("package/act.py").write_text(
+        "def policy(ob, first):\n    from .config import WEIGHT\n    return [WEIGHT]"
+    )
     Path("settings.py").write_text("table = {'weight': 0}")
     code = """
-        import agent, gym3lite, settings
+        import agent, gym3lite, package.act, package.config, settings
 
         policies = [agent.by_global, agent.by_setting, agent.by_local_import, agent.by_default]
-        policies += [agent.Agent(), lambda ob, first: [agent.WEIGHT]]
+        policies += [agent.Agent(), lambda ob, first: [agent.WEIGHT], package.act.policy]
+        policies += [agent.by_attribute, lambda ob, first: agent.decorated()]
+        policies += [lambda ob, first: agent.dispatch(ob)]
         with gym3lite.Collector(2, agent.Counting, seed=0) as collector:
             agent.WRITER = open("log", "w")
             for weight in 3, 7:
                 agent.WEIGHT = agent.Agent.weight = settings.table["weight"] = weight
+                package.config.WEIGHT = agent.by_attribute.weight = agent.decorated.weight = weight
                 agent.by_default.__defaults__[0][0] = weight
                 print({int(collector.collect(policy, 2).ac.mean()) for policy in policies})
             print(collector.collect(agent.by_global, 1, info_keys=["weight"]).infos["weight"])
@@ -315,7 +380,7 @@ def test_a_policy_in_a_module_sees_the_data_of_the_caller_and_envs_keep_theirs()
             except gym3lite.SubprocError as error:
                 print("agent.WRITER cannot be sent" in str(error))
     """
-    assert run_script(code)[0].splitlines() == ["{3}", "{7}", "[[25 25]]", "4", "True"]
+    assert run_script(code)[0].splitlines() == ["{3}", "{7}", "[[41 41]]", "4", "True"]
 
 
 @pytest.mark.slow

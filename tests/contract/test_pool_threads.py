@@ -122,3 +122,13 @@ def test_a_recv_times_out_behind_another_threads_wait(pool):
             pool.recv(timeout=0.05)
         pool.reset(mask=[False, True])
         assert received.result()[0].tolist() == [1]
+
+
+def test_a_recv_times_out_during_another_threads_reset_of_all_rows(pool):
+    with ThreadPoolExecutor(1) as thread:
+        reset = thread.submit(pool.reset, seed=[9, 9])
+        assert eventually(Path("waiting").exists)
+        with pytest.raises(TimeoutError, match="were ready"):
+            pool.recv(timeout=0.05)
+        Path("open").touch()
+        reset.result()
