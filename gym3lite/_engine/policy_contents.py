@@ -209,6 +209,9 @@ class Identity(Contents):
     def _parts(self, value: Any) -> list[bytes]:
         if _is_from(value, ["stable_baselines3.common.base_class"]):  # the rest is for learning
             return self._each([value.policy, getattr(value, "exploration_rate", None)])
+        if _is_from(value, ["stable_baselines3.common.policies"]):  # `predict` changes the rest
+            spaces = value.observation_space, value.action_space
+            return self._each([type(value), str(value), dict(value.state_dict()), spaces])
         if type(value).__name__ == "EnvSpec" and isinstance(value.entry_point, str):
             module, _, name = value.entry_point.partition(":")
             return self._each([vars(value), getattr(self._module(module), name, None)])

@@ -262,5 +262,8 @@ def test_torch_scripts_modes_distributions_and_sb3_models():
 
     for make in traced, model:
         assert is_refused(make(0), make(1)) and not is_refused(make(0), make(0))
+    used = PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu")
+    used.predict(np.zeros(4))
+    assert not is_refused(model(0), holding(used))
     assert is_refused(holding(torch.nn.Dropout()), holding(torch.nn.Dropout().eval()))
     assert is_refused(*(holding(torch.distributions.Bernoulli(chance)) for chance in (0.1, 0.9)))

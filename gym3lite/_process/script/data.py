@@ -3,6 +3,7 @@
 Nothing tells the caller what a module held just after its import. A worker has just that. So the
 caller describes every value, and a worker takes those that differ from its own. It keeps a value
 that the source computes for each process, such as a temporary folder, unless code assigns to it.
+A value is bound anew and never changed in place, since its old object may have other names.
 """
 
 import inspect
