@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
+from typing import Any
 
 from gym3lite._engine import limits
 from gym3lite._engine.buffers import Buffers, Layout, RowMap, is_opaque
@@ -125,11 +126,12 @@ class ProcessTransport(RemoteTransport[ProcessLink]):
         """Each worker rings for every reply, so with hundreds we need look only at those."""
         self.check()
         self._is_asleep = True
-        readable = self._reply_pipes.wait(0 if enough() else min(seconds, HEALTH_CHECK_SECONDS))
+        seconds = 0 if enough() else min(seconds, HEALTH_CHECK_SECONDS)
+        readable: list[Any] = self._reply_pipes.wait(seconds)
         self._is_asleep = False
         self.check()
         for pipe in readable:
-            is_hung_up = not pipe.read(4096)  # type: ignore[attr-defined]
+            is_hung_up = not pipe.read(4096)
             if (shard := self._shard_of_pipe.get(pipe)) is None:
                 continue
             if is_hung_up:
