@@ -48,6 +48,7 @@ class _ReadySlots:
         self.waiting: dict[int, None] = {}  # oldest first
         self.received: set[int] = set()
         self.restored: set[int] = set()
+        self.resetting: set[int] = set()
 
     @property
     def outstanding(self) -> int:
@@ -57,6 +58,7 @@ class _ReadySlots:
         """Its rows have been published, perhaps only after a call that is no step."""
         if slot not in self.received:
             self.waiting[slot] = None
+        self.resetting.discard(slot)
 
     def hand_out(self, slots: list[int]) -> None:
         self.received.update(slots)
@@ -71,6 +73,7 @@ class _ReadySlots:
     def begin_reset(self, slots: list[int]) -> None:
         for slot in slots:
             self.waiting.pop(slot, None)
+        self.resetting.update(slots)
         self.received.difference_update(slots)
         self.restored.difference_update(slots)
 
@@ -319,7 +322,9 @@ class PoolBatch(CheckpointBatch):
             partial(self._ready.are_at_rest, slots), partial(self._submit_reset, reset_args)
         )
         self._when(
-            lambda: all(call.finished for call in calls),
+            lambda: (
+                self._ready.resetting.isdisjoint(slots) and all(call.finished for call in calls)
+            ),
             lambda: [self._transport.result(call) for call in calls],
         )
         if self.awaits_first_reset and all(reset_args.mask):
