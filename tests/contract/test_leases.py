@@ -16,7 +16,8 @@ from helpers import CARTPOLE, assert_same, eventually, is_running, needs, posix
 
 from gym3lite import EnvPool, NotSupportedError, SubprocError, SubprocTimeoutError
 
-pytestmark = pytest.mark.usefixtures("no_leaks")
+# On Windows an event loop needs a loopback socket, and Wine runs with no network.
+pytestmark = [pytest.mark.usefixtures("no_leaks"), posix]
 
 
 class Shell(gymnasium.Env):
@@ -305,7 +306,6 @@ def test_a_dropped_pool_ends_its_thread_and_its_workers():
     assert not any(thread.name == "gym3lite" for thread in threading.enumerate())
 
 
-@posix
 def test_an_idle_pool_does_not_wake():
     with EnvPool(2, Shell) as pool:
         run(lambda: episode(pool, "look"))
