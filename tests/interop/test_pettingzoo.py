@@ -338,7 +338,7 @@ def test_the_collector_marks_idle_steps():
     assert columns(alive) == ["1100011000", "1111111111", "0001000010"] * 2
     assert columns(ended) == ["0100001000", "0000100001", "0001000010"] * 2
     assert parts[1].episode_returns.tolist() == [2, 2, 10, 10, 4, 4, 2, 2, 10, 10]
-    assert parts[0][-1] is parts[0].alive
+    assert parts[0][8] is parts[0].alive
 
 
 @pytest.mark.parametrize("deferred", [False, True])
