@@ -103,18 +103,17 @@ def play(shard: Shard, indices: list[int], actions: list[Array]) -> Played:
     """:param actions: each leaf is shaped (rows, steps, ...). A slot stops at its episode's end."""
     tally = _tally_of(shard)
     buffers = shard.buffers
-    all_rows = shard.rows_of_several(indices)
     ended: dict[int, Score | None] = {i: None for i in indices if i not in tally.last_infos}
     playing = indices
-    rows = all_rows
+    rows = shard.rows_of_several(indices)
     for time in range(actions[0].shape[1]):
         if len(playing) + len(ended) > len(indices):
             playing = [index for index in indices if index not in ended]
             if not playing:
                 break
-            rows = shard.rows_of_several(playing)
-            actions = [leaf[np.isin(all_rows, rows)] for leaf in actions]
-            all_rows = rows
+            goes_on = np.isin(rows, shard.rows_of_several(playing))
+            rows = rows[goes_on]
+            actions = [leaf[goes_on] for leaf in actions]
         shard.status[PROGRESS] += 1
         write_rows(buffers.ac, rows, [leaf[:, time] for leaf in actions])
         shard.step_several(playing, rows)

@@ -28,7 +28,7 @@ from gym3lite._values.aliases import Array
 
 _T = TypeVar("_T")
 _LARGE_BYTES = 1 << 20
-_CACHED_FUNCTION = type(cache(int))
+CACHED_FUNCTION = type(cache(int))
 
 
 def dumps(value: object) -> bytes:
@@ -115,7 +115,7 @@ class Pickling:
             distinct = dict(zip(keys, value, strict=True))
             pickles = {key: self._dump(item) for key, item in distinct.items()}
             return _load_each, ([pickles[key] for key in keys],)
-        if cls is _CACHED_FUNCTION and not (self._inheritance or _can_be_imported(value)):
+        if cls is CACHED_FUNCTION and not (self._inheritance or _can_be_imported(value)):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if cls is cached_property:  # before Python 3.12 it holds a lock
             return cls, (value.func,), {"attrname": value.attrname}

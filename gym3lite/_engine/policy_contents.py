@@ -6,7 +6,6 @@ import functools
 import importlib
 import importlib.util
 import inspect
-import random
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,13 +18,13 @@ import numpy as np
 
 from gym3lite._engine import classes, shared_memory
 from gym3lite._engine.fingerprints import Fingerprinter, fingerprint
+from gym3lite._engine.pickling import CACHED_FUNCTION
 from gym3lite._process.script import settings
 from gym3lite._process.script.settings import Place
+from gym3lite._snapshots.reseeding import GENERATORS
 
-_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _SPACES = "gymnasium.spaces.space", "gym.spaces.space"
 _SCRIPT = "__main__", "__mp_main__"
-_CACHED_FUNCTION = type(functools.cache(int))
 # A policy overwrites the objects of these modules at each call, before it reads them.
 _SCRATCH = (
     "sb3_contrib.common.maskable.distributions",
@@ -62,7 +61,7 @@ class Contents(Fingerprinter):
 
     def _parts(self, value: Any) -> list[bytes]:
         cls = type(value)
-        if issubclass(cls, _GENERATORS) or (cls.__name__, cls.__module__) == (
+        if issubclass(cls, GENERATORS) or (cls.__name__, cls.__module__) == (
             "Generator",
             "torch._C",
         ):
@@ -265,7 +264,7 @@ def _cached_properties(cls: type) -> set[str]:
 def _without_cache(value: Any) -> Any:
     """What a library has wrapped only to keep its results, or its compiled form."""
     cls = type(value)
-    if cls is _CACHED_FUNCTION or cls.__name__ == "PjitFunction":
+    if cls is CACHED_FUNCTION or cls.__name__ == "PjitFunction":
         return getattr(value, "__wrapped__", value)
     if cls is np.vectorize:
         return value.pyfunc

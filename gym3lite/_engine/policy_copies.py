@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym3lite._engine.fingerprints import TooLargeError, fingerprint
+from gym3lite._engine.fingerprints import fingerprint
 from gym3lite._engine.pickling import Pickling
 from gym3lite._engine.policy_contents import Contents, ContentsOfCopy
 from gym3lite._engine.protocol import Refusal
 from gym3lite._interrupts import HeldInterrupts, pass_on_interrupt
 from gym3lite._process.script import settings
-from gym3lite._process.script.data import LARGEST_ELSEWHERE, Missing
+from gym3lite._process.script.data import Missing, fingerprint_if_small
 from gym3lite._process.script.settings import Place
 from gym3lite._snapshots.reseeding import reseed_generator
 from gym3lite._values.policies import Policy
@@ -38,18 +38,10 @@ class _Unsendable(NamedTuple):
 
 
 def fingerprint_modules() -> dict[Place, bytes | None]:
-    """What the user's modules hold as the workers start."""
+    """What the user's modules hold as the workers start. A large value counts as changed."""
     with HeldInterrupts():
         found = settings.find(settings.own_modules(None), None)
-        return {place: _fingerprint_if_small(value) for place, value in found}
-
-
-def _fingerprint_if_small(value: object) -> bytes | None:
-    """A larger value counts as changed, since a worker may not have got it at its start."""
-    try:
-        return fingerprint(value, most_bytes=LARGEST_ELSEWHERE)
-    except TooLargeError:
-        return None
+        return {place: fingerprint_if_small(value) for place, value in found}
 
 
 def dumps(policy: Policy, pickling: Pickling, at_start: dict[Place, bytes | None] | None) -> bytes:
@@ -59,7 +51,7 @@ def dumps(policy: Policy, pickling: Pickling, at_start: dict[Place, bytes | None
         with HeldInterrupts():
             for place, value in Contents(policy).places.items():
                 earlier = at_start.get(place)
-                is_unchanged = earlier and earlier == _fingerprint_if_small(value)
+                is_unchanged = earlier and earlier == fingerprint_if_small(value)
                 if not is_unchanged or Contents(value).generators:
                     places[place] = value
     refusal = "the policy must be picklable"

@@ -274,21 +274,22 @@ class ShardSetup:
             for slot in row_map.shard_slots[shard]
         ]
         take_over = partial(Shard.take_over, cause=cause, last_results=last_results)
-        slots = row_map.shard_slots[shard]
+        return [
+            *self.start_afresh(shard, layout, lost),
+            *self._last_calls(shard, take_over, resets_deferred=resets_deferred),
+        ]
+
+    def start_afresh(
+        self, shard: int, layout: Layout, lost: list[bool] | None = None
+    ) -> list[Request]:
+        """Build and start a lost shard's envs again, with new seeds."""
+        slots = self._transport.row_map.shard_slots[shard]
         self._restarts.update(slots)
         seeds = [derive_seed(self.blueprint.seeds[slot], self._restarts[slot]) for slot in slots]
         return [
             self.build(shard, slots),
-            self._start(shard, layout, seeds, lost),
-            *self._last_calls(shard, take_over, resets_deferred=resets_deferred),
+            self._start(shard, layout, seeds, lost or [False] * len(slots)),
         ]
-
-    def start_afresh(self, shard: int, layout: Layout) -> list[Request]:
-        """For a new worker that takes over nothing from the one before."""
-        slots = self._transport.row_map.shard_slots[shard]
-        self._restarts.update(slots)
-        seeds = [derive_seed(self.blueprint.seeds[slot], self._restarts[slot]) for slot in slots]
-        return [self.build(shard, slots), self._start(shard, layout, seeds, [False] * len(slots))]
 
     def spend_restart(self, error: SubprocError) -> str:
         """Count and log it, and return its cause."""

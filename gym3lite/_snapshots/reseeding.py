@@ -17,7 +17,7 @@ from gym3lite._snapshots.stack import layers_to_save
 from gym3lite._values.copying import IMMUTABLE
 from gym3lite.errors import NotSupportedError
 
-_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _DEPTH = 4  # enough for a generator in a part of a Dict space
 # These are large, and hold no generator.
 _NOT_SEARCHED = frozenset({"_cached_spec", "_gym3lite_emulator", "_physics", "spec"})
@@ -48,7 +48,7 @@ def _generators_in(layers: list[object]) -> Iterator[tuple[str, object]]:
                 if id(value) in seen or name in _NOT_SEARCHED:
                     continue
                 seen.add(id(value))
-                if isinstance(value, _GENERATORS) or emulator_of(value):
+                if isinstance(value, GENERATORS) or emulator_of(value):
                     yield f"{place}.{name}", emulator_of(value) or value
                 else:
                     level.append((f"{place}.{name}", value))

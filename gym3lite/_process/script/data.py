@@ -24,7 +24,7 @@ from gym3lite._process.script import main, settings, sources
 from gym3lite._process.script.settings import Place
 
 _LARGEST = 256 << 20  # in bytes. Each value is copied once, whether or not it has changed.
-LARGEST_ELSEWHERE = 4 << 10  # in a module that no code of the envs or the script names
+_LARGEST_ELSEWHERE = 4 << 10  # in a module that no code of the envs or the script names
 _DATA_PACKAGES = frozenset("argparse builtins collections enum numpy pathlib types".split())
 _ABSENT = object()
 
@@ -204,11 +204,15 @@ _installed: ModuleData
 def _is_small_data(value: Any, places: list[Place]) -> bool:
     if settings.is_code(value):  # one that has another name was put there by an assignment
         return any(place.path[-1] != value.__name__.rpartition(".")[2] for place in places)
+    return fingerprint_if_small(value) is not None
+
+
+def fingerprint_if_small(value: object) -> bytes | None:
+    """None for a value so large that it may not reach a worker as that starts."""
     try:
-        fingerprint(value, most_bytes=LARGEST_ELSEWHERE)
+        return fingerprint(value, most_bytes=_LARGEST_ELSEWHERE)
     except TooLargeError:
-        return False
-    return True
+        return None
 
 
 def _is_fixed(value: object) -> bool:
